@@ -1,0 +1,36 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from treeletcl.device import resolve_queue
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile("thorough", settings.get_profile("quick"), derandomize=False, max_examples=1000)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(scope="session")
+def queue():
+    """A queue on the device under test, which PYOPENCL_CTX selects."""
+    return resolve_queue()
+
+
+@pytest.fixture(scope="session")
+def samples():
+    """A folder of public sample files with a manifest. The project ships none, so it may be absent."""
+    folder = Path(os.environ.get("TREELETCL_SAMPLES", Path(__file__).parents[2] / "shared" / "samples"))
+    if not (folder / "manifest.jsonl").is_file():
+        pytest.skip("no sample files; TREELETCL_SAMPLES names their folder")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def manifest(samples):
+    """Each sample's figures from an independent reader, by file name."""
+    rows = map(json.loads, (samples / "manifest.jsonl").read_text(encoding="utf-8").splitlines())
+    return {row["file"]: row["truth"] for row in rows}

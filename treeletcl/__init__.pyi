@@ -1,0 +1,13 @@
+from treeletcl.device import DeviceInfo as DeviceInfo
+from treeletcl.device import list_devices as list_devices
+from treeletcl.errors import DeviceError as DeviceError
+from treeletcl.errors import PoolError as PoolError
+from treeletcl.errors import SceneError as SceneError
+from treeletcl.errors import SceneFileError as SceneFileError
+from treeletcl.errors import SourceError as SourceError
+from treeletcl.errors import TreeletError as TreeletError
+from treeletcl.sources import Mesh as Mesh
+from treeletcl.sources import Points as Points
+from treeletcl.sources import Voxels as Voxels
+
+__version__: str

@@ -1,0 +1,54 @@
+"""Options and output that commands share."""
+
+import json
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+SceneArgument = Annotated[Path, typer.Argument(metavar="FILE", help="A scene file (.tlt).")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+DeviceMemoryOption = Annotated[
+    str | None,
+    typer.Option(metavar="SIZE", help="Device memory for the scene, such as 256MiB.", show_default=False),
+]
+
+
+def examples(*lines: str) -> str:
+    """Return an epilog for ``--help``."""
+    return "\n\n".join(["Examples:", *lines])
+
+
+def print_json(report: Any) -> None:
+    """Print a report for programs. NumPy values become numbers and lists; anything else its text."""
+    print(json.dumps(report, indent=2, default=lambda v: v.tolist() if hasattr(v, "tolist") else str(v)))
+
+
+def print_rows(rows: Mapping[str, object]) -> None:
+    """Print a report for people, one aligned line a fact."""
+    width = max(map(len, rows))
+    for label, value in rows.items():
+        print(f"{label:<{width}}  {value}")
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, int, int | None], None]]:
+    """Yield ``progress(stage, done, total)``, which draws on a terminal and does nothing elsewhere."""
+    if not sys.stderr.isatty():
+        yield lambda stage, done, total: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress, TaskID
+
+    with Progress(console=Console(stderr=True), transient=True) as bar:
+        tasks: dict[str, TaskID] = {}
+
+        def progress(stage: str, done: int, total: int | None) -> None:
+            if stage not in tasks:
+                tasks[stage] = bar.add_task(stage, total=total)
+            bar.update(tasks[stage], completed=done, total=total)
+
+        yield progress

@@ -1,0 +1,26 @@
+"""``treeletcl devices``."""
+
+from dataclasses import asdict
+
+from treeletcl.cli.common import JsonOption, print_json
+from treeletcl.sizes import format_size
+
+
+def devices(as_json: JsonOption = False) -> None:
+    """Show the OpenCL devices, which one is chosen, and why any is unusable."""
+    from treeletcl.device import default_context, list_devices
+
+    found = list_devices()
+    if as_json:
+        print_json([asdict(device) for device in found])
+    else:
+        for device in found:
+            state = (
+                "chosen" if device.chosen else f"unusable: {device.problem}" if device.problem else "usable"
+            )
+            print(f"{'*' if device.chosen else ' '} {device.name} ({state})")
+            print(
+                f"    {device.kind}, {format_size(device.memory_bytes)}, {device.platform}; "
+                f"select with PYOPENCL_CTX={device.selector}"
+            )
+    default_context()  # With no usable device this fails, and says what to install.

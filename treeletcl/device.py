@@ -1,0 +1,217 @@
+"""Choosing an OpenCL device, and building programs for it."""
+
+import functools
+import importlib.metadata
+import os
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyopencl as cl
+
+from treeletcl.errors import DeviceError
+
+_INSTALL_ADVICE = (
+    "Install your GPU's OpenCL driver, or a CPU runtime: pip install 'treeletcl[cpu]' on x86-64, "
+    "apt install pocl-opencl-icd, or conda install -c conda-forge pocl-cpu."
+)
+_PROBE = "kernel void probe(global uint *word) { *word = popcount(*word); }"
+_INCLUDE = re.compile(r'^#include "([\w.]+)"$', re.MULTILINE)
+
+_opencl_process: int | None = None
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """One OpenCL device. `problem` says why it is unusable; `selector` is its ``PYOPENCL_CTX`` value."""
+
+    name: str
+    platform: str
+    kind: str
+    memory_bytes: int
+    selector: str
+    chosen: bool
+    problem: str | None
+
+
+def check_process() -> None:
+    """Refuse OpenCL work in the forked child of a process that had used OpenCL, where it would hang."""
+    global _opencl_process
+    _opencl_process = _opencl_process or os.getpid()
+    if _opencl_process != os.getpid():
+        raise DeviceError("OpenCL does not survive a fork; use threads, or multiprocessing's 'spawn' method")
+
+
+def all_devices() -> list[cl.Device]:
+    """Return every device of every platform, the most promising first."""
+    check_process()
+    return sorted(_selectors(), key=_rank)
+
+
+def list_devices() -> list[DeviceInfo]:
+    """Describe every device, trying a small program on each."""
+    try:
+        chosen = default_context().devices[0]
+    except DeviceError:
+        chosen = None
+    return [
+        DeviceInfo(
+            name=device.name.strip(),
+            platform=device.platform.name,
+            kind="GPU" if device.type & cl.device_type.GPU else "CPU" if is_cpu(device) else "other",
+            memory_bytes=device.global_mem_size,
+            selector=_selectors()[device],
+            chosen=device == chosen,
+            problem=_problem(device),
+        )
+        for device in all_devices()
+    ]
+
+
+def default_context() -> cl.Context:
+    """Return a context on the device that ``PYOPENCL_CTX`` names, or else on the best one that works."""
+    devices = all_devices()
+    if wanted := os.environ.get("PYOPENCL_CTX"):
+        try:
+            return _context(cl.choose_devices(interactive=False)[0])
+        except (cl.Error, RuntimeError) as error:
+            raise DeviceError(
+                f"PYOPENCL_CTX={wanted!r} names no device ({error}); `treeletcl devices` lists the choices"
+            ) from error
+    for device in devices:
+        if not _problem(device):
+            return _context(device)
+    problems = "".join(f" {device.name.strip()}: {_problem(device)}." for device in devices)
+    raise DeviceError(f"No OpenCL device works.{problems} {_INSTALL_ADVICE}")
+
+
+def resolve_queue(queue: cl.CommandQueue | None = None) -> cl.CommandQueue:
+    """Return the caller's queue, checked, or a new one on the default device."""
+    check_process()
+    if queue is None:
+        return cl.CommandQueue(default_context())
+    if not isinstance(queue, cl.CommandQueue):
+        raise TypeError(f"queue must be a pyopencl.CommandQueue, not {type(queue).__name__}")
+    if queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE:
+        raise ValueError("queue runs commands out of order; treeletcl needs an in-order queue")
+    return queue
+
+
+def is_cpu(device: cl.Device) -> bool:
+    """Whether the device is the host's own processor."""
+    return bool(device.type & cl.device_type.CPU) and not device.type & cl.device_type.GPU
+
+
+def kernel_source(name: str) -> str:
+    """Return the text of a file in ``kernels/``."""
+    return (_kernel_folder() / name).read_text(encoding="utf-8")
+
+
+def build_program(context: cl.Context, source: str, headers: Mapping[str, str] | None = None) -> cl.Program:
+    """Build OpenCL C 1.2, once a context.
+
+    ``#include "name"`` takes `headers[name]` or a file of ``kernels/``, each once. They are pasted in here
+    because drivers disagree on include paths and their caches miss changes to included files.
+    """
+    pasted: set[str] = set()
+
+    def paste(text: str, label: str) -> str:
+        def include(match: re.Match[str]) -> str:
+            name = match[1]
+            if name in pasted:
+                return ""
+            pasted.add(name)
+            if headers and name in headers:
+                included = headers[name]
+            elif (_kernel_folder() / name).is_file():
+                included = kernel_source(name)
+            else:
+                return match[0]
+            next_line = text.count("\n", 0, match.end()) + 2
+            return f'{paste(included, name)}\n#line {next_line} "{label}"'
+
+        return f'#line 1 "{label}"\n{_INCLUDE.sub(include, text)}'
+
+    with device_errors("building a kernel"):
+        return _build(context, paste(source, "source"))
+
+
+@contextmanager
+def device_errors(doing: str) -> Iterator[None]:
+    """Turn PyOpenCL's errors into a `DeviceError` that says what was being done."""
+    try:
+        yield
+    except cl.MemoryError as error:
+        raise DeviceError(f"The device ran out of memory while {doing}; ask for less ({error})") from error
+    except cl.Error as error:
+        raise DeviceError(f"OpenCL failed while {doing}: {error}") from error
+
+
+@functools.lru_cache(maxsize=64)
+def _build(context: cl.Context, source: str) -> cl.Program:
+    with warnings.catch_warnings():
+        # NVIDIA and Intel print remarks on every successful build.
+        warnings.simplefilter("ignore", cl.CompilerWarning)
+        program: cl.Program = cl.Program(context, source).build(["-cl-std=CL1.2"])
+    return program
+
+
+@functools.cache
+def _kernel_folder() -> Path:
+    """The wheel holds ``kernels/`` inside the package; a checkout holds it beside."""
+    package = Path(__file__).parent
+    return package / "kernels" if (package / "kernels").is_dir() else package.parent / "kernels"
+
+
+@functools.cache
+def _context(device: cl.Device) -> cl.Context:
+    return cl.Context([device])
+
+
+@functools.cache
+def _problem(device: cl.Device) -> str | None:
+    if not device.endian_little:
+        return "it is big-endian"
+    try:
+        _build(_context(device), _PROBE)
+    except cl.Error as error:
+        return "it cannot build a program: " + " ".join(str(error).split())[:300]
+    return None
+
+
+def _rank(device: cl.Device) -> tuple[bool, bool, bool, int]:
+    """GPUs first and discrete before integrated. Of two CPU runtimes Intel's is the faster."""
+    return (
+        not device.type & cl.device_type.GPU,
+        bool(device.host_unified_memory),
+        is_cpu(device) and "Intel" not in device.platform.name,
+        -device.max_compute_units,
+    )
+
+
+@functools.cache
+def _selectors() -> dict[cl.Device, str]:
+    _announce_intel_runtime()
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:
+        return {}
+    return {
+        device: f"{platform_index}:{device_index}"
+        for platform_index, platform in enumerate(platforms)
+        for device_index, device in enumerate(platform.get_devices())
+    }
+
+
+def _announce_intel_runtime() -> None:
+    """Name the ``cpu`` extra's runtime to the ICD loader: the ``.icd`` file that it ships has a dead path."""
+    try:
+        files = importlib.metadata.files("intel-opencl-rt") or []
+    except importlib.metadata.PackageNotFoundError:
+        return
+    known = [name for name in os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep) if name]
+    ours = [str(Path(f.locate()).resolve()) for f in files if f.name in ("libintelocl.so", "intelocl64.dll")]
+    os.environ["OCL_ICD_FILENAMES"] = os.pathsep.join(dict.fromkeys(known + ours))
