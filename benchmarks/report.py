@@ -1,0 +1,63 @@
+"""Tables of results: printed, and kept in benchmarks/results/ for docs/performance.md."""
+
+import json
+import os
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import pyopencl as cl
+
+from treeletcl.device import all_devices, is_cpu
+
+RESULTS = Path(os.environ.get("TREELETCL_RESULTS", Path(__file__).parent / "results"))
+SAMPLES = Path(os.environ.get("TREELETCL_SAMPLES", Path(__file__).parents[2] / "shared" / "samples"))
+
+
+@dataclass
+class Table:
+    """One table. `method` says what was timed and how; `plot` names columns to draw as bars, a group a row."""
+
+    title: str
+    method: str
+    columns: list[str]
+    rows: list[list[str | float]] = field(default_factory=list)
+    plot: list[str] = field(default_factory=list)
+    unit: str = ""
+
+    def markdown(self) -> str:
+        def line(cells: list[str]) -> str:
+            return f"| {' | '.join(cells)} |"
+
+        def text(cell: str | float) -> str:
+            return cell if isinstance(cell, str) else f"{cell:,.0f}" if abs(cell) >= 100 else f"{cell:.3g}"
+
+        rows = [line([text(cell) for cell in row]) for row in self.rows]
+        return "\n".join([line(self.columns), line(["---"] * len(self.columns)), *rows])
+
+
+def median_seconds(work: Callable[[], object], repeats: int = 5) -> float:
+    """Time `work` after one run to warm up."""
+    times = []
+    for _ in range(repeats + 1):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])
+
+
+def publish(name: str, tables: list[Table], device: cl.Device | None = None) -> None:
+    """Print the tables of ``python -m benchmarks.<name>`` and keep them. `device` is the one that ran them."""
+    device = device or all_devices()[0]
+    cores = f"{os.cpu_count()} cores"
+    hardware = (
+        f"{device.name.strip()}, {cores if is_cpu(device) else 'host with ' + cores}, {device.platform.name}"
+    )
+    for table in tables:
+        print(f"\n{table.title} ({hardware})\n\n{table.markdown()}", flush=True)
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    result = {"name": name, "hardware": hardware, "tables": [asdict(table) for table in tables]}
+    path = RESULTS / f"{name}-{'cpu' if is_cpu(device) else 'gpu'}.json"
+    path.write_text(json.dumps(result, indent=1, default=float) + "\n", encoding="utf-8")
