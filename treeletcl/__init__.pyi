@@ -11,3 +11,5 @@ from treeletcl.sources import Points as Points
 from treeletcl.sources import Voxels as Voxels
 
 __version__: str
+from treeletcl.shapes import Box as Box
+from treeletcl.shapes import Sphere as Sphere

@@ -1,0 +1,35 @@
+"""Small scenes for tests, and the shortest way from voxels to a scene file."""
+
+import numpy as np
+
+from treeletcl.tree import morton
+from treeletcl.tree.header import Header
+from treeletcl.tree.packing import pack
+from treeletcl.tree.runs import grow
+from treeletcl.tree.schema import Schema
+
+
+def write_scene(path, coords, treelet_bytes=1024, **attributes):
+    """Write distinct voxels with the tree layer alone."""
+    schema = Schema.of(attributes)
+    low, high = coords.min(axis=0), coords.max(axis=0) + 1
+    depth = max(1, (int((high - low).max() - 1).bit_length() + 1) // 2)
+    keys = morton.encode(coords - low)
+    order = np.argsort(keys)
+    root, _ = grow({0: (keys[order], schema.pack(attributes, len(keys))[order])}, depth, schema)
+    packed = pack(root, treelet_bytes)
+    header = Header(
+        treelet_bytes=treelet_bytes,
+        schema=schema,
+        depth=depth,
+        corner=tuple(low),
+        low=tuple(low),
+        high=tuple(high),
+        root=packed.links[0],
+        page_count=len(packed.treelets),
+        treelet_count=len(packed.treelets),
+        used_bytes=packed.used_bytes,
+        voxel_count=root.voxel_count(),
+    )
+    path.write_bytes(2 * header.encode() + packed.treelets.tobytes())
+    return path

@@ -1,0 +1,49 @@
+"""Regions of space, in world coordinates. A voxel belongs to a shape when its centre does."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from treeletcl.sources import Array, as_triples
+
+
+def as_point(value: ArrayLike, name: str) -> Array:
+    """Return one (x, y, z) as float64."""
+    points = as_triples(value, name)
+    if len(points) != 1 or np.isnan(points).any():
+        raise ValueError(f"{name} must be three numbers, not {value!r}")
+    point: Array = points[0].astype(np.float64)
+    return point
+
+
+@dataclass(frozen=True, init=False, eq=False)
+class Box:
+    """The half-open box from `low` up to `high`. Sides may be infinite."""
+
+    low: Array
+    high: Array
+
+    def __init__(self, low: ArrayLike, high: ArrayLike) -> None:
+        vars(self).update(low=as_point(low, "low"), high=as_point(high, "high"))
+        if (self.low > self.high).any():
+            raise ValueError(f"the box's low corner {self.low} lies above its high corner {self.high}")
+
+    def indices(self, origin: ArrayLike, voxel_size: float) -> Array:
+        """Return the half-open range of voxels in the box, as a (2, 3) array."""
+        edges = np.ceil((np.stack([self.low, self.high]) - np.asarray(origin)) / voxel_size - 0.5)
+        indices: Array = edges.clip(-(2.0**61), 2.0**61).astype(np.int64)
+        return indices
+
+
+@dataclass(frozen=True, init=False, eq=False)
+class Sphere:
+    """The points within `radius` of `center`."""
+
+    center: Array
+    radius: float
+
+    def __init__(self, center: ArrayLike, radius: float) -> None:
+        vars(self).update(center=as_point(center, "center"), radius=float(radius))
+        if not (np.isfinite(self.center).all() and 0 <= self.radius < np.inf):
+            raise ValueError(f"a sphere needs a finite centre and radius, not {self.center} and {radius}")

@@ -1,0 +1,154 @@
+"""Where to cut a tree into treelets.
+
+A treelet holds one run of a level. Its children's entries fill further treelets, cut anywhere, even among
+one node's children, and the last of those moves into the parent where it fits. The parent gives nodes back
+until it does. So treelets come out full, each has one parent, and coarse levels and geometry stay apart from
+the voxels' values, which shadow rays and distant views never load.
+
+Each cut depends on the one before, so this takes a few scalar steps a treelet; none depends on its size.
+"""
+
+import itertools
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from treeletcl.tree.layout import CELL_BYTES
+from treeletcl.tree.runs import Link, Run, concatenate
+
+
+class CutThroughLink(Exception):
+    """A cut falls among the entries behind a link. Put that link's run in its place, and cut again."""
+
+    def __init__(self, link: Link) -> None:
+        super().__init__(link)
+        self.link = link
+
+
+@dataclass(slots=True)
+class Cut:
+    """Entries `start` to `stop` of a run. With `inline`, the last child lies in the same treelet."""
+
+    run: Run
+    start: int
+    stop: int
+    children: list["Cut | Link"]
+    inline: bool
+    byte_count: int
+
+    @property
+    def entry_count(self) -> int:
+        """How many entries the cut has on its own level."""
+        return self.stop - self.start
+
+
+def cut(run: Run, treelet_bytes: int) -> list[Cut]:
+    """Cut a run, and all below it, into treelets; return those that hold the run's own entries."""
+    cutter = _Cutter(run, treelet_bytes - CELL_BYTES)
+    cuts: list[Cut] = []
+    while (start := cuts[-1].stop if cuts else 0) < run.entry_count:
+        cuts.append(cutter.take(start, run.entry_count))
+    return cuts
+
+
+def _joined(pieces: Sequence[Run | Link]) -> list[Run | Link]:
+    joined: list[Run | Link] = []
+    for is_run, group in itertools.groupby(
+        (p for p in pieces if p.entry_count), lambda p: isinstance(p, Run)
+    ):
+        joined += [concatenate([p for p in group if isinstance(p, Run)])] if is_run else group
+    return joined
+
+
+class _Cutter:
+    """Cuts one run. A place counts among the entries of all the run's children."""
+
+    def __init__(self, run: Run, room: int) -> None:
+        self.run = run
+        self.room = room
+        self.entry_bytes = run.values.shape[1] + (CELL_BYTES if run.level else 0)
+        if not run.level:
+            return
+        pieces = _joined(run.children)
+        self.first = memoryview(run.first_child)
+        self.places = [0, *itertools.accumulate(piece.entry_count for piece in pieces)]
+        self.pieces = [piece if isinstance(piece, Link) else _Cutter(piece, room) for piece in pieces]
+        sizes = (
+            CELL_BYTES if isinstance(p, Link) else p.bytes_before(p.run.entry_count) for p in self.pieces
+        )
+        self.piece_bytes = [0, *itertools.accumulate(sizes)]
+
+    def bytes_before(self, entry: int) -> int:
+        """The bytes of the entries before this one, with everything in memory below them."""
+        below = self._bytes_before_place(self.first[entry]) if self.run.level else 0
+        return entry * self.entry_bytes + below
+
+    def take(self, start: int, stop: int) -> Cut:
+        """Fill one treelet from `start`, going no further than `stop`."""
+        if not self.run.level:
+            stop = min(stop, start + self.room // self.entry_bytes)
+            return Cut(self.run, start, stop, [], False, (stop - start) * self.entry_bytes)
+        children: list[Cut | Link] = []
+        place = self.first[start]
+        while True:
+            stop = min(stop, self._most(start, len(children)))
+            if place < self.first[stop]:
+                stop = min(stop, self._most(start, len(children) + 1))
+            if place < self.first[stop]:
+                stop = self._give_back(start, stop, place, len(children))
+            end = self.first[stop]
+            if place == end:
+                break
+            if place < end:
+                children.append(self._child(place, end))
+                place += children[-1].entry_count
+                continue
+            child = children.pop()
+            place -= child.entry_count
+            if isinstance(child, Link) and place < end:
+                raise CutThroughLink(child)
+        assert stop > start, "choose_treelet_bytes leaves room for one node and its links"
+        size = (stop - start) * self.entry_bytes + len(children) * CELL_BYTES
+        if children and isinstance(last := children[-1], Cut) and size + last.byte_count <= self.room:
+            return Cut(self.run, start, stop, children, True, size + last.byte_count)
+        return Cut(self.run, start, stop, children, False, size)
+
+    def _most(self, start: int, link_count: int) -> int:
+        return start + (self.room - link_count * CELL_BYTES) // self.entry_bytes
+
+    def _child(self, place: int, end: int) -> Cut | Link:
+        index = bisect_right(self.places, place) - 1
+        piece, offset = self.pieces[index], self.places[index]
+        if isinstance(piece, Link):
+            return piece
+        return piece.take(place - offset, min(end, self.places[index + 1]) - offset)
+
+    def _give_back(self, start: int, stop: int, place: int, link_count: int) -> int:
+        """Where the children from `place` on can't fill a treelet, stop early enough to hold them inline."""
+        end = self.first[stop]
+        done = self._bytes_before_place(place)
+        rest = self._bytes_before_place(end) - done
+        index = bisect_right(self.places, place) - 1
+        if rest >= self.room or end > self.places[index + 1] or isinstance(self.pieces[index], Link):
+            return stop
+        links = (link_count + self.run.level) * CELL_BYTES  # Each inline level needs one more.
+
+        def size(entry: int) -> int:
+            below = max(self._bytes_before_place(self.first[entry]) - done, 0)
+            return (entry - start) * self.entry_bytes + links + below
+
+        if size(stop) <= self.room:
+            return stop
+        earlier = start + bisect_right(range(start + 1, stop), self.room, key=size)
+        wastes_less = self.room - size(earlier) < 2 * self.room - size(stop)
+        return earlier if earlier > start and self.first[earlier] >= place and wastes_less else stop
+
+    def _bytes_before_place(self, place: int) -> int:
+        index = bisect_right(self.places, place) - 1
+        inside = place - self.places[index]
+        if not inside:
+            return self.piece_bytes[index]
+        piece = self.pieces[index]
+        return self.piece_bytes[index] + (
+            CELL_BYTES if isinstance(piece, Link) else piece.bytes_before(inside)
+        )

@@ -1,0 +1,84 @@
+"""The bytes of a treelet, for host and device alike. docs/format.md is the specification.
+
+A treelet is a row of 16-byte cells: a header, its nodes, its links, and then the packed values of its
+entries. An entry is a node or a voxel. Entries count from 1, so that node ``e`` is cell ``e``.
+"""
+
+import struct
+
+import numpy as np
+
+from treeletcl.sources import Array
+
+MIN_TREELET_BYTES = 1 << 10
+MAX_TREELET_BYTES = 1 << 16
+DEFAULT_TREELET_BYTES = 1 << 13
+CELL_BYTES = 16
+MAX_DEPTH = 14
+"""The highest level of a root. A node of level ``n`` spans ``4**n`` voxels an axis; a voxel is level 0."""
+
+HEADER = struct.Struct("<IHHHHI")
+"""Byte offset of the values; level and count of the first run; node count; link count; zero."""
+
+NODE = np.dtype([("mask", "<u8"), ("first", "<u2"), ("link", "<u2"), ("zero", "<u4")])
+"""Occupied cells, and where their entries are: from place `first` of the link in cell `link` onwards."""
+SOLID = 0
+"""As a node's `link`: every occupied cell is filled with the node's own value, and has no entry."""
+FULL_MASK = np.uint64(2**64 - 1)
+
+LINK = struct.Struct("<IHHII")
+"""Target; entry count; stamp (zero in a file); how many pages back the treelet lies; its checksum."""
+MISSING = 1 << 31
+"""In a link's target: the entries are in another treelet. Otherwise the target is their first entry."""
+FILL_SHIFT = 24
+FILL_STEPS = 127
+"""Bits 24 to 30 of a missing target tell how full that treelet is, so that edits can merge without reading."""
+
+
+def _splitmix64(count: int) -> Array:
+    state = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    state = (state ^ state >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+    state = (state ^ state >> 27) * np.uint64(0x94D049BB133111EB)
+    keys: Array = state ^ state >> 31
+    return keys
+
+
+_KEYS = _splitmix64(MAX_TREELET_BYTES // 4 + 1)
+
+
+def checksums(treelets: Array) -> Array:
+    """Return a 32-bit checksum for each row of bytes.
+
+    It is a multilinear hash, which misses a change once in 2**32 like a CRC, and unlike one takes a whole
+    batch in one NumPy call that releases the GIL.
+    """
+    words = treelets.view("<u4")
+    sums: Array = np.einsum("ij,j->i", words, _KEYS[1 : 1 + words.shape[1]])
+    return ((sums + _KEYS[0]) >> 32).astype(np.uint32)
+
+
+def choose_treelet_bytes(treelet_bytes: int | None, value_bytes: int) -> int:
+    """Check a treelet size against the attributes, or choose one for them."""
+    # Below 16 values a treelet, a node's links could outgrow the treelet that holds it.
+    least = max(MIN_TREELET_BYTES, 1 << (16 * (value_bytes + CELL_BYTES) - 1).bit_length())
+    if least > MAX_TREELET_BYTES:
+        most = MAX_TREELET_BYTES // 16 - CELL_BYTES
+        raise ValueError(f"the attributes take {value_bytes} bytes a voxel; the limit is {most}")
+    if treelet_bytes is None:
+        return max(DEFAULT_TREELET_BYTES, min(4 * least, MAX_TREELET_BYTES))
+    if not MIN_TREELET_BYTES <= treelet_bytes <= MAX_TREELET_BYTES or treelet_bytes.bit_count() != 1:
+        raise ValueError(f"treelet_bytes is {treelet_bytes}; it must be a power of two from 1 KiB to 64 KiB")
+    if treelet_bytes < least:
+        raise ValueError(f"attributes of {value_bytes} bytes a voxel need treelet_bytes of {least} or more")
+    return treelet_bytes
+
+
+def c_definitions() -> str:
+    """Return the layout's constants as OpenCL C."""
+    constants = {
+        "MAX_DEPTH": MAX_DEPTH,
+        "SOLID": f"{SOLID}u",
+        "MISSING": f"{MISSING}u",
+        "FILL_SHIFT": FILL_SHIFT,
+    }
+    return "".join(f"#define TCL_{name} {value}\n" for name, value in constants.items())

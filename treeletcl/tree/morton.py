@@ -1,0 +1,32 @@
+"""The order of a 64-tree: six bits a level, x lowest, then y, then z."""
+
+import numpy as np
+
+from treeletcl.sources import Array
+
+KEY_DEPTH = 10
+"""The levels that one 64-bit key holds."""
+
+CELL_OFFSETS = np.stack([np.arange(64) >> shift & 3 for shift in (0, 2, 4)], axis=1)
+"""Where each of a node's 64 cells lies in it."""
+
+_TABLE_BITS = 10
+_SPREAD = sum((np.arange(1 << _TABLE_BITS) >> 2 * level & 3) << 6 * level for level in range(5))
+
+
+def encode(coords: Array) -> Array:
+    """Return the int64 key of each (x, y, z) in ``[0, 4**KEY_DEPTH)``."""
+    keys = np.zeros(len(coords), np.int64)
+    for axis in range(3):
+        table = np.asarray(_SPREAD) << 2 * axis
+        keys |= table.take(coords[:, axis] & (1 << _TABLE_BITS) - 1)
+        keys |= (table << 3 * _TABLE_BITS).take(coords[:, axis] >> _TABLE_BITS)
+    return keys
+
+
+def occupied_cells(masks: Array) -> tuple[Array, Array]:
+    """Return, for every set bit in order, which mask it is in and which cell it stands for."""
+    bits = (
+        np.unpackbits(np.ascontiguousarray(masks).view(np.uint8), bitorder="little").view(bool).nonzero()[0]
+    )
+    return bits >> 6, bits & 63

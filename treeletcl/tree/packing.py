@@ -1,0 +1,161 @@
+"""Runs to treelet bytes, and back."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from treeletcl.sources import Array
+from treeletcl.tree.cutting import Cut, cut
+from treeletcl.tree.layout import (
+    CELL_BYTES,
+    FILL_SHIFT,
+    FILL_STEPS,
+    HEADER,
+    LINK,
+    MISSING,
+    NODE,
+    SOLID,
+    checksums,
+)
+from treeletcl.tree.runs import Link, Run
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Treelets, children before parents, one row each; `links` lead to the run that was packed."""
+
+    treelets: Array
+    links: list[Link]
+    used_bytes: int
+
+
+class MalformedTreelet(Exception):
+    """A treelet contradicts itself or the link to it."""
+
+
+def pack(run: Run, treelet_bytes: int, first_page: int = 0) -> Packed:
+    """Pack a run into treelets that will lie at `first_page` and after, behind every page it links to.
+
+    Links are stored as distances, so treelets that link only to each other can move as a block.
+    Raises `CutThroughLink` where the run needs a cut among the entries behind one of its links.
+    """
+    cuts = cut(run, treelet_bytes)
+    writer = _Writer(np.zeros((sum(map(_treelet_count, cuts)), treelet_bytes), np.uint8), first_page)
+    links = [writer.write(each) for each in cuts]
+    return Packed(writer.treelets, links, writer.used_bytes)
+
+
+def _treelet_count(top: Cut) -> int:
+    return 1 - top.inline + sum(_treelet_count(child) for child in top.children if isinstance(child, Cut))
+
+
+@dataclass
+class _Writer:
+    treelets: Array
+    first_page: int
+    written: int = 0
+    used_bytes: int = 0
+
+    def write(self, top: Cut) -> Link:
+        layers = [top]
+        while layers[-1].inline and isinstance(last := layers[-1].children[-1], Cut):
+            layers.append(last)
+        remote = [
+            [
+                c if isinstance(c, Link) else self.write(c)
+                for c in layer.children[: len(layer.children) - layer.inline]
+            ]
+            for layer in layers
+        ]
+        treelet, page = self.treelets[self.written], self.first_page + self.written
+        node_count = sum(layer.entry_count for layer in layers if layer.run.level)
+        nodes = treelet.view(NODE)
+        links: list[bytes] = []
+        entry = 1
+        for layer, children in zip(layers, remote, strict=True):
+            if layer.run.level:
+                _write_nodes(nodes[entry : entry + layer.entry_count], layer, 1 + node_count + len(links))
+            entry += layer.entry_count
+            links += [
+                LINK.pack(MISSING | c.fill << FILL_SHIFT, c.entry_count, 0, page - c.page, c.checksum)
+                for c in children
+            ]
+            if layer.inline:
+                links.append(LINK.pack(entry, layer.children[-1].entry_count, 0, 0, 0))
+        link_offset = (1 + node_count) * CELL_BYTES
+        value_offset = link_offset + len(links) * CELL_BYTES
+        HEADER.pack_into(
+            treelet.data, 0, value_offset, top.run.level, top.entry_count, node_count, len(links), 0
+        )
+        used = CELL_BYTES + top.byte_count
+        values = [layer.run.values[layer.start : layer.stop].tobytes() for layer in layers]
+        treelet.data[link_offset:used] = b"".join(links + values)
+        self.written += 1
+        self.used_bytes += used
+        return Link(page, checksums(treelet[None]).item(), top.entry_count, used * FILL_STEPS // len(treelet))
+
+
+def _write_nodes(nodes: Array, layer: Cut, link_cell: int) -> None:
+    run, span = layer.run, slice(layer.start, layer.stop)
+    nodes["mask"] = run.masks[span]
+    if not layer.children:
+        return
+    first = run.first_child[span]
+    counts = (child.entry_count for child in layer.children[:-1])
+    places = np.array(list(itertools.accumulate(counts, initial=first.item(0))))
+    link = places.searchsorted(first, "right") - 1
+    has_children = ~run.solid[span]
+    nodes["first"] = (first - places.take(link)) * has_children
+    nodes["link"] = (link + link_cell) * has_children
+
+
+def used_bytes(treelet: Array, run: Run) -> int:
+    """Return how much of a treelet is not padding, given the run that `unpack` made of it."""
+    used: int = HEADER.unpack_from(treelet.data)[0] + run.values.size
+    while run.children and isinstance(last := run.children[-1], Run):
+        run = last
+        used += run.values.size
+    return used
+
+
+def unpack(treelet: Array, link: Link, level: int, value_bytes: int) -> Run:
+    """Return the run of `level` that `link` leads to. Its arrays are views of the treelet's bytes."""
+    value_offset, stored_level, count, node_count, link_count, _ = HEADER.unpack_from(treelet.data)
+    link_offset = (1 + node_count) * CELL_BYTES
+    if (stored_level, count) != (level, link.entry_count) or not count:
+        raise MalformedTreelet(
+            f"it holds {count} entries of level {stored_level}, not those its parent names"
+        )
+    if value_offset != link_offset + link_count * CELL_BYTES or value_offset > len(treelet):
+        raise MalformedTreelet("its nodes and links overrun it")
+    all_nodes = treelet[:link_offset].view(NODE)
+    links = LINK.iter_unpack(treelet.data[link_offset:value_offset])
+
+    def layer(level: int, entry: int, count: int) -> Run:
+        offset = value_offset + (entry - 1) * value_bytes
+        if offset + count * value_bytes > len(treelet) or (level and entry + count > len(all_nodes)):
+            raise MalformedTreelet("its entries overrun it")
+        values = treelet[offset : offset + count * value_bytes].reshape(count, value_bytes)
+        if not level:
+            return Run(0, values)
+        nodes = all_nodes[entry : entry + count]
+        children: list[Run | Link] = []
+        run = Run(level, values, nodes["mask"], nodes["link"] == SOLID, children)
+        needed = run.first_child.item(-1)
+        while needed and (cell := next(links, None)):
+            target, child_count, _, distance, checksum = cell
+            needed -= child_count
+            if target & MISSING and 0 < distance <= link.page:
+                children.append(
+                    Link(link.page - distance, checksum, child_count, target >> FILL_SHIFT & FILL_STEPS)
+                )
+            elif target == entry + count and not needed:
+                children.append(layer(level - 1, target, child_count))
+            else:
+                raise MalformedTreelet("one of its links leads nowhere")
+        if needed:
+            raise MalformedTreelet("its links don't match its nodes")
+        return run
+
+    return layer(level, 1, count)
