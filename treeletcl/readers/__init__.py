@@ -1,0 +1,105 @@
+"""Source files as chunks of voxels, points or meshes. One module a format, imported when it is needed.
+
+A format's module has ``read(path, request) -> Reading``. It raises ValueError with the cause of a fault,
+and `open_source` turns that into a SourceError that names the file.
+"""
+
+import importlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from treeletcl.errors import SourceError
+from treeletcl.readers.reading import Reading, Request
+from treeletcl.sources import Chunk
+
+__all__ = ["FORMATS", "Reading", "find_sources", "open_source"]
+
+FORMATS = {
+    ".vox": "vox",
+    ".binvox": "binvox",
+    ".npy": "arrays",
+    ".npz": "arrays",
+    ".ply": "ply",
+    ".obj": "obj",
+    ".stl": "stl",
+    ".gltf": "gltf",
+    ".glb": "gltf",
+    ".las": "las",
+    ".laz": "las",
+    **dict.fromkeys([".xyz", ".xyzn", ".xyzrgb", ".pts", ".csv", ".tsv", ".asc", ".txt"], "text"),
+}
+"""The module that reads each suffix."""
+
+_NOTES = re.compile(r"read.?me|licen[cs]e|copying|credits|changelog|notes?\b", re.IGNORECASE)
+
+
+def find_sources(path: str | os.PathLike[str]) -> list[Path]:
+    """Return a file itself, or the tiles in a folder and its subfolders, sorted.
+
+    Hidden files and notes are no tiles. Nor are ``.txt`` and ``.csv`` files beside files of another
+    format, where they are indexes and reports.
+    """
+    path = Path(path)
+    if not path.is_dir():
+        _check_file(path)
+        return [path]
+    found = [
+        file
+        for file in sorted(path.rglob("*"))
+        if file.suffix.lower() in FORMATS
+        and not file.is_dir()
+        and not any(part.startswith(".") for part in file.relative_to(path).parts)
+        and not (file.suffix.lower() == ".txt" and _NOTES.match(file.stem))
+    ]
+    tiles = [file for file in found if file.suffix.lower() not in (".txt", ".csv")] or found
+    if not tiles:
+        raise SourceError(f"{path}: the folder has no file of a known format ({', '.join(FORMATS)})")
+    return tiles
+
+
+def open_source(
+    path: str | os.PathLike[str], *, attributes: Sequence[str] = (), columns: str | None = None
+) -> Reading:
+    """Read a file's header. No file stays open, and the content is read by each call of ``chunks``.
+
+    `attributes` names what to read besides colour. `columns` names the columns of a text file or a
+    table in order, such as ``"x,y,z,intensity,red,green,blue"``, with ``_`` for one to skip.
+    """
+    path = Path(path)
+    _check_file(path)
+    if path.suffix.lower() not in FORMATS:
+        raise SourceError(f"{path}: the suffix is none of the known formats ({', '.join(FORMATS)})")
+    names = [attributes] if isinstance(attributes, str) else attributes
+    request = Request(tuple(name for name in dict.fromkeys(names) if name != "color"), columns)
+    with _naming(path):
+        if not path.stat().st_size:
+            raise ValueError("the file is empty")
+        module = importlib.import_module(f"{__name__}.{FORMATS[path.suffix.lower()]}")
+        reading: Reading = module.read(path, request)
+
+    def chunks(max_items: int) -> Iterator[Chunk]:
+        with _naming(path):
+            yield from filter(len, reading.read(max_items))
+
+    return replace(reading, read=chunks)
+
+
+def _check_file(path: Path) -> None:
+    if not path.is_file():
+        raise SourceError(f"{path}: {'it is not a regular file' if path.exists() else 'no such file'}")
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        raise SourceError(f"{path}: {error}") from error
+    except ModuleNotFoundError as error:
+        raise SourceError(
+            f"{path}: reading it needs {error.name}; install it with: pip install 'treeletcl[formats]'"
+        ) from error

@@ -1,0 +1,154 @@
+"""What the mesh formats share: polygons, strips, and the files that a mesh refers to."""
+
+import io
+import re
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+from treeletcl.sources import Array
+
+MAX_CONCAVE_CORNERS = 20_000
+MAX_TEXTURE_SIDE = 16_384
+
+
+def runs(starts: Array, counts: Array) -> Array:
+    """Return ``start, start + 1, ...`` for each start and count, joined."""
+    joined: Array = np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
+    return joined
+
+
+def checked_indices(values: Array, count: int, what: str = "vertices") -> Array:
+    """Return a file's indices as int64, once they are known to be whole and below `count`."""
+    if values.size and not (values.min() >= 0 and values.max() < count):
+        raise ValueError(f"a face names one of its {what} that is missing; there are {count:,}")
+    indices = values.astype(np.int64, copy=False)
+    if values.dtype.kind == "f" and (indices != values).any():
+        raise ValueError(f"a face names its {what} by a fraction")
+    return indices
+
+
+def triangulate(vertices: Array, corners: Array, sizes: Array) -> tuple[Array, Array]:
+    """Cut polygons, convex or not, into triangles.
+
+    Polygon i has the next `sizes[i]` of `corners`, which index `vertices`. Returns each triangle as
+    three positions in `corners`, and the polygon that it comes from.
+    """
+    if (sizes == 3).all():
+        return np.arange(len(corners)).reshape(-1, 3), np.arange(len(sizes))
+    starts = np.cumsum(sizes) - sizes
+    triangles, owners = [np.empty((0, 3), np.int64)], [np.empty(0, np.int64)]
+    order = np.argsort(sizes, kind="stable")
+    for group in np.split(order, np.flatnonzero(np.diff(sizes[order])) + 1):
+        size = int(sizes[group[0]])
+        step = max(1, (1 << 15) // max(size, 1))
+        for start in range(0, len(group) if size >= 3 else 0, step):
+            polygons = group[start : start + step]
+            cuts = _cut(vertices, corners[starts[polygons, None] + np.arange(size)])
+            triangles.append((starts[polygons, None, None] + cuts).reshape(-1, 3))
+            owners.append(np.repeat(polygons, size - 2))
+    return np.concatenate(triangles), np.concatenate(owners)
+
+
+def _cut(vertices: Array, polygons: Array) -> Array:
+    """Return (n, size - 2, 3) corner numbers for n polygons of one size."""
+    count, size = polygons.shape
+    fan = np.stack([np.zeros(size - 2, np.int64), np.arange(1, size - 1), np.arange(2, size)], axis=1)
+    cuts = np.tile(fan, (count, 1, 1))
+    if size == 3:
+        return cuts
+    with np.errstate(all="ignore"):  # Mesh refuses vertices that are not finite.
+        points = vertices.take(polygons, axis=0).astype(np.float64, copy=False)
+        points = points - points[:, :1]
+        areas = np.cross(points[:, 1:-1], points[:, 2:])
+        normals = areas.sum(axis=1)
+        # A fan covers its polygon exactly when none of its triangles faces backwards.
+        folded = np.flatnonzero((np.einsum("ptk,pk->pt", areas, normals) < 0).any(axis=1))
+    if size == 4:
+        cuts[folded] = (fan + 1) % 4
+    elif len(folded):
+        import mapbox_earcut
+
+        if size > MAX_CONCAVE_CORNERS:
+            raise ValueError(f"a concave polygon has {size:,} corners; the limit is {MAX_CONCAVE_CORNERS:,}")
+        for polygon in folded:
+            flat = np.delete(points[polygon], np.abs(normals[polygon]).argmax(), axis=1)
+            ears = mapbox_earcut.triangulate_float64(flat, np.array([size], np.uint32)).reshape(-1, 3)
+            # Corners on a straight line give no ear. Repeat one, so that every polygon gives size - 2.
+            if len(ears):
+                cuts[polygon] = ears[np.minimum(np.arange(size - 2), len(ears) - 1)]
+    return cuts
+
+
+def strip_triangles(indices: Array) -> Array:
+    """Return the triangles of strips, which a negative index separates, without the joining ones."""
+    faces = np.stack([indices[:-2], indices[1:-1], indices[2:]], axis=1)
+    kept: Array = faces[((faces >= 0) & (faces != np.roll(faces, 1, axis=1))).all(axis=1)]
+    return kept
+
+
+def compact(faces: Array, vertex_count: int) -> tuple[Array | slice, Array]:
+    """Return the vertices that `faces` use, and the faces as indices into those."""
+    if faces.size < vertex_count // 16:
+        used, faces = np.unique(faces.ravel(), return_inverse=True)
+        return used, faces.reshape(-1, 3)
+    is_used = np.zeros(vertex_count, bool)
+    is_used[faces] = True
+    return (slice(None), faces) if is_used.all() else (is_used, (np.cumsum(is_used) - 1)[faces])
+
+
+def split_by_uv(corners: Array, uv_indices: Array) -> tuple[Array, Array, Array]:
+    """Make one vertex of each pair of a position and a uv. Returns their indices in both, and the faces."""
+    span = int(uv_indices.max(initial=0)) + 1
+    pairs, faces = np.unique(corners.ravel() * span + uv_indices.ravel(), return_inverse=True)
+    return pairs // span, pairs % span, faces.reshape(-1, 3)
+
+
+def find_companion(owner: Path, reference: str) -> Path | None:
+    """Find the local file that `owner` refers to, also where another system wrote the reference.
+
+    A URL, a network share or an absolute path is never opened: its last part is looked for beside `owner`.
+    """
+    reference = reference.strip().strip('"').replace("\\", "/")
+    parts = [part for part in reference.split("/") if part not in ("", ".")]
+    is_relative = not re.match(r"/|[a-zA-Z][\w+.-]*:", reference)
+    for candidate in ([parts] if is_relative else []) + [parts[-1:], ["textures", *parts[-1:]]]:
+        found = owner.parent
+        try:
+            for part in candidate:
+                if ":" in part or not (found / part).exists():
+                    part = {entry.name.lower(): entry.name for entry in found.iterdir()}[part.lower()]
+                found /= part
+            if found.is_file():
+                return found
+        except (KeyError, OSError):
+            continue
+    return None
+
+
+def find_optional(owner: Path, reference: str) -> Path | None:
+    """Find a material or a texture. The shape does not depend on it, so its absence is a warning."""
+    found = find_companion(owner, reference)
+    if not found:
+        warnings.warn(
+            f"{owner}: {reference[:200]!r} is not beside it; its colours are left out", stacklevel=2
+        )
+    return found
+
+
+def load_texture(source: Path | bytes) -> Array:
+    """Decode an image to (height, width, 3) uint8."""
+    from PIL import Image
+
+    formats = ["PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "DDS", "PPM", "TGA"]
+    name = source.name if isinstance(source, Path) else "that it embeds"
+    try:
+        with Image.open(source if isinstance(source, Path) else io.BytesIO(source), formats=formats) as image:
+            if max(image.size) > MAX_TEXTURE_SIDE:
+                raise ValueError(f"it is {image.width} x {image.height}; the limit is {MAX_TEXTURE_SIDE}")
+            if image.mode.startswith("I;16"):  # Pillow's conversion would clip, not scale.
+                return np.repeat((np.asarray(image) >> 8).astype(np.uint8)[..., None], 3, axis=2)
+            return np.asarray(image.convert("RGBA" if image.mode == "P" else "RGB"))[..., :3]
+    except (OSError, ValueError, SyntaxError, NotImplementedError, Image.DecompressionBombError) as error:
+        raise ValueError(f"the texture {name} cannot be read: {error}") from error

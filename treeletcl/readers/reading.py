@@ -1,0 +1,52 @@
+"""What a reader is asked for, and what it returns."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from treeletcl.sources import Chunk
+
+Axis = Literal["x", "y", "z"]
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options of `open_source`."""
+
+    attributes: tuple[str, ...] = ()
+    columns: str | None = None
+
+    def check(self, available: Iterable[str] = ()) -> None:
+        """Refuse an attribute that is not among those that the file has."""
+        names = list(available)
+        for name in self.attributes:
+            if name not in names:
+                others = f"it has {', '.join(names)}" if names else "it can give colour only"
+                raise ValueError(f"there is no attribute {name!r}; {others}")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A source file whose header has been read."""
+
+    kind: Literal["voxels", "points", "mesh"]
+    up: Axis
+    read: Callable[[int], Iterator[Chunk]] = field(repr=False)
+    origin: tuple[float, float, float] | None = None
+    """With `voxel_size`, the grid of a file of voxels; None for points and meshes."""
+    voxel_size: float | None = None
+    count: int | None = None
+    """Voxels, points or faces, where the header tells. For progress only."""
+    companions: tuple[Path, ...] = ()
+    """The other files that are read: materials, textures, buffers."""
+
+    def chunks(self, max_items: int = 1 << 20) -> Iterator[Chunk]:
+        """Read the file from its start. No chunk is empty.
+
+        Voxels and points come at most `max_items` at a time, all with the same attributes and dtypes.
+        A mesh comes whole, as one Mesh for each material or primitive.
+        """
+        if max_items < 1:
+            raise ValueError(f"max_items is {max_items}; it must be at least 1")
+        return self.read(max_items)

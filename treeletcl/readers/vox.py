@@ -1,0 +1,218 @@
+"""MagicaVoxel ``.vox``: the visible models of the first frame, placed by the scene graph."""
+
+import itertools
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from treeletcl.readers.reading import Reading, Request
+from treeletcl.sources import Array, Voxels
+
+MAX_DEPTH = 256
+MAX_PLACED_NODES = 1_000_000
+
+_Triple = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class _Pose:
+    """Output axis k is ``signs[k] * input[axes[k]] + shift[k]``."""
+
+    axes: _Triple = (0, 1, 2)
+    signs: _Triple = (1, 1, 1)
+    shift: _Triple = (0, 0, 0)
+
+    def after(self, inner: "_Pose") -> "_Pose":
+        rows = list(zip(self.axes, self.signs, self.shift, strict=True))
+        return _Pose(
+            tuple(inner.axes[axis] for axis in self.axes),
+            tuple(sign * inner.signs[axis] for axis, sign, _ in rows),
+            tuple(sign * inner.shift[axis] + shift for axis, sign, shift in rows),
+        )
+
+
+@dataclass
+class _Node:
+    hidden: bool
+    children: list[int] = field(default_factory=list)
+    pose: _Pose | None = None
+    layer: int = -1
+    model: int | None = None
+
+
+class _Cursor:
+    """Reads the format's integers, strings and dictionaries from one chunk."""
+
+    def __init__(self, data: memoryview) -> None:
+        self.data = data
+
+    def take(self, size: int) -> memoryview:
+        if not 0 <= size <= len(self.data):
+            raise ValueError(f"it is truncated or damaged: {size} bytes are declared, {len(self.data)} left")
+        taken, self.data = self.data[:size], self.data[size:]
+        return taken
+
+    def integer(self) -> int:
+        return int(struct.unpack("<i", self.take(4))[0])
+
+    def string(self) -> bytes:
+        return bytes(self.take(self.integer()))
+
+    def dictionary(self) -> dict[bytes, bytes]:
+        return {self.string(): self.string() for _ in range(self.integer())}
+
+
+class _File:
+    def __init__(self, data: bytes) -> None:
+        if data[:4] != b"VOX ":
+            raise ValueError("it is not a MagicaVoxel file, which starts with 'VOX '")
+        cursor = _Cursor(memoryview(data)[4:])
+        self.version = cursor.integer()
+        self.sizes: list[_Triple] = []
+        self.models: list[Array] = []
+        self.nodes: dict[int, _Node] = {}
+        self.hidden_layers: set[int] = set()
+        self.palette = _default_palette()
+        self.models_are_frames = False
+        if cursor.take(4) != b"MAIN":
+            raise ValueError("it is damaged: the MAIN chunk is missing")
+        content_size, children_size = cursor.integer(), cursor.integer()
+        cursor.take(content_size)
+        if children_size > len(cursor.data):
+            raise ValueError(f"it is truncated: {children_size} bytes are declared, {len(cursor.data)} left")
+        # Some exporters understate MAIN's size, so chunks are read for as long as a header fits.
+        while len(cursor.data) >= 12:
+            name, content_size, _ = bytes(cursor.take(4)), cursor.integer(), cursor.integer()
+            self._add(name, _Cursor(cursor.take(content_size)))
+        if not self.models or len(self.models) != len(self.sizes):
+            raise ValueError(f"it has {len(self.sizes)} SIZE chunks and {len(self.models)} XYZI chunks")
+
+    def _add(self, name: bytes, chunk: _Cursor) -> None:
+        if name == b"SIZE":
+            self.sizes.append((chunk.integer(), chunk.integer(), chunk.integer()))
+        elif name == b"XYZI":
+            self.models.append(np.frombuffer(chunk.take(4 * chunk.integer()), np.uint8).reshape(-1, 4))
+        elif name == b"RGBA":  # Entry i is the colour of index i + 1.
+            self.palette = np.roll(np.frombuffer(chunk.take(1024), np.uint8).reshape(256, 4)[:, :3], 1, 0)
+        elif name == b"PACK":
+            self.models_are_frames = True
+        elif name in (b"LAYR", b"nTRN", b"nGRP", b"nSHP"):
+            number, hidden = chunk.integer(), chunk.dictionary().get(b"_hidden") == b"1"
+            if name != b"LAYR":
+                self.nodes[number] = _read_node(name, chunk, _Node(hidden))
+            elif hidden:
+                self.hidden_layers.add(number)
+
+    def instances(self) -> list[tuple[int, _Pose]]:
+        """Return each visible model with its pose, so that of overlapping ones the last shows."""
+        placed: list[tuple[int, _Pose]] = []
+        if not self.nodes:
+            return [(model, _Pose()) for model in range(1 if self.models_are_frames else len(self.models))]
+        self._check_graph()
+        pending = [(0, _Pose())]
+        while pending:
+            number, pose = pending.pop()
+            node = self.nodes[number]
+            if node.hidden or node.layer in self.hidden_layers:
+                continue
+            pose = pose.after(node.pose) if node.pose else pose
+            pending += [(child, pose) for child in reversed(node.children)]
+            if node.model is not None:
+                if not 0 <= node.model < len(self.models):
+                    raise ValueError(f"node {number} shows model {node.model}; there are {len(self.models)}")
+                placed.append((node.model, pose))
+        return placed[::-1] if self.version >= 200 else placed
+
+    def _check_graph(self) -> None:
+        sizes: dict[int, int] = {}
+
+        def size(number: int, depth: int) -> int:
+            if number not in self.nodes:
+                raise ValueError(f"the scene graph names node {number}, which is missing")
+            if depth > MAX_DEPTH:
+                raise ValueError(f"the scene graph has a cycle, or is more than {MAX_DEPTH} nodes deep")
+            if number not in sizes:
+                sizes[number] = 1 + sum(size(child, depth + 1) for child in self.nodes[number].children)
+            return sizes[number]
+
+        if size(0, 1) > MAX_PLACED_NODES:
+            raise ValueError(f"the scene graph places more than {MAX_PLACED_NODES:,} nodes")
+
+
+def _read_node(name: bytes, chunk: _Cursor, node: _Node) -> _Node:
+    def frame_number(frame: dict[bytes, bytes]) -> int:
+        return int(frame.get(b"_f", 0))
+
+    if name == b"nGRP":
+        node.children = [chunk.integer() for _ in range(chunk.integer())]
+    elif name == b"nSHP":
+        models = [(chunk.integer(), chunk.dictionary()) for _ in range(chunk.integer())]
+        node.model = min(models, key=lambda model: frame_number(model[1]))[0] if models else None
+    else:
+        node.children, _, node.layer = [chunk.integer()], chunk.integer(), chunk.integer()
+        frames = [chunk.dictionary() for _ in range(chunk.integer())]
+        node.pose = _read_pose(min(frames, key=frame_number) if frames else {})
+    return node
+
+
+def _read_pose(frame: dict[bytes, bytes]) -> _Pose:
+    bits = int(frame.get(b"_r", 4))
+    first, second = bits & 3, bits >> 2 & 3
+    shift = tuple(map(int, frame.get(b"_t", b"0 0 0").split()))
+    if first == second or 3 in (first, second):
+        raise ValueError(f"a node's rotation is {bits}, which is no rotation")
+    if len(shift) != 3 or max(map(abs, shift)) > 2**31:
+        raise ValueError(f"a node's translation is {shift}; it must be three 32-bit integers")
+    signs = tuple(-1 if bits >> bit & 1 else 1 for bit in (4, 5, 6))
+    return _Pose((first, second, 3 - first - second), signs, shift)
+
+
+def _default_palette() -> Array:
+    """Index 0 is unused. Then a colour cube without black, and ramps of red, green, blue and grey."""
+    cube = list(itertools.product(range(255, -1, -51), repeat=3))[:-1]
+    ramp = [level for level in range(238, 0, -17) if level % 51]
+    ramps = [np.outer(ramp, hue) for hue in ((1, 0, 0), (0, 1, 0), (0, 0, 1), (1, 1, 1))]
+    return np.concatenate([[(0, 0, 0)], cube, *ramps]).astype(np.uint8)
+
+
+def read(path: Path, request: Request) -> Reading:
+    request.check()
+    header = _File(path.read_bytes())
+    count = sum(len(header.models[model]) for model, _ in header.instances())
+
+    def chunks(max_items: int) -> Iterator[Voxels]:
+        file = _File(path.read_bytes())
+        batch: list[tuple[Array, _Triple, _Pose]] = []
+        room = max_items
+        for model, pose in file.instances():
+            cells = file.models[model]
+            while len(cells):
+                part, cells = cells[:room], cells[room:]
+                batch.append((part, file.sizes[model], pose))
+                room -= len(part)
+                if not room:
+                    yield _place(batch, file.palette)
+                    batch, room = [], max_items
+        if batch:
+            yield _place(batch, file.palette)
+
+    return Reading("voxels", "z", chunks, origin=(0.0, 0.0, 0.0), voxel_size=1.0, count=count)
+
+
+def _place(batch: list[tuple[Array, _Triple, _Pose]], palette: Array) -> Voxels:
+    """A cell v lands at ``floor(R (v + 0.5 - size // 2) + t)``, so a mirrored axis moves it down by one."""
+    indices = np.concatenate([cells[:, 3] for cells, _, _ in batch])
+    coords = np.empty((len(indices), 3), np.int64)
+    start = 0
+    for cells, size, pose in batch:
+        placed = coords[start : start + len(cells)]
+        start += len(cells)
+        for out, axis, sign, shift in zip(placed.T, pose.axes, pose.signs, pose.shift, strict=True):
+            if sign > 0:
+                np.add(np.int64(shift - size[axis] // 2), cells[:, axis], out=out)
+            else:
+                np.subtract(np.int64(shift + size[axis] // 2 - 1), cells[:, axis], out=out)
+    return Voxels(coords, color=palette.take(indices, axis=0))
