@@ -11,10 +11,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from treeletcl.errors import SourceError
 from treeletcl.readers.reading import Reading, Request
-from treeletcl.sources import Chunk
+from treeletcl.sources import Array, Chunk, Points, Voxels
 
 __all__ = ["FORMATS", "Reading", "find_sources", "open_source"]
 
@@ -82,10 +85,41 @@ def open_source(
         reading: Reading = module.read(path, request)
 
     def chunks(max_items: int) -> Iterator[Chunk]:
-        with _naming(path):
-            yield from filter(len, reading.read(max_items))
+        source = reading.read(max_items)
+        stream = source if reading.kind == "mesh" else _regrouped(source, max_items)
+        while True:
+            with _naming(path):  # Not across the yield, where NumPy's settings would reach the caller.
+                chunk = next(filter(len, stream), None)
+            if chunk is None:
+                return
+            yield chunk
 
     return replace(reading, read=chunks)
+
+
+def _regrouped(chunks: Iterator[Any], max_items: int) -> Iterator[Chunk]:
+    """Readers yield the sizes that suit their caches. Cut those, or join them, into the size asked for."""
+    pending: list[dict[str | None, Array]] = []
+    count = 0
+
+    def joined() -> Chunk:
+        parts = {name: [part[name] for part in pending] for name in pending[0]}
+        pending.clear()
+        arrays = {name: np.concatenate(part) if len(part) > 1 else part[0] for name, part in parts.items()}
+        return kind(arrays.pop(None), **arrays)  # type: ignore[misc]
+
+    for chunk in chunks:
+        kind: type[Voxels | Points] = type(chunk)
+        arrays = {None: chunk.coords if kind is Voxels else chunk.positions, **chunk.attributes}
+        for start in range(0, len(chunk), max_items):
+            size = min(max_items, len(chunk) - start)
+            if count + size > max_items:
+                count = 0
+                yield joined()
+            pending.append({name: values[start : start + size] for name, values in arrays.items()})
+            count += size
+    if pending:
+        yield joined()
 
 
 def _check_file(path: Path) -> None:
@@ -96,7 +130,10 @@ def _check_file(path: Path) -> None:
 @contextmanager
 def _naming(path: Path) -> Iterator[None]:
     try:
-        yield
+        with np.errstate(
+            all="ignore"
+        ):  # Values that are not finite are dropped or refused where they matter.
+            yield
     except (ValueError, OSError) as error:
         raise SourceError(f"{path}: {error}") from error
     except ModuleNotFoundError as error:

@@ -5,11 +5,11 @@ import numpy as np
 from treeletcl.sources import Array
 
 
-def color_depth(top: float) -> int:
+def color_depth(top: float, integers: bool = False) -> int:
     """Return the value of white in a file whose brightest channel is `top`."""
     if top > 65535:
         raise ValueError(f"a colour is {top:g}; colours run to 1, 255 or 65535")
-    return 1 if top < 1.5 else 255 if top < 256 else 65535
+    return 1 if top < 1.5 and not integers else 255 if top < 256 else 65535
 
 
 def brightest(values: Array) -> float:
@@ -21,7 +21,7 @@ def to_rgb(values: Array, depth: int | None = None) -> Array:
     """Return uint8 colours. Without `depth`, `values` are all of the file's colours, and tell it."""
     if values.dtype == np.uint8:
         return values
-    depth = depth or color_depth(brightest(values))
+    depth = depth or color_depth(brightest(values), values.dtype.kind != "f")
     if values.dtype.kind == "u" and depth > 1:
         return (values >> 8 if depth == 65535 else values).astype(np.uint8)
     # Writers widen 8 bits to 16 by 256 or by 257, and the high byte undoes both.

@@ -13,9 +13,10 @@ MAX_CONCAVE_CORNERS = 20_000
 MAX_TEXTURE_SIDE = 16_384
 
 
-def runs(starts: Array, counts: Array) -> Array:
-    """Return ``start, start + 1, ...`` for each start and count, joined."""
-    joined: Array = np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
+def runs(starts: Array, counts: Array, step: int = 1) -> Array:
+    """Return ``start, start + step, ...`` for each start and count, joined."""
+    joined: Array = np.repeat(starts - step * (np.cumsum(counts) - counts), counts)
+    joined += np.arange(0, step * len(joined), step)
     return joined
 
 

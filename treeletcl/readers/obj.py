@@ -65,7 +65,7 @@ def _statements(data: mmap.mmap, keyword: bytes) -> Iterator[bytes]:
     """Yield the rest of each line that starts with `keyword`."""
     statement = re.compile(keyword + rb"[ \t]+([^\r\n]+)")
     position = 0
-    while (position := data.find(keyword[:1], position) + 1) > 0:
+    while (position := data.find(keyword, position) + 1) > 0:
         before = data[max(position - 65, 0) : position - 1].rstrip(b" \t").removeprefix(codecs.BOM_UTF8)
         if before[-1:] in b"\r\n" and (match := statement.match(data, position - 1)):
             yield match[1]
@@ -163,13 +163,10 @@ def _colors(block: _Block, depth: int) -> Array:
     return to_rgb(np.nan_to_num(block.colors, nan=depth), depth)
 
 
-def _points(path: Path, max_items: int) -> Iterator[Points]:
+def _points(path: Path, _: int) -> Iterator[Points]:
     tops = [brightest(block.colors) for block in _read_blocks(path) if block.colors is not None]
     for block in _read_blocks(path):
-        color = _colors(block, color_depth(max(tops))) if tops else None
-        for start in range(0, len(block.vertices), max_items):
-            part = slice(start, start + max_items)
-            yield Points(block.vertices[part], color=None if color is None else color[part])
+        yield Points(block.vertices, color=_colors(block, color_depth(max(tops))) if tops else None)
 
 
 def _from_zero(indices: Array, sizes: Array, before: Array) -> Array:

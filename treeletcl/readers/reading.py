@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
 
 from treeletcl.sources import Chunk
 
@@ -24,6 +26,19 @@ class Request:
             if name not in names:
                 others = f"it has {', '.join(names)}" if names else "it can give colour only"
                 raise ValueError(f"there is no attribute {name!r}; {others}")
+
+
+def checked_grid(
+    origin: Any = (0, 0, 0), voxel_size: Any = 1, up: Any = "z"
+) -> tuple[tuple[float, float, float], float, Axis]:
+    """Return the grid that a file records, once it is known to be one."""
+    try:
+        x, y, z, size = np.array([*origin, voxel_size], np.float64).tolist()
+        if np.isfinite([x, y, z, size]).all() and size > 0 and up in ("x", "y", "z"):
+            return (x, y, z), size, up
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise ValueError(f"its grid is impossible: origin {origin}, voxel_size {voxel_size}, up {up!r}")
 
 
 @dataclass(frozen=True)

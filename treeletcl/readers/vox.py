@@ -183,36 +183,21 @@ def read(path: Path, request: Request) -> Reading:
     header = _File(path.read_bytes())
     count = sum(len(header.models[model]) for model, _ in header.instances())
 
-    def chunks(max_items: int) -> Iterator[Voxels]:
+    def chunks(_: int) -> Iterator[Voxels]:
         file = _File(path.read_bytes())
-        batch: list[tuple[Array, _Triple, _Pose]] = []
-        room = max_items
         for model, pose in file.instances():
             cells = file.models[model]
-            while len(cells):
-                part, cells = cells[:room], cells[room:]
-                batch.append((part, file.sizes[model], pose))
-                room -= len(part)
-                if not room:
-                    yield _place(batch, file.palette)
-                    batch, room = [], max_items
-        if batch:
-            yield _place(batch, file.palette)
+            yield Voxels(_place(cells, file.sizes[model], pose), color=file.palette.take(cells[:, 3], axis=0))
 
     return Reading("voxels", "z", chunks, origin=(0.0, 0.0, 0.0), voxel_size=1.0, count=count)
 
 
-def _place(batch: list[tuple[Array, _Triple, _Pose]], palette: Array) -> Voxels:
+def _place(cells: Array, size: _Triple, pose: _Pose) -> Array:
     """A cell v lands at ``floor(R (v + 0.5 - size // 2) + t)``, so a mirrored axis moves it down by one."""
-    indices = np.concatenate([cells[:, 3] for cells, _, _ in batch])
-    coords = np.empty((len(indices), 3), np.int64)
-    start = 0
-    for cells, size, pose in batch:
-        placed = coords[start : start + len(cells)]
-        start += len(cells)
-        for out, axis, sign, shift in zip(placed.T, pose.axes, pose.signs, pose.shift, strict=True):
-            if sign > 0:
-                np.add(np.int64(shift - size[axis] // 2), cells[:, axis], out=out)
-            else:
-                np.subtract(np.int64(shift + size[axis] // 2 - 1), cells[:, axis], out=out)
-    return Voxels(coords, color=palette.take(indices, axis=0))
+    coords = np.empty((len(cells), 3), np.int64)
+    for out, axis, sign, shift in zip(coords.T, pose.axes, pose.signs, pose.shift, strict=True):
+        if sign > 0:
+            np.add(np.int64(shift - size[axis] // 2), cells[:, axis], out=out)
+        else:
+            np.subtract(np.int64(shift + size[axis] // 2 - 1), cells[:, axis], out=out)
+    return coords

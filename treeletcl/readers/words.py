@@ -11,7 +11,6 @@ from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from treeletcl.sources import Array
 
@@ -53,11 +52,9 @@ def in_parallel(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> Ite
             yield pending.popleft().result()
 
 
-def to_floats(strings: Any) -> Array:
+def _to_floats(strings: Any) -> Array:
     """Convert an Arrow array of strings, which has no nulls."""
-    if not len(strings):
-        return np.empty(0)
-    return np.frombuffer(pc.cast(strings, pa.float64()).buffers()[1], np.float64, len(strings))
+    return np.from_dlpack(strings.cast(pa.float64()))
 
 
 class Words:
@@ -99,6 +96,14 @@ class Words:
         """Return a word's line for a message."""
         return repr(self.line(word)[:80].decode(errors="replace"))
 
+    def single_spaced(self) -> Array:
+        """Return the block's bytes with one space between words, and none at the ends of lines."""
+        data, kept = self.data.copy(), self.data > ord(" ")
+        data[self.ends], kept[self.ends] = ord(" "), True
+        data[self.ends[self.firsts + self.counts - 1]] = ord("\n")
+        spaced: Array = data[kept]
+        return spaced
+
     def numbers(self, words: Array) -> Array:
         """Return the float64 value of each of `words`, in the same shape."""
         if not words.size:
@@ -106,22 +111,22 @@ class Words:
         buffers = [None, pa.py_buffer(self._edges.astype(np.int32)), pa.py_buffer(self.block)]
         words_and_gaps = pa.Array.from_buffers(pa.binary(), len(self._edges) - 1, buffers)
         indices = pa.py_buffer((2 * words.ravel()).astype(np.int32))
-        chosen = pc.take(words_and_gaps, pa.Array.from_buffers(pa.int32(), words.size, [None, indices]))
+        chosen = words_and_gaps.take(pa.Array.from_buffers(pa.int32(), words.size, [None, indices]))
         try:
-            return to_floats(chosen).reshape(words.shape)
+            return _to_floats(chosen).reshape(words.shape)
         except pa.ArrowInvalid:
-            word = words.flat[first_fault(chosen)]
+            word = words.flat[_first_fault(chosen)]
             text = self.block[self.starts[word] : self.ends[word]][:40].decode(errors="replace")
             raise ValueError(f"{text!r} is not a number, in the line {self.quote(word)}") from None
 
 
-def first_fault(strings: Any) -> int:
-    """Return the index of the first string that `to_floats` refuses."""
+def _first_fault(strings: Any) -> int:
+    """Return the index of the first string that `_to_floats` refuses."""
     low, high = 0, len(strings)
     while high - low > 1:
         middle = (low + high) // 2
         try:
-            to_floats(strings[low:middle])
+            _to_floats(strings[low:middle])
             low = middle
         except pa.ArrowInvalid:
             high = middle

@@ -1,0 +1,200 @@
+"""NumPy ``.npy`` and ``.npz``: dense grids, tables of points, and lists of voxels.
+
+Arrays are read a slab at a time. A memory map would leave every page that it has read in the process.
+"""
+
+import math
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from treeletcl.readers.clouds import Batch, Cloud
+from treeletcl.readers.columns import Columns, given_names, guess_names, native
+from treeletcl.readers.reading import Reading, Request, checked_grid
+from treeletcl.sources import Array, Voxels
+
+MAX_ROW_VALUES = 256
+_SLAB_BYTES = 32 << 20
+_GRID = ("origin", "voxel_size", "up")
+_POINTS = ("points", "positions", "xyz")
+_COLORS = ("color", "colors", "rgb")
+
+
+@contextmanager
+def _unzipping() -> Iterator[None]:
+    try:
+        yield
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        raise ValueError(f"it is truncated or damaged, or is no .npz archive: {error}") from error
+
+
+class _Stored:
+    """An array in a file or an archive, of which only the header has been read."""
+
+    def __init__(self, path: Path, member: str | None = None) -> None:
+        self.path, self.member, self.name = path, member, member or "the array"
+        with self._open() as file:
+            try:
+                is_short = np.lib.format.read_magic(file) == (1, 0)
+                reader = (
+                    np.lib.format.read_array_header_1_0 if is_short else np.lib.format.read_array_header_2_0
+                )
+                self.shape, self.fortran_order, self.dtype = reader(file)
+            except (ValueError, TypeError, SyntaxError, IndexError, tokenize.TokenError) as error:
+                raise ValueError(f"{self.name} is truncated or not in NumPy's format: {error}") from error
+            self.start = file.tell()
+        if min(self.shape, default=0) < 0 or math.prod(filter(None, self.shape)) >= 2**62:
+            raise ValueError(f"{self.name} has the impossible shape {self.shape}")
+
+    @contextmanager
+    def _open(self) -> Iterator[IO[bytes]]:
+        if not self.member:
+            with self.path.open("rb") as file:
+                yield file
+        else:
+            with _unzipping(), zipfile.ZipFile(self.path) as archive, archive.open(self.member) as member:
+                yield member
+
+    def _take(self, file: IO[bytes], count: int) -> Array:
+        data = file.read(count * self.dtype.itemsize)
+        if len(data) < count * self.dtype.itemsize:
+            raise ValueError(f"it is truncated: {self.name} is too short for its shape {self.shape}")
+        return native(np.frombuffer(data, self.dtype))
+
+    def small(self) -> Array:
+        if math.prod(self.shape) > 3 or self.dtype.kind not in "iufU" or self.dtype.itemsize > 16:
+            raise ValueError(f"{self.name} is {self.dtype} of shape {self.shape}, which describes no grid")
+        with self._open() as file:
+            file.read(self.start)
+            return self._take(file, math.prod(self.shape))
+
+    def rows(self, axes: int, step: int) -> Iterator[Array]:
+        """Yield `step` items at a time, in the file's order. The first `axes` axes number the items."""
+        count, row_shape = math.prod(self.shape[:axes]), self.shape[axes:]
+        width = math.prod(row_shape)
+        kinds = [self.dtype[name].kind for name in self.dtype.names] if self.dtype.names else self.dtype.kind
+        if not set(kinds) & set("biuf") or self.dtype.hasobject or not 0 < width <= MAX_ROW_VALUES:
+            raise ValueError(f"{self.name} is {self.dtype} of shape {self.shape}, not a few numbers an item")
+        with ExitStack() as stack:
+            # In Fortran order an item's values lie far apart, so each has a file position of its own.
+            files = [stack.enter_context(self._open()) for _ in range(width if self.fortran_order else 1)]
+            for number, file in enumerate(files):
+                file.seek(self.start + number * count * self.dtype.itemsize)
+            for done in range(0, count, step):
+                size = min(step, count - done)
+                if len(files) == 1:
+                    yield self._take(files[0], size * width).reshape(size, *row_shape)
+                else:
+                    yield (
+                        np.stack([self._take(file, size) for file in files]).reshape(*row_shape[::-1], size).T
+                    )
+
+
+def _step(max_items: int, *arrays: _Stored, axes: int = 1) -> int:
+    row_bytes = sum(array.dtype.itemsize * math.prod(array.shape[axes:]) for array in arrays)
+    return max(1, min(max(max_items, 1 << 16), _SLAB_BYTES // max(row_bytes, 32)))
+
+
+def read(path: Path, request: Request) -> Reading:
+    if path.suffix.lower() == ".npy":
+        return _read_one(_Stored(path), request)
+    with _unzipping(), zipfile.ZipFile(path) as archive:
+        members = [name for name in archive.namelist() if name.endswith(".npy")]
+    arrays = {member.removesuffix(".npy"): _Stored(path, member) for member in members}
+    key = next((name for name in ("coords", *_POINTS) if name in arrays), None)
+    if key:
+        return _read_list(key, arrays, request)
+    if len(arrays) == 1:
+        return _read_one(*arrays.values(), request)
+    raise ValueError(f"it holds the arrays {list(arrays)}; it needs 'coords', 'points', or one array alone")
+
+
+def _read_one(array: _Stored, request: Request) -> Reading:
+    shape = array.shape
+    if array.dtype.kind in "biuf" and (len(shape) == 3 or (len(shape) == 4 and shape[3] in (1, 3, 4))):
+        request.check(() if shape[3:] in ((3,), (4,)) else ("label", "value"))
+        return Reading("voxels", "z", _dense(array, request), origin=(0.0, 0.0, 0.0), voxel_size=1.0)
+    if len(shape) == 1 and (fields := array.dtype.names):
+        names = list(fields)
+        split: Callable[[Array], list[Array]] = lambda rows: [rows[name] for name in fields]  # noqa: E731
+    elif len(shape) == 2 and shape[1] >= 3 and array.dtype.kind in "iuf":
+        if request.columns:
+            names = given_names(request.columns, shape[1])
+        else:
+            names = guess_names(next(array.rows(1, 1000), np.empty((0, 3))).astype(np.float64))
+        split = lambda rows: list(rows.T)  # noqa: E731
+    else:
+        raise ValueError(
+            f"the array is {array.dtype} of shape {shape}; a grid has the shape (x, y, z) or "
+            "(x, y, z, 3 or 4), and a table of points (n, 3 or more)"
+        )
+    columns = Columns.named(names, request)
+
+    def batches(max_items: int) -> Iterator[Batch]:
+        return (columns.batch(split(rows)) for rows in array.rows(1, _step(max_items, array)))
+
+    return Reading("points", "z", Cloud(batches), count=shape[0])
+
+
+def _as_voxels(cloud: Cloud, max_items: int) -> Iterator[Voxels]:
+    """Voxels need the same decision about the depth of their colours as points do."""
+    return (Voxels(points.positions, **points.attributes) for points in cloud(max_items))
+
+
+def _dense(array: _Stored, request: Request) -> Callable[[int], Iterator[Voxels]]:
+    is_color = array.shape[3:] in ((3,), (4,))
+
+    def batches(max_items: int) -> Iterator[Batch]:
+        done = 0
+        for rows in array.rows(3, _step(max_items, array, axes=3)):
+            # Alpha tells which cells are filled; without it, those that are not black.
+            channels = rows.reshape(len(rows), -1).T[3 if array.shape[3:] == (4,) else 0 :]
+            is_set = np.logical_or.reduce(
+                [(c != 0) & (c == c) if c.dtype.kind == "f" else c != 0 for c in channels]
+            )
+            cells = np.flatnonzero(is_set)
+            indices = np.unravel_index(cells + done, array.shape[:3], "F" if array.fortran_order else "C")
+            done += len(rows)
+            values = {name: rows[cells].ravel() for name in request.attributes}
+            yield Batch(np.stack(indices, axis=1), rows[cells, :3] if is_color else None, values)
+
+    return partial(_as_voxels, Cloud(batches))
+
+
+def _read_list(key: str, arrays: dict[str, _Stored], request: Request) -> Reading:
+    """Every array with a row for each item is an attribute: always of voxels, on request of points."""
+    main = arrays.pop(key)
+    if len(main.shape) != 2 or main.shape[1] != 3 or main.dtype.kind not in "iuf":
+        raise ValueError(f"{key!r} is {main.dtype} of shape {main.shape}; it must be numbers of shape (n, 3)")
+    is_voxels = key == "coords" and main.dtype.kind != "f"
+    grid = {name: arrays.pop(name).small().squeeze().tolist() for name in _GRID if name in arrays}
+    origin, voxel_size, up = checked_grid(**grid)
+    for name, array in arrays.items():
+        if name in _COLORS and (array.shape[:1] != main.shape[:1] or array.shape[1:] not in ((3,), (4,))):
+            raise ValueError(f"{name!r} has shape {array.shape}; it must be ({main.shape[0]}, 3)")
+    # Export puts an attribute whose name is taken, such as "origin", under "attributes/".
+    others = {
+        name.removeprefix("attributes/"): array
+        for name, array in arrays.items()
+        if array.shape[:1] == main.shape[:1] and array.dtype.kind in "biuf"
+    }
+    color = next((others.pop(name) for name in _COLORS if name in arrays and name in others), None)
+    request.check(others)
+    others = {name: array for name, array in others.items() if is_voxels or name in request.attributes}
+    stored = [main, *others.values(), *([color] if color else [])]
+
+    def batches(max_items: int) -> Iterator[Batch]:
+        step = _step(max_items, *stored)
+        for positions, *rest in zip(*(array.rows(1, step) for array in stored), strict=True):
+            yield Batch(positions, rest.pop()[:, :3] if color else None, dict(zip(others, rest, strict=True)))
+
+    if is_voxels:
+        return Reading("voxels", up, partial(_as_voxels, Cloud(batches)), origin, voxel_size, main.shape[0])
+    return Reading("points", up, Cloud(batches), count=main.shape[0])

@@ -1,0 +1,101 @@
+"""LAS and LAZ, through laspy. The header's box is never used, because it is often wrong."""
+
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import laspy
+import numpy as np
+
+from treeletcl.readers.clouds import Batch, Cloud
+from treeletcl.readers.columns import plain
+from treeletcl.readers.reading import Reading, Request
+
+_BATCH_BYTES = 32 << 20
+_VLR_HEADER_BYTES = 54
+_UNCHUNKED = b"\1\0"
+
+
+@contextmanager
+def _decoding() -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit, GeneratorExit, ImportError, MemoryError):
+        raise
+    except BaseException as error:  # A panic in lazrs is no Exception.
+        raise ValueError(f"it is truncated or damaged: {error}") from error
+
+
+def read(path: Path, request: Request) -> Reading:
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        head = file.read(104)
+        if head[:4] != b"LASF":
+            raise ValueError("it is not a LAS or LAZ file, which starts with 'LASF'")
+        start, record_count = struct.unpack_from("<II", head.ljust(104, b"\xff"), 96)
+        if not record_count * _VLR_HEADER_BYTES <= start <= size:
+            raise ValueError(f"it is truncated or damaged: its header does not fit in {size:,} bytes")
+        file.seek(0)
+        with _decoding():
+            header = laspy.LasHeader.read_from(file)
+    count, record_bytes = header.point_count, header.point_format.size
+    backend = _choose_backend(path, header) if header.are_points_compressed and count else None
+    room = ((header.start_of_first_evlr if header.number_of_evlrs else size) - start) // record_bytes
+    if not header.are_points_compressed and (count > room or (room and not count)):
+        raise ValueError(f"it is truncated or unfinished: it declares {count:,} points and holds {room:,}")
+    if not (np.isfinite([header.scales, header.offsets]).all() and header.scales.all()):
+        raise ValueError(
+            f"its header is damaged: the scales are {header.scales}, the offsets {header.offsets}"
+        )
+
+    dimensions = [name for name in header.point_format.dimension_names if name not in ("X", "Y", "Z")]
+    by_key = {plain(name): name for name in dimensions}
+    wanted = {name: by_key[plain(name)] for name in request.attributes if plain(name) in by_key}
+    request.check(dict.fromkeys([*dimensions, *wanted]))
+
+    def batches(max_items: int) -> Iterator[Batch]:
+        step = max(min(max_items, _BATCH_BYTES // record_bytes), 1024)
+        with _decoding(), laspy.open(path, laz_backend=backend, read_evlrs=False) as reader:
+            for done in range(0, count, step):
+                points = reader.read_points(step)
+                if len(points) < min(step, count - done):
+                    raise ValueError(f"it declares {count:,} points and holds {done + len(points):,}")
+                records, positions = points.array, np.empty((3, len(points)))
+                for out, axis, scale, offset in zip(
+                    positions, "XYZ", header.scales, header.offsets, strict=True
+                ):
+                    np.multiply(records[axis], scale, out=out)
+                    out += offset
+                channels = [records[name] for name in ("red", "green", "blue") if name in dimensions]
+                attributes = {name: np.array(points[dimension]) for name, dimension in wanted.items()}
+                yield Batch(positions.T, np.stack(channels, axis=1) if channels else None, attributes)
+
+    return Reading("points", "z", Cloud(batches, slow=header.are_points_compressed), count=count)
+
+
+def _choose_backend(path: Path, header: Any) -> Any:
+    """lazrs decodes on every core, but only LASzip reads the old stream that has no chunks."""
+    records = header.vlrs.get("LasZipVlr")
+    if not records:
+        raise ValueError("it is damaged: its points are compressed, and it does not say how")
+    if records[0].record_data[:2] == _UNCHUNKED:
+        import laszip  # noqa: F401  (laspy's own error would not name the extra)
+
+        return laspy.LazBackend.Laszip
+    import lazrs  # noqa: F401
+
+    # lazrs aborts the process if it cannot allocate the table of chunks that a damaged file declares.
+    start, size = header.offset_to_point_data, path.stat().st_size
+    with path.open("rb") as file:
+
+        def integer(offset: int, width: int) -> int:
+            file.seek(offset)
+            return int.from_bytes(file.read(width), "little", signed=width == 8)
+
+        table = integer(start, 8)
+        table = integer(size - 8, 8) if table == -1 else table
+        if not start < table <= size - 8 or integer(table + 4, 4) > (table - start) // 8 + 1:
+            raise ValueError("it is truncated or damaged: the table of compressed chunks is missing")
+    return laspy.LazBackend.LazrsParallel

@@ -1,0 +1,239 @@
+"""The PLY container: a header, then elements whose rows hold scalars and lists."""
+
+import codecs
+import re
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from treeletcl.readers.meshes import runs
+from treeletcl.sources import Array
+
+MAX_HEADER_BYTES = 1 << 20
+_WINDOW_BYTES = 4 << 20
+_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
+_OLD_TYPES = {"char": "b", "uchar": "B", "short": "h", "ushort": "H", "int": "i", "uint": "I", "float": "f"}
+_TYPE = re.compile(r"u?int(8|16|32|64)|float(16|32|64)|double")
+
+Rows = dict[str, Any]
+"""For each property an array; for a list, the pair of each row's length and all the values."""
+
+
+class Property(NamedTuple):
+    dtype: np.dtype[Any]
+    length_dtype: np.dtype[Any] | None
+
+
+@dataclass
+class Element:
+    name: str
+    count: int
+    properties: dict[str, Property] = field(default_factory=dict)
+
+    @property
+    def scalars(self) -> list[str]:
+        return [name for name, declared in self.properties.items() if declared.length_dtype is None]
+
+
+class Ply:
+    """A PLY file whose header has been read."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.format = path, ""
+        self.comments: list[str] = []
+        self.elements: dict[str, Element] = {}
+        with path.open("rb") as file:
+            head = file.read(MAX_HEADER_BYTES)
+        if head.removeprefix(codecs.BOM_UTF8)[:3].lower() != b"ply":
+            raise ValueError("it is not a PLY file, which starts with 'ply'")
+        end = re.search(rb"[\r\n][ \t]{0,80}end_header[ \t]*(\r\n|\r|\n|\Z)", head)
+        if not end:
+            raise ValueError(f"it is truncated: 'end_header' is not in its first {len(head):,} bytes")
+        self.start = end.end()
+        for line in head[: end.start()].splitlines()[1:]:
+            text = line.decode(errors="replace").strip()
+            try:
+                self._declare(text)
+            except (ValueError, LookupError):
+                raise ValueError(f"its header has the faulty line {text[:80]!r}") from None
+        if self.format not in _ORDERS:
+            raise ValueError(f"its format is {self.format!r}, which is none of {', '.join(_ORDERS)}")
+        if b"\n" not in head[: end.start() + 1] and end[1] == b"\r\n":
+            self.start -= 1  # Lines end in CR alone, so the LF is data.
+
+    def _declare(self, line: str) -> None:
+        keyword, *words = line.split() or [""]
+        if keyword == "format":
+            self.format = words[0]
+        elif keyword == "element":
+            if words[0] in self.elements or not 0 <= int(words[1]) < 2**62:
+                raise ValueError(line)
+            self.elements[words[0]] = Element(words[0], int(words[1]))
+        elif keyword == "property":
+            properties = next(reversed(self.elements.values()), Element("", 0)).properties
+            is_list = words[0] == "list"
+            name = " ".join(words[3 if is_list else 1 :])
+            declared = Property(_dtype(words[2 * is_list]), _dtype(words[1]) if is_list else None)
+            if not name or name in properties or (is_list and words[1].startswith(("float", "double"))):
+                raise ValueError(line)
+            properties[name] = declared
+        else:
+            self.comments.append(line.removeprefix("comment").strip())
+
+    def rows(self, max_rows: int = 1 << 62) -> Iterator[tuple[str, Rows]]:
+        """Yield each element's name with some of its rows, in the file's order."""
+        with self.path.open("rb") as file:
+            file.seek(self.start)
+            body = _TextBody(file) if self.format == "ascii" else _Body(file, _ORDERS[self.format])
+            for element in self.elements.values():
+                left = element.count if element.properties else 0
+                while left:
+                    rows, count = body.take(element, min(left, max_rows), element.count - left)
+                    left -= count
+                    yield element.name, rows
+            body.finish()
+
+
+def _dtype(name: str) -> np.dtype[Any]:
+    return np.dtype(name if _TYPE.fullmatch(name) else _OLD_TYPES[name])
+
+
+class _Body:
+    """A binary body, read through a window."""
+
+    def __init__(self, file: BinaryIO, order: str) -> None:
+        self.file, self.order, self.window = file, order, b""
+
+    def stored(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
+        return dtype.newbyteorder(self.order)  # type: ignore[arg-type]
+
+    def more(self) -> bytes:
+        return self.file.read(max(_WINDOW_BYTES, len(self.window)))
+
+    def convert(self, values: Array, name: str, dtype: np.dtype[Any]) -> Array:
+        return values.astype(dtype, copy=False)
+
+    def finish(self) -> None:
+        if (self.window + self.more()).strip(b"\0\t\n\r\x1a "):
+            raise ValueError("it holds more data than its header declares")
+
+    def take(self, element: Element, limit: int, done: int) -> tuple[Rows, int]:
+        """Return at least one row and at most `limit`, and their number."""
+        while not (first := self._walk(element, 1)):
+            if not (more := self.more()):
+                raise ValueError(
+                    f"it is truncated: it declares {element.count:,} of {element.name!r} and holds {done:,}"
+                )
+            self.window += more
+        rows, count, size = self._take_alike(element, limit, first) or self._take_mixed(element, limit)
+        self.window = self.window[size:]
+        for name, (dtype, length_dtype) in element.properties.items():
+            values = self.convert(rows[name] if length_dtype is None else rows[name][1], name, dtype)
+            rows[name] = values if length_dtype is None else (rows[name][0], values)
+        return rows, count
+
+    def _walk(self, element: Element, limit: int) -> list[int]:
+        """Follow the rows that are whole in the window. Returns for each its lists' lengths, then its end."""
+        steps, fixed = [], 0
+        for dtype, length_dtype in element.properties.values():
+            if length_dtype is None:
+                fixed += self.stored(dtype).itemsize
+            else:
+                code = self.stored(length_dtype).char.replace("l", "q").replace("L", "Q")
+                length = struct.Struct(f"{self.order}{fixed}x{code}")
+                steps.append((length.unpack_from, length.size, self.stored(dtype).itemsize))
+                fixed = 0
+        found: list[int] = []
+        window, position, end = self.window, 0, len(self.window)
+        try:
+            for _ in range(limit):
+                for unpack, size, item_size in steps:
+                    (value,) = unpack(window, position)
+                    if not 0 <= value < 2**32 or value % 1:
+                        raise ValueError(f"a list of {element.name!r} has the length {value}")
+                    found.append(value)
+                    position += size + item_size * int(value)
+                position += fixed
+                if position > end:
+                    break
+                found.append(position)
+        except struct.error:
+            pass
+        return found[: len(found) - len(found) % (len(steps) + 1)]
+
+    def _take_alike(self, element: Element, limit: int, first: list[int]) -> tuple[Rows, int, int] | None:
+        """Take rows as views of the window, if their lists are as long as those of the `first` row."""
+        *lengths, stride = map(int, first)
+        count = min(limit, len(self.window) // stride)
+        rows: Rows = {}
+        offset = 0
+
+        def view(dtype: np.dtype[Any], width: int) -> Array:
+            nonlocal offset
+            dtype = self.stored(dtype)
+            start, offset = offset, offset + dtype.itemsize * width
+            return np.ndarray((count, width), dtype, self.window, start, (stride, dtype.itemsize))
+
+        for name, (dtype, length_dtype) in element.properties.items():
+            if length_dtype is None:
+                rows[name] = view(dtype, 1)[:, 0]
+                continue
+            length = lengths.pop(0)
+            if (view(length_dtype, 1) != length).any():
+                return None
+            rows[name] = np.full(count, length), view(dtype, length).ravel()
+        return rows, count, count * stride
+
+    def _take_mixed(self, element: Element, limit: int) -> tuple[Rows, int, int]:
+        list_count = len(element.properties) - len(element.scalars)
+        *lengths, ends = np.array(self._walk(element, limit), np.int64).reshape(-1, list_count + 1).T
+        offsets = np.append(0, ends[:-1])
+        rows: Rows = {}
+        for name, (dtype, length_dtype) in element.properties.items():
+            dtype = self.stored(dtype)
+            places = max(len(self.window) - dtype.itemsize + 1, 0)
+            at_any_byte: Array = np.ndarray(places, dtype, self.window, 0, (1,))
+            if length_dtype is None:
+                rows[name], offsets = at_any_byte[offsets], offsets + dtype.itemsize
+            else:
+                sizes, offsets = lengths.pop(0), offsets + self.stored(length_dtype).itemsize
+                rows[name] = sizes, at_any_byte[runs(offsets, sizes, dtype.itemsize)]
+                offsets = offsets + sizes * dtype.itemsize
+        return rows, len(ends), int(ends[-1])
+
+
+class _TextBody(_Body):
+    """An ASCII body, turned into a binary one in which every value is a float64."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        from treeletcl.readers.words import Words, blocks, in_parallel
+
+        def parse(block: bytes) -> bytes:
+            words = Words(block)
+            return words.numbers(np.arange(len(words))).tobytes()
+
+        super().__init__(file, "=")
+        self.blocks = filter(None, in_parallel(parse, blocks(file)))
+
+    def stored(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
+        return np.dtype(np.float64)
+
+    def more(self) -> bytes:
+        return next(self.blocks, b"")
+
+    def convert(self, values: Array, name: str, dtype: np.dtype[Any]) -> Array:
+        if dtype.kind == "f":  # Map coordinates that are declared as float would lose their digits.
+            return values
+        with np.errstate(invalid="ignore"):
+            converted = values.astype(dtype)
+        if len(wrong := values[converted != values]):
+            raise ValueError(f"{name!r} is declared as {dtype} and has the value {wrong[0]:g}")
+        return converted
+
+    def finish(self) -> None:
+        if self.window or self.more():
+            raise ValueError("it holds more numbers than its header declares")
