@@ -99,14 +99,14 @@ def open_source(
 
 def _regrouped(chunks: Iterator[Any], max_items: int) -> Iterator[Chunk]:
     """Readers yield the sizes that suit their caches. Cut those, or join them, into the size asked for."""
-    pending: list[dict[str | None, Array]] = []
+    pending: list[dict[Any, Array]] = []
     count = 0
 
     def joined() -> Chunk:
         parts = {name: [part[name] for part in pending] for name in pending[0]}
         pending.clear()
         arrays = {name: np.concatenate(part) if len(part) > 1 else part[0] for name, part in parts.items()}
-        return kind(arrays.pop(None), **arrays)  # type: ignore[misc]
+        return kind(arrays.pop(None), **arrays)
 
     for chunk in chunks:
         kind: type[Voxels | Points] = type(chunk)

@@ -20,11 +20,14 @@ from treeletcl.readers.columns import Columns, given_names, guess_names, native
 from treeletcl.readers.reading import Reading, Request, checked_grid
 from treeletcl.sources import Array, Voxels
 
-MAX_ROW_VALUES = 256
+MAX_ROW_VALUES = 4096
+MAX_FORTRAN_ROW_VALUES = 128
 _SLAB_BYTES = 32 << 20
 _GRID = ("origin", "voxel_size", "up")
 _POINTS = ("points", "positions", "xyz")
 _COLORS = ("color", "colors", "rgb")
+RESERVED_NAMES = ("coords", *_GRID, *_POINTS, *_COLORS[1:])
+"""In an archive, an attribute with one of these names is called ``attributes/NAME``."""
 
 
 @contextmanager
@@ -80,8 +83,11 @@ class _Stored:
         count, row_shape = math.prod(self.shape[:axes]), self.shape[axes:]
         width = math.prod(row_shape)
         kinds = [self.dtype[name].kind for name in self.dtype.names] if self.dtype.names else self.dtype.kind
-        if not set(kinds) & set("biuf") or self.dtype.hasobject or not 0 < width <= MAX_ROW_VALUES:
-            raise ValueError(f"{self.name} is {self.dtype} of shape {self.shape}, not a few numbers an item")
+        most = MAX_FORTRAN_ROW_VALUES if self.fortran_order else MAX_ROW_VALUES
+        if not set(kinds) & set("biuf") or self.dtype.hasobject or not 0 < width <= most:
+            raise ValueError(
+                f"{self.name} is {self.dtype} of shape {self.shape}, not 1 to {most} numbers an item"
+            )
         with ExitStack() as stack:
             # In Fortran order an item's values lie far apart, so each has a file position of its own.
             files = [stack.enter_context(self._open()) for _ in range(width if self.fortran_order else 1)]
@@ -112,7 +118,7 @@ def read(path: Path, request: Request) -> Reading:
     if key:
         return _read_list(key, arrays, request)
     if len(arrays) == 1:
-        return _read_one(*arrays.values(), request)
+        return _read_one(arrays.popitem()[1], request)
     raise ValueError(f"it holds the arrays {list(arrays)}; it needs 'coords', 'points', or one array alone")
 
 
@@ -179,7 +185,6 @@ def _read_list(key: str, arrays: dict[str, _Stored], request: Request) -> Readin
     for name, array in arrays.items():
         if name in _COLORS and (array.shape[:1] != main.shape[:1] or array.shape[1:] not in ((3,), (4,))):
             raise ValueError(f"{name!r} has shape {array.shape}; it must be ({main.shape[0]}, 3)")
-    # Export puts an attribute whose name is taken, such as "origin", under "attributes/".
     others = {
         name.removeprefix("attributes/"): array
         for name, array in arrays.items()

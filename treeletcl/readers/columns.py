@@ -108,7 +108,7 @@ def given_names(columns: str, width: int) -> list[str]:
 
 
 def guess_names(rows: Array, *, is_pts: bool = False) -> list[str]:
-    """Name the columns of a table without a header from its first `rows`, or refuse where they allow two readings.
+    """Name the columns of a table without a header from its first `rows`, unless they allow two readings.
 
     The first three columns of numbers are the position. Three more of unit length are a normal. Three
     in the range of colours are the colour.

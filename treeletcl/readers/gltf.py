@@ -173,7 +173,7 @@ def _placements(document: Document, modes: tuple[int, ...]) -> Iterator[tuple[_P
                 continue
             positions = stored.astype(np.float64)
             for weight, target in zip(
-                node.get("weights", mesh.get("weights", [])), json.get("targets", []), strict=False
+                node.get("weights") or mesh.get("weights", []), json.get("targets", []), strict=False
             ):
                 if weight and "POSITION" in target:
                     positions += float(weight) * document.accessor(target["POSITION"])
@@ -212,7 +212,7 @@ def _srgb(linear: Array) -> Array:
 
 
 def _base_color(primitive: _Primitive) -> tuple[Array | None, Array | None, Json | None]:
-    """Return the colours of the vertices, else the one of the whole primitive, and the texture's reference."""
+    """Return the vertices' colours, else the whole primitive's, and the reference to a texture."""
     factor = texture = None
     if "material" in primitive.json:
         material = primitive.document.item("materials", primitive.json["material"])

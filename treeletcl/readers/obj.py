@@ -216,8 +216,8 @@ def _meshes(path: Path, materials: dict[bytes, _Material]) -> Iterator[Mesh]:
             mapped = uv[uv_used] * material.uv_scale + material.uv_offset
             yield Mesh(vertices[used], faces, uv=mapped, texture=load_texture(material.texture))
         else:
-            used, faces = meshes.compact(corners[chosen], vertex_count)
+            kept, faces = meshes.compact(corners[chosen], vertex_count)
             if color is None:
-                yield Mesh(vertices[used], faces, face_color=material.color)
+                yield Mesh(vertices[kept], faces, face_color=material.color)
             else:
-                yield Mesh(vertices[used], faces, color[used])
+                yield Mesh(vertices[kept], faces, color[kept])

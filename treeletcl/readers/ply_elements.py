@@ -14,10 +14,13 @@ from treeletcl.readers.meshes import runs
 from treeletcl.sources import Array
 
 MAX_HEADER_BYTES = 1 << 20
+TYPES = dict(
+    zip(["char", "uchar", "short", "ushort", "int", "uint", "float", "double"], "bBhHiIfd", strict=True)
+)
+
 _WINDOW_BYTES = 4 << 20
 _ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
-_OLD_TYPES = {"char": "b", "uchar": "B", "short": "h", "ushort": "H", "int": "i", "uint": "I", "float": "f"}
-_TYPE = re.compile(r"u?int(8|16|32|64)|float(16|32|64)|double")
+_SIZED_TYPE = re.compile(r"u?int(8|16|32|64)|float(16|32|64)")
 
 Rows = dict[str, Any]
 """For each property an array; for a list, the pair of each row's length and all the values."""
@@ -99,7 +102,7 @@ class Ply:
 
 
 def _dtype(name: str) -> np.dtype[Any]:
-    return np.dtype(name if _TYPE.fullmatch(name) else _OLD_TYPES[name])
+    return np.dtype(name if _SIZED_TYPE.fullmatch(name) else TYPES[name])
 
 
 class _Body:

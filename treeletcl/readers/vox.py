@@ -77,7 +77,7 @@ class _File:
         self.hidden_layers: set[int] = set()
         self.palette = _default_palette()
         self.models_are_frames = False
-        if cursor.take(4) != b"MAIN":
+        if bytes(cursor.take(4)) != b"MAIN":
             raise ValueError("it is damaged: the MAIN chunk is missing")
         content_size, children_size = cursor.integer(), cursor.integer()
         cursor.take(content_size)

@@ -1,0 +1,45 @@
+"""NumPy ``.npz``: ``coords``, an array for each attribute, ``origin``, ``voxel_size`` and ``up``."""
+
+import shutil
+import tempfile
+import zipfile
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import IO, BinaryIO
+
+import numpy as np
+
+from treeletcl.readers.arrays import RESERVED_NAMES
+from treeletcl.sources import Array
+from treeletcl.writers.stream import Chunks, Grid
+
+
+def write(file: BinaryIO, chunks: Chunks, grid: Grid) -> int:
+    """An archive takes one array at a time, so the others wait in unnamed files beside it."""
+    count = 0
+    waiting: dict[str, tuple[IO[bytes], Array]] = {}
+    with ExitStack() as stack, zipfile.ZipFile(file, "w") as archive:
+        for chunk in chunks():
+            arrays = {"coords": chunk.coords} | {
+                f"attributes/{name}" if name in RESERVED_NAMES or "/" in name else name: values
+                for name, values in chunk.attributes.items()
+            }
+            for name, values in arrays.items():
+                if name not in waiting:
+                    spool = stack.enter_context(tempfile.TemporaryFile(dir=Path(file.name).parent))
+                    waiting[name] = spool, values[:0].copy()
+                waiting[name][0].write(np.ascontiguousarray(values).data)
+            count += len(chunk)
+        for name, (spool, empty) in waiting.items():
+            with spool, archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                header = np.lib.format.header_data_from_array_1_0(empty) | {
+                    "shape": (count, *empty.shape[1:])
+                }
+                np.lib.format.write_array_header_1_0(member, header)
+                spool.seek(0)
+                shutil.copyfileobj(spool, member, 1 << 20)
+        for name, value in asdict(grid).items():
+            with archive.open(f"{name}.npy", "w") as member:
+                np.lib.format.write_array(member, np.array(value))
+    return count

@@ -1,0 +1,63 @@
+"""A palette of at most 255 colours: the scene's own if they fit, else the best that k-means finds."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from treeletcl.sources import Array
+
+SIZE = 255
+_SAMPLE = 1 << 14
+_ROUNDS = 6
+_STEP = 1 << 10
+
+
+class Palette:
+    def __init__(self, chunks: Iterable[Array]) -> None:
+        """`chunks` are (n, 3) uint8 colours."""
+        counts = np.zeros(1 << 24, np.uint32)
+        for colors in chunks:
+            np.add.at(counts, _keys(colors), np.uint32(1))
+        keys = np.flatnonzero(counts != 0).astype("<u4")
+        distinct = keys.view(np.uint8).reshape(-1, 4)[:, :3]
+        self.colors = distinct if len(keys) <= SIZE else _reduce(distinct, counts[keys])
+        self._index_of_key = np.zeros(1 << 24, np.uint8)
+        self._index_of_key[keys] = _nearest(distinct, self.colors)
+
+    def indices(self, colors: Array) -> Array:
+        """Return the nearest entry for each of `colors`, which were among those given at the start."""
+        return self._index_of_key.take(_keys(colors))
+
+
+def _keys(colors: Array) -> Array:
+    padded = np.zeros((len(colors), 4), np.uint8)
+    for channel in range(3):
+        padded[:, channel] = colors[:, channel]
+    return padded.view("<u4")[:, 0]
+
+
+def _nearest(colors: Array, palette: Array) -> Array:
+    entries = palette.astype(np.float32).T
+    half_squares = (entries**2).sum(axis=0) / 2
+    nearest = np.empty(len(colors), np.uint8)
+    for start in range(0, len(colors), _STEP):
+        closeness = colors[start : start + _STEP].astype(np.float32) @ entries
+        closeness -= half_squares
+        nearest[start : start + _STEP] = closeness.argmax(axis=1)
+    return nearest
+
+
+def _reduce(colors: Array, counts: Array) -> Array:
+    from PIL import Image
+
+    # Weighing by the root of its count leaves entries for a rare colour beside a dominant one.
+    weights = np.cumsum(np.sqrt(counts, dtype=np.float32), dtype=np.float64)
+    sample = colors[np.searchsorted(weights, np.linspace(0, weights[-1], _SAMPLE, endpoint=False))]
+    seeds = Image.fromarray(sample[None]).quantize(SIZE, Image.Quantize.MAXCOVERAGE).getpalette()
+    palette = np.array(seeds, np.float64).reshape(-1, 3)[:SIZE]
+    for _ in range(_ROUNDS):
+        nearest = _nearest(sample, palette)
+        members = np.bincount(nearest, minlength=len(palette))[:, None]
+        sums = np.stack([np.bincount(nearest, channel, len(palette)) for channel in sample.T], axis=1)
+        np.divide(sums, members, out=palette, where=members > 0)
+    return np.rint(palette).astype(np.uint8)
