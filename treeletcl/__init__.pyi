@@ -6,6 +6,10 @@ from treeletcl.errors import SceneError as SceneError
 from treeletcl.errors import SceneFileError as SceneFileError
 from treeletcl.errors import SourceError as SourceError
 from treeletcl.errors import TreeletError as TreeletError
+from treeletcl.pool import UPLOAD_STRATEGIES as UPLOAD_STRATEGIES
+from treeletcl.pool import FlushReport as FlushReport
+from treeletcl.pool import SlotPool as SlotPool
+from treeletcl.pool import aligned_zeros as aligned_zeros
 from treeletcl.sources import Mesh as Mesh
 from treeletcl.sources import Points as Points
 from treeletcl.sources import Voxels as Voxels

@@ -1,0 +1,58 @@
+"""Measuring what a strategy costs on a device, once a process."""
+
+import threading
+import time
+
+import numpy as np
+import pyopencl as cl
+
+from treeletcl.pool.bus import Bus, Cost
+from treeletcl.pool.opencl import OpenCLBus
+from treeletcl.pool.storage import Storage
+from treeletcl.pool.upload import StrategyFactory, Upload, UploadStream
+
+_SLOT_COUNT = 256
+_SLOT_BYTES = 4096
+_RANGE_COUNT = 16
+_REPEATS = 4
+_ONE_AT_A_TIME = threading.Lock()
+
+
+def cost_of(bus: Bus, name: str, strategy: StrategyFactory) -> Cost:
+    """Return the cost of the strategy `name` on the device of `bus`."""
+    if name not in bus.costs:
+        with _ONE_AT_A_TIME:
+            # On a queue of its own, the measurement neither waits for the caller's work nor times it.
+            scratch = OpenCLBus(cl.CommandQueue(bus.queue.context, bus.queue.device))
+            try:
+                bus.costs[name] = _measure(scratch, strategy)
+            finally:
+                scratch.close()
+    return bus.costs[name]
+
+
+def _measure(bus: Bus, factory: StrategyFactory) -> Cost:
+    storage = Storage(bus, _SLOT_COUNT, {"scratch": _SLOT_BYTES})
+    streams = (UploadStream("scratch", _SLOT_BYTES, storage.buffers["scratch"], storage),)
+    strategy = factory()
+
+    def seconds(slots: range) -> float:
+        upload = Upload(bus, np.array(slots), streams, 0, _SLOT_COUNT * _SLOT_BYTES)
+        times = []
+        for _ in range(_REPEATS):
+            storage.writable()
+            start = time.perf_counter()
+            strategy.upload(upload)
+            event = bus.barrier()
+            storage.rest()
+            bus.wait(event)
+            times.append(time.perf_counter() - start)
+        return min(times)
+
+    everything = seconds(range(_SLOT_COUNT))
+    together = seconds(range(_RANGE_COUNT))
+    apart = seconds(range(0, 2 * _RANGE_COUNT, 2))
+    # Noise can make a difference negative; nothing moves faster than a terabyte a second.
+    per_byte = max((everything - together) / ((_SLOT_COUNT - _RANGE_COUNT) * _SLOT_BYTES), 1e-12)
+    per_range = max((apart - together) / (_RANGE_COUNT - 1), 0.0)
+    return Cost(max(together - per_range - per_byte * _RANGE_COUNT * _SLOT_BYTES, 0.0), per_range, per_byte)

@@ -1,0 +1,204 @@
+"""The bus of a real device."""
+
+import functools
+import math
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from treeletcl.device import build_program, kernel_source
+from treeletcl.errors import PoolError
+from treeletcl.pool.aligned import Bytes
+from treeletcl.pool.bus import Buffer, Bus, Cost, Event
+from treeletcl.pool.nvidia import create_host_buffer
+from treeletcl.sizes import format_size
+
+_MAX_KEPT_EVENTS = 1 << 18
+_MAX_LAUNCH_WORDS = 1 << 26
+_GROUP_SIZE = 256
+_SPIN_SECONDS = 2e-4
+_FLAGS = cl.mem_flags
+
+
+@functools.cache
+def _costs(device: cl.Device) -> dict[str, Cost]:
+    return {}
+
+
+class OpenCLBus(Bus):
+    """A `Bus` on a PyOpenCL queue."""
+
+    def __init__(self, queue: cl.CommandQueue) -> None:
+        self.queue = queue
+        self._context, self._device = queue.context, queue.device
+        self._nvidia = "cl_nv_create_buffer" in self._device.extensions
+        self.unified = bool(self._device.host_unified_memory)
+        self.pulls = self._nvidia or self.unified or "Advanced Micro Devices" in self._device.vendor
+        self.costs = _costs(self._device)
+        self._buffers: list[Buffer] = []
+        self._maps: dict[int, Any] = {}
+        self._pinned: list[Any] = []
+        self._kernels: dict[int, tuple[cl.Kernel, int]] = {}
+        # Dropping the event of an unfinished copy would block, holding the GIL.
+        self._events: list[Event] = []
+        self._submitted: deque[list[Event]] = deque()
+        self._submitted_count = 0
+
+    @functools.cached_property
+    def _side_queue(self) -> cl.CommandQueue:
+        """Prepares new buffers, so that allocating never waits behind the caller's work."""
+        return cl.CommandQueue(self._context, self._device)
+
+    def check_room(self, sizes: dict[str, int]) -> None:
+        """Refuse streams that the device cannot hold. Drivers allocate lazily, and would fail much later."""
+        limit, memory = self._device.max_mem_alloc_size, self._device.global_mem_size
+        for name, size in sizes.items():
+            if size > limit:
+                raise PoolError(
+                    f"Stream {name!r} needs {format_size(size)}, above the device's limit for one buffer "
+                    f"(max_mem_alloc_size) of {format_size(limit)} ({limit} bytes); use fewer slots, or "
+                    "split it into several streams"
+                )
+        if sum(sizes.values()) > memory:
+            raise PoolError(
+                f"The pool needs {format_size(sum(sizes.values()))} and the device has {format_size(memory)} "
+                "of memory; use fewer slots"
+            )
+
+    def device_buffer(self, size: int) -> Buffer:
+        buffer = self._zeroed(cl.Buffer(self._context, _FLAGS.READ_WRITE, size))
+        self.device_bytes += size
+        return buffer
+
+    def host_buffer(self, size: int) -> Buffer:
+        if self._nvidia:
+            return self._zeroed(create_host_buffer(self._context, size))
+        return self._zeroed(cl.Buffer(self._context, _FLAGS.READ_WRITE | _FLAGS.ALLOC_HOST_PTR, size))
+
+    def shared_buffer(self, memory: Bytes) -> Buffer:
+        buffer = cl.Buffer(self._context, _FLAGS.READ_WRITE | _FLAGS.USE_HOST_PTR, hostbuf=memory)
+        self._buffers.append(buffer)
+        self.device_bytes += memory.nbytes
+        return buffer
+
+    def pinned_array(self, size: int) -> Bytes:
+        buffer = self.host_buffer(size)
+        array: Any = cl.enqueue_map_buffer(self._side_queue, buffer, cl.map_flags.WRITE, 0, size, np.uint8)[0]
+        self._pinned.append(array)
+        return array[:]  # type: ignore[no-any-return]
+
+    def write(self, buffer: Buffer, offset: int, array: Any) -> Event:
+        _check_contiguous(array)
+        return self._keep(cl.enqueue_copy(self.queue, buffer, array, dst_offset=offset, is_blocking=False))
+
+    def read(self, buffer: Buffer, offset: int, array: Any) -> Event:
+        _check_contiguous(array)
+        return self._keep(cl.enqueue_copy(self.queue, array, buffer, src_offset=offset, is_blocking=False))
+
+    def map(self, buffer: Buffer, offset: int, size: int, *, invalidate: bool = False) -> tuple[Bytes, Event]:
+        flags = cl.map_flags.WRITE_INVALIDATE_REGION if invalidate else cl.map_flags.READ | cl.map_flags.WRITE
+        array, event = cl.enqueue_map_buffer(
+            self.queue, buffer, flags, offset, (size,), np.uint8, is_blocking=False
+        )
+        self._maps[id(array)] = array
+        return array, self._keep(event)
+
+    def unmap(self, array: Bytes) -> Event:
+        if id(array) not in self._maps:
+            raise PoolError("unmap was given an array that is not mapped")
+        return self._keep(self._maps.pop(id(array)).base.release(self.queue))
+
+    def unmap_all(self) -> None:
+        for array in list(self._maps.values()):
+            self.unmap(array)
+
+    def copy_slots(
+        self,
+        target: Buffer,
+        source: Buffer,
+        slot_bytes: int,
+        slots: Buffer,
+        count: int,
+        packed_at: int | None = None,
+    ) -> Event:
+        word_bytes = math.gcd(16, slot_bytes, packed_at or 0)
+        kernel, group = self._kernels.get(word_bytes) or self._load_kernel(word_bytes)
+        slot_words = slot_bytes // word_bytes
+        packed_word = -1 if packed_at is None else packed_at // word_bytes
+        step = max(1, _MAX_LAUNCH_WORDS // slot_words)
+        for first in range(0, count, step):
+            words = min(step, count - first) * slot_words
+            arguments = target, source, slots, first, words, slot_words, packed_word
+            self._keep(kernel(self.queue, (-(-words // group) * group,), (group,), *arguments))
+        return self._events[-1]
+
+    def barrier(self, wait_for: Sequence[Event] = ()) -> Event:
+        self._events.append(cl.enqueue_barrier(self.queue, wait_for=list(wait_for) or None))
+        return self._events[-1]
+
+    def submit(self) -> None:
+        self.queue.flush()
+        while self._submitted and (
+            self._submitted_count > _MAX_KEPT_EVENTS or self._submitted[0][-1].command_execution_status <= 0
+        ):
+            if self._submitted_count > _MAX_KEPT_EVENTS:
+                self._submitted[0][-1].wait()
+            self._submitted_count -= len(self._submitted.popleft())
+        if self._events:
+            self._submitted.append(self._events)
+            self._submitted_count += len(self._events)
+            self._events = []
+
+    def wait(self, event: Event, seconds: float | None = None) -> bool:
+        if seconds is not None and event.command_execution_status > 0:
+            self.queue.flush()
+            start = time.perf_counter()
+            while event.command_execution_status > 0:
+                waited = time.perf_counter() - start
+                if waited >= seconds:
+                    return False
+                if waited > _SPIN_SECONDS:
+                    time.sleep(waited / 16)
+        event.wait()
+        return True
+
+    def close(self) -> None:
+        self.unmap_all()
+        # A pending kernel keeps neither its buffers nor their host memory alive.
+        self.queue.finish()
+        while self._pinned:
+            self._pinned.pop().base.release().wait()
+        self._events, self._buffers, self._kernels = [], [], {}
+        self._submitted.clear()
+        self.device_bytes = self._submitted_count = 0
+
+    def _keep(self, event: Event) -> Event:
+        self._events.append(event)
+        self.command_count += 1
+        return event
+
+    def _zeroed(self, buffer: Buffer) -> Buffer:
+        """Fill a new buffer, which also makes a lazy driver find the memory now."""
+        pattern = np.zeros(math.gcd(16, buffer.size), np.uint8)
+        cl.enqueue_fill_buffer(self._side_queue, buffer, pattern, 0, buffer.size).wait()
+        self._buffers.append(buffer)
+        return buffer
+
+    def _load_kernel(self, word_bytes: int) -> tuple[cl.Kernel, int]:
+        word = {1: "uchar", 2: "ushort", 4: "uint", 8: "uint2", 16: "uint4"}[word_bytes]
+        source = f"typedef {word} Word;\n{kernel_source('copy_slots.cl')}"
+        kernel = cl.Kernel(build_program(self._context, source), "copy_slots")
+        kernel.set_scalar_arg_dtypes([None, None, None, np.uint32, np.uint32, np.uint32, np.int64])
+        limit = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device)
+        self._kernels[word_bytes] = kernel, min(_GROUP_SIZE, limit)
+        return self._kernels[word_bytes]
+
+
+def _check_contiguous(array: Any) -> None:
+    # PyOpenCL accepts Fortran order too, and sends it transposed.
+    if not array.flags.c_contiguous:
+        raise ValueError("a transfer needs a C-contiguous array")

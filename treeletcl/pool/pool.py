@@ -1,0 +1,351 @@
+"""The slot pool."""
+
+import contextlib
+import functools
+import operator
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+import numpy as np
+import pyopencl as cl
+from numpy.typing import ArrayLike, NDArray
+
+from treeletcl.device import check_process, device_errors, resolve_queue
+from treeletcl.errors import DeviceError, PoolError
+from treeletcl.pool import mappings
+from treeletcl.pool.aligned import Bytes, aligned_zeros, shareable_bytes
+from treeletcl.pool.allocator import AllocatorFactory, Ledger, LowestFirst
+from treeletcl.pool.bus import Bus, Event
+from treeletcl.pool.dirty import Batch, all_slots
+from treeletcl.pool.flushing import Flusher
+from treeletcl.pool.opencl import OpenCLBus
+from treeletcl.pool.ranges import merge_ranges
+from treeletcl.pool.slots import Slots, as_slots
+from treeletcl.pool.storage import Storage
+from treeletcl.pool.strategies import Auto, ZeroCopy, make_strategy
+from treeletcl.pool.streams import Stream, StreamSpec
+from treeletcl.pool.upload import FlushReport, StrategyFactory, UploadStrategy
+from treeletcl.sizes import Size, parse_size
+
+_MAX_SLOTS = 2**32 - 1
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _guarded(method: Callable[Concatenate["SlotPool", P], R]) -> Callable[Concatenate["SlotPool", P], R]:
+    """Admit one thread at a time to an open pool, and keep the pool usable whatever is raised."""
+
+    @functools.wraps(method)
+    def guarded(pool: "SlotPool", /, *args: P.args, **kwargs: P.kwargs) -> R:
+        check_process()
+        with pool._lock:
+            if pool.closed:
+                raise PoolError("The pool is closed")
+            try:
+                return method(pool, *args, **kwargs)
+            except BaseException:
+                with device_errors(f"running the pool's {method.__name__.strip('_')}()"):
+                    if not pool._mappings:
+                        pool._storage.recover()
+                    raise
+
+    return guarded
+
+
+def _release(bus: Bus) -> None:
+    with contextlib.suppress(DeviceError):  # A forked child must leave its parent's queue alone.
+        check_process()
+        with device_errors("closing a pool"):
+            bus.close()
+
+
+class SlotPool:
+    """`slot_count` fixed-size slots of device memory, in one buffer for each stream.
+
+    `streams` gives each stream's bytes a slot, or its NumPy dtype. `upload` is one of `UPLOAD_STRATEGIES`,
+    or an `UploadStrategy` class; `allocator` is an `Allocator` class. `staging_bytes` bounds the device
+    memory that a strategy may add. ``kernels_store=False`` promises that kernels only read the pool, which
+    lets flushes bridge gaps. `adopt` gives arrays from `aligned_zeros` to use as the streams' memory.
+
+    Threads may share a pool; its calls take turns.
+    """
+
+    def __init__(
+        self,
+        slot_count: int,
+        streams: Mapping[str, StreamSpec],
+        queue: cl.CommandQueue | Bus | None = None,
+        upload: str | StrategyFactory | UploadStrategy = "auto",
+        *,
+        allocator: AllocatorFactory = LowestFirst,
+        staging_bytes: Size = "16 MiB",
+        kernels_store: bool = True,
+        adopt: Mapping[str, NDArray[Any]] | None = None,
+    ) -> None:
+        self.slot_count = operator.index(slot_count)
+        if self.slot_count < 1:
+            raise ValueError(f"slot_count is {slot_count}; a pool needs at least one slot")
+        if not isinstance(streams, Mapping):
+            raise TypeError(f"streams must be a dict such as {{'nodes': 1024}}, not {type(streams).__name__}")
+        if not streams:
+            raise ValueError("streams is empty; a pool needs at least one, such as {'nodes': 1024}")
+        self._streams = {name: Stream.parse(name, spec) for name, spec in streams.items()}
+        self._names = tuple(self._streams)
+        self.slot_bytes = MappingProxyType({name: s.slot_bytes for name, s in self._streams.items()})
+        self.trace: list[Slots] | None = None
+        """Set this to a list, and each flush appends the slots that it sent."""
+        self._kernels_store, self._adopted = kernels_store, tuple(adopt or ())
+        strategy, staging = make_strategy(upload), parse_size(staging_bytes, "staging_bytes")
+        self._bus = bus = queue if isinstance(queue, Bus) else OpenCLBus(resolve_queue(queue))
+        self.queue: cl.CommandQueue = bus.queue
+        bus.check_room({name: self.slot_count * size for name, size in self.slot_bytes.items()})
+        if self.slot_count > _MAX_SLOTS:
+            raise PoolError(f"slot_count is {slot_count}; a pool has at most {_MAX_SLOTS} slots")
+        if isinstance(strategy, Auto) and (bus.unified or adopt):
+            strategy = ZeroCopy()
+        if adopt and not isinstance(strategy, ZeroCopy):
+            raise ValueError(f"adopt needs upload='zero_copy' or 'auto', not {upload!r}")
+        self._ledger = Ledger(self.slot_count, allocator)
+        self._lock, self._mappings = threading.RLock(), mappings.Mappings()
+        self._close = weakref.finalize(self, _release, bus)
+        with device_errors("allocating a pool"):
+            shared = self._shared_memory(adopt or {}) if isinstance(strategy, ZeroCopy) else None
+            self._storage = Storage(bus, self.slot_count, self.slot_bytes, shared)
+        self._flusher = Flusher(self._storage, strategy, staging, bridges=not kernels_store)
+        self.shares_memory = bool(shared) and bus.unified
+        """Whether host and device work in the same memory, with no second copy."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        state = "closed" if self.closed else f"{self.free_count} free"
+        return f"<SlotPool of {self.slot_count} slots of {dict(self.slot_bytes)}, {state}>"
+
+    @property
+    def closed(self) -> bool:
+        return not self._close.alive
+
+    @property
+    @_guarded
+    def buffers(self) -> Mapping[str, cl.Buffer]:
+        """Each stream's buffer, for kernels on `queue`. Slot i starts at byte ``i * slot_bytes[stream]``."""
+        return MappingProxyType(self._storage.buffers)
+
+    @property
+    def device_bytes(self) -> int:
+        """All the device memory that the pool holds, staging included."""
+        return self._bus.device_bytes
+
+    @property
+    def free_count(self) -> int:
+        return self._ledger.free_count
+
+    @property
+    @_guarded
+    def dirty_slots(self) -> Slots:
+        """The slots that wait for a flush, sorted."""
+        self._settle()
+        return all_slots(self._flusher.dirty.batches()).copy()
+
+    @_guarded
+    def allocate(self, count: int = 1) -> Slots:
+        """Return `count` slots, the lowest free ones first. They hold zeros, or what they last held."""
+        return self._ledger.allocate(count)
+
+    @_guarded
+    def free(self, slots: ArrayLike) -> None:
+        """Give slots back. What they had not flushed is dropped."""
+        given = as_slots(slots)
+        self._mappings.refuse_overlap(Batch(given, self._names), "free")
+        self._ledger.free(given)
+        self._flusher.dirty.discard(Batch(given, self._names))
+
+    @_guarded
+    def write(self, slots: ArrayLike, /, **rows: ArrayLike) -> None:
+        """Copy one row a slot into any streams, for the next flush. Of repeated slots the last wins."""
+        given = as_slots(slots)
+        batch = self._batch(given, tuple(rows), "write")
+        packed = {name: self._streams[name].rows(data, len(given)) for name, data in rows.items()}
+        if not packed:
+            raise TypeError(f"write needs rows for a stream, as in write(slots, {self._names[0]}=array)")
+        if len(batch.slots) < len(given):
+            last = len(given) - 1 - np.unique(given[::-1], return_index=True)[1]
+            given, packed = given[last], {name: array[last] for name, array in packed.items()}
+        if len(given):
+            self._settle()
+            self._storage.store(given, packed)
+            self._flusher.dirty.add(batch)
+            self._rest()
+
+    @_guarded
+    def mark_dirty(self, slots: ArrayLike, *streams: str) -> None:
+        """Have the next flush send the host copy of these slots, in the given streams or in all.
+
+        Call it after storing straight into an adopted array, which is legal while the queue is idle.
+        """
+        batch = self._batch(as_slots(slots), streams or self._names, "mark")
+        if self._adopted and self._storage.shared and len(batch.slots):
+            self._mappings.refuse_any("mark an adopted array")
+            for name in set(batch.streams) & set(self._adopted):
+                # A driver may cache the array. Writing it onto itself is how OpenCL is told of a change.
+                self._move_in_place(self._bus.write, name, batch.slots, self._storage.shared[name])
+        self._flusher.dirty.add(batch)
+
+    @_guarded
+    def flush(self, *, budget: Size | None = None, wait_for: Sequence[Event] | None = None) -> FlushReport:
+        """Start sending the dirty slots, after `wait_for`. Later work on `queue` sees them.
+
+        With a `budget` in bytes, the lowest slots that fit are sent (one at least) and the rest stay dirty.
+        If the flush fails, all stay dirty.
+        """
+        self._mappings.refuse_any("flush")
+        self._settle()
+        limit = None if budget is None else parse_size(budget, "budget")
+        report, slots = self._flusher.flush(limit, wait_for or ())
+        if self.trace is not None and len(slots):
+            self.trace.append(slots.copy())
+        return report
+
+    @_guarded
+    def read(self, slots: ArrayLike, stream: str, out: NDArray[Any] | None = None) -> NDArray[Any]:
+        """Return what the device holds once earlier work has ended, one row a slot, straight into `out`."""
+        self._mappings.refuse_any("read")
+        given = as_slots(slots)
+        self._batch(given, (stream,), "read")
+        layout = self._streams[stream]
+        if out is None:
+            out = np.empty(len(given), layout.dtype)
+        rows = layout.destination(out, len(given))
+        if len(given):
+            self._storage.fetch(stream, given, rows)
+        return out
+
+    @_guarded
+    def map(self, slots: ArrayLike, stream: str) -> NDArray[Any]:
+        """Return the latest contents of some slots, one row each, to change until `unmap`.
+
+        Consecutive slots are the pool's own memory. Run no kernel on the pool until they are unmapped.
+        """
+        given = as_slots(slots)
+        batch = self._batch(given, (stream,), "map")
+        if len(batch.slots) < len(given):
+            raise PoolError(f"Cannot map slot {np.bincount(given).argmax()} twice: the rows would overlap")
+        host = self._host()[stream]
+        if self._kernels_store and not self._storage.shared:
+            dirty = all_slots([b for b in self._flusher.dirty.batches() if stream in b.streams])
+            self._move_in_place(self._bus.read, stream, np.setdiff1d(batch.slots, dirty, True), host)
+        in_place = len(given) and np.all(np.diff(given) == 1)
+        rows = host[given[0] : given[-1] + 1] if in_place else host[given]
+        array = self._streams[stream].typed(rows)
+        self._mappings.append(mappings.Mapping(batch, [array], None if in_place else (given.copy(), rows)))
+        return array
+
+    @_guarded
+    def unmap(self, array: NDArray[Any]) -> None:
+        """End a mapping and mark its slots dirty. The array becomes read-only."""
+        self._end(self._mappings.find(array), dirty=True)
+
+    @contextlib.contextmanager
+    def edit(self, slots: ArrayLike, stream: str) -> Iterator[NDArray[Any]]:
+        """`map` for the length of a with block."""
+        array = self.map(slots, stream)
+        try:
+            yield array
+        finally:
+            if not self.closed:
+                self.unmap(array)
+
+    @contextlib.contextmanager
+    def overwrite(self, slots: ArrayLike, *streams: str) -> Iterator[dict[str, NDArray[Any]]]:
+        """Lend the whole host copy of the given streams, or of all, to rewrite exactly `slots` in place.
+
+        Nothing is read from the device, so fill each slot completely; any thread may. The slots are marked
+        dirty unless the block raises, which leaves their contents undefined.
+        """
+        mapping = self._lend(slots, streams or self._names)
+        done = False
+        try:
+            yield dict(zip(mapping.batch.streams, mapping.arrays, strict=True))
+            done = True
+        finally:
+            if not self.closed:
+                self._end(mapping, dirty=done)
+
+    def close(self) -> None:
+        """End all mappings, wait for the queue, and free the memory. Closing again does nothing."""
+        with self._lock:
+            if not self.closed:
+                while self._mappings:
+                    self._mappings.end(self._mappings[-1])
+                self._close()
+                del self._storage, self._flusher
+
+    @_guarded
+    def _lend(self, slots: ArrayLike, streams: tuple[str, ...]) -> mappings.Mapping:
+        batch = self._batch(as_slots(slots), streams, "overwrite")
+        host = self._host()
+        self._mappings.append(
+            mappings.Mapping(batch, [self._streams[name].typed(host[name]) for name in streams])
+        )
+        return self._mappings[-1]
+
+    @_guarded
+    def _end(self, mapping: mappings.Mapping, dirty: bool) -> None:
+        if mapping.copy:
+            slots, rows = mapping.copy
+            self._storage.store(slots, {mapping.batch.streams[0]: rows})
+        if dirty:
+            self._flusher.dirty.add(mapping.batch)
+        self._mappings.end(mapping)
+        self._rest()
+
+    def _batch(self, slots: Slots, streams: tuple[str, ...], doing: str) -> Batch:
+        """Check that slots and streams exist and are not mapped."""
+        for name in streams:
+            if name not in self._streams:
+                raise ValueError(f"The pool has no stream {name!r}; it has {', '.join(self._names)}")
+        batch = Batch(self._ledger.check(slots), streams)
+        self._mappings.refuse_overlap(batch, doing)
+        return batch
+
+    def _host(self) -> dict[str, Bytes]:
+        self._settle()
+        host = self._storage.writable()
+        assert host
+        return host
+
+    def _rest(self) -> None:
+        if not self._mappings:
+            self._storage.rest()
+
+    def _settle(self) -> None:
+        """Mark the slots of flushes that failed on the device dirty again."""
+        for slots, streams in self._flusher.failed_batches():
+            self._flusher.dirty.add(Batch(slots[self._ledger.allocated[slots]], streams))
+            self._storage.recover()
+
+    def _move_in_place(self, command: Callable[..., Event], stream: str, slots: Slots, host: Bytes) -> None:
+        """Read or write slots between the device and the same slots of `host`, and wait."""
+        size, buffer = self.slot_bytes[stream], self._storage.buffers[stream]
+        for start, stop in (merge_ranges(slots) * size).tolist():
+            command(buffer, start, host.reshape(-1)[start:stop])
+        self._bus.wait(self._bus.barrier())
+
+    def _shared_memory(self, adopt: Mapping[str, NDArray[Any]]) -> dict[str, Bytes]:
+        memory = {}
+        for name, array in adopt.items():
+            if name not in self._streams:
+                raise ValueError(f"adopt names {name!r}, but the streams are {', '.join(self._names)}")
+            memory[name] = shareable_bytes(array, f"The array for stream {name!r}")
+            self._streams[name].destination(array, self.slot_count)
+        for name in self._streams.keys() - memory.keys():
+            memory[name] = shareable_bytes(aligned_zeros((self.slot_count, self.slot_bytes[name])), name)
+        return memory

@@ -1,0 +1,224 @@
+"""The ways to bring dirty slots to the device."""
+
+from collections import deque
+
+import numpy as np
+
+from treeletcl.pool.aligned import Bytes
+from treeletcl.pool.bus import Buffer, Bus, Cost, Event
+from treeletcl.pool.copying import gather
+from treeletcl.pool.costs import cost_of
+from treeletcl.pool.ranges import Ranges, count_ranges, merge_ranges
+from treeletcl.pool.upload import StrategyFactory, Upload, UploadStrategy
+
+_CHUNK_BYTES = 16 << 20
+_IDLE_SECONDS = 0.002
+
+
+class PerSlot:
+    """A write for each slot of each stream: the baseline."""
+
+    name = "per_slot"
+
+    def upload(self, upload: Upload) -> Ranges:
+        return _write_ranges(upload, upload.slots[:, None] + np.array([0, 1]))
+
+
+class MergedRanges:
+    """A write for each range. Where the pool allows it, ranges bridge gaps that cost less than a write."""
+
+    name = "ranges"
+
+    def upload(self, upload: Upload) -> Ranges:
+        return _write_ranges(upload, self.ranges(upload))
+
+    @classmethod
+    def ranges(cls, upload: Upload) -> Ranges:
+        if upload.spare_bytes:
+            gap_bytes = cost_of(upload.bus, cls.name, cls).gap_bytes * len(upload.streams)
+            ranges = merge_ranges(upload.slots, gap_bytes // upload.slot_bytes)
+            if (covered(ranges) - len(upload.slots)) * upload.slot_bytes <= upload.spare_bytes:
+                return ranges
+        return merge_ranges(upload.slots)
+
+
+class Mapped:
+    """Stores through mapped regions. A region that bridges gaps is mapped with its contents, and keeps them.
+
+    A map would have to wait for a busy queue, so there the ranges are written instead.
+    """
+
+    name = "mapped"
+
+    def __init__(self, gap_bytes: int | None = None) -> None:
+        self._gap_bytes = gap_bytes
+
+    def upload(self, upload: Upload) -> Ranges | None:
+        bus, slots = upload.bus, upload.slots
+        if not bus.wait(bus.barrier(), _IDLE_SECONDS):
+            return MergedRanges().upload(upload)
+        ranges = merge_ranges(slots, self._max_gap(upload))
+        for stream in upload.streams:
+            host, size = stream.host, stream.slot_bytes
+            regions = []
+            for (start, stop), (first, last) in zip(ranges.tolist(), slots.searchsorted(ranges), strict=True):
+                full = last - first == stop - start
+                array, event = bus.map(stream.buffer, start * size, (stop - start) * size, invalidate=full)
+                regions.append((array, start, stop, None if full else slots[first:last]))
+            bus.wait(event)
+            for array, start, stop, some in regions:
+                if some is None:
+                    array[:] = host[start:stop].reshape(-1)
+                else:
+                    array.reshape(-1, size)[some - start] = host[some]
+                bus.unmap(array)
+        return None
+
+    def _max_gap(self, upload: Upload) -> int:
+        if self._gap_bytes is None and upload.bus.unified:
+            return int(upload.slots[-1])
+        if self._gap_bytes is None:
+            # A bridged byte crosses the bus twice.
+            self._gap_bytes = cost_of(upload.bus, self.name, lambda: Mapped(0)).gap_bytes // 2
+        return self._gap_bytes * len(upload.streams) // upload.slot_bytes
+
+
+class Staged:
+    """Packs the slots into pinned memory, sends that with one write, and scatters it with a kernel.
+
+    A large flush goes in chunks, so that packing one overlaps sending another.
+    """
+
+    name = "staged"
+
+    def __init__(self) -> None:
+        self._staging: Buffer | None = None
+        self._chunks: deque[tuple[Bytes, Event]] = deque()
+
+    def upload(self, upload: Upload) -> None:
+        bus, streams = upload.bus, upload.streams
+        if self._staging is None:
+            self._staging = self._allocate(upload)
+        capacity = (self._staging.size - 16 * len(streams)) // (upload.slot_bytes + 4)
+        for first in range(0, len(upload.slots), capacity):
+            slots = upload.slots[first : first + capacity]
+            chunk = self._free_chunk(bus, self._staging.size)
+            end = 4 * len(slots)
+            chunk[:end].view(np.uint32)[:] = slots
+            offsets, pairs = [], []
+            for stream in streams:
+                offsets.append(-(-end // 16) * 16)
+                end = offsets[-1] + len(slots) * stream.slot_bytes
+                pairs.append((stream.host, chunk[offsets[-1] : end].reshape(len(slots), -1)))
+            gather(slots, pairs)
+            self._chunks.append((chunk, bus.write(self._staging, 0, chunk[:end])))
+            for stream, offset in zip(streams, offsets, strict=True):
+                bus.copy_slots(
+                    stream.buffer, self._staging, stream.slot_bytes, self._staging, len(slots), offset
+                )
+            bus.submit()
+
+    @staticmethod
+    def _allocate(upload: Upload) -> Buffer:
+        """Staging is in device memory if a slot fits in the allowance, and else in the host's."""
+        storage = upload.streams[0].storage
+        entry, padding = sum(storage.slot_bytes.values()) + 4, 16 * len(storage.slot_bytes)
+        size = padding + entry * min(storage.slot_count, max(1, _CHUNK_BYTES // entry))
+        if upload.staging_bytes >= padding + entry:
+            return upload.bus.device_buffer(min(size, upload.staging_bytes))
+        return upload.bus.host_buffer(size)
+
+    def _free_chunk(self, bus: Bus, size: int) -> Bytes:
+        if self._chunks and bus.wait(self._chunks[0][1], 0):
+            return self._chunks.popleft()[0]
+        return bus.pinned_array(size)
+
+
+class Pull:
+    """A kernel reads the dirty slots straight from the host copy, so the host copies nothing."""
+
+    name = "pull"
+
+    def __init__(self) -> None:
+        self._list: Buffer | None = None
+
+    def upload(self, upload: Upload) -> None:
+        bus = upload.bus
+        if self._list is None:
+            size = 4 * upload.streams[0].storage.slot_count
+            self._list = bus.host_buffer(size)
+        bus.write(self._list, 0, upload.slots.astype(np.uint32))
+        for stream in upload.streams:
+            bus.copy_slots(
+                stream.buffer, stream.host_buffer, stream.slot_bytes, self._list, len(upload.slots)
+            )
+
+
+class ZeroCopy:
+    """The device's buffers are the host copy, so a flush has nothing to send."""
+
+    name = "zero_copy"
+
+    def upload(self, upload: Upload) -> None:
+        pass
+
+
+class Auto:
+    """Takes, for each flush, the strategy that was measured to be the fastest for its ranges and bytes."""
+
+    name = "auto"
+
+    def __init__(self) -> None:
+        self._ranges = MergedRanges()
+        self._kernel: Pull | Staged | None = None
+        self._costs: tuple[Cost, Cost]
+
+    def upload(self, upload: Upload) -> Ranges | None:
+        bus = upload.bus
+        if self._kernel is None:
+            kernel = Pull() if bus.pulls else Staged()
+            self._costs = cost_of(bus, "ranges", MergedRanges), cost_of(bus, kernel.name, type(kernel))
+            self._kernel = kernel
+        slot_count, stream_bytes = len(upload.slots), upload.slot_bytes // len(upload.streams)
+        range_count, sent_count = count_ranges(upload.slots), slot_count
+        if upload.spare_bytes:
+            ranges = MergedRanges.ranges(upload)
+            range_count, sent_count = len(ranges), covered(ranges)
+        by_ranges = self._costs[0].seconds(range_count, sent_count * stream_bytes)
+        by_kernel = self._costs[1].seconds(0, slot_count * stream_bytes)
+        use_ranges = by_ranges < by_kernel and upload.streams[0].storage.readable(0)
+        chosen = self._ranges if use_ranges else self._kernel
+        self.name = chosen.name
+        return chosen.upload(upload)
+
+
+STRATEGIES: dict[str, StrategyFactory] = {
+    strategy.name: strategy for strategy in (Auto, PerSlot, MergedRanges, Mapped, Staged, ZeroCopy, Pull)
+}
+UPLOAD_STRATEGIES = tuple(STRATEGIES)
+"""The names that ``upload=`` takes."""
+
+
+def make_strategy(upload: str | StrategyFactory | UploadStrategy) -> UploadStrategy:
+    """Return the strategy that a name, a class or an instance stands for."""
+    if isinstance(upload, str):
+        if upload not in STRATEGIES:
+            raise ValueError(f"upload is {upload!r}; choose from {', '.join(STRATEGIES)}")
+        return STRATEGIES[upload]()
+    strategy = upload() if callable(upload) else upload
+    if not hasattr(strategy, "upload"):
+        raise TypeError(f"upload must be a name, or a class with an upload method, not {upload!r}")
+    return strategy
+
+
+def covered(ranges: Ranges) -> int:
+    """Return the number of slots in some ranges."""
+    return int((ranges[:, 1] - ranges[:, 0]).sum())
+
+
+def _write_ranges(upload: Upload, ranges: Ranges) -> Ranges:
+    for stream in upload.streams:
+        host = stream.host
+        for start, stop in ranges.tolist():
+            upload.bus.write(stream.buffer, start * stream.slot_bytes, host[start:stop])
+    return ranges
