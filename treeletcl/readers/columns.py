@@ -48,6 +48,11 @@ def find_triple(names: Sequence[str], spellings: Sequence[Sequence[str]] = _AXES
     return None if -1 in found else found
 
 
+def is_axis(name: str) -> bool:
+    """Return whether a name is a spelling of x, y or z."""
+    return any(plain(name) in spellings for spellings in _AXES)
+
+
 def find_color(names: Sequence[str]) -> list[int] | None:
     """Return the columns of red, green and blue, if `names` has all three."""
     return find_triple(names, _CHANNELS)

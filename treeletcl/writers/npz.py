@@ -17,7 +17,7 @@ from treeletcl.writers.stream import Chunks, Grid
 
 def write(file: BinaryIO, chunks: Chunks, grid: Grid) -> int:
     """An archive takes one array at a time, so the others wait in unnamed files beside it."""
-    count = 0
+    count, folder = 0, Path(file.name).parent
     waiting: dict[str, tuple[IO[bytes], Array]] = {}
     with ExitStack() as stack, zipfile.ZipFile(file, "w") as archive:
         for chunk in chunks():
@@ -27,8 +27,7 @@ def write(file: BinaryIO, chunks: Chunks, grid: Grid) -> int:
             }
             for name, values in arrays.items():
                 if name not in waiting:
-                    spool = stack.enter_context(tempfile.TemporaryFile(dir=Path(file.name).parent))
-                    waiting[name] = spool, values[:0].copy()
+                    waiting[name] = stack.enter_context(tempfile.TemporaryFile(dir=folder)), values[:0].copy()
                 waiting[name][0].write(np.ascontiguousarray(values).data)
             count += len(chunk)
         for name, (spool, empty) in waiting.items():

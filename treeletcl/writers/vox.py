@@ -45,9 +45,9 @@ def write(file: BinaryIO, chunks: Chunks, grid: Grid) -> int:
     rgba[: len(palette.colors), :3] = palette.colors
     file.write(_chunk(b"RGBA", rgba.tobytes()))
     _check_size(file, len(shifts))
-    size = file.tell() - _HEADER_BYTES
+    children_bytes = file.tell() - _HEADER_BYTES
     file.seek(0)
-    file.write(struct.pack("<4si4sii", b"VOX ", 150, b"MAIN", 0, size))
+    file.write(struct.pack("<4si4sii", b"VOX ", 150, b"MAIN", 0, children_bytes))
     return count
 
 

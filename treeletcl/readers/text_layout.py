@@ -1,0 +1,207 @@
+"""How a table is written as text, told from its first lines: separator, decimal mark, header."""
+
+import codecs
+import csv
+import itertools
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from treeletcl.readers.columns import UNIT, find_triple, given_names, guess_names, is_axis
+
+SAMPLE_BYTES = 1 << 18
+COMMENT = re.compile(r'\s*"?(?:#(?!N/A|[A-Z/0]+[!?])|//|%)')  # A spreadsheet's #DIV/0! is no comment.
+
+_SAMPLE_LINES = 400
+_MAX_CELL_LINES = 64
+_SEPARATORS = (";", "\t", "|", ",", " ")
+_GROUPED = re.compile(r"[-+\u2212]?[1-9]\d{0,2}([.,'\u2019 \xa0\u202f])\d{3}(?:\1\d{3})*(?:(?!\1)([.,])\d*)?")
+_UNGROUPED = re.compile(r"[-+\u2212]?(?:(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:e[-+]?\d+)?|nan|inf|infinity)", re.I)
+_MISSING = re.compile(r"|-|#?n/?a|null|none|-?1\.#(?:qnan|ind|inf)0*|-?nan\(ind\)", re.I)
+_OPEN_QUOTE = re.compile(rb'(?:^|[;\t|, ])"(?:[^"]|"")*$')
+
+
+def records(data: bytes) -> Iterator[tuple[bytes, str]]:
+    """Yield each line as it is stored and as text. A quoted cell may run over several lines."""
+    lines = data.splitlines(keepends=True)
+    start = 0
+    while start < len(lines):
+        end = start + 1
+        if lines[start].count(b'"') % 2 and _OPEN_QUOTE.search(lines[start]):
+            later = range(end, min(end + _MAX_CELL_LINES, len(lines)))
+            closing = next((i for i in later if lines[i].count(b'"') % 2), start)
+            end = end if COMMENT.match(lines[start].decode(errors="replace")) else closing + 1
+        raw, start = b"".join(lines[start:end]), end
+        yield raw, raw.decode(errors="replace").lstrip("\ufeff").rstrip("\r\n\x1a")
+
+
+def split(line: str, separator: str) -> list[str]:
+    """Return a line's cells. A space for `separator` means any run of blanks."""
+    if '"' not in line:
+        if separator == " ":
+            return line.split(" #")[0].split()
+        return [cell.strip() for cell in line.split(separator)]
+    line = " ".join(line.split()) if separator == " " else line
+    try:
+        return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+    except csv.Error:
+        return [line]
+
+
+def filled_width(row: list[str]) -> int:
+    """Return the number of cells, without the empty ones at the end."""
+    return max((i + 1 for i, cell in enumerate(row) if cell), default=0)
+
+
+def is_count(row: list[str]) -> bool:
+    """Return whether a row is one whole number, as PTS puts before each scan."""
+    return filled_width(row) == 1 and bool(re.fullmatch(r"\d{1,18}", row[0]))
+
+
+def number(cell: str, decimal: str) -> float | None:
+    """Return a cell's value, NaN for a missing one, and None for text."""
+    if _MISSING.fullmatch(cell):
+        return math.nan
+    if decimal and (grouped := _GROUPED.fullmatch(cell)) and grouped[1] != decimal:
+        cell = cell.replace(grouped[1], "")
+    cell = cell.replace(decimal or ".", ".").replace("\u2212", "-")
+    try:
+        return float(cell) if _UNGROUPED.fullmatch(cell) else None
+    except ValueError:
+        return None
+
+
+@dataclass(frozen=True)
+class Layout:
+    start: int
+    """The offset of the first point."""
+    separator: str
+    decimal: str
+    """Empty if the first lines hold only whole numbers."""
+    width: int
+    padded: bool
+    """Whether runs of blanks separate the columns."""
+    count: int | None
+    """The number on a line of its own before the points."""
+    header: list[str]
+    names: list[str]
+
+
+def find_layout(head: bytes, columns: str | None, *, is_pts: bool) -> Layout:
+    """`head` is the start of a file, at most SAMPLE_BYTES."""
+    if head.count(b"\0") > len(head) // 1000 + 1 or head.startswith(
+        (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    ):
+        raise ValueError("it is not ASCII or UTF-8 text; if it is UTF-16 ('Unicode'), save it as UTF-8")
+    whole_lines = head[: max(head.rfind(b"\n"), head.rfind(b"\r")) + 1] if len(head) == SAMPLE_BYTES else head
+    sample = list(itertools.islice(records(whole_lines), _SAMPLE_LINES))
+    lines = [line for _, line in sample]
+    uncommented = [line for line in lines if line.strip() and not COMMENT.match(line)]
+    separator = max(_SEPARATORS, key=lambda separator: _fit(uncommented[:100], separator))
+    rows = [split(line, separator) for line in lines]
+    first, header = _find_start(lines, rows, separator)
+    data = [row for line, row in zip(lines[first:], rows[first:], strict=True) if _is_data(line, row)]
+    width = Counter(map(len, data)).most_common(1)[0][0] if data else len(header)
+    decimal = _find_decimal(data, separator)
+
+    if columns:
+        names = given_names(columns, width)
+    elif header and not _is_numbering(header) and (width > 3 or any(map(is_axis, header))):
+        names = header
+        if filled_width(header) > width or any(filled_width(row) > len(header) for row in data[:1]):
+            raise ValueError(
+                f"its header names {len(header)} columns, and line {first + 1} has {len(rows[first])}; "
+                "correct that, or name the columns in order with columns= (--columns)"
+            )
+    else:
+        values = np.array(
+            [[number(cell, decimal) for cell in row] for row in data if len(row) == width], float
+        )
+        if header[:1] == [""]:  # The index of a data frame.
+            values[:, 0] = np.nan
+        names = guess_names(values, is_pts=is_pts)
+    return Layout(
+        start=sum(len(raw) for raw, _ in sample[:first]),
+        separator=separator,
+        decimal=decimal,
+        width=width,
+        padded=separator == " " and any(line != " ".join(line.split()) for line in lines[first:]),
+        count=next((int(row[0]) for row in reversed(rows[:first]) if is_count(row)), None),
+        header=header,
+        names=names,
+    )
+
+
+def _is_number(cell: str) -> bool:
+    return bool(_UNGROUPED.fullmatch(cell) or _GROUPED.fullmatch(cell))
+
+
+def _is_data(line: str, row: list[str]) -> bool:
+    return sum(map(_is_number, row)) >= 3 and not COMMENT.match(line)
+
+
+def _is_numbering(row: list[str]) -> bool:
+    """A data frame without names for its columns numbers them."""
+    cells = row[1:] if row[:1] == [""] else row
+    return cells == [str(i) for i in range(len(cells))]
+
+
+def _fit(lines: list[str], separator: str) -> tuple[int, int]:
+    """Return how many lines `separator` cuts into the same number of cells, and how many into points."""
+
+    def is_uncut(cell: str) -> bool:
+        return not _is_number(cell) and len(words := cell.split()) > 1 and all(map(_is_number, words))
+
+    rows = [split(line, separator) for line in lines]
+    widths = Counter(len(row) for row in rows if _is_data("", row) and not any(map(is_uncut, row)))
+    return max(widths.values(), default=0), sum(map(bool, map(find_triple, rows[:8])))
+
+
+def _find_start(lines: list[str], rows: list[list[str]], separator: str) -> tuple[int, list[str]]:
+    """Return the number of lines before the points, and the columns' names, if a line gives them."""
+    data = [i for i, line in enumerate(lines) if _is_data(line, rows[i])]
+    if data[1:] and _is_numbering(rows[data[0]]) and re.search(r"\d[.,]\d", " ".join(rows[data[1]])):
+        return data[0] + 1, rows[data[0]]
+    if data[1:] and find_triple(rows[data[0]]):
+        del data[0]
+    first = data[0] if data else len(lines)
+    width = len(rows[first]) if data else 0
+    header: list[str] = []
+    for i in reversed(range(first)):
+        text = UNIT.sub("", lines[i]).lstrip("#/% ")
+        names = split(text, separator)
+        names = names if len(names) >= 3 else re.split(r"[,;]\s*|\s+", text.strip())
+        is_comment, numbers = COMMENT.match(lines[i]), sum(map(_is_number, rows[i]))
+        if find_triple(names) and not (is_comment and data and filled_width(names) > width):
+            return first, names
+        if is_comment:
+            continue
+        if numbers >= 2 and len(rows[i]) in (width, numbers):  # A damaged point is no title.
+            first = i
+        elif len(rows[i]) == width and all(rows[i][1:]) and (separator != " " or any(map(is_axis, rows[i]))):
+            header = header or rows[i]
+    if not data:
+        raise ValueError("it is not a cloud as text: none of its first lines has three numbers")
+    return first, header
+
+
+def _find_decimal(rows: list[list[str]], separator: str) -> str:
+    """Return the decimal mark, from the first number that can be read in only one way."""
+    doubtful = {}
+    for cell in (cell for row in rows for cell in row if _is_number(cell)):
+        marks, grouped = re.findall("[.,]", cell), _GROUPED.fullmatch(cell)
+        if len(marks) > 1 and grouped:
+            return grouped[2] or ("," if grouped[1] == "." else ".")
+        if marks and not (grouped and grouped[1] == marks[0]):
+            return str(marks[0])
+        doubtful.update(dict.fromkeys(marks, cell))
+    if "," in doubtful and (separator != ";" or "." in doubtful):
+        raise ValueError(
+            f"the comma in {doubtful[',']!r} could mark decimals or thousands; "
+            "save it with decimal points and without thousands separators"
+        )
+    return "".join(doubtful)
