@@ -1,3 +1,5 @@
+from treeletcl.builder.pipeline import BuildReport as BuildReport
+from treeletcl.builder.pipeline import build as build
 from treeletcl.device import DeviceInfo as DeviceInfo
 from treeletcl.device import list_devices as list_devices
 from treeletcl.errors import DeviceError as DeviceError

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from treeletcl.cli import devices
+from treeletcl.cli import build, devices
 from treeletcl.errors import TreeletError
 
 app = typer.Typer(
@@ -13,6 +13,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command(epilog=build.EXAMPLES)(build.build)
 app.command()(devices.devices)
 
 

@@ -1,0 +1,220 @@
+// Conservative voxelization: the voxels that triangles touch, and where columns of voxels cross them.
+//
+// Every answer is decided in integers, so it is the same on every device. Positions count in 1 / UNITS of
+// a voxel, and voxel i is the closed range from i * UNITS to (i + 1) * UNITS - 1. No edge spans more than
+// 2**23 units along an axis, so a product of two differences stays within 2**46.
+//
+// A work-item takes one row of one triangle. Each kernel runs twice: with `emit` off it stores how many
+// records its row has in `places`, and with it on it writes them from `places` onwards.
+
+#include "voxelize_constants.h"
+
+#define UNITS (1L << UNIT_BITS)
+#define WEIGHT_BITS 15
+
+// A corner of a triangle: x, y, z; red, green, blue; and its column and row in the texture.
+// The last five count in 1 / 2**FRACTION_BITS.
+typedef long8 Corner;
+
+// The three edges of a triangle in a plane. Where `along * a + across * b + offset` is not negative in any
+// of the three lanes, the point (a, b) is inside.
+typedef struct {
+    long3 along, across, offset;
+} Edges;
+
+// `a` and `b` hold one coordinate of each corner, and `area` has the sign of their winding.
+Edges edges_of(long3 a, long3 b, long area)
+{
+    long side = area < 0 ? -1 : 1;
+    Edges edges;
+    edges.along = (b.yzx - b.zxy) * side;
+    edges.across = (a.zxy - a.yzx) * side;
+    edges.offset = -edges.along * a.yzx - edges.across * b.yzx;
+    return edges;
+}
+
+// Lane i is twice the area that the point spans with the edge opposite corner i.
+long3 edge_values(Edges edges, long a, long b)
+{
+    return edges.along * a + edges.across * b + edges.offset;
+}
+
+// Move the edges outwards, so that testing a voxel's lowest corner tests all of it.
+Edges widened(Edges edges)
+{
+    edges.offset += (max(edges.along, 0L) + max(edges.across, 0L)) * (UNITS - 1);
+    return edges;
+}
+
+bool is_inside(long3 values) { return (values.x | values.y | values.z) >= 0; }
+long least(long3 v) { return min(v.x, min(v.y, v.z)); }
+long greatest(long3 v) { return max(v.x, max(v.y, v.z)); }
+long3 cross_product(long3 p, long3 q) { return p.yzx * q.zxy - p.zxy * q.yzx; }
+
+// Narrow the range of cells k to those where `value + k * step` is not negative.
+long2 clip_to_edge(long2 range, long value, long step)
+{
+    if (value + range.x * step < 0) {
+        if (value + range.y * step < 0)
+            return (long2)(1, 0);
+        range.x += (step - 1 - value - range.x * step) / step;
+    } else if (value + range.y * step < 0) {
+        range.y = range.x + (value + range.x * step) / -step;
+    }
+    return range;
+}
+
+// The first and last cell of the row at `a` whose point, `inset` into the cell, is inside the edges.
+long2 row_range(Edges edges, long a, long inset, long last_cell)
+{
+    long3 values = edge_values(edges, a, inset), steps = edges.across * UNITS;
+    long2 range = clip_to_edge((long2)(0, last_cell), values.x, steps.x);
+    if (range.x <= range.y)
+        range = clip_to_edge(range, values.y, steps.y);
+    if (range.x <= range.y)
+        range = clip_to_edge(range, values.z, steps.z);
+    return range;
+}
+
+// The corners' weights at a point inside the triangle, from its edge values. They sum to 2**WEIGHT_BITS.
+long3 weights_inside(long3 values)
+{
+    long total = values.x + values.y + values.z;
+    long first = (values.x << WEIGHT_BITS) / total, second = (values.y << WEIGHT_BITS) / total;
+    return (long3)(first, second, (1L << WEIGHT_BITS) - first - second);
+}
+
+// The corners' weights at the point of the triangle that is nearest to (pa, pb), in the plane.
+long3 weights_nearest(Edges edges, long3 a, long3 b, long pa, long pb)
+{
+    long3 values = edge_values(edges, pa, pb);
+    if (is_inside(values) && greatest(values) > 0)
+        return weights_inside(values);
+    // Lane i is the edge from corner i to the next.
+    long3 da = a.yzx - a, db = b.yzx - b, lengths = max(da * da + db * db, 1L);
+    long3 ahead = (clamp((pa - a) * da + (pb - b) * db, (long3)0, lengths) << WEIGHT_BITS) / lengths;
+    long3 off_a = a + (da * ahead >> WEIGHT_BITS) - pa, off_b = b + (db * ahead >> WEIGHT_BITS) - pb;
+    long3 distances = off_a * off_a + off_b * off_b, behind = (1L << WEIGHT_BITS) - ahead;
+    long nearest = least(distances);
+    if (distances.x == nearest)
+        return (long3)(behind.x, ahead.x, 0);
+    return distances.y == nearest ? (long3)(0, behind.y, ahead.y) : (long3)(ahead.z, 0, behind.z);
+}
+
+Corner blend(global const Corner *corners, long3 weights)
+{
+    return (corners[0] * weights.x + corners[1] * weights.y + corners[2] * weights.z) >> WEIGHT_BITS;
+}
+
+// The host has moved texture coordinates by whole repeats, so that none is negative.
+uchar3 color_at(Corner point, global const uchar *texture, int width, int height)
+{
+    long2 texel = point.s67 >> FRACTION_BITS;
+    uchar3 sampled = vload3(texel.y % height * width + texel.x % width, texture);
+    long white = 255L << FRACTION_BITS;
+    return convert_uchar3((point.s345 * convert_long3(sampled) + white / 2) / white);
+}
+
+// A normal of a plane that holds the triangle, also where that is only a line or a point.
+long3 plane_normal(long3 p, long3 q, long3 normal)
+{
+    if (normal.x | normal.y | normal.z)
+        return normal;
+    long3 line = (p.x | p.y | p.z) ? p : q;
+    return (line.x | line.y) ? (long3)(-line.y, line.x, 0) : (long3)(1, 0, 0);
+}
+
+long3 rotated(long3 v, int turns) { return turns == 0 ? v : turns == 1 ? v.yzx : v.zxy; }
+
+// A voxel touches a triangle if it touches its box, its plane, and its outline seen along each axis.
+// The axes are turned to (u, v, w), with w nearest the normal, so that a column has at most three voxels.
+kernel void surface(global const Corner *triangles, global const int2 *rows, int row_count, int emit,
+                    global int *places, global int *voxels, global uchar *colors,
+                    global const uchar *texture, int width, int height)
+{
+    int item = get_global_id(0);
+    if (item >= row_count)
+        return;
+    global const Corner *corners = triangles + 3 * rows[item].x;
+    long3 p0 = corners[0].s012, p1 = corners[1].s012, p2 = corners[2].s012;
+    long3 areas = cross_product(p1 - p0, p2 - p0), normal = plane_normal(p1 - p0, p2 - p0, areas);
+    long3 size = convert_long3(abs(normal));
+    int turns = size.z == greatest(size) ? 0 : size.x == greatest(size) ? 1 : 2;
+    long3 base = min(p0, min(p1, p2)) >> UNIT_BITS;
+    p0 = rotated(p0 - base * UNITS, turns);
+    p1 = rotated(p1 - base * UNITS, turns);
+    p2 = rotated(p2 - base * UNITS, turns);
+    areas = rotated(areas, turns);
+    normal = rotated(normal, turns);
+    long3 u = (long3)(p0.x, p1.x, p2.x), v = (long3)(p0.y, p1.y, p2.y), w = (long3)(p0.z, p1.z, p2.z);
+    Edges outline = edges_of(u, v, areas.z);
+    Edges seen_along_u = widened(edges_of(v, w, areas.x)), seen_along_v = widened(edges_of(w, u, areas.y));
+
+    long i = rows[item].y, last_layer = greatest(w) >> UNIT_BITS;
+    long2 range = (long2)(1, 0);
+    if (i <= greatest(u) >> UNIT_BITS)
+        range = row_range(widened(outline), i * UNITS, 0, greatest(v) >> UNIT_BITS);
+    long3 up = max(normal, 0L) * (UNITS - 1), down = min(normal, 0L) * (UNITS - 1);
+    long reach_up = up.x + up.y + up.z, reach_down = down.x + down.y + down.z;
+    float2 slope = -convert_float2(normal.xy) / (float)normal.z;
+    float spread = (fabs(slope.x) + fabs(slope.y)) / 2 + 1.0f / 64;
+
+    int place = emit ? places[item] : 0;
+    for (long j = range.x; j <= range.y; j++) {
+        // Floats only propose the layers to test; their error is far below the 1 / 64 in `spread`.
+        long2 center = (long2)(i, j) * UNITS + UNITS / 2;
+        float middle = ((float)p0.z + dot(slope, convert_float2(center - p0.xy))) / UNITS;
+        long last = min((long)(middle + spread), last_layer);
+        for (long k = max((long)(middle - spread), 0L); k <= last; k++) {
+            long3 low = (long3)(i, j, k) * UNITS;
+            // The terms may wrap, but so near the plane their sum is below 2**63, and therefore right.
+            ulong3 terms = as_ulong3(normal) * as_ulong3(low - p0);
+            long above = as_long(terms.x + terms.y + terms.z);
+            if (above + reach_up < 0 || above + reach_down > 0
+                || !is_inside(edge_values(seen_along_u, low.y, low.z))
+                || !is_inside(edge_values(seen_along_v, low.z, low.x)))
+                continue;
+            if (emit)
+                vstore3(convert_int3(base + rotated((long3)(i, j, k), (3 - turns) % 3)), place, voxels);
+            if (emit && width) {
+                Corner point = blend(corners, weights_nearest(outline, u, v, center.x, center.y));
+                vstore3(color_at(point, texture, width, height), place, colors);
+            }
+            place++;
+        }
+    }
+    if (!emit)
+        places[item] = place;
+}
+
+// For each column whose centre line crosses the triangle: the first voxel whose centre is above the
+// crossing, and whether the triangle faces up.
+kernel void crossings(global const Corner *triangles, global const int2 *rows, int row_count, int emit,
+                      global int *places, global int *voxels, global uchar *faces_up)
+{
+    int item = get_global_id(0);
+    if (item >= row_count)
+        return;
+    global const Corner *corners = triangles + 3 * rows[item].x;
+    long3 p0 = corners[0].s012, p1 = corners[1].s012, p2 = corners[2].s012;
+    long3 base = min(p0, min(p1, p2)) >> UNIT_BITS;
+    long3 x = (long3)(p0.x, p1.x, p2.x) - base.x * UNITS, y = (long3)(p0.y, p1.y, p2.y) - base.y * UNITS;
+    long area = cross_product(p1 - p0, p2 - p0).z;
+    Edges outline = edges_of(x, y, area), owned = outline;
+    // A centre on an edge belongs to the triangle that a tiny step along x, and then along y, leads into.
+    // A true comparison of vectors is -1.
+    owned.offset += (outline.along < 0) | ((outline.along == 0) & (outline.across < 0));
+
+    long i = rows[item].y, center = i * UNITS + UNITS / 2;
+    long2 range = area ? row_range(owned, center, UNITS / 2, greatest(y) >> UNIT_BITS) : (long2)(1, 0);
+    if (!emit) {
+        places[item] = range.y - range.x + 1;
+        return;
+    }
+    int place = places[item];
+    for (long j = range.x; j <= range.y; j++, place++) {
+        long z = blend(corners, weights_inside(edge_values(outline, center, j * UNITS + UNITS / 2))).z;
+        vstore3(convert_int3((long3)(base.x + i, base.y + j, (z + UNITS / 2) >> UNIT_BITS)), place, voxels);
+        faces_up[place] = area > 0;
+    }
+}

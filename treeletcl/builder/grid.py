@@ -1,0 +1,149 @@
+"""Where the voxels lie in the world, and where the tree lies among the voxels."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from treeletcl.builder.pieces import MeshPiece, Piece
+from treeletcl.sources import Array
+from treeletcl.tree.layout import MAX_DEPTH
+
+MAX_EXTENT = 4**MAX_DEPTH
+MAX_INDEX = 2**52
+"""Up to here float64 tells neighbouring voxels apart."""
+VOXEL_UNITS = 1 << 14
+"""A mesh's corners are rounded to this many steps a voxel, so that the rest is exact in integers."""
+
+_ROUNDING = 1e-6
+"""A far face that passes a voxel's side by less than this share of a voxel lies on it."""
+_LEAST_MESH_VOXELS = 1 << 21
+_VOXELS_A_TRIANGLE = 32
+_POINTS_A_VOXEL = 2
+
+
+class Placement(NamedTuple):
+    """The lowest corner of voxel (0, 0, 0), and a voxel's side."""
+
+    origin: tuple[float, float, float]
+    voxel_size: float
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """Voxels lie from `low` up to `high`, in a root of level `depth` whose lowest voxel is `corner`."""
+
+    origin: Array
+    voxel_size: float
+    resolution: int | None
+    low: Array
+    high: Array
+    depth: int
+    corner: Array
+
+    def cells(self, piece: Piece) -> Array:
+        """Return the voxel of each item, counted from `corner`."""
+        coords = piece.coords[:]
+        cells = np.empty((3, len(coords)), np.int32)
+        for axis, (column, out) in enumerate(zip(coords.T, cells, strict=True)):
+            if piece.base is not None:
+                shift = piece.base[axis] - self.corner[axis]
+                np.add(column, shift, out=out, dtype=np.int64, casting="unsafe")
+                continue
+            scaled = np.subtract(column, self.origin[axis], dtype=np.float64)
+            scaled /= self.voxel_size
+            np.subtract(np.floor(scaled, out=scaled), self.corner[axis], out=out, casting="unsafe")
+            if self.resolution:
+                np.minimum(out, np.int32(self.high[axis] - 1), out=out)
+        return cells.T
+
+    def units(self, positions: Array) -> Array:
+        """Return positions in 1 / VOXEL_UNITS of a voxel, counted from `corner`."""
+        units = ((positions - self.origin) / self.voxel_size - self.corner) * VOXEL_UNITS
+        inside: Array = np.minimum(units, (self.high - self.corner) * VOXEL_UNITS - 1)
+        return inside
+
+
+def choose_grid(
+    pieces: Sequence[Piece | MeshPiece],
+    placements: Mapping[Placement, str],
+    resolution: int | None,
+    voxel_size: float | None,
+) -> Grid:
+    """Place the grid as `voxel_size` says, or else the sources' voxels, or else `resolution`."""
+    pieces = [piece for piece in pieces if len(piece)]
+    if voxel_size or placements or not pieces:
+        placement = Placement((0, 0, 0), voxel_size) if voxel_size else _shared(placements)
+        origin, voxel_size, resolution = np.array(placement.origin, np.float64), placement.voxel_size, None
+        spans = [check_indices(_span(piece, origin, voxel_size)) for piece in pieces]
+        low, high = (
+            (np.min(spans, (0, 1)), np.max(spans, (0, 1)) + 1) if spans else np.zeros((2, 3), np.int64)
+        )
+    else:
+        bounds = np.vstack([piece.bounds for piece in pieces]).astype(np.float64)
+        origin = bounds.min(axis=0)
+        with np.errstate(over="ignore"):
+            sides = bounds.max(axis=0) - origin
+        if not (sides.max() == 0 or 1e-100 < sides.max() < 1e100):
+            raise ValueError(f"the sources are {sides.max():g} across; the limits are 1e-100 and 1e100")
+        resolution = resolution or _sensible_resolution(pieces, sides)
+        voxel_size = float(sides.max()) / resolution or 1.0
+        low, high = np.zeros(3, np.int64), np.ceil(sides / voxel_size - _ROUNDING).clip(1).astype(np.int64)
+    extent = int((high - low).max())
+    if extent > MAX_EXTENT:
+        raise ValueError(
+            f"the sources span {extent:,} voxels along {'xyz'[(high - low).argmax()]}, and the limit is "
+            f"{MAX_EXTENT:,}; use larger voxels, or remove what lies far from the rest"
+        )
+    depth = max(1, ((extent - 1).bit_length() + 1) // 2)
+    # The rounder the corner, the more of the nodes line up with blocks in the source, which become solid.
+    corners = low - low % 4 ** np.arange(depth + 1)[::-1, None]
+    corner = corners[(corners + 4**depth >= high).argmax(axis=0), range(3)]
+    return Grid(origin, voxel_size, resolution, low, high, depth, corner)
+
+
+def check_indices(bounds: Array) -> Array:
+    """Return whole numbers as int64, if voxels can have them as indices."""
+    if not (bounds.min() >= -MAX_INDEX and bounds.max() < MAX_INDEX):
+        raise ValueError(
+            f"voxel indices would run from {bounds.min():g} to {bounds.max():g}, and the limit is 2**52 "
+            "either way; use larger voxels, or remove what lies far from the rest"
+        )
+    return bounds.astype(np.int64)
+
+
+def _shared(placements: Mapping[Placement, str]) -> Placement:
+    if len(placements) > 1:
+        first, second, *_ = (
+            f"{name} has origin {p.origin} and voxel size {p.voxel_size:g}" for p, name in placements.items()
+        )
+        raise ValueError(f"{first}, but {second}; give voxel_size to join them by their indices")
+    return next(iter(placements), Placement((0, 0, 0), 1.0))
+
+
+def _span(piece: Piece | MeshPiece, origin: Array, voxel_size: float) -> Array:
+    if isinstance(piece, Piece) and piece.base is not None:
+        return piece.bounds
+    scaled = (piece.bounds - origin) / voxel_size
+    span: Array = np.floor(
+        scaled if isinstance(piece, Piece) else np.rint(scaled * VOXEL_UNITS) / VOXEL_UNITS
+    )
+    return span
+
+
+def _sensible_resolution(pieces: Sequence[Piece | MeshPiece], sides: Array) -> int:
+    """A power of two at which triangles keep their shape, and points on a surface leave few holes."""
+    if not sides.any():
+        return 1
+    meshes = [piece for piece in pieces if isinstance(piece, MeshPiece)]
+    x, y, z = sides / sides.max()
+    if meshes:
+        voxel_count = max(_LEAST_MESH_VOXELS, _VOXELS_A_TRIANGLE * sum(map(len, meshes)))
+        area = sum(mesh.area for mesh in meshes) / sides.max() ** 2
+        power = math.floor(math.log2(voxel_count / max(area, 1 / 64)) / 2)
+    else:
+        voxel_count = sum(map(len, pieces)) // _POINTS_A_VOXEL + 1
+        power = round(math.log2(voxel_count / max(x * y + y * z + z * x, 1 / voxel_count)) / 2)
+    return 1 << min(max(power, 5), 20)

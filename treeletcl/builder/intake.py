@@ -1,0 +1,226 @@
+"""Reading every source once, into pieces with known bounds."""
+
+import itertools
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from treeletcl.builder.grid import Placement, check_indices
+from treeletcl.builder.pieces import MeshPiece, Piece, bounds_of, projected_areas
+from treeletcl.builder.scratch import Scratch, Stored
+from treeletcl.builder.workers import Progress, Workers
+from treeletcl.files import StrPath
+from treeletcl.sources import Array, Chunk, Mesh, Points, Voxels
+
+Source = StrPath | Chunk | Iterable["Source"]
+
+_PIECE_ITEMS = 1 << 18
+_PIECE_BYTES = 1 << 24
+_PIECE_PARTS = 1 << 12
+
+
+@dataclass(frozen=True)
+class Options:
+    """What reading needs to know."""
+
+    output: Path
+    scratch: Scratch
+    voxel_size: float | None
+    attributes: Sequence[str]
+    columns: str | None
+
+
+@dataclass
+class Content:
+    """What sources hold. `placements` gives each grid that voxels came on, and a source that has it."""
+
+    pieces: list[Piece | MeshPiece] = field(default_factory=list)
+    placements: dict[Placement, str] = field(default_factory=dict)
+    up: str | None = None
+    item_count: int = 0
+    dropped_count: int = 0
+
+    def extend(self, other: "Content") -> None:
+        """Add the content of later sources."""
+        self.pieces += other.pieces
+        self.placements = other.placements | self.placements
+        self.up = self.up or other.up
+        self.item_count += other.item_count
+        self.dropped_count += other.dropped_count
+
+
+def read_sources(source: Source, options: Options, workers: Workers, progress: Progress) -> Content:
+    """Read files on the workers, and meanwhile take the arrays here. Pieces keep the sources' order."""
+    tally = _Tally(progress)
+    parts: list[Content | Future[Content]] = []
+    for is_file, group in itertools.groupby(_flatten(source), lambda pair: isinstance(pair[0], Path)):
+        collector = _Collector(options, tally.add)
+        for item, is_stable in group:
+            if isinstance(item, Path):
+                parts.append(
+                    workers.submit(_read_file, item, options, tally if workers.share_memory else None)
+                )
+            else:
+                collector.add(item, borrow=is_stable and workers.share_memory)
+        if not is_file:
+            parts.append(collector.finish())
+    content = Content()
+    for part in parts:
+        content.extend(part if isinstance(part, Content) else workers.result(part))
+        if not workers.share_memory:
+            progress("Reading", content.item_count, None)
+    progress("Reading", content.item_count, content.item_count)
+    return content
+
+
+def _flatten(source: Any, is_stable: bool = True) -> Iterator[tuple[Path | Chunk, bool]]:
+    """Yield files and chunks. A chunk isn't stable if it comes from code that may reuse its arrays."""
+    if isinstance(source, Chunk):
+        yield source, is_stable
+    elif isinstance(source, str | os.PathLike):
+        from treeletcl.readers import find_sources
+
+        yield from ((file.absolute(), True) for file in find_sources(source))
+    elif isinstance(source, Iterable) and not isinstance(source, np.ndarray | bytes | dict):
+        is_stable = (
+            is_stable
+            and isinstance(source, list | tuple)
+            and all(isinstance(item, Chunk | str | os.PathLike) for item in source)
+        )
+        for item in source:
+            yield from _flatten(item, is_stable)
+    else:
+        raise TypeError(
+            f"a source is a path, Voxels, Points or Mesh, or an iterable of those, not {type(source).__name__}"
+        )
+
+
+class _Tally:
+    """Adds up the progress of several threads."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._lock = threading.Lock()
+        self._done = self._total = 0
+
+    def add(self, done: int, total: int = 0) -> None:
+        with self._lock:
+            self._done += done
+            self._total += total
+            self._progress("Reading", self._done, self._total if self._total >= self._done else None)
+
+
+def _read_file(path: Path, options: Options, tally: _Tally | None) -> Content:
+    from treeletcl.readers import open_source
+
+    _check_not_output([path], options.output)
+    reading = open_source(path, attributes=options.attributes, columns=options.columns)
+    _check_not_output(reading.companions, options.output)
+    if tally:
+        tally.add(0, reading.count or 0)
+    collector = _Collector(options, tally.add if tally else lambda count: None)
+    for chunk in reading.chunks(_PIECE_ITEMS):
+        collector.add(chunk, borrow=False)
+    content = collector.finish()
+    content.up = reading.up
+    if reading.kind == "voxels":
+        content.placements = {Placement(reading.origin or (0, 0, 0), reading.voxel_size or 1.0): str(path)}
+    return content
+
+
+def _check_not_output(sources: Iterable[Path], output: Path) -> None:
+    if output.exists() and any(source.exists() and source.samefile(output) for source in sources):
+        raise ValueError(f"{output} is one of the sources; write the scene to another file")
+
+
+class _Collector:
+    """Cuts large chunks into pieces, and joins small ones."""
+
+    def __init__(self, options: Options, tick: Callable[[int], None]) -> None:
+        self._options = options
+        self._tick = tick
+        self._content = Content()
+        self._waiting: list[list[Array]] = []
+        self._waiting_count = 0
+        self._form: tuple[Any, ...] = ()
+
+    def add(self, chunk: Chunk, borrow: bool) -> None:
+        """With `borrow`, pieces may refer to the chunk's own arrays."""
+        self._content.item_count += len(chunk)
+        if isinstance(chunk, Mesh):
+            self._flush()
+            self._add_mesh(chunk, borrow)
+            return
+        if isinstance(chunk, Voxels):
+            self._content.placements.setdefault(Placement((0, 0, 0), 1.0), "Voxels")
+        arrays = [chunk.coords if isinstance(chunk, Voxels) else chunk.positions, *chunk.attributes.values()]
+        kind = "voxels" if isinstance(chunk, Voxels) else "points"
+        form = (kind, list(chunk.attributes), [(array.dtype, array.shape[1:]) for array in arrays])
+        step = min(_PIECE_ITEMS, _PIECE_BYTES // max(1, sum(array[:1].nbytes for array in arrays)) + 1)
+        if form != self._form or len(chunk) >= step // 4:
+            self._flush()
+            self._form = form
+        if len(chunk) >= step // 4:
+            for start in range(0, len(chunk), step):
+                self._add_piece([array[start : start + step] for array in arrays], borrow)
+            return
+        self._waiting.append([array.copy() for array in arrays])
+        self._waiting_count += len(chunk)
+        if self._waiting_count >= step or len(self._waiting) >= _PIECE_PARTS:
+            self._flush()
+
+    def finish(self) -> Content:
+        self._flush()
+        return self._content
+
+    def _flush(self) -> None:
+        if self._waiting:
+            self._add_piece([np.concatenate(parts) for parts in zip(*self._waiting, strict=True)], False)
+        self._waiting, self._waiting_count = [], 0
+
+    def _keep(self, array: Array, borrow: bool) -> Stored:
+        return array if borrow else self._options.scratch.keep(array.copy())
+
+    def _add_piece(self, arrays: list[Array], borrow: bool) -> None:
+        kind: Literal["voxels", "points"] = self._form[0]
+        coords, *values = arrays
+        self._tick(len(coords))
+        if len(coords) and not np.isfinite(bounds := bounds_of(coords)).all():
+            finite = np.isfinite(coords).all(axis=1)
+            self._content.dropped_count += len(coords) - int(finite.sum())
+            coords, *values = (array.compress(finite, axis=0) for array in arrays)
+            bounds, borrow = bounds_of(coords) if len(coords) else bounds, False
+        if not len(coords):
+            bounds = np.empty((0, 3))
+        voxel_size = self._options.voxel_size
+        if len(coords) and not borrow and (kind == "voxels" or voxel_size):
+            # Indices that count from the piece's own corner take a fraction of the room.
+            if kind == "points":
+                coords, bounds = (np.divide(a, voxel_size, dtype=np.float64) for a in (coords, bounds))
+                coords, bounds = np.floor(coords, out=coords), np.floor(bounds)
+            bounds = check_indices(bounds)
+            narrow = np.empty(coords.shape, np.min_scalar_type(np.ptp(bounds, axis=0).max()))
+            for axis in range(3):
+                np.subtract(coords[:, axis], bounds[0, axis], out=narrow[:, axis], casting="unsafe")
+            stored, base = self._options.scratch.keep(narrow), bounds[0]
+        else:
+            stored, base = self._keep(coords, borrow), np.zeros(3, np.int64) if kind == "voxels" else None
+        attributes = {name: self._keep(a, borrow) for name, a in zip(self._form[1], values, strict=True)}
+        self._content.pieces.append(Piece(kind, stored, base, attributes, bounds))
+
+    def _add_mesh(self, mesh: Mesh, borrow: bool) -> None:
+        bounds, area = [np.empty((0, 3))], 0.0
+        for start in range(0, len(mesh), _PIECE_ITEMS):
+            corners = mesh.vertices.take(mesh.faces[start : start + _PIECE_ITEMS], axis=0).astype(np.float64)
+            bounds.append(bounds_of(corners.reshape(-1, 3)))
+            with np.errstate(over="ignore", invalid="ignore"):
+                area += float(projected_areas(corners).sum())
+        arrays = {name: self._keep(array, borrow) for name, array in vars(mesh).items() if array is not None}
+        self._content.pieces.append(MeshPiece(arrays, np.vstack(bounds), area))
+        self._tick(len(mesh))

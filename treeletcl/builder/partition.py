@@ -1,0 +1,90 @@
+"""Cutting space into batches that fit in memory.
+
+The cuts follow from how many records lie in each cube, and from nothing else, so a scene's file is the
+same whatever the memory, the chunks and the workers.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from treeletcl.builder import keys as keying
+from treeletcl.builder.grid import Grid
+from treeletcl.builder.interior import Interior
+from treeletcl.builder.shards import Shard
+from treeletcl.sources import Array
+from treeletcl.tree.morton import CELL_OFFSETS
+
+
+@dataclass(eq=False)
+class Batch:
+    """Cells of one node, each of `level`, from the one at `corner` on. Only a lone voxel passes the limit."""
+
+    level: int
+    corner: Array
+    record_count: int
+
+
+@dataclass(eq=False)
+class Cube:
+    """A node with too many records for one batch, or the root. It is the cell `cell` of its parent.
+
+    `parts` hold its records, in order. `filled` lists its cells that have none and lie inside a mesh.
+    """
+
+    level: int
+    corner: Array
+    cell: int
+    parts: list["Cube | Batch"] = field(default_factory=list)
+    filled: list[int] = field(default_factory=list)
+
+    def batches(self) -> Iterator[Batch]:
+        """Yield every batch below, in Morton order."""
+        for part in self.parts:
+            yield from part.batches() if isinstance(part, Cube) else [part]
+
+
+def partition(shards: Sequence[Shard], grid: Grid, limit: int, interior: Interior | None) -> Cube:
+    """Return the root, cut into batches of at most `limit` records."""
+    root = Cube(grid.depth, np.zeros(3, np.int64), 0)
+    cubes, totals = [root], [sum(len(shard.keys) for shard in shards)]
+    while cubes:
+        corners = np.array([cube.corner for cube in cubes])[:, None] + CELL_OFFSETS * 4 ** (
+            cubes[0].level - 1
+        )
+        edges = keying.encode(corners.reshape(-1, 3), grid.depth)
+        places = sum((shard.places(edges) for shard in shards), np.zeros(len(edges), np.int64)).reshape(
+            -1, 64
+        )
+        counts = np.diff(places, append=places[:, :1] + np.array(totals)[:, None])
+        filled = counts == 0
+        filled &= interior.contains(corners.reshape(-1, 3)).reshape(-1, 64) if interior else False
+        crowded = [
+            child
+            for row in zip(cubes, corners, counts, filled, strict=True)
+            for child in _divide(*row, limit)
+        ]
+        cubes, totals = [cube for cube, _ in crowded], [count for _, count in crowded]
+    return root
+
+
+def _divide(
+    cube: Cube, corners: Array, counts: Array, filled: Array, limit: int
+) -> Iterator[tuple[Cube, int]]:
+    """Give a cube its parts, and yield those that must be divided in turn, with their record counts."""
+    batch = None
+    for cell in (counts | filled).nonzero()[0].tolist():
+        count = counts.item(cell)
+        if not count:
+            cube.filled.append(cell)
+            batch = None
+        elif count > limit and cube.level > 1:
+            child, batch = Cube(cube.level - 1, corners[cell], cell), None
+            cube.parts.append(child)
+            yield child, count
+        elif batch and batch.record_count + count <= limit:
+            batch.record_count += count
+        else:
+            batch = Batch(cube.level - 1, corners[cell], count)
+            cube.parts.append(batch)

@@ -1,0 +1,318 @@
+"""`build`: its arguments, its budget, and its steps in order."""
+
+import errno
+import math
+import numbers
+import os
+import shutil
+import time
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from treeletcl.builder import keys as keying
+from treeletcl.builder.assembly import Assembler, Recipe, Subtrees, grow_batch
+from treeletcl.builder.grid import MAX_EXTENT, Grid, choose_grid
+from treeletcl.builder.intake import Content, Options, Source, read_sources
+from treeletcl.builder.interior import MAX_SOLID_EXTENT, find_interior
+from treeletcl.builder.partition import partition
+from treeletcl.builder.pieces import MeshPiece, Piece
+from treeletcl.builder.scratch import Scratch, discard
+from treeletcl.builder.shards import Shard, common_schema, group_pieces, slices_between, sort_pieces
+from treeletcl.builder.triangles import triangle_jobs
+from treeletcl.builder.workers import Progress, Workers
+from treeletcl.errors import SceneFileError
+from treeletcl.files import StrPath, atomic_write
+from treeletcl.sizes import Size, format_size, parse_size
+from treeletcl.tree.header import DATA_OFFSET, Header
+from treeletcl.tree.layout import choose_treelet_bytes
+from treeletcl.tree.runs import Link, empty_root
+from treeletcl.tree.schema import Schema
+
+_TASK_BYTES = 1 << 27
+"""The most that a batch takes while it grows. The first fits in the 400 MiB that come on top of `memory`."""
+_SHARD_RECORDS = (1 << 18, 1 << 22)
+_SHARD_COUNT = 64
+"""Small shards sort faster, but each batch has to visit all of them."""
+
+
+@dataclass(frozen=True)
+class BuildReport:
+    """What `build` made.
+
+    `resolution` is the one given or chosen, and None where the grid came from `voxel_size` or from voxels.
+    `item_count` counts the voxels, points and triangles read; `dropped_count` those points that weren't finite.
+    """
+
+    path: Path
+    voxel_count: int
+    voxel_size: float
+    origin: tuple[float, float, float]
+    resolution: int | None
+    shape: tuple[int, int, int]
+    attributes: tuple[str, ...]
+    item_count: int
+    dropped_count: int
+    treelet_count: int
+    fill: float
+    file_bytes: int
+    seconds: float
+
+
+def build(
+    source: Source,
+    path: StrPath,
+    *,
+    resolution: int | None = None,
+    voxel_size: float | None = None,
+    solid: bool = False,
+    attributes: Sequence[str] = (),
+    columns: str | None = None,
+    merge: Mapping[str, str] | None = None,
+    up: str | None = None,
+    treelet_bytes: Size | None = None,
+    memory: Size = "1 GiB",
+    workers: int | None = None,
+    executor: Executor | None = None,
+    scratch: StrPath | None = None,
+    progress: Progress | None = None,
+) -> BuildReport:
+    """Build a scene file from a path, `Voxels`, `Points` or `Mesh`, or an iterable of those.
+
+    The file appears whole or not at all, and is the same whatever the memory, chunks and workers.
+
+    resolution: the voxels along the longest side, with the origin at the lowest corner.
+    voxel_size: a voxel's side, with the origin at 0. With neither, a resolution is chosen.
+        Voxels always keep their indices.
+    solid: fill closed meshes.
+    attributes: what to read from files besides colour, such as ``["intensity"]``.
+    columns: the columns of text files, such as ``"x,y,z,_,red,green,blue"``.
+    merge: "mean", "max", "min" or "mode" by attribute, for points in one voxel and for coarser levels.
+    up: "x", "y" or "z", in place of what the first file's format says.
+    treelet_bytes: a power of two from 1 KiB to 64 KiB.
+    memory: the build stays within this plus 400 MiB, and keeps the rest in temporary files.
+    workers: the most threads to use; by default one a core.
+    executor: runs the tasks in place of those threads. Its workers must see the same files.
+    scratch: the folder for temporary files; by default the scene's.
+    progress: called with a stage's name, the work done and its total or None, from any thread.
+    """
+    started = time.perf_counter()
+    _check_arguments(resolution, voxel_size, up, workers, executor)
+    resolution, voxel_size = resolution and int(resolution), voxel_size and float(voxel_size)
+    if treelet_bytes is not None:
+        treelet_bytes = choose_treelet_bytes(parse_size(treelet_bytes, "treelet_bytes"), 0)
+    # Half of the memory holds what waits between steps, and half is for the tasks.
+    half = parse_size(memory, "memory") // 2
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    target, progress = Path(path).resolve(), progress or (lambda stage, done, total: None)
+    pool = Workers(executor, min(workers or cores, 1 + half // _TASK_BYTES))
+    store = Scratch(Path(scratch).resolve() if scratch else target.parent, half if pool.share_memory else 0)
+
+    with _explaining(path, store), atomic_write(path) as file, store, pool:
+        content = read_sources(
+            source, Options(target, store, voxel_size, attributes, columns), pool, progress
+        )
+        schema = common_schema(content.pieces, merge)
+        grid = choose_grid(content.pieces, content.placements, resolution, voxel_size)
+        _check_content(content, grid, schema, resolution, solid, store)
+        header = _blank_header(grid, schema, treelet_bytes, up or content.up or "z")
+        limit = _batch_limit(schema, grid)
+        fitting = max(half // pool.count, _TASK_BYTES) // (64 + 4 * schema.value_bytes)
+        shards, crossings = _make_shards(content, grid, schema, solid, fitting, store, pool, progress)
+        interior = find_interior(crossings, grid, limit, store)
+        recipe = Recipe(schema, header.treelet_bytes, limit, interior, None if pool.share_memory else store)
+        header = _write_scene(file, header, shards, grid, recipe, pool, progress)
+
+    x, y, z = (grid.high - grid.low).tolist()
+    return BuildReport(
+        path=Path(path),
+        voxel_count=header.voxel_count,
+        voxel_size=header.voxel_size,
+        origin=header.origin,
+        resolution=grid.resolution,
+        shape=(x, y, z),
+        attributes=tuple(attribute.name for attribute in schema.attributes),
+        item_count=content.item_count,
+        dropped_count=content.dropped_count,
+        treelet_count=header.treelet_count,
+        fill=header.used_bytes / (header.treelet_count * header.treelet_bytes),
+        file_bytes=DATA_OFFSET + header.page_count * header.treelet_bytes,
+        seconds=time.perf_counter() - started,
+    )
+
+
+def _check_arguments(
+    resolution: object, voxel_size: object, up: object, workers: object, executor: object
+) -> None:
+    if resolution is not None and voxel_size is not None:
+        raise ValueError("give resolution or voxel_size, not both")
+    for name, count in (("resolution", resolution), ("workers", workers)):
+        if count is None:
+            continue
+        if isinstance(count, bool) or not isinstance(count, numbers.Integral):
+            raise TypeError(f"{name} must be an int, not {type(count).__name__}")
+        if not 1 <= int(count) <= MAX_EXTENT:
+            raise ValueError(f"{name} is {count}; it must be from 1 to {MAX_EXTENT:,}")
+    if voxel_size is not None:
+        if not isinstance(voxel_size, numbers.Real):
+            raise TypeError(f"voxel_size must be a number, not {type(voxel_size).__name__}")
+        if not 0 < float(voxel_size) < math.inf:
+            raise ValueError(f"voxel_size is {voxel_size}; it must be positive and finite")
+    if up not in (None, "x", "y", "z"):
+        raise ValueError(f"up is {up!r}; it must be 'x', 'y' or 'z'")
+    if executor is not None and not hasattr(executor, "submit"):
+        raise TypeError(f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}")
+
+
+def _check_content(
+    content: Content, grid: Grid, schema: Schema, resolution: int | None, solid: bool, store: Scratch
+) -> None:
+    """Refuse what can't be built before the work starts, and warn of options that change nothing."""
+    meshes = [piece for piece in content.pieces if isinstance(piece, MeshPiece)]
+    if resolution and content.placements:
+        if meshes or any(isinstance(p, Piece) and p.kind == "points" for p in content.pieces):
+            raise ValueError(
+                "voxels keep their indices, so to join them with points or meshes give voxel_size"
+            )
+        warnings.warn("voxels keep their indices, so resolution has no effect", stacklevel=3)
+    if solid and not meshes:
+        warnings.warn("there is no mesh to fill, so solid has no effect", stacklevel=3)
+    if solid and meshes and (grid.high - grid.low).max() > MAX_SOLID_EXTENT:
+        raise ValueError(f"solid takes up to {MAX_SOLID_EXTENT:,} voxels an axis; use larger voxels")
+    record_count = sum(mesh.area for mesh in meshes) / grid.voxel_size / grid.voxel_size
+    needed, free = record_count * (8 + schema.value_bytes), shutil.disk_usage(store.folder).free
+    if needed > free + _TASK_BYTES:
+        raise ValueError(
+            f"the meshes would make about {record_count:.2g} voxels, which need {format_size(needed)} of "
+            f"temporary files; {store.folder.parent} has {format_size(free)} free. Use larger voxels"
+        )
+
+
+@contextmanager
+def _explaining(path: StrPath, store: Scratch) -> Iterator[None]:
+    """Name the scene and the folder when a disk fills up: the system's error names neither."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise SceneFileError(
+            f"cannot build {path}: {error.strerror}; make room for it and for the temporary files in "
+            f"{store.folder.parent}, or name another scratch folder"
+        ) from error
+
+
+def _batch_limit(schema: Schema, grid: Grid) -> int:
+    """The most records in a batch. In a sparse cloud each has a node of its own on nearly every level."""
+    record_bytes = 64 + 4 * schema.value_bytes + grid.depth * (24 + 2 * schema.value_bytes)
+    return min(_TASK_BYTES // record_bytes, 1 << 19)
+
+
+def _blank_header(grid: Grid, schema: Schema, treelet_bytes: int | None, up: str) -> Header:
+    header = Header(
+        treelet_bytes=choose_treelet_bytes(treelet_bytes, schema.value_bytes),
+        schema=schema,
+        origin=tuple(grid.origin.tolist()),
+        voxel_size=grid.voxel_size,
+        up=up,
+        depth=grid.depth,
+        corner=tuple(grid.corner.tolist()),
+        low=tuple(grid.low.tolist()),
+        high=tuple(grid.high.tolist()),
+        root=Link(0, 0, 1, 0),
+        page_count=0,
+        treelet_count=0,
+        used_bytes=0,
+        voxel_count=0,
+    )
+    header.encode()  # If the attributes' names don't fit, say so before the work.
+    return header
+
+
+def _make_shards(
+    content: Content,
+    grid: Grid,
+    schema: Schema,
+    solid: bool,
+    fitting: int,
+    store: Scratch,
+    pool: Workers,
+    progress: Progress,
+) -> tuple[list[Shard], list[Shard]]:
+    """Return the records of all sources, and the crossings of meshes, at most `fitting` to a shard."""
+    pieces = [piece for piece in content.pieces if isinstance(piece, Piece) and len(piece)]
+    meshes = [piece for piece in content.pieces if isinstance(piece, MeshPiece) and len(piece)]
+    content.pieces.clear()
+    shards: list[Shard] = []
+    crossings: list[Shard] = []
+
+    def shard_size(total: int) -> int:
+        return min(int(np.clip(total // _SHARD_COUNT, *_SHARD_RECORDS)), fitting)
+
+    done, total = 0, sum(map(len, pieces))
+    task = partial(sort_pieces, grid, schema, store)
+    for group, shard in pool.map(task, group_pieces(pieces, shard_size(total))):
+        shards.append(shard)
+        discard(*(array for piece in group for array in (piece.coords, *piece.attributes.values())))
+        progress("Sorting", done := done + len(shard.keys), total)
+    if not meshes:
+        return shards, crossings
+
+    from treeletcl.builder.voxelize import voxelize
+
+    done, total = 0, int(sum(len(m) + m.area / grid.voxel_size / grid.voxel_size for m in meshes))
+    jobs = (job for mesh in meshes for job in triangle_jobs(mesh, grid, shard_size(total)))
+    if not pool.share_memory:
+        jobs = (replace(job, corners=store.keep(job.corners[:])) for job in jobs)
+    for job, (surface, crossing) in pool.map(partial(voxelize, grid, schema, store, solid), jobs):
+        shards += filter(None, [surface])
+        crossings += filter(None, [crossing])
+        discard(job.corners)
+        progress("Voxelizing", done := min(done + job.record_count, total), total)
+    return shards, crossings
+
+
+def _write_scene(
+    file: BinaryIO,
+    header: Header,
+    shards: Sequence[Shard],
+    grid: Grid,
+    recipe: Recipe,
+    pool: Workers,
+    progress: Progress,
+) -> Header:
+    file.seek(DATA_OFFSET)
+    assembler = Assembler(file, recipe)
+    root = empty_root(recipe.schema)
+    if shards:
+        cube = partition(shards, grid, recipe.limit, recipe.interior)
+        batches = list(cube.batches())
+        edges = keying.encode(np.array([batch.corner for batch in batches]), grid.depth)
+
+        def grown() -> Iterator[Subtrees]:
+            done, total = 0, sum(batch.record_count for batch in batches)
+            jobs = zip(batches, slices_between(shards, edges), strict=True)
+            for (batch, _), subtrees in pool.map(partial(grow_batch, recipe), jobs):
+                progress("Packing", done := done + batch.record_count, total)
+                yield subtrees
+
+        root = assembler.join(cube, grown())
+    (link,) = assembler.write(root)
+    header = replace(
+        header,
+        root=link,
+        page_count=assembler.page_count,
+        treelet_count=assembler.page_count,
+        used_bytes=assembler.used_bytes,
+        voxel_count=assembler.voxel_count,
+    )
+    file.seek(0)
+    file.write(2 * header.encode())
+    return header

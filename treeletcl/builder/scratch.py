@@ -1,0 +1,114 @@
+"""Where arrays wait between the steps of a build: in memory while there is room, and then in files."""
+
+import math
+import os
+import secrets
+import shutil
+import threading
+import weakref
+from concurrent.futures import CancelledError
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from treeletcl.sources import Array
+
+
+@dataclass(frozen=True)
+class OnDisk:
+    """An array in a file of its own. A slice of it reads those rows."""
+
+    path: str
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice) -> Array:
+        start, stop, _ = rows.indices(len(self))
+        out = np.empty((stop - start, *self.shape[1:]), self.dtype)
+        read_into(self, start, out)
+        return out
+
+
+Stored = Array | OnDisk
+
+
+def read_into(stored: Stored, start: int, out: Array) -> None:
+    """Fill a contiguous array with the rows from `start` on."""
+    if not isinstance(stored, OnDisk):
+        out[...] = stored[start : start + len(out)]
+        return
+    offset = start * stored.dtype.itemsize * math.prod(stored.shape[1:])
+    rest = out.reshape(-1).view(np.uint8)
+    file = os.open(stored.path, os.O_RDONLY)
+    try:
+        while len(rest):
+            if not (count := os.preadv(file, [rest.data], offset)):
+                raise OSError(f"the temporary file {stored.path} was cut short")
+            rest, offset = rest[count:], offset + count
+    finally:
+        os.close(file)
+
+
+def mapped(stored: Stored) -> Array:
+    """Return the array for look-ups. Only the pages that they touch take memory, until it is dropped."""
+    if isinstance(stored, OnDisk):
+        return np.asarray(np.memmap(stored.path, stored.dtype, "r", shape=stored.shape))
+    return stored
+
+
+def discard(*arrays: Stored) -> None:
+    """Free the files of arrays that no task needs any more."""
+    for stored in arrays:
+        if isinstance(stored, OnDisk):
+            Path(stored.path).unlink()
+
+
+class Scratch:
+    """A hidden folder in `parent`, and `room` bytes of memory. A copy in another process has no room."""
+
+    def __init__(self, parent: Path, room: int, name: str | None = None) -> None:
+        self.folder = parent / (name or f".treeletcl-{secrets.token_hex(8)}.tmp")
+        self._room = room
+        self._closed = False
+        self._lock = threading.RLock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Scratch, (self.folder.parent, 0, self.folder.name)
+
+    def __enter__(self) -> Self:
+        self.folder.mkdir()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed = True
+        # Once the folder has moved, a task that still runs can add nothing to it.
+        shutil.rmtree(self.folder.rename(self.folder.with_suffix(".old")), ignore_errors=True)
+
+    def keep(self, array: Array) -> Stored:
+        """Take over an array that nobody will change."""
+        if self._closed:
+            raise CancelledError
+        with self._lock:
+            if fits := array.nbytes <= self._room:
+                self._room -= array.nbytes
+        if fits:
+            kept = array if array.flags.owndata else array.copy()
+            weakref.finalize(kept, self._give_back, array.nbytes)
+            return kept
+        path = self.new_path()
+        with path.open("xb") as file:
+            file.write(np.ascontiguousarray(array).data)
+        return OnDisk(str(path), array.dtype, array.shape)
+
+    def new_path(self) -> Path:
+        """Return a name that no task has used, not even an earlier try of this one."""
+        return self.folder / secrets.token_hex(12)
+
+    def _give_back(self, byte_count: int) -> None:
+        with self._lock:
+            self._room += byte_count

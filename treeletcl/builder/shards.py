@@ -1,0 +1,123 @@
+"""Sorted records: a key and a packed value for each voxel, point, or touch of a triangle."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from treeletcl.builder import keys as keying
+from treeletcl.builder.grid import Grid
+from treeletcl.builder.pieces import MeshPiece, Piece
+from treeletcl.builder.scratch import Scratch, Stored, mapped, read_into
+from treeletcl.sources import Array
+from treeletcl.tree.schema import Schema
+
+_WHITE = np.full((1, 3), 255, np.uint8)
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """Records sorted by key, from one stretch of the sources. `ends` holds the first key and the last.
+
+    `names` are the attributes that this stretch really has. With `replaces`, the records are voxels, of
+    which the last wins; otherwise those in one voxel are merged.
+    """
+
+    keys: Stored
+    values: Stored
+    ends: Array
+    names: frozenset[str]
+    replaces: bool
+
+    def places(self, keys: Array) -> Array:
+        """Return how many records come before each of some sorted keys."""
+        start, stop = keys.searchsorted(self.ends, "right")
+        places = np.zeros(len(keys), np.int64)
+        places[stop:] = len(self.keys)
+        if start < stop:
+            places[start:stop] = mapped(self.keys).searchsorted(keys[start:stop])
+        return places
+
+
+class Slice(NamedTuple):
+    """Some of a shard's records."""
+
+    shard: Shard
+    start: int
+    stop: int
+
+
+def make_shard(keys: Array, values: Array, names: frozenset[str], replaces: bool, scratch: Scratch) -> Shard:
+    """Sort one record or more, and put them away."""
+    keys, values = keying.sort(keys, values)
+    return Shard(scratch.keep(keys), scratch.keep(values), keys[[0, -1]], names, replaces)
+
+
+def slices_between(shards: Sequence[Shard], edges: Array) -> Iterator[list[Slice]]:
+    """Yield the records from each of some sorted keys up to the next; from the last, all the rest."""
+    step = max(1, (1 << 20) // max(len(shards), 1))
+    for start in range(0, len(edges), step):
+        some = edges[start : start + step + 1]
+        table = np.array([np.append(shard.places(some), len(shard.keys)) for shard in shards]).T
+        for begin, end in itertools.pairwise(table[: step + 1]):
+            used = (begin < end).nonzero()[0]
+            yield list(map(Slice, [shards[i] for i in used], begin[used].tolist(), end[used].tolist()))
+
+
+def load(slices: Sequence[Slice]) -> tuple[Array, Array]:
+    """Return the keys and values of one slice or more, one after another."""
+    count, first = sum(stop - start for _, start, stop in slices), slices[0].shard
+    keys, values = np.empty(count, first.keys.dtype), np.empty((count, first.values.shape[1]), np.uint8)
+    place = 0
+    for shard, start, stop in slices:
+        rows = slice(place, place + stop - start)
+        read_into(shard.keys, start, keys[rows])
+        read_into(shard.values, start, values[rows])
+        place = rows.stop
+    return keys, values
+
+
+def common_schema(pieces: Sequence[Piece | MeshPiece], merge: Mapping[str, str] | None) -> Schema:
+    """Return every attribute that any piece has, each in a type that holds all its values."""
+    examples: dict[str, Array] = {}
+    for piece in pieces:
+        own = piece.attributes if isinstance(piece, Piece) else {"color": _WHITE} if piece.has_color else {}
+        for name, array in own.items():
+            known = examples.setdefault(name, np.empty((0, *array.shape[1:]), array.dtype))
+            dtype = np.result_type(known.dtype, array.dtype)
+            rounds = dtype.kind == "f" and any(a.dtype.name in ("int64", "uint64") for a in (known, array))
+            if known.shape[1:] != array.shape[1:] or rounds:
+                raise ValueError(
+                    f"attribute {name!r} is {known.dtype} of shape {known.shape[1:]} in one source and "
+                    f"{array.dtype} of shape {array.shape[1:]} in another; give it one type"
+                )
+            examples[name] = known.astype(dtype)
+    return Schema.of(examples, merge)
+
+
+def pack_values(schema: Schema, arrays: Mapping[str, Array], count: int) -> Array:
+    """Return packed values. A colour that is missing is white, and any other attribute zero."""
+    return schema.pack({"color": np.broadcast_to(_WHITE, (count, 3)), **arrays}, count)
+
+
+def group_pieces(pieces: list[Piece], record_count: int) -> Iterator[list[Piece]]:
+    """Empty a list of pieces into groups of neighbours that are alike, each about enough for a shard."""
+    pieces.reverse()
+    while pieces:
+        group = [pieces.pop()]
+        size, form = len(group[0]), (group[0].kind, group[0].attributes.keys())
+        while pieces and size < record_count and (pieces[-1].kind, pieces[-1].attributes.keys()) == form:
+            group.append(pieces.pop())
+            size += len(group[-1])
+        yield group
+
+
+def sort_pieces(grid: Grid, schema: Schema, scratch: Scratch, pieces: Sequence[Piece]) -> Shard:
+    """Turn a group of pieces into a shard."""
+    keys = np.concatenate([keying.encode(grid.cells(piece), grid.depth) for piece in pieces])
+    values = np.concatenate(
+        [pack_values(schema, {name: a[:] for name, a in p.attributes.items()}, len(p)) for p in pieces]
+    )
+    return make_shard(keys, values, frozenset(pieces[0].attributes), pieces[0].kind == "voxels", scratch)

@@ -1,0 +1,58 @@
+"""Running a build's tasks on threads, or on the caller's executor."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from typing import Any, Self, TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+Progress = Callable[[str, int, int | None], None]
+"""Takes the name of a stage, how much of it is done, and its total where that is known."""
+
+_REMOTE_TASKS = 256
+"""How many tasks another executor gets at a time. Their results are small: the arrays wait in files."""
+
+
+class Workers:
+    """Tasks may run twice, as when a cluster loses a worker, so they only ever add files."""
+
+    def __init__(self, executor: Executor | None, thread_count: int) -> None:
+        self.count = thread_count
+        self.share_memory = executor is None or isinstance(executor, ThreadPoolExecutor)
+        self._own = executor is None
+        self._executor = executor or ThreadPoolExecutor(thread_count, "treeletcl-build")
+        self._unfinished: set[Future[Any]] = set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for future in self._unfinished:
+            future.cancel()
+        if self._own:
+            self._executor.shutdown(wait=False)
+
+    def submit(self, task: Callable[..., Result], *arguments: Any) -> Future[Result]:
+        """Start a task. It is cancelled if the build ends before `result` is called."""
+        future = self._executor.submit(task, *arguments)
+        self._unfinished.add(future)
+        return future
+
+    def result(self, future: Future[Result]) -> Result:
+        """Wait for a task."""
+        result = future.result()
+        self._unfinished.remove(future)
+        return result
+
+    def map(self, task: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[tuple[Item, Result]]:
+        """Yield each item with its result, in order, taking items only a little ahead."""
+        ahead = self.count + 2 if self.share_memory else _REMOTE_TASKS
+        waiting: deque[tuple[Item, Future[Result]]] = deque()
+        for item in items:
+            waiting.append((item, self.submit(task, item)))
+            if len(waiting) >= ahead:
+                yield waiting[0][0], self.result(waiting.popleft()[1])
+        while waiting:
+            yield waiting[0][0], self.result(waiting.popleft()[1])

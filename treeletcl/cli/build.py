@@ -1,0 +1,120 @@
+"""``treeletcl build``."""
+
+import signal
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from treeletcl.cli.common import JsonOption, examples, print_json, print_rows, progress_bar
+from treeletcl.errors import TreeletError
+from treeletcl.sizes import format_size
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+EXAMPLES = examples(
+    "treeletcl build statue.obj -o statue.tlt --resolution 2048 --solid",
+    "treeletcl build tiles/ -o city.tlt --voxel-size 0.05 --attribute intensity --memory 4GiB",
+    "treeletcl build castle.vox -o castle.tlt",
+)
+
+
+def _option(text: str, metavar: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, metavar=metavar)
+
+
+def build(
+    sources: Annotated[list[Path], typer.Argument(metavar="SOURCE...", help="Files, or folders of tiles.")],
+    output: Annotated[Path, _option("The scene file to write.", "FILE", "--output", "-o")],
+    resolution: Annotated[int | None, _option("Voxels along the longest side.", "N")] = None,
+    voxel_size: Annotated[float | None, _option("A voxel's side, in the source's units.", "LENGTH")] = None,
+    solid: Annotated[bool, typer.Option("--solid", help="Fill closed meshes.")] = False,
+    attribute: Annotated[
+        list[str] | None, _option("Also read this attribute, such as intensity. Repeatable.", "NAME")
+    ] = None,
+    columns: Annotated[
+        str | None, _option("A text file's columns, such as x,y,z,_,red,green,blue.", "NAMES")
+    ] = None,
+    merge: Annotated[
+        list[str] | None, _option("Merge an attribute by mean, max, min or mode. Repeatable.", "NAME=RULE")
+    ] = None,
+    up: Annotated[str | None, _option("The axis that is up, if not the format's own.", "x|y|z")] = None,
+    treelet_bytes: Annotated[str | None, _option("A power of two from 1KiB to 64KiB.", "SIZE")] = None,
+    memory: Annotated[str, _option("Memory to use, besides 400 MiB.", "SIZE")] = "1GiB",
+    workers: Annotated[int | None, _option("The most threads; by default one a core.", "N")] = None,
+    scratch: Annotated[Path | None, _option("For temporary files; by default the scene's.", "FOLDER")] = None,
+    scheduler: Annotated[str | None, _option("Build on this Dask cluster.", "ADDRESS")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Build a scene from voxel files, meshes or point clouds.
+
+    With neither --resolution nor --voxel-size, a resolution is chosen. Voxel files keep their indices.
+    """
+    from treeletcl.builder import pipeline
+
+    if not all("=" in rule for rule in merge or []):
+        raise ValueError("--merge takes NAME=RULE, such as intensity=max")
+    with _stopping_cleanly(), _cluster(scheduler) as executor, progress_bar() as progress:
+        report = pipeline.build(
+            sources,
+            output,
+            resolution=resolution,
+            voxel_size=voxel_size,
+            solid=solid,
+            attributes=[name for names in attribute or [] for name in names.split(",")],
+            columns=columns,
+            merge=dict(rule.rsplit("=", 1) for rule in merge or []),
+            up=up,
+            treelet_bytes=treelet_bytes,
+            memory=memory,
+            workers=workers,
+            executor=executor,
+            scratch=scratch,
+            progress=progress,
+        )
+    if as_json:
+        print_json(asdict(report))
+        return
+    chosen = "" if resolution else " (chosen; set it with --resolution or --voxel-size)"
+    rows = {
+        "scene": f"{report.path}, {format_size(report.file_bytes)}, built in {report.seconds:.2f} s",
+        "voxels": f"{report.voxel_count:,} in a grid of {' x '.join(map(str, report.shape))}",
+        "resolution": report.resolution and f"{report.resolution}{chosen}",
+        "voxel size": f"{report.voxel_size:.6g}",
+        "attributes": ", ".join(report.attributes) or "none",
+        "dropped": report.dropped_count and f"{report.dropped_count:,} points that are not finite",
+    }
+    print_rows({label: value for label, value in rows.items() if value})
+
+
+@contextmanager
+def _stopping_cleanly() -> Iterator[None]:
+    """Print warnings in one line, and clean up after a request to terminate as after Ctrl-C."""
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+            yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+@contextmanager
+def _cluster(address: str | None) -> Iterator["Executor | None"]:
+    if address is None:
+        yield None
+        return
+    try:
+        from distributed import Client
+    except ModuleNotFoundError as error:
+        raise TreeletError(
+            "--scheduler needs Dask; install it with: pip install 'treeletcl[dask]'"
+        ) from error
+    with Client(address) as client:
+        yield client.get_executor(pure=False)
