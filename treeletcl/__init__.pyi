@@ -17,5 +17,15 @@ from treeletcl.sources import Points as Points
 from treeletcl.sources import Voxels as Voxels
 
 __version__: str
+from treeletcl.scene import Scene as Scene
+from treeletcl.scene import open as open
+from treeletcl.scene.kernels import SceneKernel as SceneKernel
+from treeletcl.scene.results import Hits as Hits
+from treeletcl.scene.results import Lookup as Lookup
+from treeletcl.scene.results import SceneInfo as SceneInfo
+from treeletcl.scene.results import SceneStats as SceneStats
 from treeletcl.shapes import Box as Box
 from treeletcl.shapes import Sphere as Sphere
+from treeletcl.streaming.eviction import Candidates as Candidates
+from treeletcl.streaming.eviction import EvictionPolicy as EvictionPolicy
+from treeletcl.streaming.eviction import LeastRecentlyUsed as LeastRecentlyUsed

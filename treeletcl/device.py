@@ -19,7 +19,7 @@ _INSTALL_ADVICE = (
     "apt install pocl-opencl-icd, or conda install -c conda-forge pocl-cpu."
 )
 _PROBE = "kernel void probe(global uint *word) { *word = popcount(*word); }"
-_INCLUDE = re.compile(r'^#include "([\w.]+)"$', re.MULTILINE)
+_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]([\w.]+)[">]', re.MULTILINE)
 
 _opencl_process: int | None = None
 
@@ -130,8 +130,8 @@ def build_program(context: cl.Context, source: str, headers: Mapping[str, str] |
                 included = kernel_source(name)
             else:
                 return match[0]
-            next_line = text.count("\n", 0, match.end()) + 2
-            return f'{paste(included, name)}\n#line {next_line} "{label}"'
+            line = text.count("\n", 0, match.end()) + 1
+            return f'{paste(included, name)}\n#line {line} "{label}"\n'
 
         return f'#line 1 "{label}"\n{_INCLUDE.sub(include, text)}'
 

@@ -17,8 +17,17 @@ CELL_BYTES = 16
 MAX_DEPTH = 14
 """The highest level of a root. A node of level ``n`` spans ``4**n`` voxels an axis; a voxel is level 0."""
 
-HEADER = struct.Struct("<IHHHHI")
-"""Byte offset of the values; level and count of the first run; node count; link count; zero."""
+HEADER = np.dtype(
+    [
+        ("value_offset", "<u4"),
+        ("level", "<u2"),
+        ("entry_count", "<u2"),
+        ("node_count", "<u2"),
+        ("link_count", "<u2"),
+        ("stamp", "<u4"),
+    ]
+)
+"""`level` and `entry_count` are those of the first run. Stamps are the device's, and zero in a file."""
 
 NODE = np.dtype([("mask", "<u8"), ("first", "<u2"), ("link", "<u2"), ("zero", "<u4")])
 """Occupied cells, and where their entries are: from place `first` of the link in cell `link` onwards."""
@@ -26,13 +35,21 @@ SOLID = 0
 """As a node's `link`: every occupied cell is filled with the node's own value, and has no entry."""
 FULL_MASK = np.uint64(2**64 - 1)
 
-LINK = struct.Struct("<IHHII")
-"""Target; entry count; stamp (zero in a file); how many pages back the treelet lies; its checksum."""
+LINK = np.dtype(
+    [("target", "<u4"), ("entry_count", "<u2"), ("stamp", "<u2"), ("distance", "<u4"), ("checksum", "<u4")]
+)
+"""Where some entries are: in this treelet, or in the one `distance` pages back."""
 MISSING = 1 << 31
 """In a link's target: the entries are in another treelet. Otherwise the target is their first entry."""
 FILL_SHIFT = 24
 FILL_STEPS = 127
-"""Bits 24 to 30 of a missing target tell how full that treelet is, so that edits can merge without reading."""
+"""Bits 24 to 30 of a missing target tell how full that treelet is, which guides edits."""
+
+HEADER_CELL, LINK_CELL = (
+    struct.Struct("<" + "".join(cell[index].char for index in range(len(cell.descr))))
+    for cell in (HEADER, LINK)
+)
+"""The same layouts, for one cell at a time."""
 
 
 def _splitmix64(count: int) -> Array:
@@ -53,8 +70,20 @@ def checksums(treelets: Array) -> Array:
     batch in one NumPy call that releases the GIL.
     """
     words = treelets.view("<u4")
-    sums: Array = np.einsum("ij,j->i", words, _KEYS[1 : 1 + words.shape[1]])
-    return ((sums + _KEYS[0]) >> 32).astype(np.uint32)
+    sums: Array = (np.einsum("ij,j->i", words, _KEYS[1 : 1 + words.shape[1]]) + _KEYS[0]) >> 32
+    return sums.astype(np.uint32)
+
+
+def remote_links(treelets: Array, rows: Array) -> tuple[Array, Array, Array]:
+    """List the links out of some rows of treelets: the index in `rows`, the cell, and the link itself."""
+    headers = treelets.view(HEADER)[rows, 0]
+    first = 1 + headers["node_count"].astype(np.int64)
+    counts = np.minimum(headers["link_count"], treelets.shape[1] // CELL_BYTES - first).clip(0)
+    index = np.repeat(np.arange(len(rows)), counts)
+    cell = np.arange(len(index)) + (first - (counts.cumsum() - counts))[index]
+    links = treelets.view(LINK)[rows[index], cell]
+    is_remote = links["distance"] > 0
+    return index[is_remote], cell[is_remote], links[is_remote]
 
 
 def choose_treelet_bytes(treelet_bytes: int | None, value_bytes: int) -> int:

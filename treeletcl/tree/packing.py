@@ -11,8 +11,8 @@ from treeletcl.tree.layout import (
     CELL_BYTES,
     FILL_SHIFT,
     FILL_STEPS,
-    HEADER,
-    LINK,
+    HEADER_CELL,
+    LINK_CELL,
     MISSING,
     NODE,
     SOLID,
@@ -78,14 +78,14 @@ class _Writer:
                 _write_nodes(nodes[entry : entry + layer.entry_count], layer, 1 + node_count + len(links))
             entry += layer.entry_count
             links += [
-                LINK.pack(MISSING | c.fill << FILL_SHIFT, c.entry_count, 0, page - c.page, c.checksum)
+                LINK_CELL.pack(MISSING | c.fill << FILL_SHIFT, c.entry_count, 0, page - c.page, c.checksum)
                 for c in children
             ]
             if layer.inline:
-                links.append(LINK.pack(entry, layer.children[-1].entry_count, 0, 0, 0))
+                links.append(LINK_CELL.pack(entry, layer.children[-1].entry_count, 0, 0, 0))
         link_offset = (1 + node_count) * CELL_BYTES
         value_offset = link_offset + len(links) * CELL_BYTES
-        HEADER.pack_into(
+        HEADER_CELL.pack_into(
             treelet.data, 0, value_offset, top.run.level, top.entry_count, node_count, len(links), 0
         )
         used = CELL_BYTES + top.byte_count
@@ -112,7 +112,7 @@ def _write_nodes(nodes: Array, layer: Cut, link_cell: int) -> None:
 
 def used_bytes(treelet: Array, run: Run) -> int:
     """Return how much of a treelet is not padding, given the run that `unpack` made of it."""
-    used: int = HEADER.unpack_from(treelet.data)[0] + run.values.size
+    used: int = HEADER_CELL.unpack_from(treelet.data)[0] + run.values.size
     while run.children and isinstance(last := run.children[-1], Run):
         run = last
         used += run.values.size
@@ -121,7 +121,7 @@ def used_bytes(treelet: Array, run: Run) -> int:
 
 def unpack(treelet: Array, link: Link, level: int, value_bytes: int) -> Run:
     """Return the run of `level` that `link` leads to. Its arrays are views of the treelet's bytes."""
-    value_offset, stored_level, count, node_count, link_count, _ = HEADER.unpack_from(treelet.data)
+    value_offset, stored_level, count, node_count, link_count, _ = HEADER_CELL.unpack_from(treelet.data)
     link_offset = (1 + node_count) * CELL_BYTES
     if (stored_level, count) != (level, link.entry_count) or not count:
         raise MalformedTreelet(
@@ -130,7 +130,7 @@ def unpack(treelet: Array, link: Link, level: int, value_bytes: int) -> Run:
     if value_offset != link_offset + link_count * CELL_BYTES or value_offset > len(treelet):
         raise MalformedTreelet("its nodes and links overrun it")
     all_nodes = treelet[:link_offset].view(NODE)
-    links = LINK.iter_unpack(treelet.data[link_offset:value_offset])
+    links = LINK_CELL.iter_unpack(treelet.data[link_offset:value_offset])
 
     def layer(level: int, entry: int, count: int) -> Run:
         offset = value_offset + (entry - 1) * value_bytes

@@ -1,5 +1,6 @@
 """Reading a scene file: its header at once, and its treelets, checked, as they are asked for."""
 
+import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -78,28 +79,24 @@ class Store:
     def read(self, pages: Array, expected: Array, out: Array, rows: Array) -> None:
         """Read each of `pages` into its row of `out`, and check it against its `expected` checksum.
 
-        Pages that follow each other both in the file and in `out` take one system call.
+        Pages that follow each other in the file take one system call. No damaged page reaches `out`.
         """
-        if not len(pages):
-            return
-        if pages.min() < 0 or pages.max() >= self.header.page_count:
+        if len(pages) and (pages.min() < 0 or pages.max() >= self.header.page_count):
             raise SceneFileError(f"{self.path} is malformed: a link leads outside the file")
-        is_start = np.ones(len(pages), bool)
-        is_start[1:] = (pages[1:] - pages[:-1] != 1) | (rows[1:] - rows[:-1] != 1)
-        is_start[:: _READ_BYTES // self.header.treelet_bytes] = True
-        starts = is_start.nonzero()[0]
-        ends = [*starts[1:].tolist(), len(pages)]
-        found = np.empty(len(pages), np.uint32)
-        for start, end, page, row in zip(
-            starts.tolist(), ends, pages[starts].tolist(), rows[starts].tolist(), strict=True
-        ):
-            block = out[row : row + end - start]
-            self.read_unchecked(page, block)
-            found[start:end] = checksums(block)
-        if (wrong := found != expected).any():
-            raise SceneFileError(
-                f"{self.path} is damaged: treelet {pages[wrong.argmax()]} fails its checksum"
-            )
+        step = _READ_BYTES // self.header.treelet_bytes
+        scratch = np.empty((min(step, len(pages)), self.header.treelet_bytes), np.uint8)
+        for first in range(0, len(pages), step):
+            part = slice(first, first + step)
+            some = pages[part]
+            block = scratch[: len(some)]
+            edges = [0, *((some[1:] - some[:-1] != 1).nonzero()[0] + 1).tolist(), len(some)]
+            for start, stop in itertools.pairwise(edges):
+                self.read_unchecked(some.item(start), block[start:stop])
+            if (wrong := checksums(block) != expected[part]).any():
+                raise SceneFileError(
+                    f"{self.path} is damaged: treelet {some[wrong.argmax()]} fails its checksum"
+                )
+            out[rows[part]] = block
 
     def read_unchecked(self, page: int, block: Array) -> None:
         """Fill the rows of `block` with the pages from `page` on."""

@@ -71,7 +71,7 @@ def _fetch(store: Store, entries: _Entries, batch: slice) -> tuple[Run, Array]:
     edges = _places(entries.pieces)
     wanted = np.diff(stored.searchsorted(edges))
     needed = wanted.nonzero()[0]
-    runs = store.runs([entries.pieces[index] for index in needed], entries.level)
+    runs = store.runs([entries.pieces[index] for index in needed.tolist()], entries.level)
     skipped = np.cumsum(np.diff(edges) * (wanted == 0))
     rows = stored - np.repeat(skipped, wanted)
     if entries.inherited is None:

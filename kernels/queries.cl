@@ -1,0 +1,147 @@
+/* cast, occluded and lookup.
+ *
+ * Results share one buffer, one field after another, each with room for `stride` items. The host names each
+ * field's place as AT_<FIELD>, in bytes an item, says with WIDE whether the rays are float64, and with
+ * WITH_<QUERY> which kernels to build.
+ */
+
+#include "treeletcl.h"
+
+#if WIDE
+typedef ulong number;
+#define to_real tcl_from_double
+#define is_nan(bits) ((bits) << 1 > 2047UL << 53)
+#else
+typedef float number;
+#define to_real tcl_from_float
+#define is_nan isnan
+#endif
+
+#define FIELD(type, at, width) ((global type *)(results + (ulong)(at) * stride) + (ulong)task->item * (width))
+#define VALUE_PENDING 2 /* In `hit`, until fetch_values has run. */
+
+/* Read one ray. World times are tree times * voxel_significand * 2**scale. */
+TCL_INLINE bool load_ray(const tcl_task *task, global const number *origin, global const number *direction,
+                         number t_max, tcl_ray *ray, int *scale)
+{
+    tcl_real from[3], along[3];
+    int exponent = -4096;
+    bool is_valid = true;
+    for (int axis = 0; axis < 3; axis++) {
+        from[axis] = to_real(origin[axis]);
+        along[axis] = to_real(direction[axis]);
+        is_valid &= tcl_is_finite(along[axis]);
+        if (along[axis].significand)
+            exponent = max(exponent, along[axis].exponent + 63 - (int)clz(abs(along[axis].significand)));
+    }
+    /* Scaling by a power of two brings any direction into a float's range, and costs no accuracy. */
+    float3 scaled = (float3)(tcl_to_float(along[0], -exponent), tcl_to_float(along[1], -exponent),
+                             tcl_to_float(along[2], -exponent));
+    tcl_point point;
+    is_valid &= tcl_to_tree(task, from, &point) && exponent > -4096 && !is_nan(t_max);
+    *ray = tcl_make_ray(point, scaled);
+    *scale = task->scene.voxel_exponent - exponent;
+    /* A little too far: `trace` decides, from the very time that the caller is given. */
+    ray->t_max = tcl_to_float(to_real(t_max), -*scale) / task->scene.voxel_significand * (1 + TCL_SLACK);
+    return is_valid;
+}
+
+TCL_INLINE number world_time(const tcl_task *task, float t, int scale)
+{
+#if WIDE
+    return tcl_to_double(t * task->scene.voxel_significand, scale);
+#else
+    return ldexp(t * task->scene.voxel_significand, scale);
+#endif
+}
+
+/* Trace this item's ray, and give the world time of its hit. */
+TCL_INLINE tcl_status trace(tcl_task *task, global const number *origins, global const number *directions,
+                            global const number *limits, number limit, tcl_need need, tcl_hit *hit, number *t)
+{
+    tcl_ray ray;
+    int scale;
+    if (limits) limit = limits[task->item];
+    if (!load_ray(task, origins + 3UL * task->item, directions + 3UL * task->item, limit, &ray, &scale)) {
+        tcl_reject(task);
+        return TCL_WAIT;
+    }
+    tcl_status status = tcl_trace(task, &ray, need, hit);
+    *t = world_time(task, status == TCL_HIT ? hit->t : INFINITY, scale);
+    if (status != TCL_HIT || *t <= limit) return status;
+    *t = world_time(task, INFINITY, 0);
+    return TCL_MISS;
+}
+
+TCL_INLINE tcl_status look_up(tcl_task *task, long3 index, tcl_hit *hit)
+{
+    ulong3 voxel = as_ulong3(index) - as_ulong3(tcl_voxel_index(task, (int3)0));
+    if (any(voxel >> 2 * task->scene.depth != 0)) return TCL_MISS;
+    tcl_ray ray = tcl_make_ray(tcl_point_at(convert_int3(voxel), (float3)0.5f), (float3)1.0f);
+    ray.t_max = 0;
+    return tcl_trace(task, &ray, TCL_VALUE, hit);
+}
+
+TCL_INLINE void store_value(const tcl_task *task, global uchar *results, uint stride, global const uchar *value)
+{
+#define STORE(offset, size) \
+    for (int byte = 0; byte < size; byte++) FIELD(uchar, AT_VALUE + offset, size)[byte] = value ? value[offset + byte] : 0;
+    TCL_EACH_ATTRIBUTE(STORE)
+}
+
+#ifdef WITH_CAST
+kernel void cast(TCL_PARAMS, global const number *origins, global const number *directions,
+                 global const number *limits, number limit, global uchar *results, uint stride, uint defer_values)
+{
+    TCL_BEGIN(own);
+    tcl_task *task = &own;
+    tcl_hit hit;
+    number t;
+    tcl_need need = defer_values ? TCL_VALUE_IF_RESIDENT : TCL_VALUE;
+    tcl_status status = trace(task, origins, directions, limits, limit, need, &hit, &t);
+    if (status == TCL_WAIT) return;
+    bool is_hit = status == TCL_HIT;
+    *FIELD(uchar, AT_HIT, 1) = is_hit && !hit.value ? VALUE_PENDING : is_hit;
+    *FIELD(number, AT_T, 1) = t;
+    vstore3(is_hit ? tcl_voxel_index(task, hit.voxel) : (long3)0, 0, FIELD(long, AT_VOXEL, 3));
+    vstore3(is_hit ? convert_char3(hit.normal) : (char3)0, 0, FIELD(char, AT_NORMAL, 3));
+    store_value(task, results, stride, is_hit ? hit.value : 0);
+}
+
+/* Values outweigh geometry. Fetched after all rays have landed, each of their treelets loads only once. */
+kernel void fetch_values(TCL_PARAMS, global uchar *results, uint stride)
+{
+    TCL_BEGIN(own);
+    tcl_task *task = &own;
+    tcl_hit hit;
+    if (*FIELD(uchar, AT_HIT, 1) != VALUE_PENDING) return;
+    if (look_up(task, vload3(0, FIELD(long, AT_VOXEL, 3)), &hit) != TCL_HIT) return;
+    *FIELD(uchar, AT_HIT, 1) = true;
+    store_value(task, results, stride, hit.value);
+}
+#endif
+
+#ifdef WITH_OCCLUDED
+kernel void occluded(TCL_PARAMS, global const number *origins, global const number *directions,
+                     global const number *limits, number limit, global uchar *results, uint stride)
+{
+    TCL_BEGIN(task);
+    tcl_hit hit;
+    number t;
+    tcl_status status = trace(&task, origins, directions, limits, limit, TCL_NO_VALUE, &hit, &t);
+    if (status != TCL_WAIT) results[task.item] = status == TCL_HIT;
+}
+#endif
+
+#ifdef WITH_LOOKUP
+kernel void lookup(TCL_PARAMS, global const long *indices, global uchar *results, uint stride)
+{
+    TCL_BEGIN(own);
+    tcl_task *task = &own;
+    tcl_hit hit;
+    tcl_status status = look_up(task, vload3(task->item, indices), &hit);
+    if (status == TCL_WAIT) return;
+    *FIELD(uchar, AT_HIT, 1) = status == TCL_HIT;
+    store_value(task, results, stride, status == TCL_HIT ? hit.value : 0);
+}
+#endif

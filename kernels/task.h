@@ -1,0 +1,140 @@
+/* One item of work, and how it talks to the host: it stamps the treelets that it enters, requests those
+ * that are missing, and waits for them.
+ *
+ * Every address taken from a treelet is clamped, so a malformed tree can't lead out of the buffers.
+ */
+
+typedef struct {
+    uint item;  /* Which item this is. It differs from the global id once items have waited. */
+    uint stage; /* The kernel's own: 0 at first, and kept while the item waits. */
+    bool resumed; /* Whether the item has waited, and the next trace goes on from `cursor`. */
+    int3 cursor;
+    uint weight; /* How much this item's requests count, from 1 to 16. */
+    tcl_scene scene;
+    global uint4 *cells;
+    global tcl_feedback *feedback;
+    global uint *stamps;
+    global tcl_request *requests;
+    global tcl_waiter *waiters;
+} tcl_task;
+
+/* The first parameters of every kernel. */
+#define TCL_PARAMS                                                                                   \
+    tcl_scene tcl_scene_, global uint4 *tcl_cells_, global tcl_feedback *tcl_feedback_,              \
+        global tcl_request *tcl_requests_, global const tcl_waiter *tcl_woken_, global tcl_waiter *tcl_waiters_
+
+/* The first statement of every kernel. It declares `task`, or returns where there is nothing to do. */
+#define TCL_BEGIN(task)                                                                              \
+    tcl_task task;                                                                                   \
+    task.scene = tcl_scene_;                                                                         \
+    task.cells = tcl_cells_;                                                                         \
+    task.feedback = tcl_feedback_;                                                                   \
+    task.stamps = (global uint *)(tcl_feedback_ + 1);                                                \
+    task.requests = tcl_requests_;                                                                   \
+    task.waiters = tcl_waiters_;                                                                     \
+    if (!tcl_begin(&task, tcl_woken_)) return
+
+/* Everything is inlined, so that options fold away and the task stays in registers. */
+#define TCL_INLINE static inline __attribute__((always_inline))
+
+#define TCL_VOTES ((1u << TCL_FILL_SHIFT) - 1)
+#define TCL_ENOUGH_VOTES 4096u /* More would only queue up atomics on one word. */
+
+/* Ask for the treelet of `level` behind a missing link. The link's own word counts the votes, so only
+ * the first voter lists it. */
+TCL_INLINE void tcl_request_link(tcl_task *task, uint link, uint level)
+{
+    global uint *target = (global uint *)(task->cells + link);
+    if ((*target & TCL_VOTES) >= TCL_ENOUGH_VOTES) return;
+    if (atomic_add(target, clamp(task->weight, 1u, 16u)) & TCL_VOTES) return;
+    uint index = atomic_inc(&task->feedback->request_count);
+    if (index >= task->scene.request_capacity) {
+        /* The list is full, so the link must be free to ask again. One request of each level always gets
+         * through, because progress depends on the deepest being served. */
+        atomic_and(target, ~TCL_VOTES);
+        index = task->scene.request_capacity + level;
+    }
+    atomic_xchg(&task->requests[index].link, link);
+    atomic_xchg(&task->requests[index].level, level);
+}
+
+/* Have the host run this item again, once `link` is served. Link 0 is no link. */
+TCL_INLINE void tcl_wait(tcl_task *task, int3 cursor, uint link, uint level)
+{
+    tcl_waiter waiter = {task->item, task->stage, link, level, {cursor.x, cursor.y, cursor.z}};
+    task->waiters[atomic_inc(&task->feedback->waiter_count)] = waiter;
+    bool advanced = !task->resumed || any(cursor != task->cursor);
+    if (advanced && !task->feedback->advanced) atomic_or(&task->feedback->advanced, 1u);
+}
+
+/* Tell the host that this item's input is bad. It learns the lowest such item. */
+TCL_INLINE void tcl_reject(tcl_task *task)
+{
+    atomic_max(&task->feedback->rejected, ~task->item);
+}
+
+TCL_INLINE bool tcl_begin(tcl_task *task, global const tcl_waiter *woken)
+{
+    uint id = get_global_id(0);
+    if (id >= task->scene.item_count) return false;
+    task->item = id;
+    task->stage = 0;
+    task->weight = 1;
+    task->cursor = (int3)0;
+    task->resumed = task->scene.resuming;
+    if (!task->resumed) return true;
+
+    tcl_waiter waiter = woken[id];
+    task->item = waiter.item;
+    task->stage = waiter.stage;
+    task->cursor = (int3)(waiter.cursor[0], waiter.cursor[1], waiter.cursor[2]);
+    /* Most items wait for several passes. They skip the descent while their link is missing, unless its
+     * slot has just been given to another treelet, which the slot's header tells. */
+    bool is_same_treelet = task->cells[waiter.link & ~task->scene.cell_mask].w != task->scene.stamp;
+    if (!waiter.link || !is_same_treelet || !(task->cells[waiter.link].x & TCL_MISSING)) return true;
+    tcl_request_link(task, waiter.link, waiter.level);
+    tcl_wait(task, task->cursor, waiter.link, waiter.level);
+    return false;
+}
+
+/* An entry of a treelet: `first` is the cell of the first entry of its run, `place` how far on it lies. */
+typedef struct {
+    uint first;
+    uint place;
+} tcl_entry;
+
+/* Find the `rank`-th child of the node at `address`, whose third word is `children`. Returns false where its
+ * treelet is missing; `link` is then the link to ask for. */
+TCL_INLINE bool tcl_child(tcl_task *task, uint address, uint children, uint rank, tcl_entry *entry, uint *link)
+{
+    uint cell_mask = task->scene.cell_mask, base = address & ~cell_mask;
+    entry->place = (children & 0xffff) + rank;
+    *link = base | ((children >> 16) & cell_mask);
+    uint2 words = task->cells[*link].xy;
+    /* A node's children may run on into the following links. */
+    while (entry->place >= (words.y & 0xffff) && (*link & cell_mask) != cell_mask) {
+        entry->place -= words.y & 0xffff;
+        words = task->cells[++*link].xy;
+    }
+    entry->first = min(base ^ words.x, task->scene.last_cell);
+    /* A link remembers its last stamp, and a missing one has none, so one test covers both rare cases. */
+    if (words.y >> 16 != task->scene.link_stamp) {
+        if (words.x & TCL_MISSING) return false;
+        ((global ushort *)(task->cells + *link))[3] = task->scene.link_stamp;
+        task->stamps[entry->first >> task->scene.cell_shift] = task->scene.stamp;
+    }
+    return true;
+}
+
+TCL_INLINE uint tcl_node_address(const tcl_task *task, tcl_entry entry)
+{
+    return min(entry.first + entry.place, task->scene.last_cell);
+}
+
+TCL_INLINE global const uchar *tcl_entry_value(const tcl_task *task, tcl_entry entry)
+{
+    uint cell_mask = task->scene.cell_mask;
+    global const uint4 *header = task->cells + (entry.first & ~cell_mask);
+    uint offset = header->x + ((entry.first & cell_mask) + entry.place - 1) * TCL_VALUE_BYTES;
+    return (global const uchar *)header + min(offset, (cell_mask + 1) * 16 - TCL_VALUE_BYTES);
+}

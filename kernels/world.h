@@ -1,0 +1,87 @@
+/* From world coordinates to tree space and back, to float64 precision with integers alone: many devices have
+ * no doubles. A float64 travels as the ulong of its bits.
+ */
+
+#define TCL_MAX_DISTANCE (1 << 28) /* From the root's cube, in voxels; farther, a ray's integers overflow. */
+
+/* The number significand * 2**exponent. */
+typedef struct {
+    long significand;
+    int exponent;
+} tcl_real;
+
+TCL_INLINE tcl_real tcl_real_from_bits(ulong bits, int fraction_bits, int exponent_bits)
+{
+    int biased = (bits >> fraction_bits) & ((1 << exponent_bits) - 1);
+    long size = (bits & ((1L << fraction_bits) - 1)) | (long)(biased != 0) << fraction_bits;
+    bool is_finite = biased != (1 << exponent_bits) - 1;
+    tcl_real real;
+    real.significand = bits >> (fraction_bits + exponent_bits) ? -size : size;
+    real.exponent = is_finite ? max(biased, 1) - ((1 << (exponent_bits - 1)) - 1) - fraction_bits : 1 << 20;
+    return real;
+}
+
+TCL_INLINE tcl_real tcl_from_double(ulong bits) { return tcl_real_from_bits(bits, 52, 11); }
+TCL_INLINE tcl_real tcl_from_float(float value) { return tcl_real_from_bits(as_uint(value), 23, 8); }
+TCL_INLINE bool tcl_is_finite(tcl_real real) { return real.exponent < 1 << 20; }
+
+/* The nearest float to real * 2**scale; what is too large becomes infinite, and what is too small 0. */
+TCL_INLINE float tcl_to_float(tcl_real real, int scale)
+{
+    int exponent = clamp(real.exponent + scale, -252, 252), half_exponent = exponent >> 1;
+    return convert_float(real.significand) * as_float((half_exponent + 127) << 23)
+           * as_float((exponent - half_exponent + 127) << 23);
+}
+
+/* The bits of the float64 value * 2**scale, for a value that is 0, positive or infinite. */
+TCL_INLINE ulong tcl_to_double(float value, int scale)
+{
+    int exponent = (int)(as_uint(value) >> 23) + (1023 - 127) + scale;
+    if (isinf(value) || exponent >= 2047) return 2047UL << 52;
+    if (value < FLT_MIN || exponent <= 0) return 0;
+    return (ulong)exponent << 52 | (ulong)(as_uint(value) & 0x7fffff) << 29;
+}
+
+/* Take a world point to tree space. Returns false if it isn't finite, or is beyond TCL_MAX_DISTANCE. */
+TCL_INLINE bool tcl_to_tree(const tcl_task *task, const tcl_real world[3], tcl_point *point)
+{
+    int voxel[3];
+    float offset[3];
+    bool is_near = true;
+    for (int axis = 0; axis < 3; axis++) {
+        /* Fixed point, in a unit just under 2**-30 voxels. It may wrap, and so may the corner; their difference
+         * is still right if a rough one says that it is small. */
+        int scale = TCL_FRACTION_BITS - task->scene.voxel_exponent, shift = world[axis].exponent + scale;
+        long significand = world[axis].significand;
+        ulong fixed = shift >= 64 ? 0 : shift >= 0 ? (ulong)significand << shift : significand >> min(-shift, 63);
+        is_near &= fabs(tcl_to_float(world[axis], scale) - task->scene.rough_corner[axis]) < 0x1p60f;
+        long tree = mul_hi((long)((fixed - task->scene.corner[axis]) << 2), task->scene.voxel_inverse);
+        long whole = tree >> TCL_FRACTION_BITS;
+        is_near &= whole >= -TCL_MAX_DISTANCE && whole < (1 << 2 * task->scene.depth) + TCL_MAX_DISTANCE;
+        voxel[axis] = whole;
+        offset[axis] = min(((int)tree & ((1 << TCL_FRACTION_BITS) - 1)) * 0x1p-30f, 0x1.fffffep-1f);
+    }
+    point->voxel = (int3)(voxel[0], voxel[1], voxel[2]);
+    point->offset = (float3)(offset[0], offset[1], offset[2]);
+    return is_near;
+}
+
+/* Take row `index` of an (n, 3) float64 array of world points to tree space. Returns as tcl_to_tree does. */
+TCL_INLINE bool tcl_load_point(const tcl_task *task, global const ulong *points, size_t index, tcl_point *point)
+{
+    points += 3 * index;
+    tcl_real world[3] = {tcl_from_double(points[0]), tcl_from_double(points[1]), tcl_from_double(points[2])};
+    return tcl_to_tree(task, world, point);
+}
+
+/* The side of a voxel in world units. */
+TCL_INLINE float tcl_voxel_size(const tcl_task *task)
+{
+    return ldexp(task->scene.voxel_significand, task->scene.voxel_exponent);
+}
+
+/* The index that `scene.voxels` gives for a voxel of tree space. */
+TCL_INLINE long3 tcl_voxel_index(const tcl_task *task, int3 voxel)
+{
+    return convert_long3(voxel) + (long3)(task->scene.index[0], task->scene.index[1], task->scene.index[2]);
+}

@@ -1,0 +1,177 @@
+"""An open scene's file and device, and the calls that need no rays."""
+
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from treeletcl.errors import SceneError
+from treeletcl.scene.results import SceneInfo, SceneStats
+from treeletcl.shapes import Box
+from treeletcl.sources import Voxels
+from treeletcl.streaming.budget import slots_within
+from treeletcl.streaming.eviction import EvictionPolicy
+from treeletcl.tree.layout import MAX_DEPTH
+from treeletcl.tree.store import Store
+from treeletcl.tree.walk import walk
+
+if TYPE_CHECKING:
+    import pyopencl as cl
+
+    from treeletcl.pool import SlotPool
+    from treeletcl.streaming.stream import Stream
+
+
+class SceneBase:
+    """Threads may share a scene; its calls take turns. The device is first used when it is needed."""
+
+    def __init__(
+        self,
+        store: Store,
+        writable: bool,
+        device_memory: int | None,
+        queue: "cl.CommandQueue | None",
+        upload: str,
+        eviction: EvictionPolicy | None,
+    ) -> None:
+        if device_memory is not None:
+            slots_within(
+                device_memory, store.header.treelet_bytes, MAX_DEPTH if writable else store.header.depth
+            )
+        self._store, self.writable = store, writable
+        self.closed = False
+        self.revision = 0
+        """Counts the changes to the scene's voxels, so that a renderer can tell when its picture is old."""
+        self._options = device_memory, queue, upload, eviction, writable
+        self._lock, self._process = threading.RLock(), os.getpid()
+        self._opened_stream: Stream | None = None
+        if queue is not None or upload != "auto":
+            self._stream()  # A bad choice fails here, where it was made.
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        state = "closed" if self.closed else f"{self._store.header.voxel_count:,} voxels"
+        return f"<Scene {str(self.path)!r}, {state}>"
+
+    @property
+    def path(self) -> Path:
+        """The scene's file."""
+        return self._store.path
+
+    @property
+    def info(self) -> SceneInfo:
+        """What the scene holds, unsaved edits included."""
+        return SceneInfo.of(self._store.header)
+
+    @property
+    def stats(self) -> SceneStats:
+        """What streaming has done, and what it holds now."""
+        if (stream := self._opened_stream) is None:
+            return SceneStats()
+        if self.closed:
+            return SceneStats(**asdict(stream.totals))
+        table = stream.cache.table
+        return SceneStats(
+            **asdict(stream.totals),
+            device_bytes=stream.cache.device_bytes,
+            slot_count=table.slot_count,
+            resident_count=table.resident_count,
+        )
+
+    @property
+    def queue(self) -> "cl.CommandQueue":
+        """The queue that the scene's kernels run on."""
+        with self._using():
+            return self._stream().queue
+
+    @property
+    def pool(self) -> "SlotPool":
+        """The slot pool that holds the resident treelets, to look at but not to change."""
+        with self._using():
+            return self._stream().cache.pool
+
+    def iter_voxels(self, box: Box | ArrayLike | None = None) -> Iterator[Voxels]:
+        """Yield the voxels, or those in a box, in Morton order and at most 2**18 at a time. Needs no device."""
+        with self._using():
+            header, revision = self._store.header, self.revision
+            low, high = header.low, header.high
+            if box is not None:
+                low, high = _as_box(box).indices(header.origin, header.voxel_size).tolist()
+            batches = walk(self._store, low, high)
+        while True:
+            with self._using():
+                if self.revision != revision:
+                    raise SceneError("The scene changed while its voxels were being listed")
+                batch = next(batches, None)
+            if batch is None:
+                return
+            yield Voxels(batch[0], **header.schema.unpack(batch[1]))
+
+    def voxels(self, box: Box | ArrayLike | None = None) -> Voxels:
+        """Return the voxels, or those in a box of world coordinates, in Morton order. Needs no device."""
+        with self._using():
+            schema = self._store.header.schema
+            chunks = [Voxels(np.empty((0, 3), np.int64), **schema.unpack(schema.pack({}, 0)))]
+            chunks += self.iter_voxels(box)
+        attributes = {
+            name: np.concatenate([c.attributes[name] for c in chunks]) for name in chunks[0].attributes
+        }
+        return Voxels(np.concatenate([chunk.coords for chunk in chunks]), **attributes)
+
+    def close(self) -> None:
+        """Free the device's memory and close the file. Closing again does nothing."""
+        with self._lock:
+            if self.closed:
+                return
+            self.closed = True
+            try:
+                if self._opened_stream and self._process == os.getpid():
+                    self._opened_stream.close()
+            finally:
+                self._store.close()
+
+    @contextmanager
+    def _using(self) -> Iterator[None]:
+        if self._process != os.getpid():
+            raise SceneError(
+                f"{self.path} was opened before a fork; use threads or 'spawn', and open it there"
+            )
+        with self._lock:
+            if self.closed:
+                raise SceneError(f"The scene {self.path} is closed")
+            yield
+
+    def _stream(self) -> "Stream":
+        if self._opened_stream is None:
+            from treeletcl.streaming.stream import Stream
+
+            self._opened_stream = Stream(lambda: self._store, *self._options)
+        return self._opened_stream
+
+    def _changed(self, fresh_pages: Sequence[int] = ()) -> None:
+        """Follow a change of the store's header. `fresh_pages` are the consecutive pages that it added."""
+        self.revision += 1
+        if self._opened_stream:
+            self._opened_stream.changed(
+                range(fresh_pages[0], fresh_pages[-1] + 1) if len(fresh_pages) else range(0)
+            )
+
+
+def _as_box(box: Box | ArrayLike) -> Box:
+    if isinstance(box, Box):
+        return box
+    corners = np.asarray(box)
+    if corners.shape != (2, 3):
+        raise ValueError(f"box must be a Box or a (low, high) pair of points, not of shape {corners.shape}")
+    return Box(*corners)

@@ -1,0 +1,62 @@
+"""How a budget of device memory divides into slots and the tables beside them."""
+
+import bisect
+import functools
+from dataclasses import dataclass
+
+from treeletcl.errors import SceneError
+from treeletcl.sizes import format_size
+from treeletcl.streaming.interface import FEEDBACK, REQUEST
+from treeletcl.tree.layout import CELL_BYTES, MAX_DEPTH, MISSING
+
+CHANGE_BYTES = 8
+MAX_POOL_BYTES = MISSING * CELL_BYTES
+"""A link's target has 31 bits for a cell."""
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The sizes of every device buffer that a scene holds, but for those of rays and frames."""
+
+    slot_count: int
+    treelet_bytes: int
+
+    @property
+    def request_capacity(self) -> int:
+        """How many requests one pass can list. One more for each level is kept in reserve."""
+        return min(self.slot_count, 1 << 16)
+
+    @property
+    def feedback_bytes(self) -> int:
+        return FEEDBACK.itemsize + 4 * self.slot_count
+
+    @property
+    def request_bytes(self) -> int:
+        return REQUEST.itemsize * (self.request_capacity + MAX_DEPTH)
+
+    @property
+    def change_bytes(self) -> int:
+        return CHANGE_BYTES * self.request_capacity
+
+    @property
+    def total_bytes(self) -> int:
+        tables = self.feedback_bytes + self.request_bytes + self.change_bytes
+        return self.slot_count * self.treelet_bytes + tables
+
+
+def least_slots(depth: int) -> int:
+    """A ray needs one treelet of each level at a time, and an edit one more to replace the root."""
+    return depth + 2
+
+
+@functools.lru_cache
+def slots_within(device_memory: int, treelet_bytes: int, depth: int) -> int:
+    """Return how many slots a budget holds, or refuse it with the least that works."""
+    least = Budget(least_slots(depth), treelet_bytes).total_bytes
+    if device_memory < least:
+        raise SceneError(
+            f"device_memory of {device_memory} bytes is too small for this scene; "
+            f"the least that works is {least} bytes ({format_size(least)})"
+        )
+    counts = range(1, MAX_POOL_BYTES // treelet_bytes + 1)
+    return bisect.bisect(counts, device_memory, key=lambda count: Budget(count, treelet_bytes).total_bytes)

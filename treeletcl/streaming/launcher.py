@@ -1,0 +1,73 @@
+"""Running a kernel until every item is done, serving its requests between passes."""
+
+from collections.abc import Sequence
+
+import pyopencl as cl
+
+from treeletcl.device import is_cpu
+from treeletcl.errors import SceneError
+from treeletcl.streaming.cache import TreeletCache
+from treeletcl.streaming.interface import WAITER
+from treeletcl.tree.layout import MAX_DEPTH
+
+GROUP_SIZE = 64
+"""One 8 x 8 tile of pixels."""
+SCENE_ARGUMENT_COUNT = 6
+"""How many parameters ``TCL_PARAMS`` declares."""
+_MAX_IDLE_PASSES = 4 * MAX_DEPTH
+
+
+class Launcher:
+    """Holds the two lists of waiting items, which passes fill in turn."""
+
+    def __init__(self, cache: TreeletCache) -> None:
+        self._cache = cache
+        self._waiters: list[cl.Buffer | None] = [None, None]
+        device = cache.queue.device
+        # Short launches keep a display driver's watchdog quiet, and Ctrl-C prompt.
+        self._launch_items = 1 << 20 if is_cpu(device) else max(1 << 20, device.max_compute_units << 16)
+        self.max_items = min(2**32 - 1 - GROUP_SIZE, device.max_mem_alloc_size // WAITER.itemsize)
+
+    def run(
+        self, kernel: cl.Kernel, count: int, arguments: Sequence[object], approximate: bool
+    ) -> int | None:
+        """Run `count` items to their end. Stops early to return the lowest item that the kernel rejects."""
+        cache, feedback, scene = self._cache, self._cache.feedback, self._cache.scene
+        if not approximate:
+            cache.tick()
+        scene["approximate"] = approximate
+        woken, passes, idle_passes = None, 0, 0
+        while count:
+            waiters = self._list(passes % 2, count)
+            scene["item_count"], scene["resuming"] = count, passes > 0
+            kernel.set_args(
+                scene.data, feedback.cells, feedback.counters, feedback.requests, woken, waiters, *arguments
+            )
+            for first in range(0, count, self._launch_items):
+                size = min(count - first, self._launch_items)
+                cl.enqueue_nd_range_kernel(
+                    cache.queue, kernel, (size + -size % GROUP_SIZE,), (GROUP_SIZE,), (first,)
+                )
+            waiting, advanced, rejected = feedback.take_counts()
+            cache.totals.passes += 1
+            if rejected:
+                feedback.take_requests()
+                return ~rejected & 0xFFFFFFFF
+            idle_passes = 0 if advanced or waiting < count else idle_passes + 1
+            if idle_passes > _MAX_IDLE_PASSES or waiting > count:
+                raise SceneError(
+                    f"Rays make no progress in {cache.store().path}: either its tree is malformed, which "
+                    "`treeletcl verify` tells, or a kernel goes on after TCL_WAIT"
+                )
+            if waiting and not approximate:
+                cache.serve()
+            woken, count, passes = waiters, waiting, passes + 1
+        return None
+
+    def _list(self, index: int, count: int) -> cl.Buffer:
+        buffer = self._waiters[index]
+        if buffer is None or buffer.size < count * WAITER.itemsize:
+            self._waiters[index] = None
+            buffer = cl.Buffer(self._cache.queue.context, cl.mem_flags.READ_WRITE, count * WAITER.itemsize)
+            self._waiters[index] = buffer
+        return buffer
