@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from treeletcl.cli import build, devices
+from treeletcl.cli import build, compact, devices
 from treeletcl.errors import TreeletError
 
 app = typer.Typer(
@@ -14,6 +14,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command(epilog=build.EXAMPLES)(build.build)
+app.command(epilog=compact.EXAMPLES)(compact.compact)
 app.command()(devices.devices)
 
 

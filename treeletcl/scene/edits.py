@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from treeletcl.edit import editor
@@ -16,7 +17,7 @@ from treeletcl.errors import SceneError
 from treeletcl.files import StrPath
 from treeletcl.scene.base import SceneBase
 from treeletcl.shapes import Box, Sphere
-from treeletcl.sources import Array, Voxels, as_attributes
+from treeletcl.sources import Array, Mesh, Points, Voxels, as_attributes
 from treeletcl.tree.store import Store
 
 
@@ -147,6 +148,8 @@ def _as_voxels(voxels: Voxels | ArrayLike, attributes: Mapping[str, ArrayLike], 
     if isinstance(voxels, Box | Sphere):
         other = "fill" if call == "set" else "carve"
         raise TypeError(f"{call} takes voxel indices; for a {type(voxels).__name__}, call {other}")
+    if isinstance(voxels, Points | Mesh):
+        raise TypeError(f"{call} takes Voxels or indices, not {type(voxels).__name__}")
     if not isinstance(voxels, Voxels):
         return Voxels(voxels, **attributes)
     return Voxels(voxels.coords, **{**voxels.attributes, **attributes}) if attributes else voxels
@@ -162,4 +165,5 @@ def _as_shape(shape: object, call: str) -> Box | Sphere:
 
 
 def _one_row(attributes: Mapping[str, ArrayLike | None]) -> dict[str, Array]:
-    return as_attributes({name: [value] for name, value in attributes.items() if value is not None}, 1)
+    given = {name: np.asarray(value)[None] for name, value in attributes.items() if value is not None}
+    return as_attributes({**given}, 1)

@@ -9,12 +9,15 @@ Each cut depends on the one before, so this takes a few scalar steps a treelet; 
 """
 
 import itertools
-from bisect import bisect_right
-from collections.abc import Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from treeletcl.tree.layout import CELL_BYTES
-from treeletcl.tree.runs import Link, Run, concatenate
+from treeletcl.tree.runs import Link, Run, concatenate, piece_places
+
+OpenLink = Callable[[Link, int], Run]
+"""Returns the run behind a link of the given level, which is then packed anew."""
 
 
 class CutThroughLink(Exception):
@@ -42,40 +45,55 @@ class Cut:
         return self.stop - self.start
 
 
-def cut(run: Run, treelet_bytes: int) -> list[Cut]:
-    """Cut a run, and all below it, into treelets; return those that hold the run's own entries."""
-    cutter = _Cutter(run, treelet_bytes - CELL_BYTES)
+def cut(run: Run, treelet_bytes: int, open_link: OpenLink | None = None) -> list[Cut]:
+    """Cut a run, and all below it, into treelets; return those that hold the run's own entries.
+
+    A cut among the entries behind a link calls `open_link` or, without one, raises `CutThroughLink`.
+    """
+    cutter = _Cutter(run, treelet_bytes - CELL_BYTES, open_link)
     cuts: list[Cut] = []
     while (start := cuts[-1].stop if cuts else 0) < run.entry_count:
         cuts.append(cutter.take(start, run.entry_count))
     return cuts
 
 
-def _joined(pieces: Sequence[Run | Link]) -> list[Run | Link]:
-    joined: list[Run | Link] = []
-    for is_run, group in itertools.groupby(
-        (p for p in pieces if p.entry_count), lambda p: isinstance(p, Run)
-    ):
-        joined += [concatenate([p for p in group if isinstance(p, Run)])] if is_run else group
-    return joined
+def entry_bytes(run: Run) -> int:
+    """Return the room that each of a run's own entries takes."""
+    size: int = run.values.shape[1]
+    return size + (CELL_BYTES if run.level else 0)
+
+
+def joined(pieces: Sequence[Run | Link]) -> list[Run | Link]:
+    """Return pieces with neighbouring runs made one, and empty ones left out."""
+    result: list[Run | Link] = []
+    for kind, group in itertools.groupby(pieces, type):
+        if kind is Link:
+            result += group
+        elif runs := [piece for piece in group if isinstance(piece, Run) and piece.entry_count]:
+            result.append(concatenate(runs))
+    return result
 
 
 class _Cutter:
     """Cuts one run. A place counts among the entries of all the run's children."""
 
-    def __init__(self, run: Run, room: int) -> None:
+    def __init__(self, run: Run, room: int, open_link: OpenLink | None) -> None:
         self.run = run
         self.room = room
-        self.entry_bytes = run.values.shape[1] + (CELL_BYTES if run.level else 0)
+        self.open_link = open_link
+        self.entry_bytes = entry_bytes(run)
+        self.byte_count = run.entry_count * self.entry_bytes
         if not run.level:
             return
-        pieces = _joined(run.children)
-        self.first = memoryview(run.first_child)
-        self.places = [0, *itertools.accumulate(piece.entry_count for piece in pieces)]
-        self.pieces = [piece if isinstance(piece, Link) else _Cutter(piece, room) for piece in pieces]
-        sizes = (
-            CELL_BYTES if isinstance(p, Link) else p.bytes_before(p.run.entry_count) for p in self.pieces
-        )
+        pieces = joined(run.children)
+        self.first = run.first_child.data
+        self.places = piece_places(pieces)
+        self.pieces = [p if isinstance(p, Link) else _Cutter(p, room, open_link) for p in pieces]
+        self._measure()
+        self.byte_count += self.piece_bytes[-1]
+
+    def _measure(self) -> None:
+        sizes = [CELL_BYTES if isinstance(p, Link) else p.byte_count for p in self.pieces]
         self.piece_bytes = [0, *itertools.accumulate(sizes)]
 
     def bytes_before(self, entry: int) -> int:
@@ -100,36 +118,51 @@ class _Cutter:
             if place == end:
                 break
             if place < end:
-                children.append(self._child(place, end))
-                place += children[-1].entry_count
+                spare_links = (self.room - (stop - start) * self.entry_bytes) // CELL_BYTES - len(children)
+                place = self._add_children(children, place, end, spare_links)
                 continue
             child = children.pop()
             place -= child.entry_count
             if isinstance(child, Link) and place < end:
-                raise CutThroughLink(child)
+                self._open(child, place)
         assert stop > start, "choose_treelet_bytes leaves room for one node and its links"
         size = (stop - start) * self.entry_bytes + len(children) * CELL_BYTES
         if children and isinstance(last := children[-1], Cut) and size + last.byte_count <= self.room:
             return Cut(self.run, start, stop, children, True, size + last.byte_count)
         return Cut(self.run, start, stop, children, False, size)
 
+    def _open(self, link: Link, place: int) -> None:
+        if self.open_link is None:
+            raise CutThroughLink(link)
+        run = self.open_link(link, self.run.level - 1)
+        self.pieces[bisect_right(self.places, place) - 1] = _Cutter(run, self.room, self.open_link)
+        self._measure()
+
     def _most(self, start: int, link_count: int) -> int:
         return start + (self.room - link_count * CELL_BYTES) // self.entry_bytes
 
-    def _child(self, place: int, end: int) -> Cut | Link:
+    def _add_children(self, children: list[Cut | Link], place: int, end: int, most: int) -> int:
+        """Add the next treelet, or up to `most` links in a row, and return the place after them."""
         index = bisect_right(self.places, place) - 1
         piece, offset = self.pieces[index], self.places[index]
-        if isinstance(piece, Link):
-            return piece
-        return piece.take(place - offset, min(end, self.places[index + 1]) - offset)
+        if isinstance(piece, _Cutter):
+            child = piece.take(place - offset, min(end, self.places[index + 1]) - offset)
+            children.append(child)
+            return offset + child.stop
+        count = len(children)
+        for piece in self.pieces[index : min(index + most, bisect_left(self.places, end))]:
+            if not isinstance(piece, Link):
+                break
+            children.append(piece)
+        return self.places[index + len(children) - count]
 
     def _give_back(self, start: int, stop: int, place: int, link_count: int) -> int:
         """Where the children from `place` on can't fill a treelet, stop early enough to hold them inline."""
-        end = self.first[stop]
+        end, index = self.first[stop], bisect_right(self.places, place) - 1
+        if end > self.places[index + 1] or isinstance(self.pieces[index], Link):
+            return stop
         done = self._bytes_before_place(place)
-        rest = self._bytes_before_place(end) - done
-        index = bisect_right(self.places, place) - 1
-        if rest >= self.room or end > self.places[index + 1] or isinstance(self.pieces[index], Link):
+        if self._bytes_before_place(end) - done >= self.room:
             return stop
         links = (link_count + self.run.level) * CELL_BYTES  # Each inline level needs one more.
 

@@ -1,8 +1,9 @@
 """A tree, or a part of one, in memory: runs of entries, with links where treelets stay on disk."""
 
+import itertools
+from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ class Link(NamedTuple):
     fill: int
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Run:
     """Consecutive entries of one level, in Morton order, with all that lies below them.
 
@@ -34,18 +35,27 @@ class Run:
     masks: Array = field(default_factory=lambda: np.empty(0, np.uint64))
     solid: Array = field(default_factory=lambda: np.empty(0, bool))
     children: Sequence["Run | Link"] = ()
+    _first_child: Array | None = field(default=None, init=False, repr=False)
 
     @property
     def entry_count(self) -> int:
         """How many entries the run has on its own level."""
         return len(self.values)
 
-    @cached_property
+    @property
     def first_child(self) -> Array:
         """For each node, how many child entries come before its own; then their total."""
-        first = np.zeros(len(self.masks) + 1, np.int64)
-        first[1:] = np.bitwise_count(self.masks) * ~self.solid
-        return first.cumsum(out=first)
+        if self._first_child is None:
+            first = np.zeros(len(self.masks) + 1, np.int64)
+            first[1:] = np.bitwise_count(self.masks) * ~self.solid
+            self._first_child = np.add.accumulate(first, out=first)
+        return self._first_child
+
+    def with_children(self, children: Sequence["Run | Link"]) -> "Run":
+        """Return the same entries, with their children cut into other pieces."""
+        run = Run(self.level, self.values, self.masks, self.solid, children)
+        run._first_child = self._first_child
+        return run
 
     def own_voxel_count(self) -> int:
         """Count the voxels of this run's leaves and solid nodes, so that each is counted on one level."""
@@ -59,10 +69,17 @@ class Run:
         return self.own_voxel_count() + sum(c.voxel_count() for c in self.children if isinstance(c, Run))
 
 
+def piece_places(pieces: Sequence[Run | Link]) -> list[int]:
+    """Return how many entries come before each piece; then their total."""
+    return [0, *itertools.accumulate([piece.entry_count for piece in pieces])]
+
+
 def concatenate(runs: Sequence[Run]) -> Run:
     """Join neighbouring runs of one level."""
     if len(runs) == 1:
         return runs[0]
+    if not runs[0].level:
+        return Run(0, np.concatenate([run.values for run in runs]))
     return Run(
         runs[0].level,
         np.concatenate([run.values for run in runs]),
@@ -70,6 +87,29 @@ def concatenate(runs: Sequence[Run]) -> Run:
         np.concatenate([run.solid for run in runs]),
         [child for run in runs for child in run.children],
     )
+
+
+def split(run: Run, edges: Sequence[int]) -> list[Run | None]:
+    """Cut a run before each of the sorted `edges`; an empty part is None. No cut may pass through a link."""
+    if not edges:
+        return [run if run.entry_count else None]
+    groups: list[list[Run | Link]] = [[] for _ in range(len(edges) + 1)]
+    places = run.first_child.take(edges).tolist() if run.children else []
+    stop = 0
+    for piece in run.children:
+        start, stop = stop, stop + piece.entry_count
+        first, last = bisect_right(places, start), bisect_left(places, stop)
+        if first >= last:
+            groups[first].append(piece)
+            continue
+        assert isinstance(piece, Run)
+        for index, part in enumerate(split(piece, [place - start for place in places[first:last]]), first):
+            groups[index] += [part] if part else []
+    spans = itertools.pairwise([0, *edges, run.entry_count])
+    return [
+        Run(run.level, run.values[a:b], run.masks[a:b], run.solid[a:b], group) if a < b else None
+        for (a, b), group in zip(spans, groups, strict=True)
+    ]
 
 
 def solid_cubes(level: int, values: Array) -> Run:

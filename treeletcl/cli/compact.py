@@ -1,0 +1,23 @@
+"""``treeletcl compact``."""
+
+from treeletcl.cli.common import JsonOption, SceneArgument, examples, print_json, progress_bar
+from treeletcl.sizes import format_size
+
+EXAMPLES = examples("treeletcl compact world.tlt", "treeletcl compact world.tlt --json")
+
+
+def compact(scene: SceneArgument, as_json: JsonOption = False) -> None:
+    """Reclaim the space of the treelets that edits have replaced."""
+    from treeletcl.edit.store import WritableStore
+
+    with WritableStore(scene) as store, progress_bar() as progress:
+        before = scene.stat().st_size
+        if before > store.live_bytes:
+            store.compact(lambda done, total: progress("Copying treelets", done, total))
+        after = scene.stat().st_size
+    if as_json:
+        print_json({"path": scene, "file_bytes_before": before, "file_bytes": after})
+    elif after < before:
+        print(f"Compacted {scene} from {format_size(before)} to {format_size(after)}")
+    else:
+        print(f"{scene} has no space to reclaim ({format_size(after)})")

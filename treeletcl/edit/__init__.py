@@ -1,0 +1,1 @@
+"""Changing a scene on the host: brushes, rewriting the treelets that they touch, undo, and saving."""

@@ -1,0 +1,93 @@
+"""Where a scene lies: the cube of its root, which grows and shrinks, and the tight box around its voxels."""
+
+from bisect import bisect_right
+from dataclasses import replace
+
+import numpy as np
+
+from treeletcl.edit import cells
+from treeletcl.sources import Array
+from treeletcl.tree.header import MAX_INDEX, Header, Index
+from treeletcl.tree.layout import MAX_DEPTH
+from treeletcl.tree.morton import occupied_cells
+from treeletcl.tree.runs import Link, Run, parents, piece_places
+from treeletcl.tree.schema import group_starts
+from treeletcl.tree.store import Store
+
+
+def enclosing(root: Run, header: Header, low: Index, high: Index) -> tuple[Run, list[int]]:
+    """Return a root that holds the scene and a box, and its corner. No level below the old root changes."""
+    corner = list(header.corner) if header.voxel_count else [place & -4 for place in low]
+    first, last = list(low), [place - 1 for place in high]
+    if header.voxel_count:
+        first = list(map(min, first, header.low))
+        last = [max(place, other - 1) for place, other in zip(last, header.high, strict=True)]
+    while True:
+        size = 4 ** (root.level - 1)
+        spans = [((a - c) // size, (b - c) // size) for a, b, c in zip(first, last, corner, strict=True)]
+        if all(b - a < 4 for a, b in spans):
+            break
+        # Nodes go on round numbers where they can, so that boxes on round numbers take few.
+        places = [place >> 2 * root.level & 3 for place in corner]
+        corner = [c - place * 4 * size for c, place in zip(corner, places, strict=True)]
+        if header.voxel_count:
+            root, _ = parents(root, np.array([_cell(places)]), header.schema)
+        else:
+            root = replace(root, level=root.level + 1)
+    # Sliding the root by whole cells keeps its children's order, and so changes its mask alone.
+    steps = [max(min(a, 0), b - 3) for a, b in spans]
+    corner = [c + step * size for c, step in zip(corner, steps, strict=True)]
+    if root.level > MAX_DEPTH or max(map(abs, corner)) > MAX_INDEX:
+        raise ValueError(
+            f"with this edit the scene would reach from voxel {tuple(first)} to {tuple(last)}; the limit is "
+            f"about {3 * 4 ** (MAX_DEPTH - 1):,} voxels an axis, within 2**60 of the origin"
+        )
+    mask, shift = root.masks.item(), _cell(steps)
+    return replace(root, masks=np.array([mask >> shift if shift > 0 else mask << -shift], np.uint64)), corner
+
+
+def _cell(places: list[int]) -> int:
+    return places[0] + 4 * places[1] + 16 * places[2]
+
+
+def fits_one_cell(header: Header) -> bool:
+    """Tell whether all voxels lie in one cell of the root, so that the tree could be a level lower."""
+    shift = 2 * (header.depth - 1)
+    return shift > 0 and all(
+        (low - corner) >> shift >= (high - 1 - corner) >> shift
+        for corner, low, high in zip(header.corner, header.low, header.high, strict=True)
+    )
+
+
+def margin(store: Store, axis: int, upper: bool, least: int) -> int:
+    """Return how far the voxels stay from one face of the root, given that it is `least` or more.
+
+    Only nodes that could hold the outermost voxel are read, and the search ends at the first at `least`.
+    """
+    header = store.header
+    slabs = cells.SLABS[axis][:: -1 if upper else 1].tolist()
+    best: int = 4**header.depth
+
+    def search(piece: Run | Link, level: int, rows: Array, distance: int) -> None:
+        nonlocal best
+        run = store.runs([piece], level)[0]
+        masks = run.masks.take(rows)
+        occupied = int(np.bitwise_or.reduce(masks))
+        place = next((place for place, slab in enumerate(slabs) if occupied & slab), 4)
+        distance += place << 2 * (level - 1)
+        if distance >= best or place == 4:
+            return
+        outermost = masks & np.uint64(slabs[place])
+        if level == 1 or outermost[run.solid.take(rows)].any():
+            best = distance
+            return
+        node, cell = occupied_cells(outermost)
+        places = run.first_child.take(rows.take(node)) + cells.ranks(masks.take(node), cell)
+        edges = piece_places(run.children)
+        for group in np.split(places, group_starts(np.searchsorted(edges, places, "right"))[1:]):
+            if best > max(distance, least):
+                index = bisect_right(edges, group[0]) - 1
+                search(run.children[index], level - 1, group - edges[index], distance)
+
+    search(header.root, header.depth, np.zeros(1, np.int64), 0)
+    return best

@@ -1,0 +1,227 @@
+"""The voxels that an edit applies to, told one level of the tree at a time.
+
+A brush never lists the inside of a shape. For each node that it touches it gives two masks: the cells that it
+covers throughout, and those that it only crosses, where the edit goes one level down.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Protocol, Self
+
+import numpy as np
+
+from treeletcl.edit import cells
+from treeletcl.shapes import Box, Sphere
+from treeletcl.sources import Array
+from treeletcl.tree import morton
+from treeletcl.tree.header import Header
+from treeletcl.tree.schema import group_starts
+
+_FAR = 2**61
+_PLACES = np.arange(4)
+_NIBBLE_BITS = (1 << _PLACES).astype(np.uint8)
+_SLAB_SETS = (cells.SLABS @ (np.arange(16) >> _PLACES[:, None] & 1).astype(np.uint64)).ravel()
+"""For each axis and each of the 16 sets of places along it, the cells that lie there."""
+_AXIS_OFFSETS = np.arange(3) * 16
+_LEVEL_KEYS = 64 ** np.arange(morton.KEY_DEPTH)
+
+
+class Brush(Protocol):
+    """A set of voxels within a scene's root. It names the nodes that it touches by handles of its own."""
+
+    @property
+    def values(self) -> Array:
+        """The packed value to write: one for all voxels, or one for each."""
+
+    def root(self) -> Array:
+        """Return the root's handle, in an array of one."""
+
+    def masks(self, level: int, nodes: Array) -> tuple[Array, Array]:
+        """Return the cells of each node that the brush covers, and those that it crosses."""
+
+    def children(self, level: int, nodes: Array, cell: Array) -> Array:
+        """Return the handle of one cell of each node. A voxel's handle is its row in `values`."""
+
+    def halves(self) -> list[Self]:
+        """Return two brushes that make up this one, in the tree's order; a single voxel returns itself."""
+
+
+@dataclass(frozen=True)
+class Ball:
+    """A sphere in voxels. Its centre lies `offset` from the centre of the voxel `nearest`."""
+
+    nearest: Array
+    offset: Array
+    radius: float
+
+    @classmethod
+    def of(cls, sphere: Sphere, header: Header) -> Self:
+        """Place a sphere on a scene's grid."""
+        center = (sphere.center - header.origin) / header.voxel_size
+        if np.abs(center).max() >= _FAR:
+            raise ValueError(f"the sphere's centre {sphere.center} lies too far from the scene's origin")
+        nearest = np.floor(center)
+        radius = min(sphere.radius / header.voxel_size, 4.0 * _FAR)
+        return cls(nearest.astype(np.int64), center - nearest - 0.5, radius)
+
+    def bounds(self) -> Array:
+        """Return a half-open range of voxels around the ball, as a (2, 3) array."""
+        reach = min(self.radius, 2.0 * _FAR)
+        edges = np.array([np.ceil(self.offset - reach - 1e-6), np.floor(self.offset + reach + 1e-6) + 1])
+        bounds: Array = self.nearest + edges.astype(np.int64)
+        return bounds
+
+    def masks(self, lows: Array, size: int) -> tuple[Array, Array]:
+        """Return the cells with all voxels inside, and those with any. `lows` is (node, axis, place)."""
+        first = lows - self.nearest[:, None]
+        offset = self.offset[:, None]
+        if size == 1:
+            inside = self._within(first - offset)
+            return inside, inside
+        last = first + (size - 1)
+        farthest = np.maximum(offset - first, last - offset)
+        return self._within(farthest), self._within(np.minimum(np.maximum(first, 0), last) - offset)
+
+    def _within(self, distances: Array) -> Array:
+        # With the nodes along the last axis, NumPy's inner loops are long.
+        x, y, z = np.square(distances.transpose(1, 2, 0), order="C")
+        inside = (z[:, None] + y)[:, :, None] + x <= self.radius * self.radius
+        return cells.to_masks(inside.reshape(64, -1).T)
+
+
+def shape_bounds(shape: Box | Sphere, header: Header) -> tuple[Array, Ball | None]:
+    """Return a half-open range of voxels around a shape, and its ball if it is round."""
+    if isinstance(shape, Box):
+        return shape.indices(header.origin, header.voxel_size), None
+    ball = Ball.of(shape, header)
+    return ball.bounds(), ball
+
+
+@dataclass(frozen=True)
+class ShapeBrush:
+    """The voxels from `low` up to `high` that lie in the ball, if any. A handle is a node's corner."""
+
+    corner: Array
+    low: Array
+    high: Array
+    ball: Ball | None
+    values: Array
+
+    def root(self) -> Array:
+        return self.corner[None]
+
+    def masks(self, level: int, nodes: Array) -> tuple[Array, Array]:
+        size = 4 ** (level - 1)
+        lows = nodes[:, :, None] + _PLACES * size
+        low, high = self.low[:, None], self.high[:, None]
+        covered = touched = _product((lows > low - size) & (lows < high))
+        if level > 1:
+            covered = _product((lows >= low) & (lows <= high - size))
+        if self.ball:
+            inside, near = self.ball.masks(lows, size)
+            covered, touched = covered & inside, touched & near
+        return covered, touched & ~covered
+
+    def children(self, level: int, nodes: Array, cell: Array) -> Array:
+        corners: Array = nodes + (morton.CELL_OFFSETS << 2 * (level - 1)).take(cell, axis=0)
+        return corners
+
+    def halves(self) -> list[Self]:
+        first, last = (self.low - self.corner).tolist(), (self.high - 1 - self.corner).tolist()
+        bits = [(a ^ b).bit_length() - 1 for a, b in zip(first, last, strict=True)]
+        axis = max(range(3), key=lambda axis: (bits[axis] // 2, axis))
+        if bits[axis] < 0:
+            return [self]
+        middle = self.corner[axis] + (last[axis] >> bits[axis] << bits[axis])
+        along = np.arange(3) == axis
+        return [
+            replace(self, high=np.where(along, middle, self.high)),
+            replace(self, low=np.where(along, middle, self.low)),
+        ]
+
+    def surface_nodes(self) -> float:
+        """Return about the fewest nodes that hold the shape. A face along large nodes' borders takes few."""
+        if self.ball:
+            return 4 * math.pi * self.ball.radius**2 / 16
+        sides = (self.high - self.low).tolist()
+        total = 0.0
+        for axis, side in enumerate(sides):
+            for place in (int(self.low[axis] - self.corner[axis]), int(self.high[axis] - self.corner[axis])):
+                aligned_levels = ((place & -place).bit_length() - 1) // 2 if place else 30
+                total += math.prod(sides) / side / 16 ** (aligned_levels + 1) / 2
+        return total
+
+
+def _product(flags: Array) -> Array:
+    """Return the cells whose places are flagged on all three axes. `flags` is (node, axis, place)."""
+    x, y, z = _SLAB_SETS.take(flags.view(np.uint8) @ _NIBBLE_BITS + _AXIS_OFFSETS).T
+    masks: Array = x & y & z
+    return masks
+
+
+@dataclass(frozen=True)
+class VoxelBrush:
+    """Single voxels in the tree's order. A handle counts among the brush's own nodes of a level.
+
+    `keys` has a row for every KEY_DEPTH levels, the lowest first.
+    """
+
+    depth: int
+    keys: Array
+    values: Array
+
+    @classmethod
+    def of(cls, offsets: Array, values: Array, depth: int) -> Self:
+        """Sort voxels, given from the root's corner. Of repeated ones the last wins."""
+        bits = 2 * morton.KEY_DEPTH
+        if depth <= morton.KEY_DEPTH:
+            keys = morton.encode(offsets)[None]
+            order = keys[0].argsort()
+        else:
+            keys = np.array([morton.encode(offsets & (1 << bits) - 1), morton.encode(offsets >> bits)])
+            order = np.lexsort(keys)
+        keys = keys.take(order, axis=1)
+        if (repeated := (keys[:, 1:] == keys[:, :-1]).all(axis=0)).any():
+            starts = group_starts(np.append(0, np.cumsum(~repeated)))
+            keys, order = keys.take(starts, axis=1), np.maximum.reduceat(order, starts)
+        return cls(depth, keys, values if len(values) == 1 else values.take(order, axis=0))
+
+    @cached_property
+    def _levels(self) -> list[tuple[Array, Array]]:
+        """For each level from 1 up, the nodes' masks and the handles of their first children."""
+        # A voxel starts a node on every level below the one where its path parts from the voxel's before it.
+        parting = np.full(self.keys.shape[1], self.depth + 1, np.uint8)
+        for word, keys in enumerate(self.keys):
+            level = _LEVEL_KEYS.searchsorted(keys[1:] ^ keys[:-1], "right")
+            parting[1:] = np.where(level, level + word * morton.KEY_DEPTH, parting[1:]) if word else level
+        keys, levels = self.keys, []
+        for level in range(self.depth):
+            word, digit = divmod(level, morton.KEY_DEPTH)
+            starts = (parting > level + 1).nonzero()[0]
+            bits = cells.BITS.take(keys[word] >> 6 * digit & 63)
+            levels.append((np.bitwise_or.reduceat(bits, starts), starts))
+            keys, parting = keys.take(starts, axis=1), parting.take(starts)
+        return levels
+
+    def root(self) -> Array:
+        return np.zeros(1, np.int64)
+
+    def masks(self, level: int, nodes: Array) -> tuple[Array, Array]:
+        masks, none = self._levels[level - 1][0].take(nodes), np.zeros(len(nodes), np.uint64)
+        return (masks, none) if level == 1 else (none, masks)
+
+    def children(self, level: int, nodes: Array, cell: Array) -> Array:
+        masks, first = self._levels[level - 1]
+        handles: Array = first.take(nodes) + cells.ranks(masks.take(nodes), cell)
+        return handles
+
+    def halves(self) -> list[Self]:
+        middle = self.keys.shape[1] // 2
+        if not middle:
+            return [self]
+        shared = len(self.values) == 1
+        return [
+            replace(self, keys=self.keys[:, half], values=self.values if shared else self.values[half])
+            for half in (slice(middle), slice(middle, None))
+        ]

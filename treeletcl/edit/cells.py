@@ -1,0 +1,35 @@
+"""Sets of a node's 64 cells, held as masks."""
+
+import numpy as np
+
+from treeletcl.sources import Array
+from treeletcl.tree.morton import CELL_OFFSETS
+
+
+def to_masks(flags: Array) -> Array:
+    """Return one mask for every 64 flags."""
+    return np.packbits(flags, bitorder="little").view(np.uint64)
+
+
+def to_flags(masks: Array) -> Array:
+    """Return 64 flags for every mask, along the last axis."""
+    return np.unpackbits(np.ascontiguousarray(masks).view(np.uint8), axis=-1, bitorder="little").view(bool)
+
+
+def ranks(masks: Array, cells: Array) -> Array:
+    """Return how many of each mask's cells come before the given one."""
+    counts: Array = np.bitwise_count(masks & _BEFORE.take(cells))
+    return counts
+
+
+def count(masks: Array) -> int:
+    """Count the cells of all the masks."""
+    return int(np.bitwise_count(masks).sum())
+
+
+BITS = to_masks(np.eye(64, dtype=bool))
+"""The mask of each cell alone."""
+_BEFORE = BITS - np.uint64(1)
+
+SLABS = to_masks(CELL_OFFSETS.T[:, None, :] == np.arange(4)[:, None]).reshape(3, 4)
+"""For each axis and each place along it, the 16 cells that lie there."""

@@ -1,0 +1,196 @@
+"""One edit, from a user's region and attributes to the next state of the scene.
+
+The steps work on a draft of the store, so the scene changes in one assignment at the end, or not at all.
+"""
+
+import math
+import shutil
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from treeletcl.edit import bounds, values
+from treeletcl.edit.brushes import Ball, Brush, ShapeBrush, VoxelBrush, shape_bounds
+from treeletcl.edit.opening import Opener
+from treeletcl.edit.rewriting import Mode, Rewriter, TooLarge
+from treeletcl.edit.store import WritableStore
+from treeletcl.errors import SceneFileError
+from treeletcl.shapes import Box, Sphere
+from treeletcl.sizes import format_size
+from treeletcl.sources import Array
+from treeletcl.tree.cutting import cut
+from treeletcl.tree.header import Header, Index
+from treeletcl.tree.layout import CELL_BYTES
+from treeletcl.tree.packing import _treelet_count, _Writer
+from treeletcl.tree.runs import Run, empty_root, solid_cubes
+
+Region = Box | Sphere | Array
+"""A shape, or (n, 3) voxel indices."""
+
+
+def edit(store: WritableStore, mode: Mode, region: Region, attributes: Mapping[str, Array]) -> None:
+    """Apply one edit, as one step to undo. On any failure the scene stays as it was.
+
+    `attributes` holds a row for each voxel listed, or one row for a shape.
+    """
+    before, draft = store.header, store.draft()
+    if not before.voxel_count and mode is Mode.FILL:
+        draft.header = replace(before, schema=values.extended(before, attributes))
+        draft.header.encode()  # Names too long for the header must fail now, not at the save.
+    elif not before.voxel_count:
+        return store.commit(before)
+    schema = draft.header.schema
+    packed = values.packed(schema, attributes, len(region) if isinstance(region, np.ndarray) else 1)
+    low, high, ball = _extent(region, before)
+    if mode is not Mode.FILL and not _overlap(low, high, before.low, before.high):
+        return store.commit(before)
+    if not _overlap(low, high, low, high):
+        return store.commit(before)
+
+    if mode is Mode.FILL:
+        _make_room(draft, low, high)
+    brush = _brush(draft.header, region, low, high, ball, packed)
+    if mode is Mode.FILL and isinstance(brush, ShapeBrush):
+        _check_space(store, brush)
+    if brush:
+        _apply(draft, brush, mode, values.columns(schema, attributes) if mode is Mode.PAINT else None)
+    if draft.header.voxel_count != before.voxel_count:
+        _tighten(draft, before, low, high, filled_out=mode is Mode.FILL and ball is None)
+    _lower(draft)
+    return store.commit(draft.header)
+
+
+def _index(numbers: Iterable[int]) -> Index:
+    x, y, z = map(int, numbers)
+    return x, y, z
+
+
+def _extent(region: Region, header: Header) -> tuple[Index, Index, Ball | None]:
+    """Return a half-open box of voxels around a region, and its ball if it is round."""
+    if not isinstance(region, np.ndarray):
+        (low, high), ball = shape_bounds(region, header)
+        return _index(low), _index(high), ball
+    if not len(region):
+        return header.low, header.low, None
+    return _index(axis.min() for axis in region.T), _index(int(axis.max()) + 1 for axis in region.T), None
+
+
+def _overlap(low: Index, high: Index, other_low: Index, other_high: Index) -> bool:
+    return all(max(a, c) < min(b, d) for a, b, c, d in zip(low, high, other_low, other_high, strict=True))
+
+
+def _within_root(header: Header, low: Index, high: Index) -> bool:
+    size = 4**header.depth
+    return all(c <= a and b <= c + size for a, b, c in zip(low, high, header.corner, strict=True))
+
+
+def _brush(
+    header: Header, region: Region, low: Index, high: Index, ball: Ball | None, packed: Array
+) -> Brush | None:
+    """Return the part of a region that lies in the root, if any."""
+    corner, size = np.array(header.corner), 4**header.depth
+    if not isinstance(region, np.ndarray):
+        return ShapeBrush(corner, np.maximum(low, corner), np.minimum(high, corner + size), ball, packed)
+    offsets = region - corner
+    if not _within_root(header, low, high):
+        inside = ((offsets >= 0) & (offsets < size)).all(axis=1)
+        offsets, packed = offsets[inside], packed[inside] if len(packed) > 1 else packed
+    return VoxelBrush.of(offsets, packed, header.depth) if len(offsets) else None
+
+
+def _check_space(store: WritableStore, brush: ShapeBrush) -> None:
+    """Refuse at once what would take hours to fill the disk, such as a size given in the wrong unit."""
+    needed = brush.surface_nodes() * (CELL_BYTES + brush.values.shape[1])
+    if needed > 1 << 30 and needed > (free := shutil.disk_usage(store.target.parent).free):
+        raise SceneFileError(
+            f"the shape is {int((brush.high - brush.low).max()):,} voxels across, and its surface would take "
+            f"{format_size(needed)} or more; the disk of {store.path} has {format_size(free)} free"
+        )
+
+
+def _make_room(draft: WritableStore, low: Index, high: Index) -> None:
+    """Give the scene a root that holds the box."""
+    header = draft.header
+    if header.voxel_count and _within_root(header, low, high):
+        return
+    if header.voxel_count:
+        opener = Opener(draft)
+        root, corner = bounds.enclosing(opener.root(), header, low, high)
+    else:
+        opener = Opener(draft, header.treelet_count, header.used_bytes)
+        root, corner = bounds.enclosing(empty_root(header.schema), header, low, high)
+        draft.header = replace(header, low=_index(corner), high=_index(corner))
+    _write(draft, opener, root, corner=_index(corner))
+
+
+def _apply(draft: WritableStore, brush: Brush, mode: Mode, columns: Array | None) -> None:
+    """Apply a brush, in as many parts as keep the memory bounded."""
+    pending = [brush]
+    while pending:
+        rewriter = Rewriter(Opener(draft), pending.pop(), mode, columns)
+        try:
+            root = rewriter.rewrite(rewriter.opener.root())
+        except TooLarge as excess:
+            parts = [rewriter.brush]
+            for _ in range(math.ceil(math.log2(excess.ratio))):
+                parts = [half for part in parts for half in part.halves()]
+            assert len(parts) > 1, "one voxel never takes a whole batch"
+            pending += reversed(parts)
+            continue
+        if rewriter.voxel_change or mode is not Mode.CARVE:
+            _write(draft, rewriter.opener, root, voxel_count=draft.header.voxel_count + rewriter.voxel_change)
+
+
+def _tighten(draft: WritableStore, before: Header, low: Index, high: Index, *, filled_out: bool) -> None:
+    """Make the bounds tight after voxels came or went within a box. `filled_out`: some reach each face."""
+    header = draft.header
+    if not header.voxel_count:
+        draft.header = replace(header, low=header.corner, high=header.corner)
+        return
+    grew = header.voxel_count > before.voxel_count
+    edges = [list(before.low), list(before.high)]
+    for axis, corner in enumerate(header.corner):
+        for upper, face, sign, reach in ((False, corner, 1, low), (True, corner + 4**header.depth, -1, high)):
+            # Both are distances inwards from the root's face.
+            old, new = sign * (edges[upper][axis] - face), sign * (reach[axis] - face)
+            if not before.voxel_count or (new < old if grew else new <= old):
+                least = new if grew else old
+                margin = least if filled_out else bounds.margin(draft, axis, upper, least)
+                edges[upper][axis] = face + sign * margin
+    if edges != [list(header.low), list(header.high)]:
+        draft.header = replace(header, low=_index(edges[0]), high=_index(edges[1]))
+
+
+def _lower(draft: WritableStore) -> None:
+    """Drop the levels above the smallest node that holds all voxels, which every ray would pass through."""
+    while bounds.fits_one_cell(header := draft.header):
+        opener, level = Opener(draft), header.depth - 1
+        root = opener.root()
+        if not header.voxel_count:
+            return _write(draft, opener, empty_root(header.schema))
+        child = opener.run(root.children[0], level) if root.children else solid_cubes(level, root.values)
+        corner = (a - (a - c) % 4**level for c, a in zip(header.corner, header.low, strict=True))
+        _write(draft, opener, child, corner=_index(corner))
+    return None
+
+
+def _write(draft: WritableStore, opener: Opener, root: Run, **changes: Any) -> None:
+    """Make `root` the draft's root, its treelets taking the place of those that `opener` took out."""
+    header = draft.header
+    cuts = cut(opener.with_neighbours(root), header.treelet_bytes, opener.run)
+    writer = _Writer(
+        np.zeros((sum(map(_treelet_count, cuts)), header.treelet_bytes), np.uint8), header.page_count
+    )
+    links = [writer.write(each) for each in cuts]
+    draft.spill(writer.treelets)
+    draft.header = replace(
+        header,
+        root=links[0],
+        depth=root.level,
+        page_count=header.page_count + len(writer.treelets),
+        treelet_count=header.treelet_count - opener.treelet_count + len(writer.treelets),
+        used_bytes=header.used_bytes - opener.used_bytes + writer.used_bytes,
+        **changes,
+    )

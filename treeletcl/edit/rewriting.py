@@ -1,0 +1,270 @@
+"""Applying a brush to the tree: down through the nodes that it touches, a level at a time, and back up.
+
+Each level takes a fixed number of array operations, whatever the brush's size. Only treelets that hold the
+children of touched nodes are opened; all others stay links.
+"""
+
+import enum
+import itertools
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from treeletcl.edit import cells
+from treeletcl.edit.brushes import Brush
+from treeletcl.edit.opening import Opener
+from treeletcl.sources import Array
+from treeletcl.tree.runs import Link, Run, concatenate, piece_places, select, solid_cubes, split, summarize
+
+BATCH_BYTES = 1 << 25
+"""The most treelet bytes that one pass opens on a level, and the most cells that it lists, in bytes."""
+_CELL_WORK_BYTES = 16
+
+
+class Mode(enum.Enum):
+    """What happens to the voxels under a brush."""
+
+    FILL = enum.auto()
+    CARVE = enum.auto()
+    PAINT = enum.auto()
+
+
+class TooLarge(Exception):
+    """The brush needs `ratio` times the memory that one pass may take. Apply it in parts."""
+
+    def __init__(self, ratio: float) -> None:
+        super().__init__(ratio)
+        self.ratio = ratio
+
+
+class _Opened(NamedTuple):
+    """The entries of a level that are in memory, and where the children of the touched nodes start in it."""
+
+    run: Run
+    rows: Array
+    links: list[Link]
+    entries_before: Array
+    """For each link that stays closed, how many entries of `run` come before it."""
+    nodes_before: Array
+    """For each such link, how many touched nodes have their children before it."""
+
+
+@dataclass
+class Rewriter:
+    """One pass of a brush. `columns` flags the bytes of a value that it writes; None stands for all."""
+
+    opener: Opener
+    brush: Brush
+    mode: Mode
+    columns: Array | None = None
+    voxel_change: int = 0
+
+    def rewrite(self, root: Run) -> Run:
+        """Return the root after the edit, with links to all that it left alone."""
+        return self._rewrite(root, np.zeros(1, np.int64), self.brush.root())
+
+    def _rewrite(self, nodes: Run, first: Array, handles: Array) -> Run:
+        """Return touched nodes after the edit. One that doesn't exist, before or after, has an empty mask.
+
+        The nodes' `children` are those of all the level's entries in memory; `first` is where among them each
+        node's own start.
+        """
+        level, masks = nodes.level, nodes.masks
+        covered, crossed = self.brush.masks(level, handles)
+        if len(masks) == 1 and not covered.item() and not nodes.solid.item():
+            path = crossed.item()
+            if path.bit_count() == 1 and path & masks.item():
+                return self._pass_through(nodes, first.item(), handles, path)
+        if self.mode is not Mode.FILL:
+            covered, crossed = covered & masks, crossed & masks
+        stored = masks * ~nodes.solid
+        # A covered subtree is visited too: to paint it, or to count what goes.
+        deeper = crossed | covered & stored if level > 1 else crossed
+        written = covered & ~deeper
+        if self.mode is Mode.FILL:
+            self.voxel_change += cells.count(written & ~masks) << 6 * (level - 1)
+            after = masks | covered | crossed
+        elif self.mode is Mode.CARVE:
+            self.voxel_change -= cells.count(written) << 6 * (level - 1)
+            after = masks & ~covered
+        else:
+            after = masks
+        settled, values = self._settle(nodes, covered, crossed)
+        result = Run(level, values, after.copy(), settled, nodes.children)
+        remade = after * ~settled
+        listed = remade | stored
+        if len(active := listed.nonzero()[0]):
+            sets = np.array([listed, stored, deeper, written, remade, masks]).take(active, axis=1)
+            pieces = self._rewrite_children(nodes, active, first.take(active), handles, sets, result)
+            return Run(level, values, result.masks, settled, pieces)
+        return result
+
+    def _pass_through(self, node: Run, first: int, handle: Array, path: int) -> Run:
+        """Rewrite a lone node where the brush lies within one stored child, the cell of the mask `path`.
+
+        Most levels above a small brush are like this, and Python's integers take a fifth of the time.
+        """
+        level, mask, pieces = node.level, node.masks.item(), node.children
+        places = piece_places(pieces)
+        start, stop = bisect_right(places, first) - 1, bisect_left(places, first + mask.bit_count())
+        run = concatenate(self.opener.runs(pieces[start:stop], level - 1))
+        siblings = slice(first - places[start], first - places[start] + mask.bit_count())
+        row = siblings.start + (mask & path - 1).bit_count()
+        at = slice(row, row + 1)
+        child = self._rewrite(
+            Run(level - 1, run.values[at], run.masks[at], run.solid[at], run.children),
+            run.first_child[at],
+            self.brush.children(level, handle, np.array([path.bit_length() - 1])),
+        )
+        same_value = child.values.tobytes() == run.values[at].tobytes()
+        run = Run(level - 1, run.values.copy(), run.masks.copy(), run.solid.copy(), child.children)
+        run.values[at], run.masks[at], run.solid[at] = child.values, child.masks, child.solid
+        masks, values, solid = node.masks, node.values, node.solid
+        if not child.masks.item():
+            run = select(run, np.arange(run.entry_count) != row)
+            masks, siblings = masks ^ np.uint64(path), slice(siblings.start, siblings.stop - 1)
+        if masks.item() and (child.solid.item() or not same_value):
+            group = Run(level - 1, run.values[siblings], run.masks[siblings], run.solid[siblings])
+            values, solid = summarize(group, np.zeros(1, np.int64), self.opener.store.header.schema)
+            if solid.item():
+                rows = np.arange(run.entry_count)
+                run = select(run, (rows < siblings.start) | (rows >= siblings.stop))
+        changed = [run] if run.entry_count else []
+        return Run(level, values, masks, solid | (masks == 0), [*pieces[:start], *changed, *pieces[stop:]])
+
+    def _settle(self, nodes: Run, covered: Array, crossed: Array) -> tuple[Array, Array]:
+        """Find the nodes that end up solid or empty, from their masks alone. Most of a shape's nodes do."""
+        values = nodes.values.copy()
+        if len(self.brush.values) > 1:
+            return np.zeros(len(values), bool), values
+        replaced = nodes.masks & ~covered == 0
+        if self.mode is Mode.CARVE:
+            return (crossed == 0) & (replaced | nodes.solid), values
+        if self.mode is Mode.FILL:
+            matches = nodes.solid & (values == self.brush.values).all(axis=1)
+            settled = (crossed == 0) & (replaced | matches)
+        else:
+            settled = nodes.solid & replaced
+        self._write(values, settled.nonzero()[0], self.brush.values)
+        return settled, values
+
+    def _write(self, values: Array, rows: Array, new: Array) -> None:
+        if self.columns is not None:
+            new = np.where(self.columns, new, values.take(rows, axis=0))
+        _put_rows(values, rows, new)
+
+    def _rewrite_children(
+        self, nodes: Run, active: Array, first: Array, handles: Array, sets: Array, result: Run
+    ) -> list[Run | Link]:
+        """Remake the children of the `active` nodes, put those nodes in `result`, and return the pieces."""
+        level = nodes.level
+        listed_counts, old_counts = np.bitwise_count(sets[:2]).astype(np.int64)
+        _check_size(
+            int(listed_counts.sum()) * (_CELL_WORK_BYTES + self.opener.store.header.schema.value_bytes)
+        )
+        old = self._open(nodes.children, level - 1, first, first + old_counts)
+
+        flags = cells.to_flags(sets)
+        spots = flags[0].nonzero()[0]
+        stored, deeper, written, alive, present = flags[1:].take(spots, axis=1)
+        node = spots >> 6
+        # A child that isn't stored starts as a cube of its parent's value, at the row where it would go in.
+        rows = stored.cumsum() - stored + (old.rows - old_counts.cumsum() + old_counts).take(node)
+        inherited = solid_cubes(level - 1, nodes.values.take(active, axis=0))
+        sources = np.where(stored, rows, node + old.run.entry_count)
+        children = _take(concatenate([old.run, inherited]), sources)
+
+        if self.mode is not Mode.CARVE and len(at := written.nonzero()[0]):
+            new = self.brush.values
+            if len(new) > 1:
+                parents = handles.take(active.take(node.take(at)), axis=0)
+                new = new.take(self.brush.children(level, parents, spots.take(at) & 63), axis=0)
+            self._write(children.values, at, new)
+        below = old.run.children
+        if len(at := deeper.nonzero()[0]):
+            touched = _take(children, at)
+            np.multiply(touched.masks, present.take(at), out=touched.masks)
+            parents = handles.take(active.take(node.take(at)), axis=0)
+            changed = self._rewrite(
+                touched,
+                old.run.first_child.take(rows.take(at)),
+                self.brush.children(level, parents, spots.take(at) & 63),
+            )
+            _put_rows(children.values, at, changed.values)
+            children.masks[at], children.solid[at], below = changed.masks, changed.solid, changed.children
+            alive &= children.masks != 0
+
+        if not alive.all():
+            flags[0][spots] = alive
+            children = _take(children, alive.nonzero()[0])
+        masks = cells.to_masks(flags[0])
+        counts = np.bitwise_count(masks).astype(np.int64)
+        starts = counts.cumsum() - counts
+        kept = counts.nonzero()[0]
+        values, solid = summarize(children, starts.take(kept), self.opener.store.header.schema)
+        result.masks[active] = np.where(result.solid.take(active), result.masks.take(active), masks)
+        result.solid[active] = True
+        result.solid[at := active.take(kept)] = solid
+        _put_rows(result.values, at, values)
+        counts[kept] *= ~solid
+        return _splice(old, old_counts, children, starts, counts, below)
+
+    def _open(self, pieces: Sequence[Run | Link], level: int, first: Array, stop: Array) -> _Opened:
+        """Open the links that hold any of the entries from each `first` up to its `stop`."""
+        places = np.array(piece_places(pieces))
+        before = stop.searchsorted(places[:-1], "right")
+        wanted = (first.searchsorted(places[1:]) > before).tolist()
+        closed = [i for i, piece in enumerate(pieces) if not wanted[i] and isinstance(piece, Link)]
+        links = [piece for piece in map(pieces.__getitem__, closed) if isinstance(piece, Link)]
+        _check_size((len(pieces) - len(links)) * self.opener.store.header.treelet_bytes)
+        opened = [piece for i, piece in enumerate(pieces) if wanted[i] or isinstance(piece, Run)]
+        runs = self.opener.runs(opened, level) or [
+            solid_cubes(level, self.opener.store.header.schema.pack({}, 0))
+        ]
+        skipped = np.array(piece_places(links))
+        starts = places.take(closed)
+        rows = first - skipped.take(starts.searchsorted(first))
+        return _Opened(concatenate(runs), rows, links, starts - skipped[:-1], before.take(closed))
+
+
+def _check_size(byte_count: int) -> None:
+    if byte_count > BATCH_BYTES:
+        raise TooLarge(byte_count / BATCH_BYTES)
+
+
+def _take(run: Run, rows: Array) -> Run:
+    values = run.values.take(rows, axis=0)
+    if not run.level:
+        return Run(0, values)
+    return Run(run.level, values, run.masks.take(rows), run.solid.take(rows), run.children)
+
+
+def _put_rows(values: Array, rows: Array, new: Array) -> None:
+    """Do ``values[rows] = new``, moving each row in one piece, which is several times as fast."""
+    if width := values.shape[1]:
+        values.view(f"V{width}").put(rows, np.ascontiguousarray(new).view(f"V{width}"))
+
+
+def _splice(
+    old: _Opened, old_counts: Array, new: Run, starts: Array, counts: Array, below: Sequence[Run | Link]
+) -> list[Run | Link]:
+    """Put `counts` entries of `new` in the place of each touched node's children, and the links between."""
+    # Stretches of the old run alternate with stretches of the new one.
+    sources, lengths = np.zeros((2, 2 * len(counts) + 1), np.int64)
+    sources[1::2], sources[2::2] = starts + old.run.entry_count, old.rows + old_counts
+    lengths[:-1:2], lengths[-1] = old.rows, old.run.entry_count
+    lengths[::2] -= sources[::2]
+    lengths[1::2] = counts
+    stops = lengths.cumsum()
+    rows = (sources - stops + lengths).repeat(lengths)
+    rows += np.arange(len(rows))
+    both = _take(concatenate([old.run, new]), rows)
+    run = Run(both.level, both.values, both.masks, both.solid, below)
+
+    stretch = 2 * old.nodes_before
+    edges = old.entries_before + (stops - lengths - sources).take(stretch)
+    parts = split(run, edges.tolist())
+    return [piece for pair in itertools.zip_longest(parts, old.links) for piece in pair if piece is not None]

@@ -1,0 +1,217 @@
+"""A scene file open for writing: the writer's lock, unsaved pages, undo, and saving."""
+
+import contextlib
+import copy
+import fcntl
+import os
+import tempfile
+from dataclasses import dataclass, replace
+from typing import BinaryIO, Self
+
+from treeletcl.edit.copying import Progress, copy_treelets, write_at, write_compact
+from treeletcl.errors import SceneFileError
+from treeletcl.files import StrPath, atomic_write
+from treeletcl.sources import Array
+from treeletcl.tree.header import COPY_BYTES, DATA_OFFSET, MAX_PAGES, Header
+from treeletcl.tree.store import Store
+
+MIN_RECLAIMED_BYTES = 1 << 20
+"""A save compacts the file when more than half of it, and at least this much, is dead."""
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class _Step:
+    """A stack of states, as a linked list, so that a step is taken in one assignment."""
+
+    header: Header
+    rest: "_Step | None"
+
+
+class WritableStore(Store):
+    """The one writer of a scene file. `header` is the state with all edits so far.
+
+    Edits put their pages in a nameless file beside the scene, which the system keeps in memory while it has
+    room, and which vanishes with the process. Only `save` touches the scene file. Every change of state is a
+    single assignment, so an interrupt leaves either the state before or the one after.
+    """
+
+    def __init__(self, path: StrPath) -> None:
+        super().__init__(path, "r+b")
+        self.target = self.path.resolve()
+        self._process = os.getpid()
+        try:
+            self._lock()
+            self._spill = self._new_spill()
+        except BaseException:
+            self.file.close()
+            raise
+        self._saved = self.header
+        self._latest = self.header
+        """The last header that may have reached the file, even if its save then failed."""
+        self._undo: _Step | None = None
+        self._redo: _Step | None = None
+
+    def _lock(self) -> None:
+        while True:
+            try:
+                fcntl.flock(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise SceneFileError(
+                    f"{self.path} is already open for writing; close it there, or open it read-only"
+                ) from None
+            if self._is_in_place(self.file):
+                break
+            # The writer before compacted the file between our opening and locking it.
+            self.file.close()
+            super().__init__(self.path, "r+b")
+        self.header = self.read_header()
+
+    def _is_in_place(self, file: BinaryIO) -> bool:
+        return self.target.exists() and os.path.samestat(os.fstat(file.fileno()), self.target.stat())
+
+    def _new_spill(self) -> BinaryIO:
+        folder = self.target.parent if os.access(self.target.parent, os.W_OK) else None
+        return tempfile.TemporaryFile(buffering=0, dir=folder)
+
+    def close(self) -> None:
+        """Close the file, dropping what is unsaved."""
+        if not self.file.closed and os.getpid() == self._process:
+            fcntl.flock(self.file, fcntl.LOCK_UN)  # A forked child would go on holding it.
+        self._spill.close()
+        super().close()
+
+    def read_unchecked(self, page: int, block: Array) -> None:
+        """Fill the rows of `block` with the pages from `page` on, saved or not."""
+        saved = max(self._saved.page_count - page, 0)
+        if saved:
+            super().read_unchecked(page, block[:saved])
+        if saved < len(block):
+            os.preadv(self._spill.fileno(), [block[saved:].data], self._spill_offset(page + saved))
+
+    def _spill_offset(self, page: int) -> int:
+        return (page - self._saved.page_count) * self.header.treelet_bytes
+
+    @property
+    def modified(self) -> bool:
+        """Whether the file may hold another state than this one."""
+        return self.header.root != self._saved.root or self._latest is not self._saved
+
+    @property
+    def live_bytes(self) -> int:
+        """The size of a file with this state alone."""
+        return DATA_OFFSET + self.header.treelet_count * self.header.treelet_bytes
+
+    def draft(self) -> Self:
+        """Return a store on the same pages whose header can change without anyone seeing it."""
+        return copy.copy(self)
+
+    def spill(self, treelets: Array) -> None:
+        """Keep new pages, the first of which is `header.page_count`."""
+        if self.header.page_count + len(treelets) > MAX_PAGES:
+            raise SceneFileError(f"{self.path} has run out of page numbers; save it, and then edit on")
+        try:
+            write_at(self._spill, self._spill_offset(self.header.page_count), treelets)
+        except OSError as error:
+            raise SceneFileError(
+                f"the edit cannot be kept beside {self.path}: {error.strerror}; the scene is as it was before"
+            ) from error
+
+    def commit(self, header: Header) -> None:
+        """Make a draft's header the state, as one step to undo."""
+        self.header, self._undo, self._redo = header, _Step(self.header, self._undo), None
+
+    def undo(self) -> bool:
+        """Go back one step, if there is one since the last save."""
+        if step := self._undo:
+            self.header, self._undo, self._redo = (
+                self._restored(step.header),
+                step.rest,
+                _Step(self.header, self._redo),
+            )
+        return step is not None
+
+    def redo(self) -> bool:
+        """Take again the last step undone, if there is one."""
+        if step := self._redo:
+            self.header, self._redo, self._undo = (
+                self._restored(step.header),
+                step.rest,
+                _Step(self.header, self._undo),
+            )
+        return step is not None
+
+    def revert(self) -> None:
+        """Go back to the last save, as one step to undo."""
+        self.commit(self._restored(self._saved))
+
+    def _restored(self, header: Header) -> Header:
+        # No page number is used twice between saves: a read may still be under way for an undone state.
+        return replace(header, page_count=self.header.page_count)
+
+    def save(self) -> None:
+        """Make this state the file's, durably. If that fails, the edits are still here to save again."""
+        if not self.modified:
+            self._adopt(self._saved, self.file)
+            return
+        self._check_in_place()
+        try:
+            self._adopt(self._append(), self.file)
+        except OSError as error:
+            raise SceneFileError(
+                f"{self.path} cannot be saved: {error.strerror}; the edits are still in the open scene"
+            ) from error
+        dead = self.header.page_count - self.header.treelet_count
+        if dead > self.header.treelet_count and dead * self.header.treelet_bytes >= MIN_RECLAIMED_BYTES:
+            # The save is done. Without room for a second file, the next one will try again.
+            with contextlib.suppress(SceneFileError):
+                self.compact()
+
+    def _check_in_place(self) -> None:
+        if not self._is_in_place(self.file):
+            raise SceneFileError(
+                f"{self.path} was replaced, moved or deleted while open; write this scene with save_copy"
+            )
+
+    def _append(self) -> Header:
+        descriptor, first_free = self.file.fileno(), self._latest.page_count
+        end = DATA_OFFSET + first_free * self.header.treelet_bytes
+        if os.fstat(descriptor).st_size < end:
+            raise SceneFileError(f"{self.path} was truncated while open, and cannot be saved")
+        try:
+            os.ftruncate(descriptor, end)
+            header = copy_treelets(self, self.file, self._saved.page_count, first_free)
+            os.fsync(descriptor)
+        except BaseException:
+            os.ftruncate(descriptor, end)
+            raise
+        self._latest = header = replace(header, generation=self._latest.generation + 1)
+        # The best copy is overwritten last, when the other one is safely new.
+        ages = [each.generation if isinstance(each, Header) else -1 for each in self.header_copies()]
+        for index in sorted(range(2), key=ages.__getitem__):
+            write_at(self.file, index * COPY_BYTES, header.encode())
+            os.fsync(descriptor)
+        return header
+
+    def compact(self, progress: Progress = None) -> None:
+        """Save this state into a new file with no dead pages, which takes the place of the old one."""
+        self._check_in_place()
+        file = None
+        try:
+            with atomic_write(self.target) as new:
+                header = write_compact(self, new, progress)
+                # Locked before it has the name, so that no second writer slips in.
+                file = os.fdopen(os.dup(new.fileno()), "r+b", buffering=0)
+                fcntl.flock(file, fcntl.LOCK_EX)
+        except OSError as error:
+            raise SceneFileError(f"{self.path} cannot be compacted: {error.strerror}") from error
+        finally:
+            if file and self._is_in_place(file):
+                old = self.file
+                self._adopt(header, file)
+                old.close()
+            elif file:
+                file.close()
+
+    def _adopt(self, header: Header, file: BinaryIO) -> None:
+        vars(self).update(header=header, file=file, _saved=header, _latest=header, _undo=None, _redo=None)
+        os.ftruncate(self._spill.fileno(), 0)
