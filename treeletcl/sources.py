@@ -64,6 +64,12 @@ def as_attributes(attributes: dict[str, ArrayLike | None], count: int) -> dict[s
     return arrays
 
 
+def is_filled(cells: Array) -> Array:
+    """Return which cells of a dense grid hold a voxel."""
+    filled: Array = np.abs(cells) > 0 if cells.dtype.kind == "f" else cells.astype(bool, copy=False)
+    return filled
+
+
 @dataclass(frozen=True, init=False, eq=False)
 class Voxels:
     """Voxels by integer index, with any named attributes. Of repeated voxels the last wins."""
@@ -80,11 +86,14 @@ class Voxels:
 
     @classmethod
     def from_dense(cls, occupied: ArrayLike, /, **attributes: ArrayLike) -> Self:
-        """Take the non-zero cells of an (x, y, z) array. Attributes are arrays over the same grid."""
+        """Take the cells of an (x, y, z) array that are neither zero nor NaN.
+
+        Attributes are arrays over the same grid.
+        """
         grid = np.asarray(occupied)
         if grid.ndim != 3:
             raise ValueError(f"a dense grid must have three axes, not shape {grid.shape}")
-        where = np.nonzero(grid)
+        where = np.unravel_index(np.flatnonzero(is_filled(grid)), grid.shape)
         dense = {name: np.asarray(values) for name, values in attributes.items()}
         for name, values in dense.items():
             if values.shape[:3] != grid.shape:

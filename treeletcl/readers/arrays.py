@@ -9,7 +9,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from typing import IO
 
@@ -18,7 +18,7 @@ import numpy as np
 from treeletcl.readers.clouds import Batch, Cloud
 from treeletcl.readers.columns import Columns, given_names, guess_names, native
 from treeletcl.readers.reading import Reading, Request, checked_grid
-from treeletcl.sources import Array, Voxels
+from treeletcl.sources import Array, Voxels, is_filled
 
 MAX_ROW_VALUES = 4096
 MAX_FORTRAN_ROW_VALUES = 128
@@ -162,10 +162,7 @@ def _dense(array: _Stored, request: Request) -> Callable[[int], Iterator[Voxels]
         for rows in array.rows(3, _step(max_items, array, axes=3)):
             # Alpha tells which cells are filled; without it, those that are not black.
             channels = rows.reshape(len(rows), -1).T[3 if array.shape[3:] == (4,) else 0 :]
-            is_set = np.logical_or.reduce(
-                [(c != 0) & (c == c) if c.dtype.kind == "f" else c != 0 for c in channels]
-            )
-            cells = np.flatnonzero(is_set)
+            cells = np.flatnonzero(reduce(np.logical_or, map(is_filled, channels)))
             indices = np.unravel_index(cells + done, array.shape[:3], "F" if array.fortran_order else "C")
             done += len(rows)
             values = {name: rows[cells].ravel() for name in request.attributes}

@@ -84,9 +84,9 @@ def _choose_backend(path: Path, header: Any) -> Any:
         import laszip  # noqa: F401  (laspy's own error would not name the extra)
 
         return laspy.LazBackend.Laszip
-    import lazrs  # noqa: F401
+    import lazrs
 
-    # lazrs aborts the process if it cannot allocate the table of chunks that a damaged file declares.
+    # lazrs aborts the process if it cannot allocate what a damaged file declares, so sizes are checked first.
     start, size = header.offset_to_point_data, path.stat().st_size
     with path.open("rb") as file:
 
@@ -98,4 +98,16 @@ def _choose_backend(path: Path, header: Any) -> Any:
         table = integer(size - 8, 8) if table == -1 else table
         if not start < table <= size - 8 or integer(table + 4, 4) > (table - start) // 8 + 1:
             raise ValueError("it is truncated or damaged: the table of compressed chunks is missing")
-    return laspy.LazBackend.LazrsParallel
+        file.seek(start)
+        with _decoding():
+            coding = lazrs.LazVlr(records[0].record_data)
+            chunks = lazrs.read_chunk_table(file, coding)
+    counts, lengths = [count for count, _ in chunks], [length for _, length in chunks]
+    if (
+        coding.item_size() != header.point_format.size
+        or sum(lengths) > size
+        or sum(counts) < header.point_count
+    ):
+        raise ValueError("it is damaged: its compressed chunks do not agree with its header")
+    is_small = max(counts) * coding.item_size() <= _BATCH_BYTES
+    return laspy.LazBackend.LazrsParallel if is_small else laspy.LazBackend.Lazrs
