@@ -35,7 +35,7 @@ class Recipe:
 
 @dataclass(frozen=True, eq=False)
 class Subtrees:
-    """Sibling entries at `cells`. If they are packed, `run` has no children, and `links` count from page 0."""
+    """Sibling entries at `cells`. Once packed, `run` has no children, and `links` count from page 0."""
 
     run: Run
     cells: Array
@@ -108,10 +108,15 @@ class Assembler:
         node, _ = parents(concatenate(tops), np.array(cells), self._recipe.schema)
         if cube.level == 1:
             self.voxel_count += len(cells)
-        return node if node.solid[0] else replace(node, children=children + waiting)
+        if node.solid[0]:
+            return node
+        # What lies inside a mesh has no say in how it looks from afar.
+        outside = np.concatenate([top.values for top in tops])[~np.isin(cells, cube.filled)]
+        values = self._recipe.schema.merge(outside, np.zeros(1, np.int64))
+        return replace(node, values=values, children=children + waiting)
 
     def _parts(self, cube: Cube, grown: Iterator[Subtrees]) -> Iterator[Subtrees]:
-        """Yield a cube's entries in order. Cells inside a mesh take the value of the next entry, or the last."""
+        """Yield a cube's entries in order. A cell inside a mesh takes a neighbouring entry's value."""
         filled = np.array(cube.filled, np.int64)
         for part in cube.parts:
             if isinstance(part, Batch):

@@ -126,7 +126,8 @@ def _shared(placements: Mapping[Placement, str]) -> Placement:
 def _span(piece: Piece | MeshPiece, origin: Array, voxel_size: float) -> Array:
     if isinstance(piece, Piece) and piece.base is not None:
         return piece.bounds
-    scaled = (piece.bounds - origin) / voxel_size
+    with np.errstate(over="ignore"):
+        scaled = (piece.bounds - origin) / voxel_size
     span: Array = np.floor(
         scaled if isinstance(piece, Piece) else np.rint(scaled * VOXEL_UNITS) / VOXEL_UNITS
     )

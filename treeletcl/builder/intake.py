@@ -3,6 +3,7 @@
 import itertools
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -12,17 +13,26 @@ from typing import Any, Literal
 import numpy as np
 
 from treeletcl.builder.grid import Placement, check_indices
-from treeletcl.builder.pieces import MeshPiece, Piece, bounds_of, projected_areas
+from treeletcl.builder.pieces import (
+    SLIVER_POWER,
+    MeshPiece,
+    Piece,
+    bounds_of,
+    box_of,
+    longest_sides,
+    projected_areas,
+)
 from treeletcl.builder.scratch import Scratch, Stored
 from treeletcl.builder.workers import Progress, Workers
 from treeletcl.files import StrPath
-from treeletcl.sources import Array, Chunk, Mesh, Points, Voxels
+from treeletcl.sources import Array, Chunk, Mesh, Voxels
 
 Source = StrPath | Chunk | Iterable["Source"]
 
 _PIECE_ITEMS = 1 << 18
 _PIECE_BYTES = 1 << 24
 _PIECE_PARTS = 1 << 12
+_FACES_AT_ONCE = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -49,7 +59,7 @@ class Content:
     def extend(self, other: "Content") -> None:
         """Add the content of later sources."""
         self.pieces += other.pieces
-        self.placements = other.placements | self.placements
+        self.placements = self.placements | other.placements
         self.up = self.up or other.up
         self.item_count += other.item_count
         self.dropped_count += other.dropped_count
@@ -60,14 +70,14 @@ def read_sources(source: Source, options: Options, workers: Workers, progress: P
     tally = _Tally(progress)
     parts: list[Content | Future[Content]] = []
     for is_file, group in itertools.groupby(_flatten(source), lambda pair: isinstance(pair[0], Path)):
-        collector = _Collector(options, tally.add)
+        collector = _Collector(options, tally.add, may_borrow=workers.share_memory)
         for item, is_stable in group:
             if isinstance(item, Path):
                 parts.append(
                     workers.submit(_read_file, item, options, tally if workers.share_memory else None)
                 )
             else:
-                collector.add(item, borrow=is_stable and workers.share_memory)
+                collector.add(item, is_stable)
         if not is_file:
             parts.append(collector.finish())
     content = Content()
@@ -97,7 +107,8 @@ def _flatten(source: Any, is_stable: bool = True) -> Iterator[tuple[Path | Chunk
             yield from _flatten(item, is_stable)
     else:
         raise TypeError(
-            f"a source is a path, Voxels, Points or Mesh, or an iterable of those, not {type(source).__name__}"
+            "a source is a path, Voxels, Points or Mesh, or an iterable of those, "
+            f"not {type(source).__name__}"
         )
 
 
@@ -124,9 +135,9 @@ def _read_file(path: Path, options: Options, tally: _Tally | None) -> Content:
     _check_not_output(reading.companions, options.output)
     if tally:
         tally.add(0, reading.count or 0)
-    collector = _Collector(options, tally.add if tally else lambda count: None)
+    collector = _Collector(options, tally.add if tally else lambda count: None, may_borrow=False)
     for chunk in reading.chunks(_PIECE_ITEMS):
-        collector.add(chunk, borrow=False)
+        collector.add(chunk, is_stable=True)
     content = collector.finish()
     content.up = reading.up
     if reading.kind == "voxels":
@@ -140,9 +151,14 @@ def _check_not_output(sources: Iterable[Path], output: Path) -> None:
 
 
 class _Collector:
-    """Cuts large chunks into pieces, and joins small ones."""
+    """Cuts large chunks into pieces, and joins small ones.
 
-    def __init__(self, options: Options, tick: Callable[[int], None]) -> None:
+    With `may_borrow`, pieces refer to a stable chunk's own arrays, which the caller holds anyway.
+    """
+
+    def __init__(self, options: Options, tick: Callable[[int], None], may_borrow: bool) -> None:
+        self._may_borrow = may_borrow
+        self._kept: dict[str, tuple[weakref.ref[Array], Stored]] = {}
         self._options = options
         self._tick = tick
         self._content = Content()
@@ -150,14 +166,14 @@ class _Collector:
         self._waiting_count = 0
         self._form: tuple[Any, ...] = ()
 
-    def add(self, chunk: Chunk, borrow: bool) -> None:
-        """With `borrow`, pieces may refer to the chunk's own arrays."""
+    def add(self, chunk: Chunk, is_stable: bool) -> None:
+        borrow = is_stable and self._may_borrow
         self._content.item_count += len(chunk)
         if isinstance(chunk, Mesh):
             self._flush()
-            self._add_mesh(chunk, borrow)
+            self._add_mesh(chunk, is_stable)
             return
-        if isinstance(chunk, Voxels):
+        if isinstance(chunk, Voxels) and len(chunk):
             self._content.placements.setdefault(Placement((0, 0, 0), 1.0), "Voxels")
         arrays = [chunk.coords if isinstance(chunk, Voxels) else chunk.positions, *chunk.attributes.values()]
         kind = "voxels" if isinstance(chunk, Voxels) else "points"
@@ -185,7 +201,7 @@ class _Collector:
         self._waiting, self._waiting_count = [], 0
 
     def _keep(self, array: Array, borrow: bool) -> Stored:
-        return array if borrow else self._options.scratch.keep(array.copy())
+        return array if borrow else self._options.scratch.keep(array, copy=True)
 
     def _add_piece(self, arrays: list[Array], borrow: bool) -> None:
         kind: Literal["voxels", "points"] = self._form[0]
@@ -201,8 +217,9 @@ class _Collector:
         voxel_size = self._options.voxel_size
         if len(coords) and not borrow and (kind == "voxels" or voxel_size):
             # Indices that count from the piece's own corner take a fraction of the room.
-            if kind == "points":
-                coords, bounds = (np.divide(a, voxel_size, dtype=np.float64) for a in (coords, bounds))
+            if voxel_size and kind == "points":
+                with np.errstate(over="ignore"):
+                    coords, bounds = (np.divide(a, voxel_size, dtype=np.float64) for a in (coords, bounds))
                 coords, bounds = np.floor(coords, out=coords), np.floor(bounds)
             bounds = check_indices(bounds)
             narrow = np.empty(coords.shape, np.min_scalar_type(np.ptp(bounds, axis=0).max()))
@@ -214,13 +231,28 @@ class _Collector:
         attributes = {name: self._keep(a, borrow) for name, a in zip(self._form[1], values, strict=True)}
         self._content.pieces.append(Piece(kind, stored, base, attributes, bounds))
 
-    def _add_mesh(self, mesh: Mesh, borrow: bool) -> None:
-        bounds, area = [np.empty((0, 3))], 0.0
-        for start in range(0, len(mesh), _PIECE_ITEMS):
-            corners = mesh.vertices.take(mesh.faces[start : start + _PIECE_ITEMS], axis=0).astype(np.float64)
+    def _add_mesh(self, mesh: Mesh, is_stable: bool) -> None:
+        bounds, area, reach = [np.empty((0, 3))], 0.0, 0.0
+        for start in range(0, len(mesh), _FACES_AT_ONCE):
+            corners = mesh.vertices.take(mesh.faces[start : start + _FACES_AT_ONCE], axis=0).astype(
+                np.float64
+            )
             bounds.append(bounds_of(corners.reshape(-1, 3)))
             with np.errstate(over="ignore", invalid="ignore"):
                 area += float(projected_areas(corners).sum())
-        arrays = {name: self._keep(array, borrow) for name, array in vars(mesh).items() if array is not None}
-        self._content.pieces.append(MeshPiece(arrays, np.vstack(bounds), area))
+                reach += float((longest_sides(*box_of(corners)) ** SLIVER_POWER).sum())
+        arrays = {
+            name: self._keep_once(array) if is_stable else self._keep(array, False)
+            for name, array in vars(mesh).items()
+            if array is not None
+        }
+        self._content.pieces.append(MeshPiece(arrays, np.vstack(bounds), area, reach))
         self._tick(len(mesh))
+
+    def _keep_once(self, array: Array) -> Stored:
+        """The parts of a model often share their vertices or their texture, each through its own view."""
+        place = repr(array.__array_interface__)
+        if place not in self._kept or self._kept[place][0]() is None:
+            owner = array.base if isinstance(array.base, np.ndarray) else array
+            self._kept[place] = weakref.ref(owner), self._keep(array, self._may_borrow)
+        return self._kept[place][1]

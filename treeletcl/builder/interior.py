@@ -40,9 +40,9 @@ class Interior:
 
     borders: Stored
 
-    def contains(self, coords: Array) -> Array:
-        """Whether each voxel's centre is inside."""
-        return self._contains(column_keys(coords))
+    def inside_cells(self, corner: Array, level: int) -> Array:
+        """Whether each cell of the node at `corner` is inside, if nothing touches it. Cells have `level`."""
+        return self._contains(column_keys(corner[None]) + (_CELL_KEYS << 2 * level), level)
 
     def fill_siblings(self, run: Run, keys: Array, schema: Schema) -> tuple[Run, Array]:
         """Add the inside cells of the entries' parents. They take their parent's value, and so keep it."""
@@ -54,7 +54,9 @@ class Interior:
         for start in range(0, len(masks), _NODES_AT_ONCE):
             parent, cell = morton.occupied_cells(~masks[start : start + _NODES_AT_ONCE])
             parent += start
-            inside = self._contains(corners.take(parent) + (_CELL_KEYS << 2 * run.level).take(cell))
+            inside = self._contains(
+                corners.take(parent) + (_CELL_KEYS << 2 * run.level).take(cell), run.level
+            )
             found.append((parent << 6 | cell)[inside])
         added = np.concatenate(found)
         values = schema.merge(run.values, starts).take(added >> 6, axis=0)
@@ -64,8 +66,13 @@ class Interior:
         nodes = (both.masks[order], both.solid[order]) if run.level else (both.masks, both.solid)
         return Run(run.level, both.values.take(order, axis=0), *nodes, both.children), keys[order]
 
-    def _contains(self, keys: Array) -> Array:
-        return (mapped(self.borders).searchsorted(keys, "right") & 1).astype(bool)
+    def _contains(self, corners: Array, level: int) -> Array:
+        borders = mapped(self.borders)
+        inside = borders.searchsorted(corners, "right")
+        if level:
+            # With the far corner too, nothing sticks out of a mesh that is open at its sides.
+            inside &= borders.searchsorted(corners + column_keys(np.full((1, 3), 4**level - 1)), "right")
+        return (inside & 1).astype(bool)
 
 
 def find_interior(crossings: Sequence[Shard], grid: Grid, limit: int, scratch: Scratch) -> Interior | None:
@@ -116,4 +123,4 @@ def _borders(keys: Array, upward: Array, is_oriented: bool, grid: Grid) -> Array
     windings = np.cumsum(upward.astype(np.int8) * 2 - 1)
     if windings[starts - 1].any():
         return None
-    return keys[np.diff(windings != 0, prepend=False)]
+    return keys.compress(np.diff(windings != 0, prepend=False))

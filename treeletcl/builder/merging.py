@@ -11,7 +11,7 @@ from treeletcl.tree.schema import Schema, group_starts
 
 
 def merge_records(slices: Sequence[Slice], schema: Schema, limit: int) -> tuple[Array, Array]:
-    """Return sorted, distinct keys and their values. Given voxels replace what points and meshes put there."""
+    """Return sorted, distinct keys and their values. Voxels replace what points and meshes put there."""
     samples = [part for part in slices if not part.shard.replaces]
     voxels = [part for part in slices if part.shard.replaces]
     layers = [_merge_samples(samples, schema, limit)] if samples else []

@@ -58,21 +58,17 @@ def partition(shards: Sequence[Shard], grid: Grid, limit: int, interior: Interio
             -1, 64
         )
         counts = np.diff(places, append=places[:, :1] + np.array(totals)[:, None])
-        filled = counts == 0
-        filled &= interior.contains(corners.reshape(-1, 3)).reshape(-1, 64) if interior else False
-        crowded = [
-            child
-            for row in zip(cubes, corners, counts, filled, strict=True)
-            for child in _divide(*row, limit)
-        ]
+        rows = zip(cubes, corners, counts, strict=True)
+        crowded = [child for row in rows for child in _divide(*row, limit, interior)]
         cubes, totals = [cube for cube, _ in crowded], [count for _, count in crowded]
     return root
 
 
 def _divide(
-    cube: Cube, corners: Array, counts: Array, filled: Array, limit: int
+    cube: Cube, corners: Array, counts: Array, limit: int, interior: Interior | None
 ) -> Iterator[tuple[Cube, int]]:
     """Give a cube its parts, and yield those that must be divided in turn, with their record counts."""
+    filled = interior.inside_cells(cube.corner, cube.level - 1) if interior else False
     batch = None
     for cell in (counts | filled).nonzero()[0].tolist():
         count = counts.item(cell)

@@ -1,5 +1,6 @@
 """Sources that have been read, in pieces that wait for the grid to be known."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -7,6 +8,9 @@ import numpy as np
 
 from treeletcl.builder.scratch import Stored
 from treeletcl.sources import Array
+
+SLIVER_POWER = math.log2(3)
+"""Halving a thin triangle's long edges makes three, so its work grows with this power of its length."""
 
 _FOLD = 512
 
@@ -30,11 +34,15 @@ class Piece:
 
 @dataclass(frozen=True, eq=False)
 class MeshPiece:
-    """The arrays of a `Mesh`, by their names there. `area` is the sum of its three axis projections."""
+    """The arrays of a `Mesh`, by their names there.
+
+    Over its triangles, `area` sums the three axis projections, and `reach` the length to SLIVER_POWER.
+    """
 
     arrays: dict[str, Stored]
     bounds: Array
     area: float
+    reach: float
 
     def __len__(self) -> int:
         return len(self.arrays["faces"])
@@ -57,6 +65,19 @@ def bounds_of(triples: Array) -> Array:
         )
     bounds = [[column.min() for column in lows.T], [column.max() for column in highs.T]]
     return np.array(bounds, np.float64 if triples.dtype.kind == "f" else np.int64)
+
+
+def box_of(corners: Array) -> tuple[Array, Array]:
+    """Return each triangle's lowest and highest position."""
+    a, b, c = (corners[:, corner, :3] for corner in range(3))
+    return np.minimum(np.minimum(a, b), c), np.maximum(np.maximum(a, b), c)
+
+
+def longest_sides(low: Array, high: Array) -> Array:
+    """Return the longest side of each box."""
+    x, y, z = (high - low).T
+    sides: Array = np.maximum(np.maximum(x, y), z)
+    return sides
 
 
 def projected_areas(corners: Array) -> Array:

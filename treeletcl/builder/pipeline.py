@@ -1,15 +1,10 @@
 """`build`: its arguments, its budget, and its steps in order."""
 
-import errno
-import math
-import numbers
 import os
-import shutil
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -19,18 +14,18 @@ import numpy as np
 
 from treeletcl.builder import keys as keying
 from treeletcl.builder.assembly import Assembler, Recipe, Subtrees, grow_batch
-from treeletcl.builder.grid import MAX_EXTENT, Grid, choose_grid
+from treeletcl.builder.checks import check_arguments, check_content, explaining_full_disks
+from treeletcl.builder.grid import Grid, choose_grid
 from treeletcl.builder.intake import Content, Options, Source, read_sources
-from treeletcl.builder.interior import MAX_SOLID_EXTENT, find_interior
+from treeletcl.builder.interior import find_interior
 from treeletcl.builder.partition import partition
 from treeletcl.builder.pieces import MeshPiece, Piece
 from treeletcl.builder.scratch import Scratch, discard
 from treeletcl.builder.shards import Shard, common_schema, group_pieces, slices_between, sort_pieces
-from treeletcl.builder.triangles import triangle_jobs
+from treeletcl.builder.triangles import expected_records, triangle_jobs
 from treeletcl.builder.workers import Progress, Workers
-from treeletcl.errors import SceneFileError
 from treeletcl.files import StrPath, atomic_write
-from treeletcl.sizes import Size, format_size, parse_size
+from treeletcl.sizes import Size, parse_size
 from treeletcl.tree.header import DATA_OFFSET, Header
 from treeletcl.tree.layout import choose_treelet_bytes
 from treeletcl.tree.runs import Link, empty_root
@@ -48,7 +43,7 @@ class BuildReport:
     """What `build` made.
 
     `resolution` is the one given or chosen, and None where the grid came from `voxel_size` or from voxels.
-    `item_count` counts the voxels, points and triangles read; `dropped_count` those points that weren't finite.
+    `item_count` counts the voxels, points and triangles read; `dropped_count` the points not finite.
     """
 
     path: Path
@@ -104,7 +99,7 @@ def build(
     progress: called with a stage's name, the work done and its total or None, from any thread.
     """
     started = time.perf_counter()
-    _check_arguments(resolution, voxel_size, up, workers, executor)
+    check_arguments(resolution, voxel_size, merge, up, workers, executor)
     resolution, voxel_size = resolution and int(resolution), voxel_size and float(voxel_size)
     if treelet_bytes is not None:
         treelet_bytes = choose_treelet_bytes(parse_size(treelet_bytes, "treelet_bytes"), 0)
@@ -115,13 +110,13 @@ def build(
     pool = Workers(executor, min(workers or cores, 1 + half // _TASK_BYTES))
     store = Scratch(Path(scratch).resolve() if scratch else target.parent, half if pool.share_memory else 0)
 
-    with _explaining(path, store), atomic_write(path) as file, store, pool:
+    with explaining_full_disks(path, store), atomic_write(path) as file, store, pool:
         content = read_sources(
             source, Options(target, store, voxel_size, attributes, columns), pool, progress
         )
         schema = common_schema(content.pieces, merge)
         grid = choose_grid(content.pieces, content.placements, resolution, voxel_size)
-        _check_content(content, grid, schema, resolution, solid, store)
+        check_content(content, grid, schema, resolution, solid, store)
         header = _blank_header(grid, schema, treelet_bytes, up or content.up or "z")
         limit = _batch_limit(schema, grid)
         fitting = max(half // pool.count, _TASK_BYTES) // (64 + 4 * schema.value_bytes)
@@ -146,67 +141,6 @@ def build(
         file_bytes=DATA_OFFSET + header.page_count * header.treelet_bytes,
         seconds=time.perf_counter() - started,
     )
-
-
-def _check_arguments(
-    resolution: object, voxel_size: object, up: object, workers: object, executor: object
-) -> None:
-    if resolution is not None and voxel_size is not None:
-        raise ValueError("give resolution or voxel_size, not both")
-    for name, count in (("resolution", resolution), ("workers", workers)):
-        if count is None:
-            continue
-        if isinstance(count, bool) or not isinstance(count, numbers.Integral):
-            raise TypeError(f"{name} must be an int, not {type(count).__name__}")
-        if not 1 <= int(count) <= MAX_EXTENT:
-            raise ValueError(f"{name} is {count}; it must be from 1 to {MAX_EXTENT:,}")
-    if voxel_size is not None:
-        if not isinstance(voxel_size, numbers.Real):
-            raise TypeError(f"voxel_size must be a number, not {type(voxel_size).__name__}")
-        if not 0 < float(voxel_size) < math.inf:
-            raise ValueError(f"voxel_size is {voxel_size}; it must be positive and finite")
-    if up not in (None, "x", "y", "z"):
-        raise ValueError(f"up is {up!r}; it must be 'x', 'y' or 'z'")
-    if executor is not None and not hasattr(executor, "submit"):
-        raise TypeError(f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}")
-
-
-def _check_content(
-    content: Content, grid: Grid, schema: Schema, resolution: int | None, solid: bool, store: Scratch
-) -> None:
-    """Refuse what can't be built before the work starts, and warn of options that change nothing."""
-    meshes = [piece for piece in content.pieces if isinstance(piece, MeshPiece)]
-    if resolution and content.placements:
-        if meshes or any(isinstance(p, Piece) and p.kind == "points" for p in content.pieces):
-            raise ValueError(
-                "voxels keep their indices, so to join them with points or meshes give voxel_size"
-            )
-        warnings.warn("voxels keep their indices, so resolution has no effect", stacklevel=3)
-    if solid and not meshes:
-        warnings.warn("there is no mesh to fill, so solid has no effect", stacklevel=3)
-    if solid and meshes and (grid.high - grid.low).max() > MAX_SOLID_EXTENT:
-        raise ValueError(f"solid takes up to {MAX_SOLID_EXTENT:,} voxels an axis; use larger voxels")
-    record_count = sum(mesh.area for mesh in meshes) / grid.voxel_size / grid.voxel_size
-    needed, free = record_count * (8 + schema.value_bytes), shutil.disk_usage(store.folder).free
-    if needed > free + _TASK_BYTES:
-        raise ValueError(
-            f"the meshes would make about {record_count:.2g} voxels, which need {format_size(needed)} of "
-            f"temporary files; {store.folder.parent} has {format_size(free)} free. Use larger voxels"
-        )
-
-
-@contextmanager
-def _explaining(path: StrPath, store: Scratch) -> Iterator[None]:
-    """Name the scene and the folder when a disk fills up: the system's error names neither."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        raise SceneFileError(
-            f"cannot build {path}: {error.strerror}; make room for it and for the temporary files in "
-            f"{store.folder.parent}, or name another scratch folder"
-        ) from error
 
 
 def _batch_limit(schema: Schema, grid: Grid) -> int:
@@ -267,15 +201,21 @@ def _make_shards(
 
     from treeletcl.builder.voxelize import voxelize
 
-    done, total = 0, int(sum(len(m) + m.area / grid.voxel_size / grid.voxel_size for m in meshes))
-    jobs = (job for mesh in meshes for job in triangle_jobs(mesh, grid, shard_size(total)))
+    done, total, rim = 0, int(expected_records(meshes, grid.voxel_size)), 0
+    jobs = triangle_jobs(meshes, grid, shard_size(total))
     if not pool.share_memory:
         jobs = (replace(job, corners=store.keep(job.corners[:])) for job in jobs)
-    for job, (surface, crossing) in pool.map(partial(voxelize, grid, schema, store, solid), jobs):
+    for job, (surface, crossing, own_rim) in pool.map(partial(voxelize, grid, schema, store, solid), jobs):
         shards += filter(None, [surface])
         crossings += filter(None, [crossing])
+        rim ^= own_rim
         discard(job.corners)
         progress("Voxelizing", done := min(done + job.record_count, total), total)
+    if rim:
+        message = (
+            "the meshes have edges with a face on one side only, so solid may fill too little or too much"
+        )
+        warnings.warn(message, stacklevel=3)
     return shards, crossings
 
 

@@ -7,6 +7,7 @@ import shutil
 import threading
 import weakref
 from concurrent.futures import CancelledError
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -73,7 +74,7 @@ class Scratch:
 
     def __init__(self, parent: Path, room: int, name: str | None = None) -> None:
         self.folder = parent / (name or f".treeletcl-{secrets.token_hex(8)}.tmp")
-        self._room = room
+        self.room = room
         self._closed = False
         self._lock = threading.RLock()
 
@@ -81,23 +82,28 @@ class Scratch:
         return Scratch, (self.folder.parent, 0, self.folder.name)
 
     def __enter__(self) -> Self:
+        if not self.folder.parent.is_dir():
+            raise FileNotFoundError(f"there is no folder {self.folder.parent} for temporary files")
         self.folder.mkdir()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._closed = True
         # Once the folder has moved, a task that still runs can add nothing to it.
-        shutil.rmtree(self.folder.rename(self.folder.with_suffix(".old")), ignore_errors=True)
+        doomed = self.folder
+        with suppress(OSError):
+            doomed = doomed.rename(doomed.with_suffix(".old"))
+        shutil.rmtree(doomed, ignore_errors=True)
 
-    def keep(self, array: Array) -> Stored:
-        """Take over an array that nobody will change."""
+    def keep(self, array: Array, copy: bool = False) -> Stored:
+        """Take over an array that nobody will change or, with `copy`, what it holds now."""
         if self._closed:
             raise CancelledError
         with self._lock:
-            if fits := array.nbytes <= self._room:
-                self._room -= array.nbytes
+            if fits := array.nbytes <= self.room:
+                self.room -= array.nbytes
         if fits:
-            kept = array if array.flags.owndata else array.copy()
+            kept = array if array.flags.owndata and not copy else array.copy()
             weakref.finalize(kept, self._give_back, array.nbytes)
             return kept
         path = self.new_path()
@@ -111,4 +117,4 @@ class Scratch:
 
     def _give_back(self, byte_count: int) -> None:
         with self._lock:
-            self._room += byte_count
+            self.room += byte_count

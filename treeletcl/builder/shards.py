@@ -82,12 +82,14 @@ def load(slices: Sequence[Slice]) -> tuple[Array, Array]:
 def common_schema(pieces: Sequence[Piece | MeshPiece], merge: Mapping[str, str] | None) -> Schema:
     """Return every attribute that any piece has, each in a type that holds all its values."""
     examples: dict[str, Array] = {}
-    for piece in pieces:
+    for piece in sorted(pieces, key=lambda piece: not len(piece)):
         own = piece.attributes if isinstance(piece, Piece) else {"color": _WHITE} if piece.has_color else {}
         for name, array in own.items():
+            if name in examples and not len(piece):
+                continue
             known = examples.setdefault(name, np.empty((0, *array.shape[1:]), array.dtype))
             dtype = np.result_type(known.dtype, array.dtype)
-            rounds = dtype.kind == "f" and any(a.dtype.name in ("int64", "uint64") for a in (known, array))
+            rounds = dtype.kind == "f" and any(a.dtype.str[1:] in ("i8", "u8") for a in (known, array))
             if known.shape[1:] != array.shape[1:] or rounds:
                 raise ValueError(
                     f"attribute {name!r} is {known.dtype} of shape {known.shape[1:]} in one source and "

@@ -1,13 +1,13 @@
 """Meshes as jobs for the voxelizer: triangles on the grid, none too large and not too many at a time."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from treeletcl.builder.grid import VOXEL_UNITS, Grid
-from treeletcl.builder.pieces import MeshPiece, projected_areas
+from treeletcl.builder.pieces import SLIVER_POWER, MeshPiece, box_of, longest_sides, projected_areas
 from treeletcl.builder.scratch import Stored, mapped
 from treeletcl.sources import Array
 
@@ -30,35 +30,55 @@ class Triangles:
     record_count: int
 
 
-def triangle_jobs(mesh: MeshPiece, grid: Grid, record_count: int) -> Iterator[Triangles]:
-    """Yield a mesh's triangles, for about `record_count` records at a time."""
-    for start in range(0, len(mesh), _TRIANGLES_AT_ONCE):
-        for corners in _split(_corners(mesh, slice(start, start + _TRIANGLES_AT_ONCE), grid)):
-            totals = expected_records(corners).cumsum()
-            steps = totals.searchsorted(np.arange(record_count, totals[-1], record_count))
-            for begin, end in itertools.pairwise(np.unique([0, *steps, len(corners)])):
-                count = int(totals[end - 1] - (totals[begin - 1] if begin else 0))
-                rounded = np.rint(corners[begin:end]).astype(np.int64)
-                yield Triangles(rounded, mesh.arrays.get("texture"), mesh.has_color, count)
+def triangle_jobs(meshes: Sequence[MeshPiece], grid: Grid, record_count: int) -> Iterator[Triangles]:
+    """Yield the meshes' triangles, for about `record_count` records at a time. Small meshes share a job."""
+    for _, group in itertools.groupby(meshes, lambda mesh: (id(mesh.arrays.get("texture")), mesh.has_color)):
+        alike = list(group)
+        for corners in itertools.chain.from_iterable(map(_split, _blocks(alike, grid))):
+            low, high = box_of(corners)
+            x, y, z = (high - low).T
+            # This is how many voxels a triangle touches, on average over where it might lie.
+            counts = projected_areas(corners) / VOXEL_UNITS**2 + (x + y + z) / VOXEL_UNITS + 1
+            totals = counts.cumsum()
+            steps = totals.searchsorted(np.linspace(0, totals[-1], int(totals[-1] / record_count) + 1, False))
+            for start, stop in itertools.pairwise(np.unique([*steps, len(corners)])):
+                rounded, count = np.rint(corners[start:stop]).astype(np.int64), int(counts[start:stop].sum())
+                yield Triangles(rounded, alike[0].arrays.get("texture"), alike[0].has_color, count)
 
 
-def expected_records(corners: Array) -> Array:
-    """Return how many voxels each triangle touches, on average over where it might lie."""
-    x, y, z = _sides(corners).T
-    counts: Array = projected_areas(corners) / VOXEL_UNITS**2 + (x + y + z) / VOXEL_UNITS + 1
-    return counts
+def expected_records(meshes: Sequence[MeshPiece], voxel_size: float) -> float:
+    """Return roughly how many records meshes make."""
+    area, reach = np.sum([(0, 0), *((mesh.area, mesh.reach) for mesh in meshes)], axis=0)
+    longest = _LONGEST_EDGE / VOXEL_UNITS
+    with np.errstate(all="ignore"):
+        slivers = np.fmax(reach / np.float64(voxel_size * longest) ** SLIVER_POWER * longest, 0)
+        return float(sum(map(len, meshes)) + area / voxel_size / voxel_size + slivers)
 
 
-def box_of(corners: Array) -> tuple[Array, Array]:
-    """Return each triangle's lowest and highest position."""
-    a, b, c = (corners[:, corner, :3] for corner in range(3))
-    return np.minimum(np.minimum(a, b), c), np.maximum(np.maximum(a, b), c)
+def rim_hash(corners: Array) -> int:
+    """Hash triangles' edges so that pairs cancel: over a closed surface, the exclusive or of all is 0."""
+    vertices = _mixed(_mixed(_mixed(corners[..., 0]) + corners[..., 1]) + corners[..., 2])
+    following = vertices[:, (1, 2, 0)]
+    return int(np.bitwise_xor.reduce(_mixed(vertices + following)[vertices != following], initial=0))
 
 
-def _sides(corners: Array) -> Array:
-    low, high = box_of(corners)
-    sides: Array = high - low
-    return sides
+def _mixed(numbers: Array) -> Array:
+    scrambled: Array = (numbers + 1) * 0x5851F42D4C957F2D
+    scrambled ^= scrambled >> 29
+    return scrambled
+
+
+def _blocks(meshes: Sequence[MeshPiece], grid: Grid) -> Iterator[Array]:
+    parts: list[Array] = []
+    count = 0
+    for mesh in meshes:
+        for start in range(0, len(mesh), _TRIANGLES_AT_ONCE):
+            parts.append(_corners(mesh, slice(start, start + _TRIANGLES_AT_ONCE), grid))
+            if (count := count + len(parts[-1])) >= _TRIANGLES_AT_ONCE:
+                yield np.concatenate(parts)
+                parts, count = [], 0
+    if parts:
+        yield np.concatenate(parts)
 
 
 def _corners(mesh: MeshPiece, rows: slice, grid: Grid) -> Array:
@@ -86,8 +106,7 @@ def _split(corners: Array) -> Iterator[Array]:
     stack = [corners]
     while stack:
         corners = stack.pop()
-        x, y, z = (_sides(corners) > _LONGEST_EDGE).T
-        is_large = x | y | z
+        is_large = longest_sides(*box_of(corners)) > _LONGEST_EDGE
         if not is_large.any():
             yield corners
             continue

@@ -9,9 +9,10 @@ import pyopencl as cl
 from treeletcl.builder import keys as keying
 from treeletcl.builder.grid import VOXEL_UNITS, Grid
 from treeletcl.builder.interior import column_keys
+from treeletcl.builder.pieces import box_of, longest_sides
 from treeletcl.builder.scratch import Scratch, mapped
 from treeletcl.builder.shards import Shard, make_shard, pack_values
-from treeletcl.builder.triangles import FRACTION_BITS, Triangles, box_of
+from treeletcl.builder.triangles import FRACTION_BITS, Triangles, rim_hash
 from treeletcl.device import build_program, device_errors, kernel_source, resolve_queue
 from treeletcl.sources import Array
 from treeletcl.tree.schema import Schema
@@ -26,11 +27,11 @@ _setup_lock = threading.Lock()
 
 def voxelize(
     grid: Grid, schema: Schema, scratch: Scratch, solid: bool, triangles: Triangles
-) -> tuple[Shard | None, Shard | None]:
-    """Return the voxels that triangles touch and, with `solid`, where columns cross them."""
+) -> tuple[Shard | None, Shard | None, int]:
+    """Return the voxels that triangles touch and, with `solid`, their crossings and their rim's hash."""
     surface = crossings = None
     with device_errors("voxelizing a mesh"):
-        launcher = _Launcher(triangles.corners[:])
+        launcher = _Launcher(corners := triangles.corners[:])
         texture = _WHITE if triangles.texture is None else mapped(triangles.texture)
         height, width = np.int32(texture.shape[0]), np.int32(texture.shape[1] * triangles.has_color)
         coords, colors = launcher.run("surface", 3, launcher.upload(texture), width, height)
@@ -42,7 +43,7 @@ def voxelize(
             coords, faces_up = launcher.run("crossings", 1)
             if len(coords):
                 crossings = make_shard(column_keys(coords), faces_up, frozenset(), False, scratch)
-    return surface, crossings
+    return surface, crossings, rim_hash(corners) if solid else 0
 
 
 class _Launcher:
@@ -55,8 +56,7 @@ class _Launcher:
             self._program = build_program(self._queue.context, kernel_source("voxelize.cl"), headers)
         low, high = box_of(corners)
         # The kernel chooses the axis of the rows, so each triangle gets enough for its longest.
-        x, y, z = ((high >> _UNIT_BITS) - (low >> _UNIT_BITS)).T
-        counts = np.maximum(np.maximum(x, y), z) + 1
+        counts = longest_sides(low >> _UNIT_BITS, high >> _UNIT_BITS) + 1
         rows = np.empty((counts.sum(), 2), np.int32)
         rows[:, 0] = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
         rows[:, 1] = np.arange(len(rows)) - np.repeat(counts.cumsum() - counts, counts)

@@ -32,7 +32,7 @@ class Workers:
         for future in self._unfinished:
             future.cancel()
         if self._own:
-            self._executor.shutdown(wait=False)
+            self._executor.shutdown(wait=not self._unfinished)
 
     def submit(self, task: Callable[..., Result], *arguments: Any) -> Future[Result]:
         """Start a task. It is cancelled if the build ends before `result` is called."""

@@ -88,7 +88,7 @@ def build(
         "resolution": report.resolution and f"{report.resolution}{chosen}",
         "voxel size": f"{report.voxel_size:.6g}",
         "attributes": ", ".join(report.attributes) or "none",
-        "dropped": report.dropped_count and f"{report.dropped_count:,} points that are not finite",
+        "points dropped": report.dropped_count and f"{report.dropped_count:,} not finite",
     }
     print_rows({label: value for label, value in rows.items() if value})
 
@@ -116,5 +116,5 @@ def _cluster(address: str | None) -> Iterator["Executor | None"]:
         raise TreeletError(
             "--scheduler needs Dask; install it with: pip install 'treeletcl[dask]'"
         ) from error
-    with Client(address) as client:
+    with Client(address) as client:  # type: ignore[no-untyped-call]
         yield client.get_executor(pure=False)

@@ -9,6 +9,9 @@ import numpy as np
 
 from treeletcl.sources import Array
 
+_MANY_GROUPS = 1 << 8
+_MOST_LABEL_BYTES = 1 << 20
+
 
 def group_sizes(starts: Array, count: int) -> Array:
     """Return the length of each group, from where the groups start among `count` items."""
@@ -26,31 +29,83 @@ def group_starts(keys: Array) -> Array:
     return is_first.nonzero()[0]
 
 
-def _mean(values: Array, starts: Array) -> Array:
-    sizes = group_sizes(starts, len(values))[:, None]
+def _sums(values: Array, starts: Array) -> Array:
+    """Return a row for each component, with a column a group."""
     narrow = values.dtype.kind != "f" and values.dtype.itemsize <= 4
-    sums = np.add.reduceat(values, starts, dtype=np.int64 if narrow else np.float64)
+    if not narrow or len(starts) < _MANY_GROUPS:
+        return np.add.reduceat(values, starts, dtype=np.int64 if narrow else np.float64).T
+    # `reduceat` pays for each group and component; a running total only for each item.
+    totals, sums = np.zeros(len(values) + 1, np.int64), np.empty((values.shape[1], len(starts)), np.int64)
+    edges = np.append(starts, len(values))
+    for column, out in zip(values.T, sums, strict=True):
+        totals[1:] = column
+        found = totals.cumsum(out=totals).take(edges)
+        np.subtract(found[1:], found[:-1], out=out)
+    return sums
+
+
+def _divide(sums: Array, sizes: Array | int, dtype: np.dtype[Any]) -> Array:
     means: Array = sums / sizes
-    return (means if values.dtype.kind == "f" else np.floor(means + 0.5)).astype(values.dtype)
+    if dtype.kind != "f":
+        means += 0.5
+        np.floor(means, out=means)
+    return means.astype(dtype).T
+
+
+def _mean(values: Array, starts: Array) -> Array:
+    return _divide(_sums(values, starts), group_sizes(starts, len(values)), values.dtype)
+
+
+def _codes(values: Array) -> tuple[Array, Array | None]:
+    """Number the rows in the order of their bytes, below 2**32. For wide rows, also find one of each."""
+    rows = np.ascontiguousarray(values).view(np.uint8)
+    if rows.shape[1] in (1, 2, 4):
+        return rows.view(f"<u{rows.shape[1]}")[:, 0], None
+    wide = rows.view("<u8") if rows.shape[1] == 8 else rows[:, ::-1].copy().view(f"V{rows.shape[1]}")
+    distinct, codes = np.unique(wide[:, 0], return_inverse=True)
+    examples = np.empty(len(distinct), np.int64)
+    examples[codes] = np.arange(len(codes))
+    return codes, examples
 
 
 def _most_common(values: Array, starts: Array) -> Array:
     """A row counts as a whole. Of equally common rows, the one whose bytes make the lowest number wins."""
-    rows = np.ascontiguousarray(values).view(np.uint8)
-    if rows.shape[1] in (1, 2, 4):
-        distinct, codes = None, rows.view(f"<u{rows.shape[1]}")[:, 0]
-    else:
-        big_endian = np.ascontiguousarray(rows[:, ::-1]).view(f"V{rows.shape[1]}")[:, 0]
-        _, distinct, codes = np.unique(big_endian, return_index=True, return_inverse=True)
+    codes, examples = _codes(values)
     keys = np.repeat(np.arange(len(starts)) << 32, group_sizes(starts, len(values))) | codes
     keys.sort()
     runs = group_starts(keys)
-    ranked = group_sizes(runs, len(keys)) << 32 | ~keys[runs] & 0xFFFFFFFF
-    winners: Array = ~np.maximum.reduceat(ranked, np.searchsorted(runs, starts)) & 0xFFFFFFFF
-    if distinct is None:
+    keys = keys.take(runs)
+    ranked = group_sizes(runs, len(values)) << 32 | ~keys & 0xFFFFFFFF
+    winners: Array = ~np.maximum.reduceat(ranked, group_starts(keys >> 32)) & 0xFFFFFFFF
+    if examples is None:
         return winners.astype(codes.dtype)[:, None].view(values.dtype)
-    merged: Array = values[distinct[winners]]
-    return merged
+    return values.take(examples.take(winners), axis=0)
+
+
+class _RunningMerge:
+    """One attribute's merge of a group that arrives in blocks. `rows` starts with the result so far."""
+
+    def __init__(self, rule: str, first: Array) -> None:
+        self.rule = rule
+        self.rows = first[:0]
+        self.counts: Array = np.empty(0)
+        self.sums: Array | int = 0
+        self.size = 0
+
+    def add(self, values: Array) -> None:
+        whole = np.zeros(1, np.int64)
+        if self.rule == "mean":
+            self.sums, self.size = self.sums + _sums(values, whole), self.size + len(values)
+            self.rows = _divide(self.sums, self.size, values.dtype)
+            return
+        rows = np.concatenate([self.rows, values])
+        if self.rule != "mode":
+            self.rows = MERGE_RULES[self.rule](rows, whole)
+            return
+        _, examples, places = np.unique(_codes(rows)[0], return_index=True, return_inverse=True)
+        counts = np.bincount(places, np.append(self.counts, np.ones(len(values))))
+        best = np.argsort(-counts, kind="stable")[: max(_MOST_LABEL_BYTES // rows[0].nbytes, 1 << 10)]
+        self.rows, self.counts = rows[examples[best]], counts[best]
 
 
 MERGE_RULES: dict[str, Callable[[Array, Array], Array]] = {
@@ -138,7 +193,7 @@ class Schema:
         for attribute in self.attributes:
             if attribute.name in arrays:
                 columns = attribute.columns(values)
-                columns[...] = arrays[attribute.name].reshape(columns.shape)
+                _copy(arrays[attribute.name].reshape(columns.shape), columns)
         return values
 
     def unpack(self, values: Array) -> dict[str, Array]:
@@ -150,8 +205,33 @@ class Schema:
 
     def merge(self, values: Array, starts: Array) -> Array:
         """Return one packed value for each group, by each attribute's rule. No group may be empty."""
+        if len(starts) == len(values):
+            return values.copy()
         merged = np.empty((len(starts), self.value_bytes), np.uint8)
-        if len(starts):
-            for a in self.attributes:
-                a.columns(merged)[...] = MERGE_RULES[a.merge](a.columns(values), starts)
+        for a in self.attributes:
+            _copy(MERGE_RULES[a.merge](a.columns(values), starts), a.columns(merged))
         return merged
+
+    def merge_blocks(self, blocks: Iterable[Array]) -> Array:
+        """Return the one packed value of a group too large for memory, which comes in one block or more.
+
+        Only the most common 1 MiB of distinct labels are counted on from one block to the next.
+        """
+        merges: dict[Attribute, _RunningMerge] = {}
+        for block in blocks:
+            for a in self.attributes:
+                merges.setdefault(a, _RunningMerge(a.merge, a.columns(block))).add(a.columns(block))
+        return self.pack({a.name: merge.rows[:1] for a, merge in merges.items()}, 1)
+
+
+def _copy(source: Array, target: Array) -> None:
+    """Copy between (n, components) arrays. NumPy is slow along short rows, so long arrays go by column."""
+    if (
+        len(target) < _MANY_GROUPS
+        or target.shape[1] > 4
+        or (source.flags.forc and source.strides == target.strides)
+    ):
+        target[...] = source
+        return
+    for column in range(target.shape[1]):
+        target[:, column] = source[:, column]

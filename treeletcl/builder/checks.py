@@ -1,0 +1,90 @@
+"""What `build` refuses or warns of, as early as it can tell."""
+
+import errno
+import math
+import numbers
+import shutil
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from treeletcl.builder.grid import MAX_EXTENT, Grid
+from treeletcl.builder.intake import Content
+from treeletcl.builder.interior import MAX_SOLID_EXTENT
+from treeletcl.builder.pieces import MeshPiece, Piece
+from treeletcl.builder.scratch import Scratch
+from treeletcl.builder.triangles import expected_records
+from treeletcl.errors import SceneFileError
+from treeletcl.files import StrPath
+from treeletcl.sizes import format_size
+from treeletcl.tree.schema import MERGE_RULES, Schema
+
+
+def check_arguments(
+    resolution: object,
+    voxel_size: object,
+    merge: Mapping[str, str] | None,
+    up: object,
+    workers: object,
+    executor: object,
+) -> None:
+    """Refuse bad options before any source is read."""
+    if resolution is not None and voxel_size is not None:
+        raise ValueError("give resolution or voxel_size, not both")
+    for name, count in (("resolution", resolution), ("workers", workers)):
+        if count is None:
+            continue
+        if isinstance(count, bool) or not isinstance(count, numbers.Integral):
+            raise TypeError(f"{name} must be an int, not {type(count).__name__}")
+        if not 1 <= int(count) <= MAX_EXTENT:
+            raise ValueError(f"{name} is {count}; it must be from 1 to {MAX_EXTENT:,}")
+    if voxel_size is not None:
+        if not isinstance(voxel_size, numbers.Real):
+            raise TypeError(f"voxel_size must be a number, not {type(voxel_size).__name__}")
+        if not 0 < float(voxel_size) < math.inf:
+            raise ValueError(f"voxel_size is {voxel_size}; it must be positive and finite")
+    for name, rule in (merge or {}).items():
+        if rule not in MERGE_RULES:
+            raise ValueError(f"{name!r} has merge rule {rule!r}; choose from {', '.join(MERGE_RULES)}")
+    if up not in (None, "x", "y", "z"):
+        raise ValueError(f"up is {up!r}; it must be 'x', 'y' or 'z'")
+    if executor is not None and not hasattr(executor, "submit"):
+        raise TypeError(f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}")
+
+
+def check_content(
+    content: Content, grid: Grid, schema: Schema, resolution: int | None, solid: bool, store: Scratch
+) -> None:
+    """Refuse what can't be built before the work starts, and warn of options that change nothing."""
+    meshes = [piece for piece in content.pieces if isinstance(piece, MeshPiece)]
+    if resolution and content.placements:
+        if meshes or any(isinstance(p, Piece) and p.kind == "points" for p in content.pieces):
+            raise ValueError(
+                "voxels keep their indices, so to join them with points or meshes give voxel_size"
+            )
+        warnings.warn("voxels keep their indices, so resolution has no effect", stacklevel=3)
+    if solid and not meshes:
+        warnings.warn("there is no mesh to fill, so solid has no effect", stacklevel=3)
+    if solid and meshes and (grid.high - grid.low).max() > MAX_SOLID_EXTENT:
+        raise ValueError(f"solid takes up to {MAX_SOLID_EXTENT:,} voxels an axis; use larger voxels")
+    record_count = expected_records(meshes, grid.voxel_size)
+    needed, free = record_count * (8 + schema.value_bytes), shutil.disk_usage(store.folder).free
+    if needed > free + store.room:
+        raise ValueError(
+            f"the meshes would make about {record_count:.2g} voxels, which need {format_size(needed)} of "
+            f"temporary files; {store.folder.parent} has {format_size(free)} free. Use larger voxels"
+        )
+
+
+@contextmanager
+def explaining_full_disks(path: StrPath, store: Scratch) -> Iterator[None]:
+    """Name the scene and the folder when a disk fills up: the system's error names neither."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise SceneFileError(
+            f"cannot build {path}: {error.strerror}; make room for it and for the temporary files in "
+            f"{store.folder.parent}, or name another scratch folder"
+        ) from error
