@@ -1,17 +1,21 @@
-// Copies listed slots into a pool's buffer, one word a work-item.
-// The host defines Word as the widest type that divides a slot.
+// Copies listed slots into a pool's buffers. One launch serves two streams, since on a GPU a launch takes
+// longer than sixteen slots do. The host defines Word as the widest type that divides all sizes and offsets.
 
-// The source has the target's layout if packed_at is negative. Otherwise it holds the listed slots
-// one after another, from word packed_at on. A launch covers word_count words from list entry `first`.
-kernel void copy_slots(global Word *restrict target, global const Word *restrict source,
-                       global const uint *restrict slots, uint first, uint word_count, uint slot_words,
-                       long packed_at)
+// Dimension 0 has a work-group for each entry of the list, dimension 1 shares out a large slot, and
+// dimension 2 picks the stream. A source has its target's layout or, if `packed`, one row for each entry.
+// Offsets count words and take 64 bits, because a pool may be larger than 4 GiB.
+kernel void copy_slots(global const uint *list, ulong list_offset, uint packed,
+                       global Word *target0, global const Word *source0, ulong offset0, ulong slot_words0,
+                       global Word *target1, global const Word *source1, ulong offset1, ulong slot_words1)
 {
-    uint item = get_global_id(0);
-    if (item >= word_count)
-        return;
-    uint entry = first + item / slot_words, word = item % slot_words;
-    // Offsets take 64 bits: a pool may be larger than 4 GiB.
-    ulong to = (ulong)slots[entry] * slot_words + word;
-    target[to] = source[packed_at < 0 ? to : packed_at + (ulong)entry * slot_words + word];
+    bool first = get_global_id(2) == 0;
+    ulong slot_words = first ? slot_words0 : slot_words1;
+    ulong entry = get_global_offset(0) / get_local_size(0) + get_group_id(0);
+    ulong slot = list[list_offset + entry];
+
+    global Word *to = (first ? target0 : target1) + slot * slot_words;
+    global const Word *from = (first ? source0 + offset0 : source1 + offset1) + (packed ? entry : slot) * slot_words;
+    ulong stride = get_local_size(0) * get_global_size(1);
+    for (ulong word = get_global_id(1) * get_local_size(0) + get_local_id(0); word < slot_words; word += stride)
+        to[word] = from[word];
 }

@@ -3,9 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+from treeletcl.errors import PoolError
 from treeletcl.pool.aligned import Bytes
+from treeletcl.sizes import format_size
 
 Buffer: TypeAlias = Any
 """A `pyopencl.Buffer`, or the stand-in's likeness of one."""
@@ -13,9 +15,24 @@ Event: TypeAlias = Any
 """A `pyopencl.Event`, or the stand-in's likeness of one."""
 
 
+class Place(NamedTuple):
+    """A byte of a buffer."""
+
+    buffer: Buffer
+    offset: int
+
+
+class SlotCopy(NamedTuple):
+    """Where the slots of one stream come from and go to."""
+
+    target: Buffer
+    source: Place
+    slot_bytes: int
+
+
 @dataclass(frozen=True)
 class Cost:
-    """The seconds that a strategy takes for one stream: once, for each range, and for each byte."""
+    """The seconds that a strategy takes: once, for each range of each stream, and for each byte."""
 
     fixed: float
     per_range: float
@@ -42,14 +59,27 @@ class Bus(ABC):
     """Whether the device works in the host's memory."""
     pulls: bool
     """Whether kernels read a `host_buffer` where it lies, with no copy by the driver."""
+    max_buffer_bytes: int
+    memory_bytes: int
     costs: dict[str, Cost]
     """What has been measured on this device, by strategy name."""
     command_count = 0
     device_bytes = 0
 
-    @abstractmethod
     def check_room(self, sizes: dict[str, int]) -> None:
-        """Refuse streams of these sizes if the device cannot hold them."""
+        """Refuse streams that the device cannot hold. Drivers allocate lazily, and would fail much later."""
+        for name, size in sizes.items():
+            if size > self.max_buffer_bytes:
+                raise PoolError(
+                    f"Stream {name!r} needs {format_size(size)}, above the device's limit for one buffer "
+                    f"(max_mem_alloc_size) of {format_size(self.max_buffer_bytes)} ({self.max_buffer_bytes} "
+                    "bytes); use fewer slots, or split it into several streams"
+                )
+        if sum(sizes.values()) > self.memory_bytes:
+            raise PoolError(
+                f"The pool needs {format_size(sum(sizes.values()))} and the device has "
+                f"{format_size(self.memory_bytes)} of memory; use fewer slots"
+            )
 
     @abstractmethod
     def device_buffer(self, size: int) -> Buffer:
@@ -88,18 +118,10 @@ class Bus(ABC):
         """Give back every array from `map`."""
 
     @abstractmethod
-    def copy_slots(
-        self,
-        target: Buffer,
-        source: Buffer,
-        slot_bytes: int,
-        slots: Buffer,
-        count: int,
-        packed_at: int | None = None,
-    ) -> Event:
-        """Run a kernel that fills the `count` slots of `target` that `slots` lists as uint32.
+    def copy_slots(self, copies: Sequence[SlotCopy], slots: Place, count: int, *, packed: bool) -> Event:
+        """Run a kernel that fills the `count` slots listed as uint32 at `slots`, in each target.
 
-        They come from the same slots of `source`, or from rows packed at its offset `packed_at`.
+        They come from the same slots of the source or, if it is `packed`, from its first `count` rows.
         """
 
     @abstractmethod

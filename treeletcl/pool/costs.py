@@ -8,6 +8,7 @@ import pyopencl as cl
 
 from treeletcl.pool.bus import Bus, Cost
 from treeletcl.pool.opencl import OpenCLBus
+from treeletcl.pool.ranges import count_ranges
 from treeletcl.pool.storage import Storage
 from treeletcl.pool.upload import StrategyFactory, Upload, UploadStream
 
@@ -36,15 +37,16 @@ def _measure(bus: Bus, factory: StrategyFactory) -> Cost:
     streams = (UploadStream("scratch", _SLOT_BYTES, storage.buffers["scratch"], storage),)
     strategy = factory()
 
-    def seconds(slots: range) -> float:
-        upload = Upload(bus, np.array(slots), streams, 0, _SLOT_COUNT * _SLOT_BYTES)
+    def seconds(numbers: range) -> float:
+        slots = np.array(numbers)
+        upload = Upload(bus, slots, streams, _SLOT_BYTES, count_ranges(slots), 0, 0, storage)
         times = []
         for _ in range(_REPEATS):
             storage.writable()
             start = time.perf_counter()
             strategy.upload(upload)
             event = bus.barrier()
-            storage.rest()
+            storage.rest(event)
             bus.wait(event)
             times.append(time.perf_counter() - start)
         return min(times)

@@ -20,10 +20,7 @@ class Flusher:
         self.dirty = DirtySet(storage.slot_count, storage.slot_bytes)
         self._storage, self._strategy = storage, strategy
         self._staging_bytes, self._bridges = staging_bytes, bridges
-        self._streams = {
-            name: UploadStream(name, size, storage.buffers[name], storage)
-            for name, size in storage.slot_bytes.items()
-        }
+        self._layouts: dict[tuple[str, ...], tuple[tuple[UploadStream, ...], int]] = {}
         self._pull = Pull()
         self._in_flight: deque[tuple[Event, list[Batch]]] = deque()
 
@@ -34,43 +31,39 @@ class Flusher:
         spare_bytes = sys.maxsize if self._bridges else 0
         if budget is not None:
             batches = within_budget(dirty, storage.slot_bytes, budget)
-            spare_bytes = min(spare_bytes, max(0, budget - self._bytes(batches)))
+            needed = sum(len(slots) * self._layout(names)[1] for slots, names in batches)
+            spare_bytes = min(spare_bytes, max(0, budget - needed))
         # Only a kernel can read stores that are still in the queue without waiting for them.
-        strategy = self._pull if not storage.shared and storage.behind else self._strategy
+        strategy = self._pull if storage.behind() and not storage.shared else self._strategy
         if wait_for:
             bus.barrier(wait_for)
         commands_before = bus.command_count
-        names, range_count, gap_bytes = {}, 0, 0
-        for batch in batches:
-            streams = tuple([self._streams[name] for name in batch.streams])
-            upload = Upload(bus, batch.slots, streams, max(0, spare_bytes - gap_bytes), self._staging_bytes)
-            ranges = strategy.upload(upload)
-            names[name_of(strategy)] = True
+        chosen, range_count, slot_bytes_sent, gap_bytes = {}, 0, 0, 0
+        for slots, names in batches:
+            streams, slot_bytes = self._layout(names)
+            runs, spare = count_ranges(slots), max(0, spare_bytes - gap_bytes)
+            ranges = strategy.upload(
+                Upload(bus, slots, streams, slot_bytes, runs, spare, self._staging_bytes, storage)
+            )
+            chosen[name_of(strategy)] = True
+            slot_bytes_sent += len(slots) * slot_bytes
             if ranges is None:
-                range_count += count_ranges(batch.slots)
+                range_count += runs
             else:
                 range_count += len(ranges)
-                gap_bytes += (covered(ranges) - len(batch.slots)) * upload.slot_bytes
+                gap_bytes += (covered(ranges) - len(slots)) * slot_bytes
         event = bus.barrier()
         command_count = bus.command_count - commands_before
-        if batches:
-            storage.uploading(event)
-        storage.rest()
+        storage.rest(event if batches else None)
         self._in_flight.append((event, batches))
         for batch in batches:
             self.dirty.discard(batch)
-        slots = all_slots(batches)
-        report = FlushReport(
-            strategy="+".join(names) or name_of(strategy),
-            slot_count=len(slots),
-            range_count=range_count,
-            command_count=command_count,
-            bytes_sent=self._bytes(batches) + gap_bytes,
-            gap_bytes=gap_bytes,
-            slots_left=0 if batches is dirty else len(all_slots(dirty)) - len(slots),
-            event=event,
-        )
-        return report, slots
+        sent = all_slots(batches)
+        slots_left = 0 if batches is dirty else len(all_slots(dirty)) - len(sent)
+        name, bytes_sent = "+".join(chosen) or name_of(strategy), slot_bytes_sent + gap_bytes
+        return FlushReport(
+            name, len(sent), range_count, command_count, bytes_sent, gap_bytes, slots_left, event
+        ), sent
 
     def failed_batches(self) -> list[Batch]:
         """Forget the flushes that have ended, and return the slots of those that the device gave up."""
@@ -81,6 +74,10 @@ class Flusher:
                 failed += batches
         return failed
 
-    def _bytes(self, batches: list[Batch]) -> int:
-        sizes = self._storage.slot_bytes
-        return sum([len(batch.slots) * sizes[name] for batch in batches for name in batch.streams])
+    def _layout(self, names: tuple[str, ...]) -> tuple[tuple[UploadStream, ...], int]:
+        """Return some streams as a strategy gets them, and their bytes a slot."""
+        if names not in self._layouts:
+            storage = self._storage
+            streams = [UploadStream(n, storage.slot_bytes[n], storage.buffers[n], storage) for n in names]
+            self._layouts[names] = tuple(streams), sum(stream.slot_bytes for stream in streams)
+        return self._layouts[names]

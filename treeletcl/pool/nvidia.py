@@ -20,9 +20,8 @@ def create_host_buffer(context: cl.Context, size: int) -> cl.Buffer:
     flags = cl.mem_flags.READ_WRITE
     handle = create(context.int_ptr, flags, _MEM_LOCATION_HOST_NV, size, None, ctypes.byref(status))
     if status.value:
-        reason = cl.status_code.to_string(status.value, "error %d")
         raise DeviceError(
-            f"The driver cannot pin {format_size(size)} of host memory ({reason}); ask for less"
+            f"The driver cannot pin {format_size(size)} of host memory (status {status.value}); ask for less"
         )
     buffer: Any = cl.Buffer.from_int_ptr(handle, retain=False)
     return buffer  # type: ignore[no-any-return]

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -10,18 +11,18 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from treeletcl.device import build_program, kernel_source
 from treeletcl.errors import PoolError
 from treeletcl.pool.aligned import Bytes
-from treeletcl.pool.bus import Buffer, Bus, Cost, Event
+from treeletcl.pool.bus import Buffer, Bus, Cost, Event, Place, SlotCopy
+from treeletcl.pool.copier import SlotCopier
 from treeletcl.pool.nvidia import create_host_buffer
-from treeletcl.sizes import format_size
 
 _MAX_KEPT_EVENTS = 1 << 18
-_MAX_LAUNCH_WORDS = 1 << 26
-_GROUP_SIZE = 256
-_SPIN_SECONDS = 2e-4
+_SPIN_SECONDS = 1e-3
 _FLAGS = cl.mem_flags
+_STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
+_BYTE = np.dtype(np.uint8)
+_enqueue_map: Any = cl.enqueue_map_buffer  # PyOpenCL's stubs give it the wrong result.
 
 
 @functools.cache
@@ -38,11 +39,13 @@ class OpenCLBus(Bus):
         self._nvidia = "cl_nv_create_buffer" in self._device.extensions
         self.unified = bool(self._device.host_unified_memory)
         self.pulls = self._nvidia or self.unified or "Advanced Micro Devices" in self._device.vendor
+        self.max_buffer_bytes = self._device.max_mem_alloc_size
+        self.memory_bytes = self._device.global_mem_size
         self.costs = _costs(self._device)
         self._buffers: list[Buffer] = []
         self._maps: dict[int, Any] = {}
         self._pinned: list[Any] = []
-        self._kernels: dict[int, tuple[cl.Kernel, int]] = {}
+        self._copier = SlotCopier(queue)
         # Dropping the event of an unfinished copy would block, holding the GIL.
         self._events: list[Event] = []
         self._submitted: deque[list[Event]] = deque()
@@ -52,22 +55,6 @@ class OpenCLBus(Bus):
     def _side_queue(self) -> cl.CommandQueue:
         """Prepares new buffers, so that allocating never waits behind the caller's work."""
         return cl.CommandQueue(self._context, self._device)
-
-    def check_room(self, sizes: dict[str, int]) -> None:
-        """Refuse streams that the device cannot hold. Drivers allocate lazily, and would fail much later."""
-        limit, memory = self._device.max_mem_alloc_size, self._device.global_mem_size
-        for name, size in sizes.items():
-            if size > limit:
-                raise PoolError(
-                    f"Stream {name!r} needs {format_size(size)}, above the device's limit for one buffer "
-                    f"(max_mem_alloc_size) of {format_size(limit)} ({limit} bytes); use fewer slots, or "
-                    "split it into several streams"
-                )
-        if sum(sizes.values()) > memory:
-            raise PoolError(
-                f"The pool needs {format_size(sum(sizes.values()))} and the device has {format_size(memory)} "
-                "of memory; use fewer slots"
-            )
 
     def device_buffer(self, size: int) -> Buffer:
         buffer = self._zeroed(cl.Buffer(self._context, _FLAGS.READ_WRITE, size))
@@ -87,9 +74,9 @@ class OpenCLBus(Bus):
 
     def pinned_array(self, size: int) -> Bytes:
         buffer = self.host_buffer(size)
-        array: Any = cl.enqueue_map_buffer(self._side_queue, buffer, cl.map_flags.WRITE, 0, size, np.uint8)[0]
+        array: Bytes = _enqueue_map(self._side_queue, buffer, cl.map_flags.WRITE, 0, (size,), _BYTE)[0]
         self._pinned.append(array)
-        return array[:]  # type: ignore[no-any-return]
+        return array
 
     def write(self, buffer: Buffer, offset: int, array: Any) -> Event:
         _check_contiguous(array)
@@ -101,9 +88,7 @@ class OpenCLBus(Bus):
 
     def map(self, buffer: Buffer, offset: int, size: int, *, invalidate: bool = False) -> tuple[Bytes, Event]:
         flags = cl.map_flags.WRITE_INVALIDATE_REGION if invalidate else cl.map_flags.READ | cl.map_flags.WRITE
-        array, event = cl.enqueue_map_buffer(
-            self.queue, buffer, flags, offset, (size,), np.uint8, is_blocking=False
-        )
+        array, event = _enqueue_map(self.queue, buffer, flags, offset, (size,), _BYTE, is_blocking=False)
         self._maps[id(array)] = array
         return array, self._keep(event)
 
@@ -116,25 +101,10 @@ class OpenCLBus(Bus):
         for array in list(self._maps.values()):
             self.unmap(array)
 
-    def copy_slots(
-        self,
-        target: Buffer,
-        source: Buffer,
-        slot_bytes: int,
-        slots: Buffer,
-        count: int,
-        packed_at: int | None = None,
-    ) -> Event:
-        word_bytes = math.gcd(16, slot_bytes, packed_at or 0)
-        kernel, group = self._kernels.get(word_bytes) or self._load_kernel(word_bytes)
-        slot_words = slot_bytes // word_bytes
-        packed_word = -1 if packed_at is None else packed_at // word_bytes
-        step = max(1, _MAX_LAUNCH_WORDS // slot_words)
-        for first in range(0, count, step):
-            words = min(step, count - first) * slot_words
-            arguments = target, source, slots, first, words, slot_words, packed_word
-            self._keep(kernel(self.queue, (-(-words // group) * group,), (group,), *arguments))
-        return self._events[-1]
+    def copy_slots(self, copies: Sequence[SlotCopy], slots: Place, count: int, *, packed: bool) -> Event:
+        for event in self._copier.launch(copies, slots, count, packed):
+            self._keep(event)
+        return event
 
     def barrier(self, wait_for: Sequence[Event] = ()) -> Event:
         self._events.append(cl.enqueue_barrier(self.queue, wait_for=list(wait_for) or None))
@@ -143,7 +113,7 @@ class OpenCLBus(Bus):
     def submit(self) -> None:
         self.queue.flush()
         while self._submitted and (
-            self._submitted_count > _MAX_KEPT_EVENTS or self._submitted[0][-1].command_execution_status <= 0
+            self._submitted_count > _MAX_KEPT_EVENTS or self._submitted[0][-1].get_info(_STATUS) <= 0
         ):
             if self._submitted_count > _MAX_KEPT_EVENTS:
                 self._submitted[0][-1].wait()
@@ -154,14 +124,16 @@ class OpenCLBus(Bus):
             self._events = []
 
     def wait(self, event: Event, seconds: float | None = None) -> bool:
-        if seconds is not None and event.command_execution_status > 0:
+        if seconds is not None and event.get_info(_STATUS) > 0:
             self.queue.flush()
             start = time.perf_counter()
-            while event.command_execution_status > 0:
+            while event.get_info(_STATUS) > 0:
                 waited = time.perf_counter() - start
                 if waited >= seconds:
                     return False
-                if waited > _SPIN_SECONDS:
+                if waited < _SPIN_SECONDS and hasattr(os, "sched_yield"):
+                    os.sched_yield()  # A CPU runtime needs this core to finish the command.
+                else:
                     time.sleep(waited / 16)
         event.wait()
         return True
@@ -172,7 +144,7 @@ class OpenCLBus(Bus):
         self.queue.finish()
         while self._pinned:
             self._pinned.pop().base.release().wait()
-        self._events, self._buffers, self._kernels = [], [], {}
+        self._events, self._buffers, self._copier = [], [], SlotCopier(self.queue)
         self._submitted.clear()
         self.device_bytes = self._submitted_count = 0
 
@@ -187,15 +159,6 @@ class OpenCLBus(Bus):
         cl.enqueue_fill_buffer(self._side_queue, buffer, pattern, 0, buffer.size).wait()
         self._buffers.append(buffer)
         return buffer
-
-    def _load_kernel(self, word_bytes: int) -> tuple[cl.Kernel, int]:
-        word = {1: "uchar", 2: "ushort", 4: "uint", 8: "uint2", 16: "uint4"}[word_bytes]
-        source = f"typedef {word} Word;\n{kernel_source('copy_slots.cl')}"
-        kernel = cl.Kernel(build_program(self._context, source), "copy_slots")
-        kernel.set_scalar_arg_dtypes([None, None, None, np.uint32, np.uint32, np.uint32, np.int64])
-        limit = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device)
-        self._kernels[word_bytes] = kernel, min(_GROUP_SIZE, limit)
-        return self._kernels[word_bytes]
 
 
 def _check_contiguous(array: Any) -> None:

@@ -22,11 +22,11 @@ from treeletcl.pool.bus import Bus, Event
 from treeletcl.pool.dirty import Batch, all_slots
 from treeletcl.pool.flushing import Flusher
 from treeletcl.pool.opencl import OpenCLBus
-from treeletcl.pool.ranges import merge_ranges
-from treeletcl.pool.slots import Slots, as_slots
+from treeletcl.pool.slots import NO_SLOTS, Slots, as_slots
 from treeletcl.pool.storage import Storage
 from treeletcl.pool.strategies import Auto, ZeroCopy, make_strategy
 from treeletcl.pool.streams import Stream, StreamSpec
+from treeletcl.pool.structs import c_declaration, check_layout
 from treeletcl.pool.upload import FlushReport, StrategyFactory, UploadStrategy
 from treeletcl.sizes import Size, parse_size
 
@@ -47,10 +47,11 @@ def _guarded(method: Callable[Concatenate["SlotPool", P], R]) -> Callable[Concat
                 raise PoolError("The pool is closed")
             try:
                 return method(pool, *args, **kwargs)
+            except (PoolError, TypeError, ValueError):
+                raise
             except BaseException:
                 with device_errors(f"running the pool's {method.__name__.strip('_')}()"):
-                    if not pool._mappings:
-                        pool._storage.recover()
+                    pool._recover()
                     raise
 
     return guarded
@@ -111,10 +112,11 @@ class SlotPool:
             raise ValueError(f"adopt needs upload='zero_copy' or 'auto', not {upload!r}")
         self._ledger = Ledger(self.slot_count, allocator)
         self._lock, self._mappings = threading.RLock(), mappings.Mappings()
+        self.closed = False
         self._close = weakref.finalize(self, _release, bus)
         with device_errors("allocating a pool"):
             shared = self._shared_memory(adopt or {}) if isinstance(strategy, ZeroCopy) else None
-            self._storage = Storage(bus, self.slot_count, self.slot_bytes, shared)
+            self._storage = Storage(bus, self.slot_count, dict(self.slot_bytes), shared)
         self._flusher = Flusher(self._storage, strategy, staging, bridges=not kernels_store)
         self.shares_memory = bool(shared) and bus.unified
         """Whether host and device work in the same memory, with no second copy."""
@@ -128,10 +130,6 @@ class SlotPool:
     def __repr__(self) -> str:
         state = "closed" if self.closed else f"{self.free_count} free"
         return f"<SlotPool of {self.slot_count} slots of {dict(self.slot_bytes)}, {state}>"
-
-    @property
-    def closed(self) -> bool:
-        return not self._close.alive
 
     @property
     @_guarded
@@ -181,7 +179,7 @@ class SlotPool:
             given, packed = given[last], {name: array[last] for name, array in packed.items()}
         if len(given):
             self._settle()
-            self._storage.store(given, packed)
+            self._storage.store(given, packed, wait=bool(self._mappings))
             self._flusher.dirty.add(batch)
             self._rest()
 
@@ -196,7 +194,7 @@ class SlotPool:
             self._mappings.refuse_any("mark an adopted array")
             for name in set(batch.streams) & set(self._adopted):
                 # A driver may cache the array. Writing it onto itself is how OpenCL is told of a change.
-                self._move_in_place(self._bus.write, name, batch.slots, self._storage.shared[name])
+                self._storage.move_in_place(self._bus.write, name, batch.slots, self._storage.shared[name])
         self._flusher.dirty.add(batch)
 
     @_guarded
@@ -209,7 +207,11 @@ class SlotPool:
         self._mappings.refuse_any("flush")
         self._settle()
         limit = None if budget is None else parse_size(budget, "budget")
-        report, slots = self._flusher.flush(limit, wait_for or ())
+        try:
+            report, slots = self._flusher.flush(limit, wait_for or ())
+        except BaseException:
+            self._storage.recover()  # A strategy may raise anything, with anything mapped.
+            raise
         if self.trace is not None and len(slots):
             self.trace.append(slots.copy())
         return report
@@ -238,10 +240,10 @@ class SlotPool:
         batch = self._batch(given, (stream,), "map")
         if len(batch.slots) < len(given):
             raise PoolError(f"Cannot map slot {np.bincount(given).argmax()} twice: the rows would overlap")
-        host = self._host()[stream]
+        host = self._host(batch)[stream]
         if self._kernels_store and not self._storage.shared:
             dirty = all_slots([b for b in self._flusher.dirty.batches() if stream in b.streams])
-            self._move_in_place(self._bus.read, stream, np.setdiff1d(batch.slots, dirty, True), host)
+            self._storage.move_in_place(self._bus.read, stream, np.setdiff1d(batch.slots, dirty, True), host)
         in_place = len(given) and np.all(np.diff(given) == 1)
         rows = host[given[0] : given[-1] + 1] if in_place else host[given]
         array = self._streams[stream].typed(rows)
@@ -279,19 +281,29 @@ class SlotPool:
             if not self.closed:
                 self._end(mapping, dirty=done)
 
+    @_guarded
+    def declaration(self, stream: str, name: str) -> str:
+        """Return an OpenCL C typedef `name` for one slot of a stream, after checking it on the device."""
+        self._batch(NO_SLOTS, (stream,), "declare")
+        dtype = self._streams[stream].dtype
+        text = c_declaration(dtype, name)
+        check_layout(cl.CommandQueue(self.queue.context, self.queue.device), dtype, name, text)
+        return text
+
     def close(self) -> None:
         """End all mappings, wait for the queue, and free the memory. Closing again does nothing."""
         with self._lock:
             if not self.closed:
                 while self._mappings:
                     self._mappings.end(self._mappings[-1])
+                self.closed = True
                 self._close()
                 del self._storage, self._flusher
 
     @_guarded
     def _lend(self, slots: ArrayLike, streams: tuple[str, ...]) -> mappings.Mapping:
         batch = self._batch(as_slots(slots), streams, "overwrite")
-        host = self._host()
+        host = self._host(batch)
         self._mappings.append(
             mappings.Mapping(batch, [self._streams[name].typed(host[name]) for name in streams])
         )
@@ -301,7 +313,7 @@ class SlotPool:
     def _end(self, mapping: mappings.Mapping, dirty: bool) -> None:
         if mapping.copy:
             slots, rows = mapping.copy
-            self._storage.store(slots, {mapping.batch.streams[0]: rows})
+            self._storage.store(slots, {mapping.batch.streams[0]: rows}, wait=True)
         if dirty:
             self._flusher.dirty.add(mapping.batch)
         self._mappings.end(mapping)
@@ -316,28 +328,24 @@ class SlotPool:
         self._mappings.refuse_overlap(batch, doing)
         return batch
 
-    def _host(self) -> dict[str, Bytes]:
+    def _host(self, batch: Batch) -> dict[str, Bytes]:
         self._settle()
-        host = self._storage.writable()
-        assert host
-        return host
+        self._storage.writable()
+        return {name: self._storage.rows(name) for name in batch.streams}
 
     def _rest(self) -> None:
         if not self._mappings:
             self._storage.rest()
 
+    def _recover(self) -> None:
+        if not self._mappings:
+            self._storage.recover()
+
     def _settle(self) -> None:
         """Mark the slots of flushes that failed on the device dirty again."""
         for slots, streams in self._flusher.failed_batches():
             self._flusher.dirty.add(Batch(slots[self._ledger.allocated[slots]], streams))
-            self._storage.recover()
-
-    def _move_in_place(self, command: Callable[..., Event], stream: str, slots: Slots, host: Bytes) -> None:
-        """Read or write slots between the device and the same slots of `host`, and wait."""
-        size, buffer = self.slot_bytes[stream], self._storage.buffers[stream]
-        for start, stop in (merge_ranges(slots) * size).tolist():
-            command(buffer, start, host.reshape(-1)[start:stop])
-        self._bus.wait(self._bus.barrier())
+            self._recover()
 
     def _shared_memory(self, adopt: Mapping[str, NDArray[Any]]) -> dict[str, Bytes]:
         memory = {}

@@ -14,6 +14,8 @@ NO_SLOTS: Slots = np.empty(0, np.int64)
 
 def as_slots(slots: ArrayLike) -> Slots:
     """Return one slot number, or a sequence of them, as a flat array."""
+    if isinstance(slots, np.ndarray) and slots.dtype == np.int64 and slots.ndim == 1:
+        return slots
     array = np.arange(slots.start, slots.stop, slots.step) if isinstance(slots, range) else np.asarray(slots)
     if array.dtype.kind not in "iu" and array.size:
         raise TypeError(f"slots must be integers, not {array.dtype}")

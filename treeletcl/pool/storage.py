@@ -1,126 +1,165 @@
 """A pool's memory: a device buffer for each stream, and the host copy that callers store into."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from treeletcl.pool.aligned import Bytes
-from treeletcl.pool.bus import Buffer, Bus, Event
+from treeletcl.pool.aligned import ALIGNMENT, Bytes
+from treeletcl.pool.bus import Buffer, Bus, Event, Place
 from treeletcl.pool.copying import gather, scatter
-from treeletcl.pool.ranges import runs_in_order
+from treeletcl.pool.ranges import merge_ranges, runs_in_order
 from treeletcl.pool.slots import Slots
 
 PATIENCE_SECONDS = 0.1
 
 
 class Storage:
-    """The host copy lives in buffers too, so that both the host (while mapped) and kernels can read it.
+    """The host copy lives in buffers too, so that both the host (while they are mapped) and kernels read it.
 
-    With `shared` memory those are the device's own buffers, and are mapped only while the host stores.
-    Otherwise they stay mapped except while a command uses them.
+    With `shared` memory those are the device's own buffers, mapped only while the host uses them. Otherwise
+    they stay mapped except while a command uses them, and hold as many streams each as they can, because
+    every flush pays for each buffer. They then also hold a list of slots for kernels, under the name None.
     """
 
     def __init__(
-        self,
-        bus: Bus,
-        slot_count: int,
-        slot_bytes: Mapping[str, int],
-        shared: Mapping[str, Bytes] | None = None,
+        self, bus: Bus, slot_count: int, slot_bytes: dict[str, int], shared: Mapping[str, Bytes] | None = None
     ) -> None:
         self.bus, self.slot_count, self.slot_bytes, self.shared = bus, slot_count, slot_bytes, shared
+        sizes: dict[str | None, int] = {name: slot_count * size for name, size in slot_bytes.items()}
         if shared:
             self.buffers = {name: bus.shared_buffer(shared[name]) for name in slot_bytes}
-            self._host_buffers = self.buffers
+            self._host_buffers = list(self.buffers.values())
+            self._homes = {name: (index, 0) for index, name in enumerate(sizes)}
         else:
-            self.buffers = {name: bus.device_buffer(slot_count * size) for name, size in slot_bytes.items()}
-            self._host_buffers = {
-                name: bus.host_buffer(slot_count * size) for name, size in slot_bytes.items()
-            }
-        self._maps: dict[str, Bytes] = {}
-        self._rows: dict[str, Bytes] = {}
+            self.buffers = {name: bus.device_buffer(sizes[name]) for name in slot_bytes}
+            self._homes, ends = _pack(sizes | {None: 4 * slot_count}, bus.max_buffer_bytes)
+            self._host_buffers = [bus.host_buffer(end) for end in ends]
+        self.places = {
+            name: Place(self._host_buffers[i], offset) for name, (i, offset) in self._homes.items()
+        }
+        self._maps: list[Bytes] = []
         self._mapping: Event | None = None
         self._queued_store: Event | None = None
         self._upload: Event | None = None
         self.rest()
+        if not shared:
+            # Lets an idle queue finish the first map, without waiting for a busy one.
+            self.readable(0.001)
 
-    def readable(self, seconds: float | None = None) -> dict[str, Bytes] | None:
-        """Return the host copy, a row a slot, or None if it is not to be had within `seconds`."""
-        self._map()
+    def readable(self, seconds: float | None = None) -> bool:
+        """Make `rows` usable, unless that takes longer than `seconds`."""
+        if not self._maps:
+            self._map()
         if self._mapping is not None:
             if not self.bus.wait(self._mapping, seconds):
-                return None
-            self._rows = {name: array.reshape(self.slot_count, -1) for name, array in self._maps.items()}
+                return False
             self._mapping = self._queued_store = None
-        return self._rows
+        return True
 
-    def writable(self, seconds: float | None = None) -> dict[str, Bytes] | None:
-        """As `readable`, once no upload is reading it."""
+    def writable(self, seconds: float | None = None) -> bool:
+        """As `readable`, once no upload is reading the host copy."""
         if self._upload is not None:
             if not self.bus.wait(self._upload, seconds):
-                return None
+                return False
             self._upload = None
         return self.readable(seconds)
 
-    def host_buffers(self) -> dict[str, Buffer]:
-        """Return the host copy for commands to use. Its arrays are void from here on."""
+    def rows(self, stream: str) -> Bytes:
+        """Return the host copy of a stream, a row a slot."""
+        index, offset = self._homes[stream]
+        # A map of shared memory is that very memory, but would not keep it alive after the pool has closed.
+        memory = self.shared[stream] if self.shared else self._maps[index]
+        return np.ndarray((self.slot_count, self.slot_bytes[stream]), np.uint8, memory, offset)
+
+    def unmap(self) -> None:
+        """Leave the host copy to commands, which find it at `places`. Its arrays are void from here on."""
         while self._maps:
-            self.bus.unmap(self._maps.popitem()[1])
-        return self._host_buffers
+            self.bus.unmap(self._maps.pop())
 
-    def rest(self) -> None:
-        """Leave the device's buffers to kernels, and have a separate host copy ready for the next store."""
-        if self.shared:
-            self.host_buffers()
+    def list_slots(self, slots: Slots) -> Place:
+        """Put slots where kernels find them, as uint32, and `unmap`."""
+        if self._maps and self.writable(0):
+            index, offset = self._homes[None]
+            np.ndarray(len(slots), np.uint32, self._maps[index], offset)[:] = slots
+            self.unmap()
         else:
-            self._map()
-        self.bus.submit()
+            self.unmap()
+            self.bus.write(*self.places[None], slots.astype(np.uint32))
+        return self.places[None]
 
-    def uploading(self, event: Event) -> None:
-        """Keep the host copy as it is until `event` has ended."""
-        self._upload = None if self.shared else event
+    def rest(self, upload: Event | None = None) -> None:
+        """Leave the device's buffers to kernels. A separate host copy stays as it is until `upload` ends."""
+        if self.shared:
+            self.unmap()
+        elif not self._maps:
+            self._map()
+        elif upload is not None:
+            self._upload = upload
+        self.bus.submit()
 
     def recover(self) -> None:
         """Return to a known state after a failure or an interrupt at any point."""
-        self._maps = {}
+        self._maps = []
         self._upload = self._queued_store = None
-        # The next map is then behind every command that still reads the host copy.
         self.bus.unmap_all()
 
-    @property
     def behind(self) -> bool:
         """Whether some stores have yet to reach the host copy."""
         return self._queued_store is not None and not self.bus.wait(self._queued_store, 0)
 
-    def store(self, slots: Slots, rows: Mapping[str, Bytes]) -> None:
+    def store(self, slots: Slots, rows: Mapping[str, Bytes], *, wait: bool = False) -> None:
         """Put rows in the host copy. If the device holds on to it, copies of them wait in the queue."""
-        if host := self.writable(0 if self.behind else PATIENCE_SECONDS):
-            scatter(slots, [(host[name], packed) for name, packed in rows.items()])
+        if self.writable(None if wait else 0 if self.behind() else PATIENCE_SECONDS):
+            scatter(slots, [(self.rows(name), packed) for name, packed in rows.items()])
             return
+        self.unmap()
         for name, packed in rows.items():
-            self._queued_store = self._transfer(
-                self.host_buffers()[name], slots, np.array(packed), read=False
-            )
+            self._queued_store = _move_packed(self.bus.write, self.places[name], slots, packed.copy())
 
     def fetch(self, stream: str, slots: Slots, packed: Bytes) -> None:
         """Fill packed rows with what the device holds."""
-        if self.shared and self.bus.unified and (host := self.readable()):
-            gather(slots, [(host[stream], packed)])
+        if self.shared and self.bus.unified:
+            self.readable()
+            gather(slots, [(self.rows(stream), packed)])
         else:
-            self.bus.wait(self._transfer(self.buffers[stream], slots, packed, read=True))
+            self.bus.wait(_move_packed(self.bus.read, Place(self.buffers[stream], 0), slots, packed))
         self.rest()
 
-    def _transfer(self, buffer: Buffer, slots: Slots, packed: Bytes, *, read: bool) -> Event:
-        """Move packed rows to or from some slots of a buffer, with one command for each run of neighbours."""
-        command = self.bus.read if read else self.bus.write
-        row = 0
-        for start, stop in runs_in_order(slots).tolist():
-            event = command(buffer, start * packed.shape[1], packed[row : row + stop - start])
-            row += stop - start
-        return event
+    def move_in_place(self, command: Callable[..., Event], stream: str, slots: Slots, host: Bytes) -> None:
+        """Read or write sorted slots between the device and the same slots of `host`, and wait."""
+        flat = host.reshape(-1)
+        for start, stop in (merge_ranges(slots) * self.slot_bytes[stream]).tolist():
+            command(self.buffers[stream], start, flat[start:stop])
+        if len(slots):
+            self.bus.wait(self.bus.barrier())
 
     def _map(self) -> None:
-        if not self._maps:
-            for name, buffer in self._host_buffers.items():
-                self._maps[name], self._mapping = self.bus.map(
-                    buffer, 0, self.slot_count * self.slot_bytes[name]
-                )
+        maps = []
+        for buffer in self._host_buffers:
+            array, self._mapping = self.bus.map(buffer, 0, buffer.size)
+            maps.append(array)
+        # The maps are behind every command that reads the host copy.
+        self._maps, self._upload = maps, None
+
+
+def _pack(sizes: dict[str | None, int], limit: int) -> tuple[dict[str | None, tuple[int, int]], list[int]]:
+    """Lay regions out in buffers of at most `limit` bytes. Return where each lies, and the sizes."""
+    homes, ends = {}, [0]
+    for name, size in sizes.items():
+        offset = -(-ends[-1] // ALIGNMENT) * ALIGNMENT
+        if offset and offset + size > limit:
+            offset = 0
+            ends.append(0)
+        homes[name], ends[-1] = (len(ends) - 1, offset), offset + size
+    return homes, ends
+
+
+def _move_packed(
+    command: Callable[[Buffer, int, Bytes], Event], at: Place, slots: Slots, rows: Bytes
+) -> Event:
+    """Read or write packed rows, with one command for each run of neighbouring slots."""
+    row = 0
+    for start, stop in runs_in_order(slots).tolist():
+        event = command(at.buffer, at.offset + start * rows.shape[1], rows[row : row + stop - start])
+        row += stop - start
+    return event

@@ -1,15 +1,16 @@
 """The ways to bring dirty slots to the device."""
 
 from collections import deque
+from dataclasses import replace
 
 import numpy as np
 
 from treeletcl.pool.aligned import Bytes
-from treeletcl.pool.bus import Buffer, Bus, Cost, Event
+from treeletcl.pool.bus import Buffer, Bus, Cost, Event, Place, SlotCopy
 from treeletcl.pool.copying import gather
 from treeletcl.pool.costs import cost_of
-from treeletcl.pool.ranges import Ranges, count_ranges, merge_ranges
-from treeletcl.pool.upload import StrategyFactory, Upload, UploadStrategy
+from treeletcl.pool.ranges import Ranges, merge_ranges
+from treeletcl.pool.upload import StrategyFactory, Upload, UploadStrategy, UploadStream
 
 _CHUNK_BYTES = 16 << 20
 _IDLE_SECONDS = 0.002
@@ -105,23 +106,21 @@ class Staged:
             chunk = self._free_chunk(bus, self._staging.size)
             end = 4 * len(slots)
             chunk[:end].view(np.uint32)[:] = slots
-            offsets, pairs = [], []
+            copies, pairs = [], []
             for stream in streams:
-                offsets.append(-(-end // 16) * 16)
-                end = offsets[-1] + len(slots) * stream.slot_bytes
-                pairs.append((stream.host, chunk[offsets[-1] : end].reshape(len(slots), -1)))
+                start = -(-end // 16) * 16
+                end = start + len(slots) * stream.slot_bytes
+                copies.append(SlotCopy(stream.buffer, Place(self._staging, start), stream.slot_bytes))
+                pairs.append((stream.host, chunk[start:end].reshape(len(slots), -1)))
             gather(slots, pairs)
             self._chunks.append((chunk, bus.write(self._staging, 0, chunk[:end])))
-            for stream, offset in zip(streams, offsets, strict=True):
-                bus.copy_slots(
-                    stream.buffer, self._staging, stream.slot_bytes, self._staging, len(slots), offset
-                )
+            bus.copy_slots(copies, Place(self._staging, 0), len(slots), packed=True)
             bus.submit()
 
     @staticmethod
     def _allocate(upload: Upload) -> Buffer:
         """Staging is in device memory if a slot fits in the allowance, and else in the host's."""
-        storage = upload.streams[0].storage
+        storage = upload.storage
         entry, padding = sum(storage.slot_bytes.values()) + 4, 16 * len(storage.slot_bytes)
         size = padding + entry * min(storage.slot_count, max(1, _CHUNK_BYTES // entry))
         if upload.staging_bytes >= padding + entry:
@@ -140,18 +139,15 @@ class Pull:
     name = "pull"
 
     def __init__(self) -> None:
-        self._list: Buffer | None = None
+        self._copies: dict[tuple[UploadStream, ...], list[SlotCopy]] = {}
 
     def upload(self, upload: Upload) -> None:
-        bus = upload.bus
-        if self._list is None:
-            size = 4 * upload.streams[0].storage.slot_count
-            self._list = bus.host_buffer(size)
-        bus.write(self._list, 0, upload.slots.astype(np.uint32))
-        for stream in upload.streams:
-            bus.copy_slots(
-                stream.buffer, stream.host_buffer, stream.slot_bytes, self._list, len(upload.slots)
-            )
+        storage, streams = upload.storage, upload.streams
+        copies = self._copies.get(streams)
+        if copies is None:
+            copies = [SlotCopy(s.buffer, storage.places[s.name], s.slot_bytes) for s in streams]
+            self._copies[streams] = copies
+        upload.bus.copy_slots(copies, storage.list_slots(upload.slots), len(upload.slots), packed=False)
 
 
 class ZeroCopy:
@@ -170,26 +166,31 @@ class Auto:
 
     def __init__(self) -> None:
         self._ranges = MergedRanges()
-        self._kernel: Pull | Staged | None = None
-        self._costs: tuple[Cost, Cost]
+        self._rival: tuple[Pull | Staged, Cost, Cost] | None = None
 
     def upload(self, upload: Upload) -> Ranges | None:
-        bus = upload.bus
-        if self._kernel is None:
-            kernel = Pull() if bus.pulls else Staged()
-            self._costs = cost_of(bus, "ranges", MergedRanges), cost_of(bus, kernel.name, type(kernel))
-            self._kernel = kernel
-        slot_count, stream_bytes = len(upload.slots), upload.slot_bytes // len(upload.streams)
-        range_count, sent_count = count_ranges(upload.slots), slot_count
+        self._rival = self._rival or self._measure(upload.bus)
+        kernel, kernel_cost, ranges_cost = self._rival
+        byte_count = len(upload.slots) * upload.slot_bytes
+        range_count, covered_bytes = upload.range_count, byte_count
         if upload.spare_bytes:
             ranges = MergedRanges.ranges(upload)
-            range_count, sent_count = len(ranges), covered(ranges)
-        by_ranges = self._costs[0].seconds(range_count, sent_count * stream_bytes)
-        by_kernel = self._costs[1].seconds(0, slot_count * stream_bytes)
-        use_ranges = by_ranges < by_kernel and upload.streams[0].storage.readable(0)
-        chosen = self._ranges if use_ranges else self._kernel
+            range_count, covered_bytes = len(ranges), covered(ranges) * upload.slot_bytes
+        by_ranges = ranges_cost.seconds(range_count * len(upload.streams), covered_bytes)
+        use_ranges = by_ranges < kernel_cost.seconds(0, byte_count)
+        # After a pull the host copy is out of reach until the queue catches up; another pull need not wait.
+        if use_ranges and isinstance(kernel, Pull):
+            use_ranges = upload.storage.readable(0)
+        chosen = self._ranges if use_ranges else kernel
         self.name = chosen.name
         return chosen.upload(upload)
+
+    @staticmethod
+    def _measure(bus: Bus) -> tuple[Pull | Staged, Cost, Cost]:
+        kernel = Pull() if bus.pulls else Staged()
+        by_kernel, by_ranges = cost_of(bus, kernel.name, type(kernel)), cost_of(bus, "ranges", MergedRanges)
+        # Whatever a short measurement says, no kernel moves bytes faster than the driver's own copy.
+        return kernel, replace(by_kernel, per_byte=max(by_kernel.per_byte, by_ranges.per_byte)), by_ranges
 
 
 STRATEGIES: dict[str, StrategyFactory] = {

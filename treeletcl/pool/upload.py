@@ -22,14 +22,8 @@ class UploadStream(NamedTuple):
     @property
     def host(self) -> Bytes:
         """The host copy, one row of bytes a slot. The pool leaves it alone until the flush has ended."""
-        rows = self.storage.readable()
-        assert rows
-        return rows[self.name]
-
-    @property
-    def host_buffer(self) -> Buffer:
-        """The host copy as a buffer that kernels can read. Asking for it voids the arrays from `host`."""
-        return self.storage.host_buffers()[self.name]
+        self.storage.readable()
+        return self.storage.rows(self.name)
 
 
 class Upload(NamedTuple):
@@ -42,13 +36,13 @@ class Upload(NamedTuple):
     bus: Bus
     slots: Slots
     streams: tuple[UploadStream, ...]
+    slot_bytes: int
+    """The bytes of one slot, over all the streams."""
+    range_count: int
+    """The number of ranges that the slots form with no gap bridged."""
     spare_bytes: int
     staging_bytes: int
-
-    @property
-    def slot_bytes(self) -> int:
-        """The bytes of one slot, over all the streams."""
-        return sum([stream.slot_bytes for stream in self.streams])
+    storage: Storage
 
 
 class UploadStrategy(Protocol):
