@@ -8,6 +8,7 @@ from treeletcl.errors import SceneError as SceneError
 from treeletcl.errors import SceneFileError as SceneFileError
 from treeletcl.errors import SourceError as SourceError
 from treeletcl.errors import TreeletError as TreeletError
+from treeletcl.exporting import export as export
 from treeletcl.pool import UPLOAD_STRATEGIES as UPLOAD_STRATEGIES
 from treeletcl.pool import FlushReport as FlushReport
 from treeletcl.pool import SlotPool as SlotPool

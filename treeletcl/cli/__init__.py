@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from treeletcl.cli import build, compact, devices
+from treeletcl.cli import build, compact, devices, export
 from treeletcl.errors import TreeletError
 
 app = typer.Typer(
@@ -15,6 +15,7 @@ app = typer.Typer(
 )
 app.command(epilog=build.EXAMPLES)(build.build)
 app.command(epilog=compact.EXAMPLES)(compact.compact)
+app.command(epilog=export.EXAMPLES)(export.export)
 app.command()(devices.devices)
 
 

@@ -1,0 +1,41 @@
+"""``treeletcl export``."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from treeletcl.cli.common import JsonOption, SceneArgument, examples, print_json, progress_bar
+from treeletcl.sizes import format_size
+
+EXAMPLES = examples(
+    "treeletcl export scan.tlt -o scan.ply",
+    "treeletcl export scan.tlt -o corner.vox --box 0 0 -5 20 20 inf",
+)
+
+
+def export(
+    scene: SceneArgument,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write: .ply, .vox or .npz.")
+    ],
+    box: Annotated[
+        tuple[float, float, float, float, float, float] | None,
+        typer.Option(
+            metavar="X0 Y0 Z0 X1 Y1 Z1",
+            help="Only the voxels whose centres lie between two corners, in world coordinates.",
+        ),
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write a scene, or a box of it, as PLY points, MagicaVoxel models or NumPy arrays."""
+    from treeletcl import exporting
+    from treeletcl.shapes import Box
+
+    with progress_bar() as progress:
+        count = exporting.export(scene, output, box and Box(box[:3], box[3:]), progress=progress)
+    size = output.stat().st_size
+    if as_json:
+        print_json({"path": output, "voxel_count": count, "file_bytes": size})
+    else:
+        print(f"Wrote {count:,} voxels to {output} ({format_size(size)})")

@@ -1,0 +1,43 @@
+"""Writing a scene, or a box of it, for other programs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from pathlib import Path
+
+from treeletcl.files import StrPath
+from treeletcl.scene import Scene, open
+from treeletcl.shapes import Box
+from treeletcl.sources import Voxels
+from treeletcl.writers import Grid, write_voxels
+
+
+def export(
+    scene: Scene | StrPath,
+    path: StrPath,
+    box: Box | None = None,
+    *,
+    progress: Callable[[str, int, int | None], None] | None = None,
+) -> int:
+    """Write the voxels of a scene, or those in `box`, and return their number. Needs no device.
+
+    The suffix of `path` picks the format. ``.ply`` (a point at each voxel's centre) and ``.npz`` keep the
+    grid and every attribute; ``.vox`` keeps indices, and colours within a palette of 255. The file appears
+    whole or not at all, and memory does not grow with the scene.
+    """
+    with nullcontext(scene) if isinstance(scene, Scene) else open(scene) as opened:
+        if Path(path).exists() and Path(path).samefile(opened.path):
+            raise ValueError(f"cannot export to {path}: it is the scene itself")
+        info = opened.info
+
+        def chunks() -> Iterator[Voxels]:
+            done = 0
+            for chunk in filter(len, opened.iter_voxels(box)):
+                yield chunk
+                done += len(chunk)
+                if progress:
+                    progress("exporting", done, None if box else info.voxel_count)
+            if not done:
+                yield opened.voxels(box)
+
+        grid = Grid(tuple(map(float, info.origin)), float(info.voxel_size), info.up)
+        return write_voxels(path, chunks, grid)
