@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import BinaryIO, Self
 
 from treeletcl.edit.copying import Progress, copy_treelets, write_at, write_compact
+from treeletcl.edit.interrupts import uninterrupted
 from treeletcl.errors import SceneFileError
 from treeletcl.files import StrPath, atomic_write
 from treeletcl.sources import Array
@@ -195,22 +196,24 @@ class WritableStore(Store):
     def compact(self, progress: Progress = None) -> None:
         """Save this state into a new file with no dead pages, which takes the place of the old one."""
         self._check_in_place()
-        file = None
         try:
-            with atomic_write(self.target) as new:
+            with contextlib.ExitStack() as after_rename, atomic_write(self.target) as new:
                 header = write_compact(self, new, progress)
-                # Locked before it has the name, so that no second writer slips in.
+                os.fsync(new.fileno())
+                after_rename.enter_context(uninterrupted())
                 file = os.fdopen(os.dup(new.fileno()), "r+b", buffering=0)
+                after_rename.callback(self._move_to, header, file)
+                # Locked before it has the name, so that no second writer slips in.
                 fcntl.flock(file, fcntl.LOCK_EX)
         except OSError as error:
-            raise SceneFileError(f"{self.path} cannot be compacted: {error.strerror}") from error
-        finally:
-            if file and self._is_in_place(file):
-                old = self.file
+            raise SceneFileError(f"{self.path} cannot be compacted: {error.strerror or error}") from error
+
+    def _move_to(self, header: Header, file: BinaryIO) -> None:
+        """Go on in the new file if it has taken the old one's place, even where syncing the folder failed."""
+        is_in_place = self._is_in_place(file)
+        with self.file if is_in_place else file:
+            if is_in_place:
                 self._adopt(header, file)
-                old.close()
-            elif file:
-                file.close()
 
     def _adopt(self, header: Header, file: BinaryIO) -> None:
         vars(self).update(header=header, file=file, _saved=header, _latest=header, _undo=None, _redo=None)

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from treeletcl.edit import editor
 from treeletcl.edit.copying import save_copy
+from treeletcl.edit.interrupts import uninterrupted
 from treeletcl.edit.rewriting import Mode
 from treeletcl.edit.store import WritableStore
 from treeletcl.errors import SceneError
@@ -131,11 +132,10 @@ class Edits(SceneBase):
             self._reminder = self._reminder or weakref.finalize(self, _remind, store, self._process)
             try:
                 yield store
-            except BaseException:
-                self.revision += store.header is not before  # The device catches up at its next use.
-                raise
-            if store.header is not before:
-                self._changed(range(before.page_count, store.header.page_count))
+            finally:
+                if store.header is not before:
+                    with uninterrupted():
+                        self._changed(range(before.page_count, store.header.page_count))
 
 
 def _remind(store: WritableStore, process: int) -> None:
