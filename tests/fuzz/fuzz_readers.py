@@ -31,8 +31,9 @@ from tests.readers.source_files import examples, saved
 CAPS = ["-rss_limit_mb=1024", "-malloc_limit_mb=1024", "-timeout=5", "-max_len=8192"]
 MAX_CHUNKS = 64  # A small file may rightly describe very many voxels.
 TOKEN = re.compile(rb"""-?\d[\d.e]*|"[^"]*"|'[^']*'|\[[^][]*\]|\{[^{}]*\}|\([^()]*\)|[A-Za-z_]+""")
-EXTREMES = b"""0 -1 1 3 0.5 255 65536 2147483648 9007199254740993 99999999999999999999 1e308 1e999 NaN nan null
-true True [] {} () [0] [[]] "" "x" '' 'O' '<U9' 'V0' '<c8' (0,3) (3,) (99999999999,3) list double""".split()
+EXTREMES = b"""0 -1 1 3 0.5 255 65536 2147483648 9007199254740993 99999999999999999999 1e308 1e999 NaN nan
+null true True [] {} () [0] [[]] "" "x" '' 'O' '<U9' 'V0' '<c8' (0,3) (3,) (99999999999,3)
+list double""".split()
 
 
 def mutate(data: bytes, max_size: int, seed: int) -> bytes:

@@ -141,10 +141,12 @@ def test_arrays_of_points(tmp_path):
         ("a.npy", npy(np.zeros((4, 2))), r"shape \(4, 2\)"),
         ("a.npy", npy(np.empty((2, 2, 2), object)), "object"),
         ("a.npz", npz(a=np.zeros(3), b=np.zeros(3)), "needs 'coords'"),
+        ("a.npy", npy(np.zeros(2, [("x", "f4"), ("y", "f4"), ("z", "V4")])), "lack x, y or z"),
+        ("a.npz", npz(coords=CORNERS, up=np.frombuffer(b"\xff" * 4, "U1")), "utf-32"),
         ("a.npz", npz(coords=CORNERS, voxel_size=0), "grid is impossible"),
         ("a.npz", npz(coords=CORNERS, color=COLORS), r"must be \(4, 3\)"),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_arrays_that_describe_no_scene_are_refused(tmp_path, name, data, cause):
     with pytest.raises(SourceError, match=cause):

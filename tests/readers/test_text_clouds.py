@@ -27,7 +27,8 @@ COLORS = [[10, 20, 30], [40, 50, 255]]
         "X [m] Y [m] Z [m] r g b\n1234.5 -2.25 3 10 20 30\nX Y Z r g b\n4 5 6.5 40 50 255\nEND\n",
         "id\tname\tNorthing\tEasting\tElevation\tr\tg\tb\n1\toak 1\t-2.25\t1234.5\t3\t10\t20\t30\n"
         "2\toak 2\t5\t4\t6.5\t40\t50\t255\nTotal\t\t2.75\t1238.5\t9.5\t50\t70\t285\n",
-        'note,x,y,z,r,g,b\n"two\nlines, 1",1234.5,-2.25,3,10,20,30\n#7,7,7,7,7,7,7\n12" pipe,4,5,6.5,40,50,255\n',
+        'note,x,y,z,r,g,b\n"two\nlines, 1",1234.5,-2.25,3,10,20,30\n#7,7,7,7,7,7,7\n'
+        '12" pipe,4,5,6.5,40,50,255\n',
         ",0,1,2,3,4,5\n0,1234.5,-2.25,3,10,20,30\n1,4,5,6.5,40,50,255\n",
         "1234.5 -2.25 3 0 0 1 10 20 30\n4 5 6.5 0.6 0.8 0 40 50 255\n",
         "1234.5 -2.25 3 10 20 30 255\n4 5 6.5 40 50 255 255\n",
@@ -69,6 +70,7 @@ def test_missing_coordinates_pass_through_as_nan(tmp_path):
         ("x,y,z,z\n1,2,3,4\n", "two columns"),
         ("x y z\n7 1 2 3\n", "header names 3 columns"),
         ("1,234\t2,345\t3,456\n", "decimals or thousands"),
+        pytest.param("1 2 3 0 0 0\n" * 500 + "1 2 3 0 -1 0\n", "colour is -1.*--columns", id="late normal"),
         ("1,2,oops\n4,5,6\n", "line 1 has 'oops'"),
         ("x,y,z\n1,2,3\n#DIV/0!,5,6\n", "line 3 has '#DIV/0!'"),
         ("1 2 3\n4 5 6\n7 8", "line 3 has 2 columns"),

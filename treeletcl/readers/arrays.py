@@ -71,12 +71,14 @@ class _Stored:
             raise ValueError(f"it is truncated: {self.name} is too short for its shape {self.shape}")
         return native(np.frombuffer(data, self.dtype))
 
-    def small(self) -> Array:
+    def small(self) -> object:
+        """Return a number, a point or a letter."""
         if math.prod(self.shape) > 3 or self.dtype.kind not in "iufU" or self.dtype.itemsize > 16:
             raise ValueError(f"{self.name} is {self.dtype} of shape {self.shape}, which describes no grid")
         with self._open() as file:
             file.read(self.start)
-            return self._take(file, math.prod(self.shape))
+            values = self._take(file, math.prod(self.shape))
+        return values.tobytes().decode("utf-32") if self.dtype.kind == "U" else values.squeeze().tolist()
 
     def rows(self, axes: int, step: int) -> Iterator[Array]:
         """Yield `step` items at a time, in the file's order. The first `axes` axes number the items."""
@@ -128,14 +130,12 @@ def _read_one(array: _Stored, request: Request) -> Reading:
         request.check(() if shape[3:] in ((3,), (4,)) else ("label", "value"))
         return Reading("voxels", "z", _dense(array, request), origin=(0.0, 0.0, 0.0), voxel_size=1.0)
     if len(shape) == 1 and (fields := array.dtype.names):
-        names = list(fields)
-        split: Callable[[Array], list[Array]] = lambda rows: [rows[name] for name in fields]  # noqa: E731
+        names = [name for name in fields if array.dtype[name].kind in "biuf"]
     elif len(shape) == 2 and shape[1] >= 3 and array.dtype.kind in "iuf":
         if request.columns:
             names = given_names(request.columns, shape[1])
         else:
             names = guess_names(next(array.rows(1, 1000), np.empty((0, 3))).astype(np.float64))
-        split = lambda rows: list(rows.T)  # noqa: E731
     else:
         raise ValueError(
             f"the array is {array.dtype} of shape {shape}; a grid has the shape (x, y, z) or "
@@ -144,7 +144,8 @@ def _read_one(array: _Stored, request: Request) -> Reading:
     columns = Columns.named(names, request)
 
     def batches(max_items: int) -> Iterator[Batch]:
-        return (columns.batch(split(rows)) for rows in array.rows(1, _step(max_items, array)))
+        for rows in array.rows(1, _step(max_items, array)):
+            yield columns.batch(list(rows.T) if rows.ndim == 2 else [rows[name] for name in names])
 
     return Reading("points", "z", Cloud(batches), count=shape[0])
 
@@ -177,7 +178,7 @@ def _read_list(key: str, arrays: dict[str, _Stored], request: Request) -> Readin
     if len(main.shape) != 2 or main.shape[1] != 3 or main.dtype.kind not in "iuf":
         raise ValueError(f"{key!r} is {main.dtype} of shape {main.shape}; it must be numbers of shape (n, 3)")
     is_voxels = key == "coords" and main.dtype.kind != "f"
-    grid = {name: arrays.pop(name).small().squeeze().tolist() for name in _GRID if name in arrays}
+    grid = {name: arrays.pop(name).small() for name in _GRID if name in arrays}
     origin, voxel_size, up = checked_grid(**grid)
     for name, array in arrays.items():
         if name in _COLORS and (array.shape[:1] != main.shape[:1] or array.shape[1:] not in ((3,), (4,))):

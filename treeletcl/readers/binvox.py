@@ -1,5 +1,6 @@
 """``.binvox``: a run-length coded grid, with y fastest, then z, then x."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,8 +19,8 @@ def read(path: Path, request: Request) -> Reading:
     with path.open("rb") as file:
         if not file.readline(256).startswith(b"#binvox"):
             raise ValueError("it is not a binvox file, which starts with '#binvox'")
-        for _ in range(MAX_HEADER_LINES):
-            keyword, *values = file.readline(4096).split() or [b""]
+        for line in itertools.islice(iter(lambda: file.readline(4096), b""), MAX_HEADER_LINES):
+            keyword, *values = line.split() or [b""]
             fields[keyword] = values
             if keyword == b"data":
                 break

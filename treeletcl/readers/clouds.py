@@ -37,6 +37,14 @@ class _Survey:
         """Return whether no later batch can change the outcome."""
         self.whole = {name for name in self.whole if _is_whole(batch.attributes[name])}
         if batch.color is not None and batch.color.dtype != np.uint8:
+            if (
+                batch.color.dtype.kind != "u"
+                and (darkest := np.fmin.reduce(batch.color, None, initial=0)) < -0.25
+            ):
+                raise ValueError(
+                    f"a colour is {darkest:g}; if those columns are something else, name them with "
+                    "columns= (--columns)"
+                )
             self.top = max(self.top, brightest(batch.color))
             return self.top >= 256 and not self.whole
         return not self.whole

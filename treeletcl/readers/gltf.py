@@ -172,21 +172,20 @@ def _placements(document: Document, modes: tuple[int, ...]) -> Iterator[tuple[_P
             if (stored := primitive.attribute("POSITION")) is None:
                 continue
             positions = stored.astype(np.float64)
-            for weight, target in zip(
-                node.get("weights") or mesh.get("weights", []), json.get("targets", []), strict=False
-            ):
+            weights = node.get("weights") or mesh.get("weights", [])
+            for weight, target in zip(weights, json.get("targets", []), strict=False):
                 if weight and "POSITION" in target:
                     positions += float(weight) * document.accessor(target["POSITION"])
             if "skin" in node and "JOINTS_0" in json["attributes"]:
-                yield (
-                    primitive,
-                    _skinned(primitive, positions, document.item("skins", node["skin"]), world)[None],
-                )
+                skin = document.item("skins", node["skin"])
+                yield primitive, _skinned(primitive, positions, skin, world)[None]
                 continue
             step = max(1, (1 << 20) // max(len(positions), 1))
             for start in range(0, len(matrices), step):
                 some = matrices[start : start + step]
-                yield primitive, positions @ some[:, :3, :3].transpose(0, 2, 1) + some[:, None, :3, 3]
+                moved = some[:, :3, :3] @ positions.T
+                moved += some[:, :3, 3:]
+                yield primitive, moved.transpose(0, 2, 1)
 
 
 def _skinned(primitive: _Primitive, positions: Array, skin: Json, world: dict[int, Array]) -> Array:
@@ -258,7 +257,8 @@ def _meshes(path: Path) -> Iterator[Mesh]:
         load = functools.lru_cache(4)(document.image)
         for primitive, positions in _placements(document, (_TRIANGLES, _STRIP, _FAN)):
             copies, count, _ = positions.shape
-            faces = primitive.faces(count) + count * np.arange(copies)[:, None, None]
+            faces = primitive.faces(count)
+            faces = faces + count * np.arange(copies)[:, None, None] if copies > 1 else faces
             color, face_color, reference = _base_color(primitive)
             uv, image = _texture(primitive, reference, load) if reference else (None, None)
             yield Mesh(

@@ -20,7 +20,10 @@ _SAMPLE_LINES = 400
 _MAX_CELL_LINES = 64
 _SEPARATORS = (";", "\t", "|", ",", " ")
 _GROUPED = re.compile(r"[-+\u2212]?[1-9]\d{0,2}([.,'\u2019 \xa0\u202f])\d{3}(?:\1\d{3})*(?:(?!\1)([.,])\d*)?")
-_UNGROUPED = re.compile(r"[-+\u2212]?(?:(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:e[-+]?\d+)?|nan|inf|infinity)", re.I)
+_UNGROUPED = re.compile(
+    r"[-+\u2212]?(?:(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:e[-+]?\d+)?|nan|inf|infinity)", re.I | re.A
+)
+_PLAIN = re.compile(r"-?\d+(?:\.\d*)?", re.ASCII)
 _MISSING = re.compile(r"|-|#?n/?a|null|none|-?1\.#(?:qnan|ind|inf)0*|-?nan\(ind\)", re.I)
 _OPEN_QUOTE = re.compile(rb'(?:^|[;\t|, ])"(?:[^"]|"")*$')
 
@@ -64,6 +67,8 @@ def is_count(row: list[str]) -> bool:
 
 def number(cell: str, decimal: str) -> float | None:
     """Return a cell's value, NaN for a missing one, and None for text."""
+    if decimal != "," and _PLAIN.fullmatch(cell):
+        return float(cell)
     if _MISSING.fullmatch(cell):
         return math.nan
     if decimal and (grouped := _GROUPED.fullmatch(cell)) and grouped[1] != decimal:
@@ -101,7 +106,8 @@ def find_layout(head: bytes, columns: str | None, *, is_pts: bool) -> Layout:
     sample = list(itertools.islice(records(whole_lines), _SAMPLE_LINES))
     lines = [line for _, line in sample]
     uncommented = [line for line in lines if line.strip() and not COMMENT.match(line)]
-    separator = max(_SEPARATORS, key=lambda separator: _fit(uncommented[:100], separator))
+    present = [separator for separator in _SEPARATORS if separator == " " or separator.encode() in head]
+    separator = max(present, key=lambda separator: _fit(uncommented[:100], separator))
     rows = [split(line, separator) for line in lines]
     first, header = _find_start(lines, rows, separator)
     data = [row for line, row in zip(lines[first:], rows[first:], strict=True) if _is_data(line, row)]

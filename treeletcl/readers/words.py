@@ -3,7 +3,6 @@
 Arrays cross to Arrow and back as plain buffers, because its other conversions import pandas.
 """
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from treeletcl.sources import Array
+from treeletcl.threads import THREAD_COUNT
 
 BLOCK_BYTES = 1 << 20
 MAX_LINE_BYTES = 16 << 20
@@ -41,12 +41,11 @@ def blocks(file: BinaryIO) -> Iterator[bytes]:
 
 def in_parallel(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
     """Like ``map``, on threads that run only a few items ahead."""
-    threads = min(os.cpu_count() or 1, 8)
     pending: deque[Future[_Result]] = deque()
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(THREAD_COUNT) as pool:
         for item in items:
             pending.append(pool.submit(work, item))
-            if len(pending) > threads:
+            if len(pending) > THREAD_COUNT:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

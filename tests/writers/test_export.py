@@ -1,0 +1,71 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import treeletcl as tcl
+from treeletcl.readers import open_source
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    rng = np.random.default_rng(0)
+    positions = rng.uniform(-40, 40, (20_000, 3)) + np.array([636_000, 0, 0])
+    color = rng.integers(0, 6, (20_000, 3)) * 51
+    path = tmp_path_factory.mktemp("export") / "scene.tlt"
+    points = tcl.Points(positions, color=color, label=np.arange(20_000), normal=positions.astype(np.float32))
+    tcl.build(points, path, resolution=1000)
+    return path
+
+
+def content(path, box=None):
+    with tcl.open(path) as scene:
+        voxels, info = scene.voxels(box), scene.info
+    order = np.lexsort(voxels.coords.T)
+    arrays = {name: values[order] for name, values in {"coords": voxels.coords, **voxels.attributes}.items()}
+    return arrays, (tuple(info.origin), info.voxel_size, info.up)
+
+
+@pytest.mark.parametrize("suffix", [".ply", ".npz", ".vox"])
+@pytest.mark.parametrize("box", [None, tcl.Box((635_990, -np.inf, 0), (636_020, 5, 30))])
+def test_an_export_builds_to_the_same_scene(path, tmp_path, suffix, box):
+    expected, grid = content(path, box)
+    assert tcl.export(path, tmp_path / f"a{suffix}", box) == len(expected["coords"]) > 0
+    tcl.build(tmp_path / f"a{suffix}", tmp_path / "again.tlt")
+    found, found_grid = content(tmp_path / "again.tlt")
+    if suffix == ".vox":
+        expected, grid = {name: expected[name] for name in ("coords", "color")}, ((0, 0, 0), 1, "z")
+    assert (found.keys(), found_grid) == (expected.keys(), grid)
+    for name, values in expected.items():
+        np.testing.assert_array_equal(found[name], values, strict=True)
+
+
+def test_an_empty_box_gives_empty_arrays_and_the_scene_stays_open(path, tmp_path):
+    with tcl.open(path) as scene:
+        assert tcl.export(scene, tmp_path / "a.npz", tcl.Box((0, 0, 0), (1, 1, 1))) == 0
+        assert len(scene.voxels()) == scene.info.voxel_count
+    with np.load(tmp_path / "a.npz") as archive:
+        assert (archive["coords"].shape, archive["normal"].shape) == ((0, 3), (0, 3))
+
+
+def test_a_scene_is_never_replaced_by_its_own_export(tmp_path):
+    tcl.build(tcl.Voxels([[1, 2, 3]]), tmp_path / "scene.tlt")
+    (tmp_path / "link.npz").symlink_to(tmp_path / "scene.tlt")
+    with pytest.raises(ValueError, match="scene itself"):
+        tcl.export(tmp_path / "scene.tlt", tmp_path / "link.npz")
+
+
+def test_the_command(path, tmp_path):
+    def run(*arguments):
+        command = [sys.executable, "-m", "treeletcl", "export", path, *arguments]
+        return subprocess.run(command, capture_output=True, text=True, check=False)
+
+    corners = ["-inf", "-10", "-10", "inf", "10", "0"]
+    report = json.loads(run("-o", tmp_path / "a.ply", "--box", *corners, "--json").stdout)
+    expected, _ = content(path, tcl.Box(*np.array(corners, float).reshape(2, 3)))
+    assert report["voxel_count"] == open_source(tmp_path / "a.ply").count == len(expected["coords"])
+    refusal = run("-o", tmp_path / "a.obj")
+    assert refusal.returncode == 1
+    assert refusal.stderr.startswith("error: cannot export")
