@@ -30,3 +30,7 @@ from treeletcl.shapes import Sphere as Sphere
 from treeletcl.streaming.eviction import Candidates as Candidates
 from treeletcl.streaming.eviction import EvictionPolicy as EvictionPolicy
 from treeletcl.streaming.eviction import LeastRecentlyUsed as LeastRecentlyUsed
+from treeletcl.render.camera import Camera as Camera
+from treeletcl.render.frame import Frame as Frame
+from treeletcl.render.renderer import Renderer as Renderer
+from treeletcl.render.style import Style as Style

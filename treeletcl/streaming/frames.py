@@ -20,6 +20,8 @@ class Demand:
     requested_count: int
     used_count: int
     slot_count: int
+    holds_scene: bool
+    """Whether the pool has a slot for every treelet, so that no view can be too much for it."""
 
 
 class FrameStreamer:
@@ -62,7 +64,8 @@ class FrameStreamer:
         if not self._reading and count and not is_resident.all():
             self._wanted, self._header = wanted[~is_resident][:count], cache.store().header
             self._reading = self._reader.submit(self._read, self._wanted)
-        return Demand(len(wanted), used_count, table.slot_count)
+        holds_scene = table.slot_count >= cache.store().header.treelet_count
+        return Demand(len(wanted), used_count, table.slot_count, holds_scene)
 
     def close(self) -> None:
         """Wait for the read in flight."""

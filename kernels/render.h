@@ -1,0 +1,79 @@
+/* What the renderer's kernels share. The host defines view_t, in treeletcl/render/view.py.
+ *
+ * A camera ray moves one voxel forward in unit time, so a pixel's `t` is its distance from the eye's plane.
+ */
+
+#define INLINE static inline __attribute__((always_inline))
+
+/* A surface is what a pixel's ray hit: its sRGB colour, then a byte with the face entered and the cell's level. */
+INLINE uchar4 make_surface(uchar3 color, int3 face, int level)
+{
+    int number = face.x + 2 * face.y + 3 * face.z;
+    return (uchar4)(color, (uchar)(number + 3 | level << 3));
+}
+
+INLINE int surface_level(uchar4 surface) { return surface.w >> 3; }
+
+INLINE float3 surface_face(uchar4 surface)
+{
+    int number = (surface.w & 7) - 3;
+    return (float3)((number == 1) - (number == -1), (number == 2) - (number == -2), (number == 3) - (number == -3));
+}
+
+INLINE int pixel_index(const view_t *view, int2 pixel) { return pixel.y * view->size.x + pixel.x; }
+
+/* From the middle of the frame to a place in it, at t = 1. */
+INLINE float3 across(const view_t *view, float2 from_middle)
+{
+    return view->pixel * (from_middle.x * view->right + from_middle.y * view->down);
+}
+
+INLINE float3 pixel_across(const view_t *view, int2 pixel) { return across(view, convert_float2(pixel) - view->center); }
+
+/* A ray's origin, from the eye's voxel, and its direction. */
+INLINE float3 origin_at(const view_t *view, float3 across)
+{
+    return view->orthographic ? view->eye_offset + across : view->eye_offset;
+}
+
+INLINE float3 direction_at(const view_t *view, float3 across)
+{
+    return view->orthographic ? view->forward : view->forward + across;
+}
+
+/* How many voxels a pixel spans. */
+INLINE float footprint(const view_t *view, float t) { return view->orthographic ? view->pixel : view->pixel * t; }
+
+/* The size of a surface's steps, in voxels. It doesn't jump where the level of detail does. */
+INLINE float grain(const view_t *view, uchar4 surface, float t)
+{
+    return max((float)(1 << 2 * surface_level(surface)), view->lod * footprint(view, t));
+}
+
+/* How far a surface shades as a whole, from 0 to 1. Voxels that are large on the screen stay cubes. */
+INLINE float smoothness(const view_t *view, float t)
+{
+    return view->is_smooth ? smoothstep(1 / 3.6f, 1 / 1.8f, footprint(view, t)) : 0.0f;
+}
+
+INLINE float3 unit(float3 v) { return v * rsqrt(max(dot(v, v), 1e-30f)); }
+
+/* A normal in ten bits a component. The axes are exact. */
+INLINE uint pack_normal(float3 normal)
+{
+    uint3 parts = convert_uint3(normal * 511 + 511.5f);
+    return parts.x | parts.y << 10 | parts.z << 20;
+}
+
+INLINE float3 unpack_normal(uint bits)
+{
+    return convert_float3((int3)(bits & 1023, bits >> 10 & 1023, bits >> 20) - 511) * (1 / 511.0f);
+}
+
+/* Sky rays are traced for one pixel in each 2 x 2 block, in turn. This is that pixel. */
+INLINE int2 sky_pixel(const view_t *view, int2 block)
+{
+    return min(2 * block + ((int2)(view->sample, view->sample + (view->sample >> 1)) & 1), view->size - 1);
+}
+
+INLINE int2 sky_size(const view_t *view) { return (view->size + 1) >> 1; }

@@ -1,0 +1,168 @@
+/* The renderer's work on the screen: normals from depths, light, and the average of the samples. */
+
+#include "render.h"
+
+#define SUN_COLOR (float3)(1.00f, 0.90f, 0.76f)
+#define SKY_COLOR (float3)(0.36f, 0.43f, 0.55f)
+#define GROUND_COLOR (float3)(0.22f, 0.20f, 0.18f)
+#define ZENITH (float3)(0.13f, 0.30f, 0.68f)
+#define HORIZON (float3)(0.66f, 0.76f, 0.87f)
+#define NADIR (float3)(0.16f, 0.20f, 0.27f)
+#define NORMAL_RADIUS 5.0f /* In grains. */
+
+/* Half of a spiral over the unit disc; each tap has its opposite too. */
+constant float2 TAPS[NORMAL_TAPS] = {
+    (float2)(0.30f, 0.00f),  (float2)(-0.15f, 0.37f), (float2)(-0.35f, -0.35f), (float2)(0.55f, -0.23f),
+    (float2)(0.00f, 0.70f),  (float2)(-0.74f, -0.31f), (float2)(0.64f, -0.64f), (float2)(0.38f, 0.92f),
+};
+
+INLINE float square(float x) { return x * x; }
+
+/* How much deeper than `t` another pixel lies, in pixels. It is linear across the picture of a plane. */
+INLINE float deeper(const view_t *view, float t, float other)
+{
+    return min((view->orthographic ? other - t : 1 - t / max(other, 1e-6f)) / view->pixel, 1e6f);
+}
+
+INLINE float time_at(const view_t *view, global const float *times, int x, int y)
+{
+    bool is_inside = (uint)x < (uint)view->size.x && (uint)y < (uint)view->size.y;
+    return is_inside ? times[y * view->size.x + x] : INFINITY;
+}
+
+/* Fit a plane to the depths around a pixel. A pair of opposite taps counts while the surface runs straight
+ * between them; across an edge only the nearer to the plane of the screen does, and little. */
+INLINE float3 fitted_normal(const view_t *view, global const float *times, int2 pixel, float t, float step)
+{
+    float radius = clamp(NORMAL_RADIUS * step, 3.0f, 48.0f);
+    float xx = 1e-3f, xy = 0, yy = 1e-3f, xh = 0, yh = 0;
+#pragma unroll
+    for (int tap = 0; tap < NORMAL_TAPS; tap++) {
+        float x = rint(radius * (TAPS[tap].x * view->turn.x - TAPS[tap].y * view->turn.y));
+        float y = rint(radius * (TAPS[tap].x * view->turn.y + TAPS[tap].y * view->turn.x));
+        float ahead = deeper(view, t, time_at(view, times, pixel.x + (int)x, pixel.y + (int)y));
+        float behind = -deeper(view, t, time_at(view, times, pixel.x - (int)x, pixel.y - (int)y));
+        float gentler = fabs(ahead) < fabs(behind) ? ahead : behind;
+        float tolerance = 3 * step + 0.3f * radius + min(fabs(gentler), 8 * radius);
+        float both = 1 / square(1 + square((ahead - behind) / tolerance));
+        float one = 0.03f / square(1 + square(gentler / (4 * radius)));
+        float rise = both * 0.5f * (ahead + behind) + one * gentler, weight = both + one;
+        xx += weight * x * x, xy += weight * x * y, yy += weight * y * y;
+        xh += rise * x, yh += rise * y;
+    }
+    float inverse = 1 / max(xx * yy - xy * xy, 1e-6f);
+    float3 direction = direction_at(view, pixel_across(view, pixel));
+    return unit(cross(view->down + direction * ((xx * yh - xy * xh) * inverse),
+                      view->right + direction * ((yy * xh - xy * yh) * inverse)));
+}
+
+/* The first sample also gives the frame's depths. */
+kernel void find_normals(view_t view, global const float *times, global const uchar4 *surfaces, global uint *normals,
+                         global float *depths)
+{
+    int2 pixel = (int2)(get_global_id(0), get_global_id(1));
+    if (pixel.x >= view.size.x || pixel.y >= view.size.y) return;
+    int index = pixel_index(&view, pixel);
+    float t = times[index];
+    float3 direction = direction_at(&view, pixel_across(&view, pixel)), normal = 0.0f;
+    if (view.sample == 0) depths[index] = t * sqrt(dot(direction, direction)) * view.voxel_size;
+    if (t > 0 && t < INFINITY) {
+        uchar4 surface = surfaces[index];
+        float share = smoothness(&view, t);
+        normal = surface_face(surface);
+        if (share > 0) {
+            float step = grain(&view, surface, t) / footprint(&view, t);
+            normal = unit(mix(normal, fitted_normal(&view, times, pixel, t, step), share));
+        }
+    }
+    normals[index] = pack_normal(normal);
+}
+
+/* Average the sky rays of the 4 x 4 blocks around a pixel, as far as they left the same surface. */
+INLINE float openness(const view_t *view, global const float *times, global const uint *normals,
+                      global const uchar *skylight, int2 pixel, float t, float3 normal)
+{
+    int2 size = sky_size(view), first = (pixel - 3) >> 1;
+    float facing = min(dot(normal, direction_at(view, pixel_across(view, pixel))), -0.1f);
+    float slope_x = dot(normal, view->right), slope_y = dot(normal, view->down);
+    float total = 1e-4f, weights = 1e-4f;
+#pragma unroll
+    for (int tap = 0; tap < 16; tap++) {
+        int2 block = clamp(first + (int2)(tap & 3, tap >> 2), (int2)0, size - 1), other = sky_pixel(view, block);
+        int index = pixel_index(view, other);
+        float off_plane = deeper(view, t, times[index]) * facing + slope_x * (other.x - pixel.x)
+                          + slope_y * (other.y - pixel.y);
+        float likeness = 0.02f + square(max(dot(normal, unpack_normal(normals[index])), 0.0f));
+        float weight = likeness / (1 + square(off_plane * 0.4f));
+        total += weight * skylight[block.y * size.x + block.x] * (1 / 255.0f);
+        weights += weight;
+    }
+    return total / weights;
+}
+
+INLINE float3 sky(const view_t *view, float3 direction)
+{
+    float height = dot(direction, view->up), away = square(square(1 - fabs(height)));
+    float glow = square(square(max(dot(direction, view->sun), 0.0f)));
+    float3 color = height > 0 ? mix(ZENITH, HORIZON, away) : mix(NADIR, HORIZON, square(1 + height));
+    return mix(color, SUN_COLOR, 0.45f * glow);
+}
+
+/* Bright light rolls off towards white instead of clipping. Below the knee it is left as it is. */
+INLINE float3 shoulder(float3 light)
+{
+    float3 over = max(light - 0.7f, 0.0f);
+    return light - over + 0.3f * over / (0.3f + over);
+}
+
+INLINE float3 lit(const view_t *view, float3 albedo, float3 normal, float sunlight, float open)
+{
+    float3 ambient = mix(GROUND_COLOR, SKY_COLOR, 0.5f + 0.5f * dot(normal, view->up));
+    /* What hides the sky is taken to be of the same colour, and to pass some light on. */
+    ambient *= open + (1 - open) * (0.08f + 0.4f * albedo);
+    return shoulder(albedo * (ambient + SUN_COLOR * (sunlight * max(dot(normal, view->sun), 0.0f))));
+}
+
+INLINE float to_srgb(float light)
+{
+    return light <= 0.0031308f ? 12.92f * light : 1.055f * native_powr(light, 1 / 2.4f) - 0.055f;
+}
+
+INLINE float from_srgb(global const float *linear, float value) { return linear[(int)(value * 255 + 0.5f)]; }
+
+/* Add a sample to the `sums` of those before it. Keep the new sums if asked to, and show them if there are `colors`. */
+kernel void shade(view_t view, global const float *times, global const uchar4 *surfaces, global const uint *normals,
+                  global const uchar *sunlight, global const uchar *skylight, global const float *linear,
+                  global float4 *sums, int keeps, global uchar4 *colors)
+{
+    int2 pixel = (int2)(get_global_id(0), get_global_id(1));
+    if (pixel.x >= view.size.x || pixel.y >= view.size.y) return;
+    int index = pixel_index(&view, pixel);
+    float t = times[index];
+    uchar4 surface = surfaces[index];
+    float3 albedo = (float3)(linear[surface.x], linear[surface.y], linear[surface.z]);
+    float3 normal = unpack_normal(normals[index]), sideways = pixel_across(&view, pixel);
+    /* Parallel rays would all see one colour of sky, so they borrow a narrow perspective. */
+    float3 outlook = unit(view.forward + sideways * (view.orthographic ? 0.5f / (view.pixel * view.size.y) : 1.0f));
+
+    float4 sum = (float4)(albedo, 1.0f);
+    if (isinf(t) && view.shading != SHADING_STEPS) {
+        sum = view.has_sky ? (float4)(sky(&view, outlook), 1.0f) : view.background;
+    } else if (view.shading == SHADING_LIT) {
+        float open = view.has_occlusion ? openness(&view, times, normals, skylight, pixel, t, normal) : 1.0f;
+        sum.xyz = lit(&view, albedo, normal, view.has_shadows ? sunlight[index] * (1 / 255.0f) : 1.0f, open);
+        if (view.haze > 0) sum.xyz = mix(sky(&view, outlook), sum.xyz, native_exp2(-square(view.haze * t)));
+    } else if (view.shading == SHADING_NORMAL) {
+        float3 code = 0.5f + 0.5f * normal;
+        sum.xyz = (float3)(from_srgb(linear, code.x), from_srgb(linear, code.y), from_srgb(linear, code.z));
+    } else if (view.shading >= SHADING_TREELET && view.shading != SHADING_STEPS) {
+        sum.xyz *= 0.35f + 0.65f * max(dot(normal, unit(view.sun - view.forward)), 0.0f);
+    }
+
+    if (view.sample > 0) sum += sums[index];
+    if (keeps) sums[index] = sum;
+    if (!colors) return;
+    float3 light = sum.xyz / max(sum.w, 1e-6f);
+    float4 color = (float4)(to_srgb(light.x), to_srgb(light.y), to_srgb(light.z), sum.w / (view.sample + 1));
+    colors[index] = convert_uchar4(clamp(color, 0.0f, 1.0f) * 255 + 0.5f);
+}

@@ -1,0 +1,139 @@
+/* The renderer's rays. The host defines PAINT(hit), the colour of a hit, and NEED, whether that takes a value. */
+
+#include "treeletcl.h"
+#include "render.h"
+
+/* Requests count by the pixels that make them, and by how wrong those pixels look meanwhile. */
+enum { PREFETCH_WEIGHT = 1, LIGHT_WEIGHT = 2, CAMERA_WEIGHT = 8 };
+
+#define CLAY (uchar3)(214, 205, 192)
+#define SUN_SPREAD (1 / 128.0f) /* Less than the sun's own width, which hides it. */
+#define SKY_SPREAD (1 / 10.0f)
+#define SKY_REACH 0.2f /* Of the frame's shorter side. Beyond that nothing darkens a surface, so rooms stay lit. */
+
+INLINE int2 tile_counts(int2 size) { return (size + TILE - 1) / TILE; }
+
+/* Items go tile by tile. */
+INLINE int2 place_of(uint item, int2 size)
+{
+    uint tile = item / (TILE * TILE), columns = tile_counts(size).x;
+    return (int2)(tile % columns, tile / columns) * TILE + (int2)(item % TILE, item / TILE % TILE);
+}
+
+INLINE tcl_ray camera_ray(const view_t *view, float3 across)
+{
+    tcl_ray ray = tcl_make_ray(tcl_point_at(view->eye_voxel, origin_at(view, across)), direction_at(view, across));
+    float width = view->lod * view->pixel;
+    if (view->orthographic) ray.level = (31 - clz((int)clamp(width, 1.0f, 0x1p30f))) / 2;
+    else ray.spread = width;
+    return ray;
+}
+
+/* Where the camera rays of each tile may start, whatever the sample. */
+kernel void find_starts(TCL_PARAMS, view_t view, global float *starts)
+{
+    TCL_BEGIN(task);
+    int2 counts = tile_counts(view.size), tile = place_of(task.item, counts);
+    if (any(tile >= counts)) return;
+    float2 from_middle = convert_float2(2 * TILE * tile + TILE - view.size) / 2;
+    tcl_ray middle = camera_ray(&view, across(&view, from_middle));
+    float3 extent = (TILE / 2 + 0.01f) * view.pixel * (fabs(view.right) + fabs(view.down)), none = 0.0f;
+    starts[tile.y * counts.x + tile.x] =
+        tcl_beam(&task, &middle, view.orthographic ? extent : none, view.orthographic ? none : extent);
+}
+
+INLINE uchar3 ramp(global const uchar4 *table, float place)
+{
+    return isnan(place) ? (uchar3)128 : table[(int)(clamp(place, 0.0f, 1.0f) * 255 + 0.5f)].xyz;
+}
+
+INLINE uchar3 mapped(const view_t *view, global const uchar4 *table, float value)
+{
+    return ramp(table, (value - view->limits.x) / (view->limits.y - view->limits.x));
+}
+
+/* The middle of the cell that was hit, along the up axis of tree space. */
+INLINE float height_of(const view_t *view, const tcl_hit *hit)
+{
+    return dot(view->up, convert_float3(hit->voxel) + 0.5f * (1 << 2 * hit->level));
+}
+
+INLINE uchar3 surface_color(const view_t *view, global const uchar4 *table, const tcl_hit *hit)
+{
+    switch (view->shading) {
+    case SHADING_DEPTH: return mapped(view, table, hit->t);
+    case SHADING_TREELET: return table[hit->slot & 255].xyz;
+    case SHADING_LEVEL: return table[hit->level + 2].xyz;
+    case SHADING_RESIDENCY: return hit->exact ? (uchar3)(120, 190, 130) : (uchar3)(235, 70, 50);
+    case SHADING_STEPS: return ramp(table, hit->steps / 64.0f);
+    default: return PAINT(hit);
+    }
+}
+
+/* With no `times`, the rays only ask for what a coming frame will need. */
+kernel void trace_camera(TCL_PARAMS, view_t view, global const float *starts, global const uchar4 *table,
+                         global float *times, global uchar4 *surfaces)
+{
+    TCL_BEGIN(task);
+    int2 pixel = place_of(task.item, view.size);
+    if (any(pixel >= view.size)) return;
+    task.weight = times ? CAMERA_WEIGHT : PREFETCH_WEIGHT;
+    tcl_ray ray = camera_ray(&view, pixel_across(&view, pixel));
+    if (starts) ray.t_min = starts[task.item / (TILE * TILE)];
+    tcl_hit hit;
+    tcl_status status = tcl_trace(&task, &ray, NEED, &hit);
+    if (status == TCL_WAIT || !times) return;
+    int index = pixel_index(&view, pixel);
+    times[index] = status == TCL_HIT ? hit.t : INFINITY;
+    if (status == TCL_HIT) surfaces[index] = make_surface(surface_color(&view, table, &hit), hit.normal, hit.level);
+    else surfaces[index] = (uchar4)(ramp(table, hit.steps / 64.0f), 0);
+}
+
+/* A direction about `normal`, by the cosine law. Each 4 x 4 blocks cover the hemisphere evenly between them. */
+INLINE float3 sky_direction(const view_t *view, int2 block, float3 normal)
+{
+    int number = (block.x & 3) + 4 * (block.y & 3);
+    float height = 1 - ((number * 7 & 15) + view->scatter.x) / 8, angle = 2.39996f * (number * 7 & 15);
+    angle += 2 * M_PI_F * view->scatter.y;
+    float radius = sqrt(max(1 - height * height, 0.0f));
+    return unit(1.001f * normal + (float3)(radius * native_cos(angle), radius * native_sin(angle), height));
+}
+
+/* The first `sun_count` items look from pixels to the sun, and the others from blocks of pixels to the sky. */
+kernel void trace_light(TCL_PARAMS, view_t view, uint sun_count, global const float *times,
+                        global const uchar4 *surfaces, global const uint *normals, global uchar *sunlight,
+                        global uchar *skylight)
+{
+    TCL_BEGIN(task);
+    bool is_sun = task.item < sun_count;
+    int2 size = is_sun ? view.size : sky_size(&view);
+    int2 place = place_of(is_sun ? task.item : task.item - sun_count, size);
+    if (any(place >= size)) return;
+    global uchar *light = (is_sun ? sunlight : skylight) + place.y * size.x + place.x;
+    int2 pixel = is_sun ? place : sky_pixel(&view, place);
+    int index = pixel_index(&view, pixel);
+    float t = times[index];
+    float3 normal = unpack_normal(normals[index]);
+    *light = 255;
+    if (isinf(t) || (is_sun && dot(normal, view.sun) <= 0)) return;
+
+    /* A smooth surface is lit from above its steps, or each would shadow the next. */
+    uchar4 surface = surfaces[index];
+    float lift = grain(&view, surface, t) * smoothness(&view, t) * (is_sun ? 1.8f : 1.2f);
+    float3 sideways = pixel_across(&view, pixel);
+    float3 offset = origin_at(&view, sideways) + t * direction_at(&view, sideways);
+    offset += surface_face(surface) * (0x1p-9f + 0x1p-20f * t) + normal * lift;
+    tcl_ray ray =
+        tcl_make_ray(tcl_point_at(view.eye_voxel, offset), is_sun ? view.sun_ray : sky_direction(&view, place, normal));
+    ray.level = surface_level(surface);
+    ray.spread = is_sun ? SUN_SPREAD * min(view.lod, min(view.coarseness, 16.0f)) : SKY_SPREAD;
+    if (!is_sun) ray.t_max = max(SKY_REACH * min(view.size.x, view.size.y) * footprint(&view, t), 4.0f);
+
+    task.weight = LIGHT_WEIGHT;
+    tcl_hit hit;
+    if (tcl_trace(&task, &ray, TCL_NO_VALUE, &hit) != TCL_HIT) return;
+    /* A missing treelet nearby is more likely the surface itself than something in the way. */
+    if (!hit.exact && hit.t < 4 << 2 * hit.level) return;
+    float remoteness = is_sun ? 0.0f : hit.t / ray.t_max;
+    *light = 255 * remoteness * remoteness;
+}

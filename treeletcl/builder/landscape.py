@@ -1,0 +1,188 @@
+"""A procedural landscape of any size: mountains, snow, forests and lakes, as the shell of a height field."""
+
+import math
+import operator
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+from PIL import Image
+
+from treeletcl.sources import Array, Voxels
+from treeletcl.threads import THREAD_COUNT
+
+_TILE = 512
+_HALO = 2
+_RELIEF_SIZE = 768
+"""The mountains are shaped at this size at most. A larger landscape enlarges them, and adds finer crags."""
+_HEIGHT = 0.17
+"""Of the highest peak, as a share of the side."""
+_TREE_SPACING = 8
+
+_SHALLOWS, _DEEPS, _SAND = (84, 176, 176), (22, 82, 128), (205, 190, 150)
+_MEADOW, _HEATH, _FOREST_FLOOR = (112, 146, 62), (158, 150, 84), (66, 96, 48)
+_DARK_ROCK, _PALE_ROCK, _SNOW = (98, 90, 88), (164, 148, 130), (244, 246, 250)
+_FIR, _LARCH = (44, 88, 52), (206, 156, 52)
+
+
+def landscape(size: int = 2048, seed: int = 0) -> Iterator[Voxels]:
+    """Yield coloured voxels, a tile at a time, over `size` x `size` columns with z up and the lakes at z = 0.
+
+    There are about 1.7 voxels a column. The same size and seed give the same voxels.
+    """
+    if operator.index(size) < 8:
+        raise ValueError(f"size is {size}; a landscape needs at least 8")
+    land = _Land(size, seed)
+    corners = [(x, y) for x in range(0, size, _TILE) for y in range(0, size, _TILE)]
+    with ThreadPoolExecutor(THREAD_COUNT) as executor:
+        ahead: deque[Future[Voxels]] = deque()
+        for corner in corners:
+            ahead.append(executor.submit(land.tile, *corner))
+            if len(ahead) > THREAD_COUNT:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+
+
+def _enlarge(field: Array, box: tuple[float, float, float, float], shape: tuple[int, ...]) -> Array:
+    """Resample the part of a field between (x0, y0, x1, y1)."""
+    x0, y0, x1, y1 = box
+    left, top = max(int(x0) - 3, 0), max(int(y0) - 3, 0)
+    image = Image.fromarray(np.ascontiguousarray(field[left : int(x1) + 4, top : int(y1) + 4]))
+    part = y0 - top, x0 - left, y1 - top, x1 - left
+    return np.asarray(image.resize((shape[1], shape[0]), Image.Resampling.BICUBIC, part))
+
+
+def _ramp(values: Array, low: float, high: float) -> Array:
+    share: Array = np.clip((values - low) * (1 / (high - low)), 0, 1)
+    return share
+
+
+def _mix(under: Array | tuple[int, ...], over: Array | tuple[int, ...], share: Array) -> Array:
+    """Blend colours, which are triples or arrays with a plane for each channel."""
+    a, b = (
+        c if isinstance(c, np.ndarray) else np.float32(c).reshape(3, *[1] * share.ndim) for c in (under, over)
+    )
+    blend: Array = a + (b - a) * share
+    return blend
+
+
+def _relief(size: int, random: np.random.Generator) -> Array:
+    """Heights up to 1, below 0 under water. Slopes damp the finer octaves, which leaves valleys and ridges."""
+    x, y = np.indices((size, size), np.float32) / np.float32(size)
+    lattice = random.random((256, 256), np.float32) * 2 - 1
+    heights, slope_x, slope_y = np.zeros((3, size, size), np.float32)
+    u, v, amplitude = 3 * x + 7, 3 * y + 3, 1.0
+    for _ in range(max(size.bit_length() - 3, 2)):
+        i, j = np.floor(u), np.floor(v)
+        s, t = u - i, v - j
+        row, column = i.astype(np.int32), j.astype(np.int32)
+        a, b, c, d = (
+            lattice.take((row + di & 255) << 8 | column + dj & 255)
+            for di, dj in ((0, 0), (1, 0), (0, 1), (1, 1))
+        )
+        ease_s, ease_t, twist = s * s * (3 - 2 * s), t * t * (3 - 2 * t), a - b - c + d
+        noise = a + (b - a) * ease_s + (c - a) * ease_t + twist * ease_s * ease_t
+        slope_x += 3 * s * (1 - s) * (b - a + twist * ease_t)
+        slope_y += 3 * t * (1 - t) * (c - a + twist * ease_s)
+        heights += amplitude * noise / (1 + slope_x**2 + slope_y**2)
+        u, v, amplitude = 1.6 * u - 1.2 * v, 1.2 * u + 1.6 * v, amplitude / 2
+    low, high = np.quantile(heights, [0.16, 1]).tolist()
+    heights = (heights - low) / (high - low)
+    shaped: Array = heights * (0.4 + 0.6 * np.abs(heights))
+    return shaped
+
+
+class _Land:
+    def __init__(self, size: int, seed: int) -> None:
+        self._size, self._seed = size, seed
+        random = np.random.default_rng(seed)
+        self._relief_size = min(size, _RELIEF_SIZE)
+        self._relief = np.pad(_relief(self._relief_size, random), _HALO, mode="edge")
+        self._lattice = random.random((257, 257), np.float32) * 2 - 1
+
+    def tile(self, x: int, y: int) -> Voxels:
+        """The voxels over the columns from (x, y) on."""
+        size = self._size
+        box = x - _HALO, y - _HALO, min(x + _TILE, size) + _HALO, min(y + _TILE, size) + _HALO
+        shape, scale = (box[2] - box[0], box[3] - box[1]), self._relief_size / size
+        x0, y0, x1, y1 = (edge * scale + _HALO for edge in box)
+        share = _enlarge(self._relief, (x0, y0, x1, y1), shape)
+        crags = np.zeros(shape, np.float32)
+        for octave in range(max(math.ceil(math.log2(1 / scale)), 0)):
+            crags += (0.5 - np.abs(self._noise(box, 8 << octave))) * (1.5 * 2**octave)
+        height = share * np.float32(_HEIGHT * size) + crags * _ramp(share, 0.1, 0.5)
+        slope = np.hypot(*np.gradient(height))
+        patches = (
+            self._noise(box, size / 24)
+            + 0.6 * self._noise(box, size / 70)
+            + 0.4 * self._noise(box, size / 200)
+        )
+        forest = (
+            _ramp(patches, -0.3, 0.3)
+            * _ramp(share, 0.3, 0.18)
+            * _ramp(share, 0.004, 0.02)
+            * _ramp(slope, 1.1, 0.7)
+        )
+        colors = _ground_colors(share, slope, patches, forest, self._noise(box, 3))
+
+        top = np.maximum(height, 0).astype(np.int32)
+        inner = (slice(_HALO, -_HALO),) * 2
+        lowest = np.minimum.reduce([np.roll(top, shift, axis)[inner] for shift in (1, -1) for axis in (0, 1)])
+        ground = _columns(top[inner], lowest, colors[:, *inner])
+        trees = _trees(top[inner], forest[inner], patches[inner], np.random.default_rng([self._seed, x, y]))
+        coords, color = (np.concatenate(parts, axis=1) for parts in zip(ground, trees, strict=True))
+        coords[:2] += np.array([[x], [y]], np.int32)
+        return Voxels(coords.T, color=color.T)
+
+    def _noise(self, box: tuple[int, int, int, int], wavelength: float) -> Array:
+        """Smooth noise from -1 to 1 over some columns."""
+        x0, y0, x1, y1 = (edge / max(wavelength, 2) + int(wavelength * 37) % 256 + 8 for edge in box)
+        rows, columns = (np.arange(int(low) - 3, int(high) + 4) % 257 for low, high in ((x0, x1), (y0, y1)))
+        part = x0 % 1 + 3, y0 % 1 + 3, x1 - int(x0) + 3, y1 - int(y0) + 3
+        return _enlarge(self._lattice[np.ix_(rows, columns)], part, (box[2] - box[0], box[3] - box[1]))
+
+
+def _ground_colors(share: Array, slope: Array, patches: Array, forest: Array, speckle: Array) -> Array:
+    altitude = share + 0.05 * patches
+    color = _mix(_mix(_MEADOW, _HEATH, _ramp(altitude, 0.08, 0.34)), _FOREST_FLOOR, forest)
+    rock = _mix(
+        _DARK_ROCK, _PALE_ROCK, _ramp(patches + 0.6 * speckle + 0.5 * np.sin(altitude * 90), -1.6, 1.6)
+    )
+    color = _mix(color, rock, _ramp(slope + 1.5 * altitude + 0.1 * speckle, 1.05, 1.3))
+    color *= 1 + 0.06 * speckle
+    color = _mix(color, _SNOW, _ramp(altitude - 0.22 * slope + 0.02 * speckle, 0.3, 0.34))
+    color = _mix(color, _SAND, _ramp(share, 0.007, 0.002))
+    return _mix(color, _mix(_SHALLOWS, _DEEPS, _ramp(share, 0, -0.03)), share < 0).astype(np.uint8)
+
+
+def _columns(top: Array, lowest: Array, colors: Array) -> tuple[Array, Array]:
+    """Each column from its top down to just above its lowest neighbour, as rows of coordinates and of channels."""
+    counts = np.maximum(top - lowest, 1).ravel()
+    column = np.repeat(np.arange(top.size, dtype=np.int32), counts)
+    z = np.repeat(top.ravel() + counts.cumsum(dtype=np.int32) - counts, counts) - np.arange(
+        len(column), dtype=np.int32
+    )
+    return np.stack([*np.divmod(column, top.shape[1]), z]), colors.reshape(3, -1).take(column, axis=1)
+
+
+def _trees(top: Array, forest: Array, patches: Array, random: np.random.Generator) -> tuple[Array, Array]:
+    """Cones of a few heights, where the forest is dense enough."""
+    count = top.size // _TREE_SPACING**2
+    x, y = (random.integers(0, side, count, np.int32) for side in top.shape)
+    grows = random.random(count) < forest[x, y]
+    x, y = x[grows], y[grows]
+    is_larch = random.random(len(x)) < 0.25 - 0.3 * patches[x, y]
+    tints = _mix(_FIR, _LARCH, is_larch * random.uniform(0.5, 1, len(x))) * random.uniform(0.75, 1.2, len(x))
+    roots, kinds = np.stack([x, y, top[x, y]]), random.integers(0, 4, len(x))
+    offsets = np.indices((7, 7, 16), np.int32).reshape(3, -1) - np.array([[3], [3], [0]], np.int32)
+    radii, coords, colors = np.hypot(offsets[0], offsets[1]), [], []
+    for kind, height in enumerate((7, 9, 11, 14)):
+        crown = (height - offsets[2]) * 0.23
+        cone = offsets[:, np.where(offsets[2] < 2, radii == 0, (radii <= crown) & (radii > crown - 1.3))]
+        coords.append((roots[:, kinds == kind, None] + cone[:, None]).reshape(3, -1))
+        colors.append((tints[:, kinds == kind, None] * (0.75 + 0.3 * cone[2] / height)).reshape(3, -1))
+    voxels = np.concatenate(coords, axis=1)
+    is_inside = (voxels[:2] >= 0).all(axis=0) & (voxels[0] < top.shape[0]) & (voxels[1] < top.shape[1])
+    return voxels[:, is_inside], np.concatenate(colors, axis=1)[:, is_inside].clip(0, 255).astype(np.uint8)

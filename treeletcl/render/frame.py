@@ -1,0 +1,132 @@
+"""A picture, which stays on the device until it is asked for."""
+
+import io
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pyopencl as cl
+import pyopencl.array
+from PIL import Image
+
+from treeletcl.device import device_errors
+from treeletcl.files import StrPath, atomic_write
+from treeletcl.render.memory import FrameMemory
+from treeletcl.sources import Array
+
+PIXEL_BYTES = 4
+"""Of a colour, of a depth and of a packed normal alike."""
+
+
+def image_format(path: StrPath) -> str:
+    """Return Pillow's name for the format of a file that is to be written."""
+    suffix = Path(path).suffix.lower()
+    name = "PNG" if suffix == ".png" else Image.registered_extensions().get(suffix)
+    if name is None or (name != "PNG" and name not in Image.SAVE):
+        raise ValueError(f"cannot tell a picture format from the name {path}; end it in .png, .jpg or .webp")
+    return name
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """One picture. Later frames don't change it, and it holds 12 bytes a pixel on the device while it lives.
+
+    size: its width and height.
+    complete: whether it is the frame that `render` gives.
+    settled: whether further steps with this camera change nothing. It may be coarser than a complete frame.
+    samples: how many it averages.
+    coarseness: how many times wider than the style's its cells are, to fit the pool.
+    """
+
+    size: tuple[int, int]
+    complete: bool
+    settled: bool
+    samples: int
+    coarseness: float
+    _memory: FrameMemory = field(repr=False)
+    _colors: cl.Buffer = field(repr=False)
+    _depths: cl.Buffer = field(repr=False)
+    _normals: cl.Buffer = field(repr=False)
+
+    @cached_property
+    def color(self) -> Array:
+        """(height, width, 4) uint8: sRGB and straight alpha, top row first."""
+        return self._download(self._colors)
+
+    @cached_property
+    def depth(self) -> Array:
+        """(height, width) float32: how far the ray through each pixel's centre went, in world units, or inf."""
+        return self._download(self._depths).view(np.float32)[..., 0]
+
+    @cached_property
+    def normal(self) -> Array:
+        """(height, width, 3) float32: the normal that each pixel's centre is shaded with, or 0."""
+        parts = self._download(self._normals).view(np.int32) >> np.array([0, 10, 20], np.int32) & 1023
+        return (parts - 511).astype(np.float32) / 511
+
+    @property
+    def device_color(self) -> pyopencl.array.Array:
+        """`color` on the scene's queue, with no copy."""
+        return pyopencl.array.Array(self._memory.queue, (*self.size[::-1], 4), np.uint8, data=self._colors)
+
+    @property
+    def device_depth(self) -> pyopencl.array.Array:
+        """`depth` on the scene's queue, with no copy."""
+        return pyopencl.array.Array(self._memory.queue, self.size[::-1], np.float32, data=self._depths)
+
+    def copy_to(self, target: Array | cl.Image) -> None:
+        """Copy the colours into an RGBA8 `pyopencl.Image`, or into a uint8 array whose rows may lie apart."""
+        width, height = self.size
+        queue, row_bytes = self._memory.queue, width * PIXEL_BYTES
+        with device_errors("copying a frame"):
+            if isinstance(target, cl.Image):
+                is_rgba = target.format.channel_order == cl.channel_order.RGBA
+                if not is_rgba or target.element_size != PIXEL_BYTES or target.shape != self.size:
+                    raise ValueError(f"the image must be {width} x {height}, and RGBA with 8 bits a channel")
+                cl.enqueue_copy(queue, target, self._colors, offset=0, origin=(0, 0), region=self.size).wait()
+                return
+            if not isinstance(target, np.ndarray):
+                raise TypeError(
+                    f"target must be a NumPy array or a pyopencl.Image, not {type(target).__name__}"
+                )
+            if target.shape != (height, width, 4) or target.dtype != np.uint8 or not target.flags.writeable:
+                raise ValueError(
+                    f"the array must be writable uint8 of shape {(height, width, 4)}, "
+                    f"not {target.dtype} of shape {target.shape}"
+                )
+            pitch = target.strides[0]
+            if target.strides[1:] != (PIXEL_BYTES, 1) or pitch < row_bytes:
+                target[...] = self.color
+                return
+            span = np.lib.stride_tricks.as_strided(target, ((height - 1) * pitch + row_bytes,), (1,))
+            cl.enqueue_copy(
+                queue,
+                span,
+                self._colors,
+                buffer_origin=(0, 0),
+                host_origin=(0, 0),
+                region=(row_bytes, height),
+                buffer_pitches=(row_bytes,),
+                host_pitches=(pitch,),
+            )
+
+    def image(self) -> Image.Image:
+        """Return the colours as a Pillow image: RGB, or RGBA if any pixel lets the background through."""
+        image = Image.fromarray(self.color)
+        return image.convert("RGB") if self.color[..., 3].min() == 255 else image
+
+    def save(self, path: StrPath) -> None:
+        """Write the colours, in the format that the name's ending stands for."""
+        name, image = image_format(path), self.image()
+        with atomic_write(path) as file:
+            (image.convert("RGB") if name == "JPEG" else image).save(file, name, quality=92, compress_level=3)
+
+    def _repr_png_(self) -> bytes:
+        file = io.BytesIO()
+        self.image().save(file, "PNG", compress_level=1)
+        return file.getvalue()
+
+    def _download(self, buffer: cl.Buffer) -> Array:
+        width, height = self.size
+        return self._memory.download(buffer, width * height * PIXEL_BYTES).reshape(height, width, PIXEL_BYTES)

@@ -1,0 +1,140 @@
+"""The kernels of one sample, and the buffers between them."""
+
+import math
+
+import numpy as np
+import pyopencl as cl
+
+from treeletcl.device import build_program, is_cpu
+from treeletcl.render.colormaps import colormap_table, to_linear, usual_limits
+from treeletcl.render.frame import PIXEL_BYTES
+from treeletcl.render.memory import FrameMemory
+from treeletcl.render.style import Style
+from treeletcl.render.view import DEFINITIONS, TILE
+from treeletcl.scene import Scene
+from treeletcl.sources import Array
+
+_MANAGER_COLORMAPS = {"depth": "gray", "treelet": "labels", "level": "labels", "steps": "magma"}
+_BYTES_A_PIXEL = {"times": 4, "surfaces": 4, "normals": 4, "sunlight": 1, "skylight": 1, "sums": 16}
+
+
+def item_count(width: int, height: int, step: int = 1) -> int:
+    """Return how many items cover every `step`-th pixel of a frame, in whole tiles."""
+    return math.ceil(width / (TILE * step)) * math.ceil(height / (TILE * step)) * TILE**2
+
+
+class Passes:
+    """Draws samples of one scene in one style, at any size."""
+
+    def __init__(self, scene: Scene, memory: FrameMemory) -> None:
+        self._scene, self._memory, self._queue = scene, memory, memory.queue
+        program = build_program(self._queue.context, DEFINITIONS + '#include "render_pixels.cl"')
+        self._find_normals, self._shade = cl.Kernel(program, "find_normals"), cl.Kernel(program, "shade")
+        self._group = (64, 1) if is_cpu(self._queue.device) else (16, 8)
+        self._linear = self._constant(to_linear(np.arange(256)))
+        self._buffers: dict[str, cl.Buffer] = {}
+        self._capacity = 0
+        self.uses_beams = True
+        self.depths: cl.Buffer
+        """With `first_normals`, what the first sample found. Frames keep them, so each picture has new ones."""
+        self.first_normals: cl.Buffer
+
+    def restyle(self, style: Style) -> tuple[float, float]:
+        """Build the kernels and the colour map for a style. Return the map's limits, as its kernel counts."""
+        info, name = self._scene.info, style.attribute
+        colormap, limits = style.colormap, style.limits
+        if name is None:
+            channels = ", ".join(f"tcl_get_color(hit, {channel})" for channel in range(3))
+            paint = f"(uchar3)({channels})" if "color" in info.attributes else "CLAY"
+        elif name in info.attributes:
+            value = f"tcl_get_{list(info.attributes).index(name)}(hit, 0)"
+            is_label = info.merge[name] == "mode" and limits is None
+            colormap = "labels" if colormap is None and is_label else colormap
+            if isinstance(colormap, str) and colormap == "labels":
+                paint = f"table[(long){value} & 255].xyz"
+            else:
+                paint, limits = f"mapped(view, table, {value})", limits or usual_limits(self._scene, name)
+        elif name == "height":
+            paint, axis = "mapped(view, table, height_of(view, hit))", "xyz".index(info.up)
+            ends = info.bounds if limits is None else np.repeat(np.reshape(limits, (2, 1)), 3, axis=1)
+            limits = tuple(self._scene.to_tree(ends)[:, axis])
+        else:
+            raise ValueError(
+                f"attribute is {name!r}; this scene has {', '.join([*info.attributes, 'height'])}"
+            )
+        need = "TCL_VALUE" if "tcl_get" in paint else "TCL_NO_VALUE"
+        source = f'{DEFINITIONS}#define PAINT(hit) {paint}\n#define NEED {need}\n#include "render_rays.cl"'
+        self._find_starts, self._trace_camera, self._trace_light = (
+            self._scene.kernel(source, kernel) for kernel in ("find_starts", "trace_camera", "trace_light")
+        )
+        colormap = _MANAGER_COLORMAPS.get(style.shading, "viridis" if colormap is None else colormap)
+        self._table = self._constant(colormap_table(colormap))
+        return limits or (0.0, 1.0)
+
+    def trace(self, view: Array) -> None:
+        """Trace a sample's rays."""
+        width, height = view["size"].tolist()
+        sample, pixels = int(view["sample"]), item_count(width, height)
+        if not self._capacity // 64 <= pixels <= self._capacity:
+            self._allocate(pixels)
+        times, surfaces, normals, sunlight, skylight, _, starts = self._buffers.values()
+        if sample == 0:
+            self.depths, self.first_normals = self._picture(view), self._picture(view)
+        self._normals = normals if sample else self.first_normals
+        # Beams get further once the first sample has loaded what it sees, and then serve all the others.
+        if self.uses_beams and sample < 2:
+            self._find_starts(item_count(width, height, TILE), view.data, starts)
+        self._trace_camera(
+            pixels, view.data, starts if self.uses_beams else None, self._table, times, surfaces
+        )
+        self._launch(self._find_normals, view, times, surfaces, self._normals, self.depths)
+        sun_count = pixels if view["has_shadows"] else 0
+        if count := sun_count + (item_count(width, height, 2) if view["has_occlusion"] else 0):
+            self._trace_light(
+                count, view.data, np.uint32(sun_count), times, surfaces, self._normals, sunlight, skylight
+            )
+
+    def prefetch(self, view: Array) -> None:
+        """Ask for what a view's camera rays need, and draw nothing."""
+        self._trace_camera(item_count(*view["size"].tolist()), view.data, None, self._table, None, None)
+
+    def add(self, view: Array) -> None:
+        """Shade the sample that was traced, and add it to those before it."""
+        self._resolve(view, True, None)
+
+    def show(self, view: Array, keeps: bool) -> cl.Buffer:
+        """Return the colours of the sample that was traced and those before it. Add it to them if it `keeps`."""
+        colors = self._picture(view)
+        self._resolve(view, keeps, colors)
+        self._queue.finish()  # A pending kernel doesn't keep its buffers alive on every runtime.
+        return colors
+
+    def _resolve(self, view: Array, keeps: bool, colors: cl.Buffer | None) -> None:
+        times, surfaces, _, sunlight, skylight, sums, _ = self._buffers.values()
+        inputs = times, surfaces, self._normals, sunlight, skylight, self._linear
+        self._launch(self._shade, view, *inputs, sums, np.int32(keeps), colors)
+
+    def _picture(self, view: Array) -> cl.Buffer:
+        return self._memory.buffer(math.prod(view["size"].tolist()) * PIXEL_BYTES)
+
+    def _allocate(self, pixels: int) -> None:
+        self._buffers, self._capacity = {}, 0
+        self._memory.trim()
+        sizes = {name: size * pixels for name, size in _BYTES_A_PIXEL.items()} | {"starts": pixels // 16}
+        context = self._queue.context
+        self._buffers = {
+            name: cl.Buffer(context, cl.mem_flags.READ_WRITE, size) for name, size in sizes.items()
+        }
+        self._capacity = pixels
+
+    def _constant(self, array: Array) -> cl.Buffer:
+        return cl.Buffer(
+            self._queue.context, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, hostbuf=array
+        )
+
+    def _launch(self, kernel: cl.Kernel, view: Array, *arguments: object) -> None:
+        kernel.set_args(view.data, *arguments)
+        size = tuple(
+            side + -side % group for side, group in zip(view["size"].tolist(), self._group, strict=True)
+        )
+        cl.enqueue_nd_range_kernel(self._queue, kernel, size, self._group)

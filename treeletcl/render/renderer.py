@@ -1,0 +1,172 @@
+"""Pictures of a scene: complete ones, and ones that never wait."""
+
+import operator
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from treeletcl.device import device_errors
+from treeletcl.render.camera import Camera
+from treeletcl.render.detail import Governor
+from treeletcl.render.frame import Frame
+from treeletcl.render.memory import FrameMemory
+from treeletcl.render.passes import Passes
+from treeletcl.render.style import Style
+from treeletcl.render.view import aim, choose_sample, styled_view
+from treeletcl.scene import Scene
+from treeletcl.sizes import Size
+from treeletcl.sources import Array
+
+MAX_PIXELS = 1 << 28
+_LOOKAHEAD_FRAMES = 6
+_PREFETCH_PIXELS = 8
+"""A treelet spans more pixels than this, so one prefetching ray stands for a square of them."""
+
+
+class Renderer:
+    """Draws a scene at `size`, its width and height. The other options are those of `Style`."""
+
+    def __init__(self, scene: Scene, size: tuple[int, int] = (1920, 1080), **options: Any) -> None:
+        if not isinstance(scene, Scene):
+            raise TypeError(f"scene must be what treeletcl.open returns, not {type(scene).__name__}")
+        self.scene = scene
+        self._size, self._style = _checked_size(size), Style(**options)
+        self._lock, self._governor = threading.RLock(), Governor()
+        with device_errors("setting up a renderer"):
+            self._memory = FrameMemory(scene.queue)
+            self._passes = Passes(scene, self._memory)
+            self._restyle(self._style)
+        self._camera: Camera | None = None
+        self._restart()
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The width and the height of the next frame."""
+        return self._size
+
+    @property
+    def style(self) -> Style:
+        """The options of the next frame."""
+        return self._style
+
+    def configure(self, size: tuple[int, int] | None = None, **options: Any) -> None:
+        """Change the size, or some options of `Style`."""
+        with self._lock, device_errors("setting up a renderer"):
+            size = self._size if size is None else _checked_size(size)
+            if options:
+                self._restyle(replace(self._style, **options))
+            if options or size != self._size:
+                self._size = size
+                self._restart()
+
+    def render(self, camera: Camera, progress: Callable[[str, int, int], None] | None = None) -> Frame:
+        """Return the complete frame, whatever it has to load. It is the same for any pool.
+
+        `progress` is called with a stage's name, the samples done and their total.
+        """
+        with self._lock, device_errors("rendering"):
+            self._camera, samples = None, self._style.samples
+            self._look(camera)
+            self._camera = None  # `step` starts afresh, as these samples take the place of its own.
+            for sample in range(samples):
+                choose_sample(self._view, sample, self._style, self._info.up, 1.0)
+                self._passes.trace(self._view)
+                if sample + 1 < samples:
+                    self._passes.add(self._view)
+                if progress:
+                    progress("rendering", sample + 1, samples)
+            return self._frame(self._passes.show(self._view, keeps=False), samples, 1.0, is_settled=True)
+
+    def step(self, camera: Camera, upload_budget: Size = "8 MiB") -> Frame:
+        """Return a frame now, coarser where data is missing, and load up to `upload_budget` for later ones.
+
+        While the camera and the scene stay the same, each call adds a sample, until the frame is `settled`.
+        """
+        with self._lock, device_errors("rendering"):
+            before, governor = self._camera, self._governor
+            is_moving = self._look(camera)
+            if self._settled:
+                return replace(self._settled)
+            view, sample, coarseness = self._view, self._kept_count, governor.coarseness
+            choose_sample(view, sample, self._style, self._info.up, coarseness)
+            ahead = self._ahead(before, camera) if before and is_moving and governor.has_room else None
+            with self.scene.streaming(upload_budget) as streamed:
+                self._passes.trace(view)
+                if ahead is not None:
+                    self._passes.prefetch(ahead)
+            assert streamed.demand
+            has_changed = governor.follow(streamed.demand, is_moving, ahead is not None)
+            # Only a sample that lacked nothing is kept, so the sum is the one that `render` makes.
+            keeps = not (streamed.demand.requested_count or has_changed or (is_moving and coarseness > 1))
+            self._kept_count = 0  # In case of an interrupt, with the sums half changed.
+            colors = self._passes.show(view, keeps and sample + 1 < self._style.samples)
+            is_settled = keeps and sample + 1 == self._style.samples
+            frame = self._frame(colors, sample + 1, coarseness, is_settled)
+            self._kept_count, self._settled = (
+                0 if has_changed else sample + keeps,
+                frame if is_settled else None,
+            )
+            return replace(frame)
+
+    def _restyle(self, style: Style) -> None:
+        self._revision, self._info = self.scene.revision, self.scene.info
+        view = styled_view(style, self._info)
+        view["limits"] = self._passes.restyle(style)
+        self._style, self._view, self._is_aimed = style, view, False
+
+    def _restart(self) -> None:
+        self._kept_count, self._is_aimed = 0, False
+        self._settled: Frame | None = None
+        self._governor.forget()
+
+    def _look(self, camera: Camera) -> bool:
+        """Follow the camera and the scene's edits. Return whether the camera has moved."""
+        if not isinstance(camera, Camera):
+            raise TypeError(f"camera must be a Camera, not {type(camera).__name__}")
+        if self.scene.revision != self._revision:
+            self._restyle(self._style)
+        has_moved = camera != self._camera
+        if has_moved or not self._is_aimed:
+            self._restart()
+            aim(self._view, camera, self._size, self.scene, self._info)
+            if self._style.shading == "depth":
+                self._view["limits"] = self._depth_range(camera)
+            self._camera, self._is_aimed = camera, True
+        return has_moved
+
+    def _depth_range(self, camera: Camera) -> tuple[float, float]:
+        """The farthest and the nearest that the scene's box can lie, in voxels."""
+        reaches = (self._info.bounds - camera.eye) * camera.axes(self._info.up)[2] / self._info.voxel_size
+        return reaches.max(axis=0).sum(), max(reaches.min(axis=0).sum(), 0)
+
+    def _ahead(self, before: Camera, camera: Camera) -> Array | None:
+        """A small view from where the camera will soon be, if it goes on as it has and hasn't jumped."""
+        motion = np.array([camera.eye - before.eye, camera.target - before.target]) * _LOOKAHEAD_FRAMES
+        turn = np.linalg.norm(motion[1] - motion[0]) / camera.distance
+        if turn > 0.9 or np.abs(motion[0]).max() > np.ptp(self._info.bounds, axis=0).max():
+            return None
+        view = self._view.copy()
+        width, height = (-(-side // _PREFETCH_PIXELS) for side in self._size)
+        coming = replace(camera, eye=camera.eye + motion[0], target=camera.target + motion[1])
+        aim(view, coming, (width, height), self.scene, self._info)
+        view["center"], view["lod"] = (width / 2 - 0.5, height / 2 - 0.5), view["lod"] / _PREFETCH_PIXELS
+        return view
+
+    def _frame(self, colors: cl.Buffer, samples: int, coarseness: float, is_settled: bool) -> Frame:
+        state = is_settled and coarseness == 1, is_settled, samples, coarseness
+        return Frame(
+            self._size, *state, self._memory, colors, self._passes.depths, self._passes.first_normals
+        )
+
+
+def _checked_size(size: tuple[int, int]) -> tuple[int, int]:
+    if np.shape(size) != (2,):
+        raise ValueError(f"size is {size!r}; give a width and a height")
+    width, height = map(operator.index, size)
+    if min(width, height) < 1 or width * height > MAX_PIXELS:
+        raise ValueError(f"size is {width} x {height}; a frame has 1 to {MAX_PIXELS:,} pixels")
+    return width, height

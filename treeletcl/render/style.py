@@ -1,0 +1,70 @@
+"""How a picture looks: a renderer's options."""
+
+import math
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from treeletcl.render.colormaps import colormap_table
+from treeletcl.sources import as_color
+
+SHADINGS = ("lit", "unlit", "normal", "depth", "treelet", "level", "residency", "steps")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Style:
+    """The options of a `Renderer`.
+
+    shading: "lit" by sun and sky; "unlit" colours; "normal"; "depth"; or a view of the manager, which is
+        "treelet", "level", "residency" or "steps".
+    samples: how many rays a pixel averages.
+    lod: the width in pixels of the cells that rays stop at. With 0 they go down to voxels.
+    sun: its azimuth and elevation, in degrees as for `Camera.framing`.
+    shadows, occlusion: whether to trace rays to the sun, and to the sky.
+    smooth: whether voxels of a few pixels or less shade as one surface, and not as cubes.
+    haze: the distance at which the air hides half of the light, in world units.
+    background: "sky", "transparent", or an RGB colour.
+    attribute: what to show through `colormap` in place of colour; "height" serves for any scene.
+    colormap: a name, or RGB rows. By default "labels" for labels and "viridis" for quantities.
+    limits: the values at the two ends of the map. By default they come from a sample of the scene.
+    """
+
+    shading: str = "lit"
+    samples: int = 8
+    lod: float = 1.0
+    sun: tuple[float, float] = (-25.0, 42.0)
+    shadows: bool = True
+    occlusion: bool = True
+    smooth: bool = True
+    haze: float = math.inf
+    background: Any = "sky"
+    attribute: str | None = None
+    colormap: Any = None
+    limits: tuple[float, float] | None = None
+
+    def __post_init__(self) -> None:
+        if self.shading not in SHADINGS:
+            raise ValueError(f"shading is {self.shading!r}; choose from {', '.join(SHADINGS)}")
+        if operator.index(self.samples) < 1:
+            raise ValueError(f"samples is {self.samples}; it must be at least 1")
+        if not 0 <= self.lod < math.inf:
+            raise ValueError(f"lod is {self.lod}; give a width in pixels, or 0 for full detail")
+        if not self.haze > 0:
+            raise ValueError(f"haze is {self.haze}; give a positive distance")
+        if not _is_pair(self.sun):
+            raise ValueError(f"sun is {self.sun!r}; give its azimuth and elevation in degrees")
+        if self.limits is not None and not (_is_pair(self.limits) and self.limits[0] != self.limits[1]):
+            raise ValueError(f"limits is {self.limits!r}; give two different numbers")
+        if isinstance(self.background, str):
+            if self.background not in ("sky", "transparent"):
+                raise ValueError(f"background is {self.background!r}; give 'sky', 'transparent' or RGB")
+        elif as_color(self.background, "background").ndim != 1:
+            raise ValueError("background must be one colour")
+        if self.colormap is not None:
+            colormap_table(self.colormap)
+
+
+def _is_pair(value: Any) -> bool:
+    return np.shape(value) == (2,) and bool(np.isfinite(value).all())

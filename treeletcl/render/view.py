@@ -1,0 +1,83 @@
+"""The struct that the renderer's kernels take: a camera and a style, in tree space."""
+
+import math
+
+import numpy as np
+
+from treeletcl.render.camera import Camera, compass, heading
+from treeletcl.render.colormaps import to_linear
+from treeletcl.render.style import SHADINGS, Style
+from treeletcl.scene import Scene
+from treeletcl.scene.results import SceneInfo
+from treeletcl.sources import Array, as_color
+
+TILE = 8
+NORMAL_TAPS = 8
+_MAX_DISTANCE = 2**27
+_SUN_RADIUS = 0.03
+_GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))
+_PLASTIC = 1.324717957244746
+"""Its inverse powers step through a square as evenly as the golden ratio steps along a line."""
+
+_MEMBERS = {
+    "int3": ((np.int32, 4), "eye_voxel"),
+    "float3": ((np.float32, 4), "eye_offset right down forward up sun sun_ray"),
+    "float4": ((np.float32, 4), "background"),
+    "float2": ((np.float32, 2), "center scatter turn limits"),
+    "int2": ((np.int32, 2), "size"),
+    "float": (np.float32, "pixel lod coarseness voxel_size haze"),
+    "int": (np.int32, "orthographic shading sample has_sky has_shadows has_occlusion is_smooth"),
+}
+_FIELDS = [(name, dtype) for dtype, names in _MEMBERS.values() for name in names.split()]
+VIEW = np.dtype([*_FIELDS, ("padding", np.uint8, -np.dtype(_FIELDS).itemsize % 16)])
+"""The widest members come first, so the device pads only the end."""
+DEFINITIONS = "\n".join(
+    [
+        "typedef struct {",
+        *(f"{kind} {', '.join(names.split())};" for kind, (_, names) in _MEMBERS.items()),
+        "} view_t;",
+        f"enum {{ {', '.join(f'SHADING_{name.upper()}' for name in SHADINGS)} }};",
+        f"#define TILE {TILE}\n#define NORMAL_TAPS {NORMAL_TAPS}\n",
+    ]
+)
+
+
+def styled_view(style: Style, info: SceneInfo) -> Array:
+    """Return a view with the members that no camera changes."""
+    view = np.zeros((), VIEW)
+    is_lit = style.shading == "lit"
+    view["up"][:3], view["sun"][:3] = compass(info.up)[2], heading(*style.sun, info.up)
+    view["shading"], view["is_smooth"] = SHADINGS.index(style.shading), style.smooth
+    view["has_shadows"], view["has_occlusion"] = is_lit and style.shadows, is_lit and style.occlusion
+    view["voxel_size"], view["haze"] = info.voxel_size, info.voxel_size / style.haze
+    if isinstance(style.background, str):
+        view["has_sky"] = style.background == "sky"
+    else:
+        view["background"] = *to_linear(as_color(style.background)), 1
+    return view
+
+
+def aim(view: Array, camera: Camera, size: tuple[int, int], scene: Scene, info: SceneInfo) -> None:
+    """Fill in a view's camera."""
+    eye, pixel = scene.to_tree(camera.eye), camera.pixel_size(size)
+    if camera.orthographic:
+        pixel /= info.voxel_size
+    reach = np.abs(eye).max() + (pixel * max(size) if camera.orthographic else 0)
+    if reach > _MAX_DISTANCE + 4**info.depth:
+        raise ValueError(f"the camera is {reach:.3g} voxels from the scene; the most is {_MAX_DISTANCE:,}")
+    view["eye_voxel"][:3], view["eye_offset"][:3] = np.divmod(eye, 1)
+    view["right"][:3], view["down"][:3], view["forward"][:3] = camera.axes(info.up)
+    view["size"], view["pixel"], view["orthographic"] = size, pixel, camera.orthographic
+
+
+def choose_sample(view: Array, sample: int, style: Style, up: str, coarseness: float) -> None:
+    """Fill in what varies by sample. The first goes through the middle of each pixel, and of the sun."""
+    x, y = (0.5 + sample / _PLASTIC) % 1, (0.5 + sample / _PLASTIC**2) % 1
+    width, height = view["size"].tolist()
+    view["sample"], view["center"], view["scatter"] = sample, (width / 2 - x, height / 2 - y), (x, y)
+    view["turn"] = turn = math.cos(sample * _GOLDEN_ANGLE), math.sin(sample * _GOLDEN_ANGLE)
+    off = math.degrees(_SUN_RADIUS) * math.sqrt(sample / style.samples)
+    view["sun_ray"][:3] = heading(style.sun[0] + off * turn[0], style.sun[1] + off * turn[1], up)
+    # Full detail has no width to multiply, so under pressure it starts from a small one.
+    view["lod"] = style.lod * coarseness or (coarseness - 1) / 4
+    view["coarseness"] = coarseness
