@@ -18,6 +18,10 @@ from treeletcl.sources import Points as Points
 from treeletcl.sources import Voxels as Voxels
 
 __version__: str
+from treeletcl.render.camera import Camera as Camera
+from treeletcl.render.frame import Frame as Frame
+from treeletcl.render.renderer import Renderer as Renderer
+from treeletcl.render.style import Style as Style
 from treeletcl.scene import Scene as Scene
 from treeletcl.scene import open as open
 from treeletcl.scene.kernels import SceneKernel as SceneKernel
@@ -30,7 +34,6 @@ from treeletcl.shapes import Sphere as Sphere
 from treeletcl.streaming.eviction import Candidates as Candidates
 from treeletcl.streaming.eviction import EvictionPolicy as EvictionPolicy
 from treeletcl.streaming.eviction import LeastRecentlyUsed as LeastRecentlyUsed
-from treeletcl.render.camera import Camera as Camera
-from treeletcl.render.frame import Frame as Frame
-from treeletcl.render.renderer import Renderer as Renderer
-from treeletcl.render.style import Style as Style
+from treeletcl.tree.checking import VerifyReport as VerifyReport
+from treeletcl.tree.checking import verify as verify
+from treeletcl.render.animation import camera_path as camera_path

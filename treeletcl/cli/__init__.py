@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from treeletcl.cli import build, compact, devices, export
+from treeletcl.cli import build, compact, devices, export, info, render, verify
 from treeletcl.errors import TreeletError
 
 app = typer.Typer(
@@ -14,14 +14,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command(epilog=build.EXAMPLES)(build.build)
+app.command(epilog=render.EXAMPLES)(render.render)
 app.command(epilog=compact.EXAMPLES)(compact.compact)
 app.command(epilog=export.EXAMPLES)(export.export)
-app.command()(devices.devices)
-
-
-@app.callback()
-def _commands() -> None:
-    pass
+app.command(epilog=info.EXAMPLES)(info.info)
+app.command(epilog=verify.EXAMPLES)(verify.verify)
+app.command(epilog=devices.EXAMPLES)(devices.devices)
 
 
 def main() -> None:

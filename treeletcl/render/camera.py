@@ -19,6 +19,7 @@ _COMPASS = {
     "y": ((1, 0, 0), (0, 0, 1), (0, 1, 0)),
     "z": ((1, 0, 0), (0, -1, 0), (0, 0, 1)),
 }
+AZIMUTH, ELEVATION = 30.0, 25.0
 _MARGIN = 1.04
 
 
@@ -89,8 +90,8 @@ class Camera:
     def framing(
         cls,
         scene: "Scene",
-        azimuth: float = 30.0,
-        elevation: float = 25.0,
+        azimuth: float = AZIMUTH,
+        elevation: float = ELEVATION,
         *,
         aspect: float = 1.0,
         fov: float = 30.0,

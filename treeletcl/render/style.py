@@ -2,11 +2,13 @@
 
 import math
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from treeletcl.render.camera import AZIMUTH, Camera, angles
 from treeletcl.render.colormaps import colormap_table
 from treeletcl.sources import as_color
 
@@ -42,7 +44,7 @@ class Style:
     background: Any = "sky"
     attribute: str | None = None
     colormap: Any = None
-    limits: tuple[float, float] | None = None
+    limits: Sequence[float] | None = None
 
     def __post_init__(self) -> None:
         if self.shading not in SHADINGS:
@@ -64,6 +66,11 @@ class Style:
             raise ValueError("background must be one colour")
         if self.colormap is not None:
             colormap_table(self.colormap)
+
+
+def sun_behind(camera: Camera, up: str) -> tuple[float, float]:
+    """Return a sun that stands to a camera as the default one does to `Camera.framing`: over its left shoulder."""
+    return angles(camera.eye - camera.target, up)[0] + Style.sun[0] - AZIMUTH, Style.sun[1]
 
 
 def _is_pair(value: Any) -> bool:

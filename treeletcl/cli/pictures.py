@@ -1,0 +1,116 @@
+"""What the commands that draw pictures share."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from treeletcl.cli.common import progress_bar
+from treeletcl.sizes import format_size
+
+if TYPE_CHECKING:
+    from treeletcl.render.renderer import Renderer
+    from treeletcl.scene import Scene
+
+
+def option(text: str, metavar: str, *names: str) -> Any:
+    """Declare an option that takes a value."""
+    return typer.Option(*names, help=text, metavar=metavar)
+
+
+FileArgument = Annotated[Path, typer.Argument(metavar="FILE", help="A scene, or a file that `build` reads.")]
+OutputOption = Annotated[Path, option("The picture to write.", "FILE", "--output", "-o")]
+SizeOption = Annotated[str, option("The picture's width and height.", "WxH")]
+SamplesOption = Annotated[int, option("Rays that each pixel averages.", "N")]
+ShadingOption = Annotated[
+    str, option("lit, unlit, normal, depth, treelet, level, residency or steps.", "MODE")
+]
+AttributeOption = Annotated[str | None, option("Show this attribute, or height, in place of colour.", "NAME")]
+ColormapOption = Annotated[str | None, option("viridis, magma, terrain, gray or labels.", "NAME")]
+LimitsOption = Annotated[str | None, option("The values at the ends of the colour map.", "LOW,HIGH")]
+ResolutionOption = Annotated[int | None, option("For a source file: voxels along its longest side.", "N")]
+
+
+def numbers(text: str, count: int, name: str) -> tuple[float, ...]:
+    """Read an option that holds `count` numbers between commas."""
+    try:
+        if len(values := tuple(map(float, text.split(",")))) == count:
+            return values
+    except ValueError:
+        pass
+    raise ValueError(f"{name} is {text!r}; give {count} numbers with commas between them")
+
+
+def frame_size(text: str) -> tuple[int, int]:
+    """Read ``--size``."""
+    width, _, height = text.lower().partition("x")
+    if not (width.isdecimal() and height.isdecimal() and int(width) and int(height)):
+        raise ValueError(f"--size is {text!r}; give a width and a height, such as 1920x1080")
+    return int(width), int(height)
+
+
+def check_output(path: Path) -> None:
+    """Refuse a picture that could not be written, before the work of making it."""
+    from treeletcl.render.frame import image_format
+
+    image_format(path)
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
+
+
+@contextmanager
+def scene_file(path: Path, resolution: int | None, attribute: str | None) -> Iterator[Path]:
+    """Yield `path` if it is a scene, and otherwise a temporary scene built from it."""
+    from treeletcl.tree.header import MAGIC
+
+    is_scene = path.suffix.lower() == ".tlt"
+    if path.is_file():
+        with path.open("rb") as file:
+            is_scene |= file.read(len(MAGIC)) == MAGIC
+    if is_scene and resolution is not None:
+        raise ValueError(f"--resolution is for source files, and {path} is a scene")
+    if is_scene:
+        yield path
+        return
+    from treeletcl.builder.pipeline import build
+
+    with tempfile.TemporaryDirectory(prefix="treeletcl-") as folder:
+        built = Path(folder, f"{path.stem}.tlt")
+        wanted = [attribute] if attribute and attribute not in ("color", "height") else []
+        with progress_bar() as progress:
+            build(path, built, resolution=resolution, attributes=wanted, progress=progress)
+        yield built
+
+
+def render_report(scene: "Scene", renderer: "Renderer", frame_count: int, seconds: float) -> dict[str, Any]:
+    """Return what drawing took, for ``--json``."""
+    stats, (width, height) = scene.stats, renderer.size
+    return {
+        "device": scene.queue.device.name.strip(),
+        "size": renderer.size,
+        "samples": renderer.style.samples,
+        "voxel_count": scene.info.voxel_count,
+        "file_bytes": scene.info.file_bytes,
+        "device_bytes": stats.device_bytes,
+        "loads": stats.loads,
+        "evictions": stats.evictions,
+        "seconds": seconds,
+        "rays_per_second": width * height * renderer.style.samples * frame_count / seconds,
+    }
+
+
+def report_rows(report: dict[str, Any]) -> dict[str, str]:
+    """Return the same for people."""
+    share = report["device_bytes"] / report["file_bytes"]
+    return {
+        "device": report["device"],
+        "scene": f"{report['voxel_count']:,} voxels, {format_size(report['file_bytes'])}",
+        "pool": f"{format_size(report['device_bytes'])}, {min(share, 1):.0%} of the scene",
+        "loads": f"{report['loads']:,}",
+        "evictions": f"{report['evictions']:,}",
+        "speed": f"{report['rays_per_second'] / 1e6:,.1f} M rays a second from the camera, "
+        f"in {report['seconds']:.2f} s with streaming, shadows and shading",
+    }

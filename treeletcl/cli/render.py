@@ -1,0 +1,139 @@
+"""``treeletcl render``."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from treeletcl.cli import pictures
+from treeletcl.cli.common import (
+    DeviceMemoryOption,
+    JsonOption,
+    examples,
+    print_json,
+    print_rows,
+    progress_bar,
+)
+from treeletcl.cli.pictures import numbers, option
+
+EXAMPLES = examples(
+    "treeletcl render skull.tlt -o skull.png --device-memory 16MiB",
+    "treeletcl render scan.laz -o map.png --attribute intensity --orthographic --azimuth 0 --elevation 90",
+    "treeletcl render castle.tlt -o castle.webp --turntable 48 --size 800x600",
+    "treeletcl render city.tlt -o flight/####.png --path cameras.json --frames 240",
+)
+
+
+def render(
+    file: pictures.FileArgument,
+    output: pictures.OutputOption,
+    size: pictures.SizeOption = "1920x1080",
+    samples: pictures.SamplesOption = 8,
+    azimuth: Annotated[float, option("The camera's angle to the right of the front.", "DEGREES")] = 30,
+    elevation: Annotated[float, option("The camera's angle above the horizon.", "DEGREES")] = 25,
+    eye: Annotated[str | None, option("The camera's place, in place of those angles.", "X,Y,Z")] = None,
+    target: Annotated[str | None, option("What it looks at; by default the middle.", "X,Y,Z")] = None,
+    fov: Annotated[float, option("The angle across the shorter side.", "DEGREES")] = 30,
+    orthographic: Annotated[bool, typer.Option("--orthographic", help="Use parallel rays.")] = False,
+    turntable: Annotated[int | None, option("Go once round the scene in this many frames.", "N")] = None,
+    path: Annotated[Path | None, option("Fly through this JSON list of cameras.", "FILE")] = None,
+    frames: Annotated[int | None, option("Frames along the path; by default one a camera.", "N")] = None,
+    fps: Annotated[float, option("Frames a second of an animation.", "N")] = 24,
+    shading: pictures.ShadingOption = "lit",
+    attribute: pictures.AttributeOption = None,
+    colormap: pictures.ColormapOption = None,
+    limits: pictures.LimitsOption = None,
+    sun: Annotated[
+        str | None, option("Its azimuth and elevation; by default over the left shoulder.", "A,E")
+    ] = None,
+    background: Annotated[
+        str, option("sky, transparent, or a colour such as white or #203040.", "COLOR")
+    ] = "sky",
+    haze: Annotated[float, option("The distance at which air hides half the light.", "LENGTH")] = float(
+        "inf"
+    ),
+    lod: Annotated[float, option("Stop at cells this many pixels wide; 0 is full detail.", "PIXELS")] = 1,
+    smooth: Annotated[bool, typer.Option(help="Shade small voxels as one surface.")] = True,
+    resolution: pictures.ResolutionOption = None,
+    device_memory: DeviceMemoryOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Render a picture, a turntable or a flight.
+
+    Many frames go into one .gif, .webp or .apng, or else into numbered pictures.
+    """
+    from PIL import ImageColor
+
+    import treeletcl as tcl
+    from treeletcl.render.animation import read_cameras, save_frames, turntable_camera
+    from treeletcl.render.style import sun_behind
+
+    if path and (turntable is not None or eye or target):
+        raise ValueError("--path places the camera, so leave out --turntable, --eye and --target")
+    if frames is not None and not path:
+        raise ValueError("--frames goes with --path; a turntable's frames are given as --turntable N")
+    if any(count is not None and count < 1 for count in (turntable, frames)):
+        raise ValueError("--turntable and --frames need at least 1 frame")
+    pictures.check_output(output)
+    width, height = pictures.frame_size(size)
+    style = tcl.Style(
+        shading=shading,
+        samples=samples,
+        lod=lod,
+        smooth=smooth,
+        haze=haze,
+        background=background if background in ("sky", "transparent") else ImageColor.getrgb(background),
+        attribute=attribute,
+        colormap=colormap,
+        limits=None if limits is None else numbers(limits, 2, "--limits"),
+    )
+    fixed_sun = sun and numbers(sun, 2, "--sun")
+    keys = read_cameras(path, fov=fov, orthographic=orthographic) if path else None
+
+    with pictures.scene_file(file, resolution, attribute) as built, tcl.open(built, device_memory) as scene:
+        up = scene.info.up
+        if keys is not None:
+            cameras = tcl.camera_path(keys, frames or len(keys))
+        else:
+            turns = [360 * index / turntable for index in range(turntable)] if turntable else [0.0]
+            lens: dict[str, Any] = {"aspect": width / height, "fov": fov, "orthographic": orthographic}
+            if turntable and not eye:
+                camera = turntable_camera(scene, azimuth, elevation, **lens)
+            else:
+                camera = tcl.Camera.framing(scene, azimuth, elevation, **lens)
+            if eye or target:
+                middle = numbers(target, 3, "--target") if target else scene.info.bounds.mean(axis=0)
+                place = numbers(eye, 3, "--eye") if eye else camera.eye - camera.target + middle
+                camera = tcl.Camera(place, middle, None, fov if eye else camera.fov, orthographic)
+            cameras = [camera.orbit(turn, 0, up) if turn else camera for turn in turns]
+        renderer = tcl.Renderer(scene, (width, height), **vars(style))
+        spent: list[float] = []
+
+        def draw() -> Iterator[tcl.Frame]:
+            with progress_bar() as progress:
+
+                def advance(stage: str, done: int, total: int) -> None:
+                    progress(stage, len(spent) * total + done, len(cameras) * total)
+
+                for camera in cameras:
+                    if turntable or not spent:
+                        renderer.configure(sun=fixed_sun or sun_behind(camera, up))
+                    started = time.perf_counter()
+                    frame = renderer.render(camera, advance)
+                    spent.append(time.perf_counter() - started)
+                    yield frame
+
+        if turntable or path:
+            written = save_frames(draw(), output, fps)
+        else:
+            (frame,), written = draw(), [output]
+            frame.save(output)
+        report = pictures.render_report(scene, renderer, len(cameras), sum(spent))
+    if as_json:
+        print_json({"files": written, "frame_count": len(cameras)} | report)
+        return
+    names = f"{written[0]}" + (f" to {written[-1].name}" if len(written) > 1 else "")
+    many = f", {len(cameras)} frames" if len(cameras) > 1 else ""
+    print_rows({"picture": f"{names}, {width} x {height}{many}"} | pictures.report_rows(report))
