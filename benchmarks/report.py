@@ -13,6 +13,7 @@ import pyopencl as cl
 from treeletcl.device import all_devices, is_cpu
 
 RESULTS = Path(os.environ.get("TREELETCL_RESULTS", Path(__file__).parent / "results"))
+SCRATCH = Path(__file__).parents[1] / "build" / "benchmarks"
 SAMPLES = Path(os.environ.get("TREELETCL_SAMPLES", Path(__file__).parents[2] / "shared" / "samples"))
 
 

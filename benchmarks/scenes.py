@@ -1,8 +1,14 @@
 """The voxels that the benchmarks trace."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
 import numpy as np
 from PIL import Image
 
+import treeletcl as tcl
+from benchmarks.report import SAMPLES, SCRATCH
 from treeletcl.sources import Array
 
 
@@ -44,3 +50,75 @@ def spheres(count: int = 1500, extent: int = 1800, seed: int = 2) -> Array:
 def colors(coords: Array) -> Array:
     """A colour for each voxel that differs from its neighbours', so that no node is solid."""
     return (coords * (7, 5, 3)).astype(np.uint8)
+
+
+@dataclass(frozen=True)
+class View:
+    """A scene, and a pinhole camera on it. `eye` and `target` are shares of the scene's bounds."""
+
+    make: Callable[[Path], object]
+    eye: tuple[float, float, float]
+    target: tuple[float, float, float] = (0.5, 0.5, 0.5)
+
+
+def _colored(make: Callable[[], Array]) -> Callable[[Path], object]:
+    def build(path: Path) -> None:
+        coords = make()
+        tcl.build(tcl.Voxels(coords, color=colors(coords)), path)
+
+    return build
+
+
+def _sample(name: str, **options: float) -> Callable[[Path], object]:
+    return lambda path: tcl.build(SAMPLES / name, path, **options)
+
+
+VIEWS = {
+    "terrain": View(_colored(terrain), (0, 0, 1300 / 900), (0.5, 0.5, 0.2)),
+    "spheres": View(_colored(spheres), (-0.35, -0.15, 0.9)),
+    "skull 2048": View(_sample("obj/skull.obj", resolution=2048), (1.3, 0.8, 1.3)),
+    "skull 4096": View(_sample("obj/skull.obj", resolution=4096), (1.3, 0.8, 1.3)),
+    "study": View(_sample("vox/study.vox"), (1.1, -0.1, 1.3), (0.5, 0.5, 0.2)),
+    "lidar": View(_sample("las/autzen_trim.laz", voxel_size=2.0), (0.3, -0.2, 3.0), (0.45, 0.5, 0.1)),
+}
+TARGET_SCENES = [name for name in VIEWS if name != "skull 2048"]
+
+
+def scene_file(name: str) -> Path:
+    """Return the file of one of `VIEWS`, building it the first time."""
+    path = SCRATCH / f"{name}.tlt"
+    if not path.exists():
+        SCRATCH.mkdir(parents=True, exist_ok=True)
+        VIEWS[name].make(path)
+    return path
+
+
+def camera_rays(scene: tcl.Scene, view: View, size: tuple[int, int]) -> tuple[Array, Array]:
+    """Unit rays in world coordinates, 60 degrees high, in 8 x 8 tiles."""
+    (low, high), (width, height) = scene.info.bounds, size
+    eye, target = low + (high - low) * view.eye, low + (high - low) * view.target
+    forward = (target - eye) / np.linalg.norm(target - eye)
+    right = np.cross(forward, np.eye(3)["xyz".index(scene.info.up)])
+    right /= np.linalg.norm(right)
+    pixel = 2 * np.tan(np.radians(30)) / height
+    across = (np.arange(width).reshape(1, -1, 1, 8, 1) + 0.5 - width / 2) * pixel * right
+    down = (np.arange(height).reshape(-1, 1, 8, 1, 1) + 0.5 - height / 2) * pixel * np.cross(forward, right)
+    directions = ((forward + across).astype(np.float32) + down.astype(np.float32)).reshape(-1, 3)
+    directions /= np.sqrt(np.einsum("ij,ij->i", directions, directions))[:, None]
+    return np.tile(eye.astype(np.float32), (len(directions), 1)), directions
+
+
+def scattered_rays(
+    scene: tcl.Scene, origins: Array, directions: Array, count: int | None = None
+) -> tuple[Array, Array]:
+    """Unit rays that leave the hits of the given ones in random upward directions; `count` repeats hits."""
+    hits = scene.cast(origins, directions)
+    rows = hits.hit.nonzero()[0]
+    if count:
+        rows = rows[np.arange(count) * len(rows) // count]
+    starts = origins.take(rows, axis=0) + hits.t[rows, None] * directions.take(rows, axis=0)
+    starts += hits.normal.take(rows, axis=0) * np.float32(scene.info.voxel_size / 2)
+    ways = np.random.default_rng(3).standard_normal((len(rows), 3), np.float32)
+    up = "xyz".index(scene.info.up)
+    ways[:, up] = np.abs(ways[:, up])
+    return starts, ways / np.sqrt(np.einsum("ij,ij->i", ways, ways))[:, None]

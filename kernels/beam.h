@@ -4,20 +4,6 @@
 
 #define TCL_BEAM_TEST_LIMIT 1024
 
-/* Reverse a node's cells along the flipped axes, so that the lowest set bit is the nearest cell. */
-TCL_INLINE ulong tcl_mirror_mask(ulong mask, uint cell_flip)
-{
-#define TCL_SWAP(low, width) \
-    if (cell_flip & width) mask = (mask & low) << width | (mask >> width & low)
-    TCL_SWAP(0x5555555555555555UL, 1);
-    TCL_SWAP(0x3333333333333333UL, 2);
-    TCL_SWAP(0x0f0f0f0f0f0f0f0fUL, 4);
-    TCL_SWAP(0x00ff00ff00ff00ffUL, 8);
-    TCL_SWAP(0x0000ffff0000ffffUL, 16);
-    TCL_SWAP(0x00000000ffffffffUL, 32);
-    return mask;
-}
-
 /* The cells of a node from `low` to `high`, inclusive. */
 TCL_INLINE ulong tcl_cells_between(int3 low, int3 high)
 {
@@ -36,8 +22,8 @@ TCL_INLINE float tcl_beam(tcl_task *task, const tcl_ray *middle, float3 width, f
     /* The beam is a box that moves and grows. These margins dwarf all rounding, its own and its rays'. */
     width += 0x1p-8f;
     opening += 0x1p-16f * fastest;
-    float3 front = 1.0f - path.ahead + width, front_speed = speed + opening, front_inverse = 1.0f / front_speed;
-    float3 back = 1.0f - path.ahead - width, back_speed = speed - opening;
+    float3 front = path.behind + width, front_speed = speed + opening, front_inverse = 1.0f / front_speed;
+    float3 back = path.behind - width, back_speed = speed - opening;
     int3 retreats = back_speed < TCL_TINY;
     float3 back_inverse = 1.0f / select(back_speed, min(back_speed, -TCL_TINY), retreats);
     float girth = 2 * tcl_greatest(width), growth = 2 * tcl_greatest(opening);
@@ -45,7 +31,7 @@ TCL_INLINE float tcl_beam(tcl_task *task, const tcl_ray *middle, float3 width, f
     uint ancestors[TCL_MAX_DEPTH];
     ulong untested[TCL_MAX_DEPTH];
     int root_shift = 2 * task->scene.depth - 2, shift = root_shift;
-    int3 corner = 0;
+    int3 first = 0;
     uint address = task->scene.root;
     uint4 node = task->cells[address];
     ulong cells = tcl_mirror_mask(tcl_mask(node), path.cell_flip);
@@ -54,14 +40,12 @@ TCL_INLINE float tcl_beam(tcl_task *task, const tcl_ray *middle, float3 width, f
         while (!cells) {
             if (shift == root_shift) return nearest;
             shift += 2;
-            corner &= ~((4 << shift) - 1);
             cells = untested[shift >> 1];
             address = ancestors[shift >> 1];
             node = task->cells[address];
         }
-        int cell = 63 - clz(cells & -cells);
-        cells &= cells - 1;
-        int3 first = corner + (((int3)(cell, cell >> 2, cell >> 4) & 3) << shift);
+        uint cell = tcl_take_nearest(&cells);
+        first = tcl_cell_corner(first, cell, shift);
         float size = 1 << shift;
         float3 low = convert_float3(first - path.origin);
         float3 back_times = (low + size - back) * back_inverse;
@@ -70,9 +54,8 @@ TCL_INLINE float tcl_beam(tcl_task *task, const tcl_ray *middle, float3 width, f
         if (t_in > t_out || t_in >= nearest) continue;
 
         tcl_entry child;
-        uint link, rank = popcount(tcl_mask(node) << (63 - (cell ^ path.cell_flip))) - 1;
         if (shift <= 2 * middle->level || size <= max(girth + growth * t_in, 2 * middle->spread * t_out)
-            || tcl_is_solid(node.z) || !tcl_child(task, address, node.z, rank, &child, &link)) {
+            || tcl_is_solid(node) || !tcl_child(task, address, node, cell ^ path.cell_flip, &child)) {
             nearest = t_in;
             continue;
         }
@@ -80,7 +63,6 @@ TCL_INLINE float tcl_beam(tcl_task *task, const tcl_ray *middle, float3 width, f
         ancestors[shift >> 1] = address;
         address = tcl_node_address(task, child);
         node = task->cells[address];
-        corner = first;
         shift -= 2;
         /* Only the cells that the beam sweeps while it is in this node need a test. */
         t_out = min(t_out, nearest);

@@ -1,7 +1,5 @@
 /* One item of work, and how it talks to the host: it stamps the treelets that it enters, requests those
  * that are missing, and waits for them.
- *
- * Every address taken from a treelet is clamped, so a malformed tree can't lead out of the buffers.
  */
 
 typedef struct {
@@ -11,6 +9,7 @@ typedef struct {
     int3 cursor;
     uint weight; /* How much this item's requests count, from 1 to 16. */
     tcl_scene scene;
+    global const ulong *crossings;
     global uint4 *cells;
     global tcl_feedback *feedback;
     global uint *stamps;
@@ -20,13 +19,15 @@ typedef struct {
 
 /* The first parameters of every kernel. */
 #define TCL_PARAMS                                                                                   \
-    tcl_scene tcl_scene_, global uint4 *tcl_cells_, global tcl_feedback *tcl_feedback_,              \
-        global tcl_request *tcl_requests_, global const tcl_waiter *tcl_woken_, global tcl_waiter *tcl_waiters_
+    tcl_scene tcl_scene_, global const ulong *restrict tcl_crossings_, global uint4 *tcl_cells_,     \
+        global tcl_feedback *tcl_feedback_, global tcl_request *tcl_requests_,                       \
+        global const tcl_waiter *tcl_woken_, global tcl_waiter *tcl_waiters_
 
 /* The first statement of every kernel. It declares `task`, or returns where there is nothing to do. */
 #define TCL_BEGIN(task)                                                                              \
     tcl_task task;                                                                                   \
     task.scene = tcl_scene_;                                                                         \
+    task.crossings = tcl_crossings_;                                                                 \
     task.cells = tcl_cells_;                                                                         \
     task.feedback = tcl_feedback_;                                                                   \
     task.stamps = (global uint *)(tcl_feedback_ + 1);                                                \
@@ -95,46 +96,4 @@ TCL_INLINE bool tcl_begin(tcl_task *task, global const tcl_waiter *woken)
     tcl_request_link(task, waiter.link, waiter.level);
     tcl_wait(task, task->cursor, waiter.link, waiter.level);
     return false;
-}
-
-/* An entry of a treelet: `first` is the cell of the first entry of its run, `place` how far on it lies. */
-typedef struct {
-    uint first;
-    uint place;
-} tcl_entry;
-
-/* Find the `rank`-th child of the node at `address`, whose third word is `children`. Returns false where its
- * treelet is missing; `link` is then the link to ask for. */
-TCL_INLINE bool tcl_child(tcl_task *task, uint address, uint children, uint rank, tcl_entry *entry, uint *link)
-{
-    uint cell_mask = task->scene.cell_mask, base = address & ~cell_mask;
-    entry->place = (children & 0xffff) + rank;
-    *link = base | ((children >> 16) & cell_mask);
-    uint2 words = task->cells[*link].xy;
-    /* A node's children may run on into the following links. */
-    while (entry->place >= (words.y & 0xffff) && (*link & cell_mask) != cell_mask) {
-        entry->place -= words.y & 0xffff;
-        words = task->cells[++*link].xy;
-    }
-    entry->first = min(base ^ words.x, task->scene.last_cell);
-    /* A link remembers its last stamp, and a missing one has none, so one test covers both rare cases. */
-    if (words.y >> 16 != task->scene.link_stamp) {
-        if (words.x & TCL_MISSING) return false;
-        ((global ushort *)(task->cells + *link))[3] = task->scene.link_stamp;
-        task->stamps[entry->first >> task->scene.cell_shift] = task->scene.stamp;
-    }
-    return true;
-}
-
-TCL_INLINE uint tcl_node_address(const tcl_task *task, tcl_entry entry)
-{
-    return min(entry.first + entry.place, task->scene.last_cell);
-}
-
-TCL_INLINE global const uchar *tcl_entry_value(const tcl_task *task, tcl_entry entry)
-{
-    uint cell_mask = task->scene.cell_mask;
-    global const uint4 *header = task->cells + (entry.first & ~cell_mask);
-    uint offset = header->x + ((entry.first & cell_mask) + entry.place - 1) * TCL_VALUE_BYTES;
-    return (global const uchar *)header + min(offset, (cell_mask + 1) * 16 - TCL_VALUE_BYTES);
 }

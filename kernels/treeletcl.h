@@ -5,7 +5,15 @@
 
 #include "scene.h" /* Made by the host for each scene, as is attributes.h. */
 #include "task.h"
+#include "nodes.h"
+#include "line.h"
 #include "trace.h"
 #include "beam.h"
 #include "world.h"
 #include "attributes.h"
+
+/* Intel's CPU runtime would run 16 rays in lockstep, which is up to twice as slow as one at a time. */
+#ifdef cl_intel_vec_len_hint
+#define __kernel __attribute__((intel_vec_len_hint(1))) __kernel
+#define kernel __kernel
+#endif

@@ -2,8 +2,10 @@
 
 from dataclasses import asdict
 
-from treeletcl.cli.common import JsonOption, print_json
+from treeletcl.cli.common import JsonOption, examples, print_json
 from treeletcl.sizes import format_size
+
+EXAMPLES = examples("treeletcl devices", "PYOPENCL_CTX=1:0 treeletcl devices")
 
 
 def devices(as_json: JsonOption = False) -> None:

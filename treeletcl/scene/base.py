@@ -136,10 +136,14 @@ class SceneBase:
                 return
             self.closed = True
             try:
-                if self._opened_stream and self._process == os.getpid():
-                    self._opened_stream.close()
+                if self._process == os.getpid():
+                    self._release_device()
             finally:
                 self._store.close()
+
+    def _release_device(self) -> None:
+        if self._opened_stream:
+            self._opened_stream.close()
 
     @contextmanager
     def _using(self) -> Iterator[None]:

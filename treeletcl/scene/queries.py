@@ -75,6 +75,9 @@ class Queries:
         fields = self._run("lookup", False, [indices], [])
         return Lookup(fields["hit"], self._attributes(fields))
 
+    def close(self) -> None:
+        self._transfers.close()
+
     def _attributes(self, fields: Fields) -> dict[str, Any]:
         return {
             attribute.name: fields[index] for index, attribute in enumerate(self._header().schema.attributes)
@@ -133,10 +136,8 @@ class Queries:
                 buffers = [a if a is None else a.base_data for a in inputs]
                 results = cl.Buffer(stream.queue.context, cl.mem_flags.READ_WRITE, stride * item_bytes)
             else:
-                buffers = [
-                    a if a is None else self._transfers.upload(f"input {i}", a) for i, a in enumerate(inputs)
-                ]
-                results = self._transfers.buffer("results", stride * item_bytes)
+                buffers = [a if a is None else self._transfers.upload(i, a) for i, a in enumerate(inputs)]
+                results = self._transfers.results(stride * item_bytes)
             output = [results, np.uint32(stride)]
             is_short = stream.cache.table.slot_count < self._header().treelet_count
             defers = name == "cast" and is_short and count >= _DEFER_VALUES_FROM

@@ -64,6 +64,8 @@ class SceneStats:
     evictions: int = 0
     bytes_uploaded: int = 0
     passes: int = 0
+    kernel_seconds: float = 0.0
+    """The device's time in tracing kernels, counted only on a queue with profiling enabled."""
     device_bytes: int = 0
     slot_count: int = 0
     resident_count: int = 0

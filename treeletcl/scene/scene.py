@@ -84,9 +84,10 @@ class Scene(Edits):
         ) / header.voxel_size - header.corner
         return tree.reshape(np.shape(points))
 
-    def close(self) -> None:
-        super().close()
-        self._opened_queries = None
+    def _release_device(self) -> None:
+        if self._opened_queries:
+            self._opened_queries.close()
+        super()._release_device()
 
     def _queries(self) -> "Queries":
         if self._opened_queries is None:

@@ -33,6 +33,7 @@ class Totals:
     evictions: int = 0
     bytes_uploaded: int = 0
     passes: int = 0
+    kernel_seconds: float = 0.0
 
 
 class TreeletCache:
@@ -124,7 +125,7 @@ class TreeletCache:
         if len(wanted) <= self.table.free_count:
             self.load(wanted)
             return
-        deepest = wanted["level"].argmin()
+        deepest = int(wanted["level"].argmin())
         wanted[[0, deepest]] = wanted[[deepest, 0]]
         last_used = self.last_used()
         last_used[wanted["parent"]] = self.now + 1

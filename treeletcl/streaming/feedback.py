@@ -75,7 +75,7 @@ class Feedback:
             self._writes.append(cl.enqueue_copy(self.queue, self._changes, part, is_blocking=False))
             self._launch(self._set, len(part), self._changes, len(part), cell_mask, stamp)
 
-    def _launch(self, kernel: cl.Kernel, count: int, *arguments: object) -> None:
+    def _launch(self, kernel: cl.Kernel, count: int, *arguments: cl.Buffer | int) -> None:
         kernel(self.queue, (count + -count % _GROUP_SIZE,), (_GROUP_SIZE,), self.cells, *arguments)
 
     def _read(self, buffer: cl.Buffer, count: int, dtype: np.dtype[np.generic], offset: int = 0) -> Array:

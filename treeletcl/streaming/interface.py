@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from treeletcl.sources import Array
+from treeletcl.streaming.lines import PLACE_BITS, SLOPE_BITS
 from treeletcl.tree import layout
 from treeletcl.tree.header import Header
 from treeletcl.tree.schema import Attribute, Schema
@@ -80,6 +81,7 @@ def headers(schema: Schema) -> dict[str, str]:
     scene = [
         layout.c_definitions(),
         f"#define TCL_FRACTION_BITS {FRACTION_BITS}",
+        f"#define TCL_SLOPE_BITS {SLOPE_BITS}\n#define TCL_PLACE_BITS {PLACE_BITS}",
         f"#define TCL_VALUE_BYTES {schema.value_bytes}",
         f"#define TCL_EACH_ATTRIBUTE(F) {each}",
         *(_struct(name, dtype) for name, dtype in structs.items()),

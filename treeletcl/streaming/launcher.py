@@ -1,6 +1,9 @@
 """Running a kernel until every item is done, serving its requests between passes."""
 
+import functools
 from collections.abc import Sequence
+
+from typing import Any
 
 import pyopencl as cl
 
@@ -8,13 +11,20 @@ from treeletcl.device import is_cpu
 from treeletcl.errors import SceneError
 from treeletcl.streaming.cache import TreeletCache
 from treeletcl.streaming.interface import WAITER
+from treeletcl.streaming.lines import crossing_table
 from treeletcl.tree.layout import MAX_DEPTH
 
 GROUP_SIZE = 64
 """One 8 x 8 tile of pixels."""
-SCENE_ARGUMENT_COUNT = 6
+SCENE_ARGUMENT_COUNT = 7
 """How many parameters ``TCL_PARAMS`` declares."""
 _MAX_IDLE_PASSES = 4 * MAX_DEPTH
+
+
+@functools.lru_cache(maxsize=8)
+def _crossings(context: cl.Context) -> cl.Buffer:
+    """A constant of the kernels, like their code: scenes share it, and no budget counts it."""
+    return cl.Buffer(context, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, hostbuf=crossing_table())
 
 
 class Launcher:
@@ -23,14 +33,14 @@ class Launcher:
     def __init__(self, cache: TreeletCache) -> None:
         self._cache = cache
         self._waiters: list[cl.Buffer | None] = [None, None]
-        device = cache.queue.device
+        feedback, device = cache.feedback, cache.queue.device
+        self._buffers = _crossings(cache.queue.context), feedback.cells, feedback.counters, feedback.requests
         # Short launches keep a display driver's watchdog quiet, and Ctrl-C prompt.
         self._launch_items = 1 << 20 if is_cpu(device) else max(1 << 20, device.max_compute_units << 16)
+        self._is_profiled = bool(cache.queue.properties & cl.command_queue_properties.PROFILING_ENABLE)
         self.max_items = min(2**32 - 1 - GROUP_SIZE, device.max_mem_alloc_size // WAITER.itemsize)
 
-    def run(
-        self, kernel: cl.Kernel, count: int, arguments: Sequence[object], approximate: bool
-    ) -> int | None:
+    def run(self, kernel: cl.Kernel, count: int, arguments: Sequence[Any], approximate: bool) -> int | None:
         """Run `count` items to their end. Stops early to return the lowest item that the kernel rejects."""
         cache, feedback, scene = self._cache, self._cache.feedback, self._cache.scene
         if not approximate:
@@ -40,15 +50,11 @@ class Launcher:
         while count:
             waiters = self._list(passes % 2, count)
             scene["item_count"], scene["resuming"] = count, passes > 0
-            kernel.set_args(
-                scene.data, feedback.cells, feedback.counters, feedback.requests, woken, waiters, *arguments
-            )
-            for first in range(0, count, self._launch_items):
-                size = min(count - first, self._launch_items)
-                cl.enqueue_nd_range_kernel(
-                    cache.queue, kernel, (size + -size % GROUP_SIZE,), (GROUP_SIZE,), (first,)
-                )
+            kernel.set_args(scene.data, *self._buffers, woken, waiters, *arguments)
+            launches = [self._launch(kernel, first, count) for first in range(0, count, self._launch_items)]
             waiting, advanced, rejected = feedback.take_counts()
+            if self._is_profiled:
+                cache.totals.kernel_seconds += sum(e.profile.end - e.profile.start for e in launches) / 1e9
             cache.totals.passes += 1
             if rejected:
                 feedback.take_requests()
@@ -63,6 +69,11 @@ class Launcher:
                 cache.serve()
             woken, count, passes = waiters, waiting, passes + 1
         return None
+
+    def _launch(self, kernel: cl.Kernel, first: int, count: int) -> cl.Event:
+        size = min(count - first, self._launch_items)
+        size += -size % GROUP_SIZE
+        return cl.enqueue_nd_range_kernel(self._cache.queue, kernel, (size,), (GROUP_SIZE,), (first,))
 
     def _list(self, index: int, count: int) -> cl.Buffer:
         buffer = self._waiters[index]

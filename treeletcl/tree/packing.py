@@ -1,7 +1,10 @@
 """Runs to treelet bytes, and back."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+from typing import cast
 
 import numpy as np
 
@@ -11,7 +14,9 @@ from treeletcl.tree.layout import (
     CELL_BYTES,
     FILL_SHIFT,
     FILL_STEPS,
+    HEADER,
     HEADER_CELL,
+    LINK,
     LINK_CELL,
     MISSING,
     NODE,
@@ -75,7 +80,10 @@ class _Writer:
         entry = 1
         for layer, children in zip(layers, remote, strict=True):
             if layer.run.level:
-                _write_nodes(nodes[entry : entry + layer.entry_count], layer, 1 + node_count + len(links))
+                span, link_cell = slice(layer.start, layer.stop), 1 + node_count + len(links)
+                _write_nodes(
+                    nodes[entry : entry + layer.entry_count], layer.run, span, layer.children, link_cell
+                )
             entry += layer.entry_count
             links += [
                 LINK_CELL.pack(MISSING | c.fill << FILL_SHIFT, c.entry_count, 0, page - c.page, c.checksum)
@@ -96,13 +104,14 @@ class _Writer:
         return Link(page, checksums(treelet[None]).item(), top.entry_count, used * FILL_STEPS // len(treelet))
 
 
-def _write_nodes(nodes: Array, layer: Cut, link_cell: int) -> None:
-    run, span = layer.run, slice(layer.start, layer.stop)
+def _write_nodes(
+    nodes: Array, run: Run, span: slice, children: Sequence[Cut | Run | Link], link_cell: int
+) -> None:
     nodes["mask"] = run.masks[span]
-    if not layer.children:
+    if not children:
         return
     first = run.first_child[span]
-    counts = (child.entry_count for child in layer.children[:-1])
+    counts = (child.entry_count for child in children[:-1])
     places = np.array(list(itertools.accumulate(counts, initial=first.item(0))))
     link = places.searchsorted(first, "right") - 1
     has_children = ~run.solid[span]
@@ -119,6 +128,31 @@ def used_bytes(treelet: Array, run: Run) -> int:
     return used
 
 
+def points_at_children(treelet: Array, run: Run) -> bool:
+    """Whether the nodes and links of a treelet, which kernels follow, agree with the run that `unpack` made."""
+    header = treelet.view(HEADER)[0]
+    cell, link_cell = 1, 1 + int(header["node_count"])
+    links = treelet.view(LINK)[link_cell : link_cell + header["link_count"]]
+    votes = links["target"][links["distance"] > 0] & (1 << FILL_SHIFT) - 1
+    if (
+        header["stamp"]
+        or links["stamp"].any()
+        or votes.any()
+        or (links["target"][links["distance"] > 0] < MISSING).any()
+    ):
+        return False
+    while run.level:
+        expected = np.zeros(run.entry_count, NODE)
+        _write_nodes(expected, run, slice(run.entry_count), run.children, link_cell)
+        if expected.tobytes() != treelet.view(NODE)[cell : cell + run.entry_count].tobytes():
+            return False
+        cell, link_cell = cell + run.entry_count, link_cell + len(run.children)
+        if not run.children or not isinstance(inline := run.children[-1], Run):
+            break
+        run = inline
+    return link_cell == 1 + header["node_count"] + header["link_count"]
+
+
 def unpack(treelet: Array, link: Link, level: int, value_bytes: int) -> Run:
     """Return the run of `level` that `link` leads to. Its arrays are views of the treelet's bytes."""
     value_offset, stored_level, count, node_count, link_count, _ = HEADER_CELL.unpack_from(treelet.data)
@@ -130,32 +164,35 @@ def unpack(treelet: Array, link: Link, level: int, value_bytes: int) -> Run:
     if value_offset != link_offset + link_count * CELL_BYTES or value_offset > len(treelet):
         raise MalformedTreelet("its nodes and links overrun it")
     all_nodes = treelet[:link_offset].view(NODE)
-    links = LINK_CELL.iter_unpack(treelet.data[link_offset:value_offset])
+    links = LINK_CELL.iter_unpack(treelet[link_offset:value_offset].tobytes())
 
-    def layer(level: int, entry: int, count: int) -> Run:
+    # Each run is the last child of the one before.
+    top: list[Run | Link] = []
+    siblings, entry = top, 1
+    while count:
         offset = value_offset + (entry - 1) * value_bytes
         if offset + count * value_bytes > len(treelet) or (level and entry + count > len(all_nodes)):
             raise MalformedTreelet("its entries overrun it")
         values = treelet[offset : offset + count * value_bytes].reshape(count, value_bytes)
         if not level:
-            return Run(0, values)
+            siblings.append(Run(0, values))
+            break
         nodes = all_nodes[entry : entry + count]
         children: list[Run | Link] = []
-        run = Run(level, values, nodes["mask"], nodes["link"] == SOLID, children)
+        siblings.append(run := Run(level, values, nodes["mask"], nodes["link"] == SOLID, children))
+        siblings, entry, level, count = children, entry + count, level - 1, 0
         needed = run.first_child.item(-1)
         while needed and (cell := next(links, None)):
             target, child_count, _, distance, checksum = cell
             needed -= child_count
-            if target & MISSING and 0 < distance <= link.page:
+            if target & MISSING and 0 < distance <= link.page and child_count:
                 children.append(
                     Link(link.page - distance, checksum, child_count, target >> FILL_SHIFT & FILL_STEPS)
                 )
-            elif target == entry + count and not needed:
-                children.append(layer(level - 1, target, child_count))
+            elif target == entry and not needed and not distance:
+                count = child_count
             else:
                 raise MalformedTreelet("one of its links leads nowhere")
         if needed:
             raise MalformedTreelet("its links don't match its nodes")
-        return run
-
-    return layer(level, 1, count)
+    return cast(Run, top[0])

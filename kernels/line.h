@@ -1,0 +1,135 @@
+/* A ray's line through the grid: which cells it crosses, in exact integers, and when, in floats.
+ *
+ * The ray is mirrored so that it moves up all three axes. A line then crosses a cube if and only if its shadows
+ * on the planes xy, xz and yz each cross the cube's. In each plane a cell has a place, which is where the shadow
+ * passes between two opposite corners, from 0 up to 2**30 if it crosses. Places are sums of products of 30-bit
+ * slopes and whole coordinates, so nothing is rounded on the way: no ray slips between two cells, and no error
+ * grows with the scene. A table turns a node's three places into the cells of it that the line may cross.
+ */
+
+/* A point, exact anywhere in the scene: a voxel, and an offset in [0, 1) from its lowest corner. */
+typedef struct {
+    int3 voxel;
+    float3 offset;
+} tcl_point;
+
+#define TCL_TINY 1e-30f    /* Stands for a zero in a direction, and spares every later test for NaN. */
+#define TCL_SLACK 0x1p-20f /* 16 units of rounding: a time and a position from it are off by at most 12. */
+#define TCL_ONE (1 << 30)
+
+TCL_INLINE tcl_point tcl_point_at(int3 voxel, float3 offset)
+{
+    float3 whole = floor(offset);
+    tcl_point point = {voxel + convert_int3(whole), min(offset - whole, 0x1.fffffep-1f)};
+    return point;
+}
+
+TCL_INLINE float tcl_least(float3 v) { return min(min(v.x, v.y), v.z); }
+TCL_INLINE float tcl_greatest(float3 v) { return max(max(v.x, v.y), v.z); }
+
+/* A ray in mirrored space. */
+typedef struct {
+    int3 flip;      /* XOR takes a coordinate to mirrored space and back. */
+    uint cell_flip; /* Likewise the number of a cell in a node. */
+    int3 origin;
+    float3 behind;  /* From the near faces of the origin's voxel to the origin. */
+    float3 ahead;   /* From there to its far faces. */
+    float3 speed;
+    float3 inverse;
+} tcl_path;
+
+TCL_INLINE tcl_path tcl_mirror(const tcl_task *task, tcl_point origin, float3 direction)
+{
+    tcl_path path;
+    int3 is_negative = direction < -TCL_TINY;
+    path.flip = is_negative & ((1 << 2 * task->scene.depth) - 1);
+    path.cell_flip = (is_negative.x & 3) | (is_negative.y & 12) | (is_negative.z & 48);
+    path.origin = (origin.voxel ^ is_negative) - is_negative + path.flip;
+    path.behind = select(origin.offset, 1.0f - origin.offset, is_negative);
+    path.ahead = select(1.0f - origin.offset, origin.offset, is_negative);
+    path.speed = max(fabs(direction), TCL_TINY);
+    path.inverse = 1.0f / path.speed;
+    return path;
+}
+
+/* When the ray leaves a voxel's slab on each axis. */
+TCL_INLINE float3 tcl_exit_times(const tcl_path *path, int3 voxel)
+{
+    return (convert_float3(voxel - path->origin) + path->ahead) * path->inverse;
+}
+
+/* The ray's voxel at time `t`. Next to a face, a negative `slack` gives the one before, a positive the one after. */
+TCL_INLINE int3 tcl_voxel_at(const tcl_path *path, float t, float slack)
+{
+    return path->origin + convert_int3(path->behind + slack + t * (1 + slack) * path->speed);
+}
+
+/* A node's cells in mirrored space, where the lowest set bit along a ray is the nearest. */
+TCL_INLINE ulong tcl_mirror_mask(ulong mask, uint cell_flip)
+{
+#define TCL_SWAP(low, width) mask = (mask & low) << width | (mask >> width & low)
+    if (cell_flip & 1) TCL_SWAP(0x5555555555555555UL, 1), TCL_SWAP(0x3333333333333333UL, 2);
+    if (cell_flip & 4) TCL_SWAP(0x0f0f0f0f0f0f0f0fUL, 4), TCL_SWAP(0x00ff00ff00ff00ffUL, 8);
+    if (cell_flip & 16) TCL_SWAP(0x0000ffff0000ffffUL, 16), mask = rotate(mask, 32UL);
+    return mask;
+}
+
+/* The line as seen in the plane of two axes, u and v. */
+typedef struct {
+    long at_zero;
+    int per_u, per_v;
+    global const ulong *crossings; /* The table's row for this plane and slope. */
+} tcl_shadow;
+
+typedef struct {
+    tcl_shadow xy, xz, yz;
+} tcl_line;
+
+TCL_INLINE tcl_shadow tcl_project(global const ulong *table, int2 origin, int2 offset, float2 speed)
+{
+    /* The slope is speed.x / (speed.x + speed.y). Its remainder gives the bits that a float lacks. */
+    float inverse = 1.0f / (speed.x + speed.y), rough = speed.x * inverse;
+    float remainder = fma(-rough, speed.y, fma(-rough, speed.x, speed.x)) * inverse;
+    int slope = clamp((int)(rough * TCL_ONE) + convert_int_rte(remainder * TCL_ONE), 0, TCL_ONE);
+    tcl_shadow shadow;
+    shadow.per_u = slope - TCL_ONE;
+    shadow.per_v = slope;
+    shadow.at_zero = (-(long)offset.x * shadow.per_u - (long)offset.y * slope >> 30)
+                     - (long)origin.x * shadow.per_u - (long)origin.y * slope;
+    shadow.crossings = table + (min(slope, TCL_ONE - 1) >> (30 - TCL_SLOPE_BITS) << TCL_PLACE_BITS);
+    return shadow;
+}
+
+TCL_INLINE tcl_line tcl_line_of(const tcl_task *task, const tcl_path *path)
+{
+    /* Strictly inside its voxel, so that a ray along a face belongs to one side only. */
+    int3 offset = clamp(convert_int3(path->behind * TCL_ONE), 1, TCL_ONE - 1);
+    int plane = 1 << (TCL_SLOPE_BITS + TCL_PLACE_BITS);
+    tcl_line line = {
+        tcl_project(task->crossings, path->origin.xy, offset.xy, path->speed.xy),
+        tcl_project(task->crossings + plane, path->origin.xz, offset.xz, path->speed.xz),
+        tcl_project(task->crossings + 2 * plane, path->origin.yz, offset.yz, path->speed.yz),
+    };
+    return line;
+}
+
+TCL_INLINE uint tcl_place(tcl_shadow shadow, int u, int v, int shift)
+{
+    return (uint)((shadow.at_zero + (long)u * shadow.per_u + (long)v * shadow.per_v) >> shift) + shadow.per_v;
+}
+
+/* The places of the cube of 2**shift voxels an axis that starts at voxel `first`, which is near the line. */
+TCL_INLINE uint3 tcl_places(const tcl_line *line, int3 first, int shift)
+{
+    return (uint3)(tcl_place(line->xy, first.x, first.y, shift), tcl_place(line->xz, first.x, first.z, shift),
+                   tcl_place(line->yz, first.y, first.z, shift));
+}
+
+TCL_INLINE bool tcl_crosses(uint3 places) { return (places.x | places.y | places.z) < TCL_ONE; }
+
+/* For a node that the line crosses: all its cells that the line crosses, and a few that it narrowly misses. */
+TCL_INLINE ulong tcl_crossings(const tcl_line *line, uint3 places)
+{
+    uint3 column = places >> (30 - TCL_PLACE_BITS);
+    return line->xy.crossings[column.x] & line->xz.crossings[column.y] & line->yz.crossings[column.z];
+}

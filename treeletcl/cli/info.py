@@ -1,0 +1,47 @@
+"""``treeletcl info``."""
+
+from treeletcl.cli.common import JsonOption, SceneArgument, examples, print_json, print_rows
+from treeletcl.sizes import format_size
+
+EXAMPLES = examples("treeletcl info scan.tlt", "treeletcl info scan.tlt --json")
+
+
+def info(path: SceneArgument, as_json: JsonOption = False) -> None:
+    """Describe a scene from its header. Needs no device."""
+    from treeletcl.scene.results import SceneInfo
+    from treeletcl.tree.store import Store
+
+    with Store(path) as store:
+        scene = SceneInfo.of(store.header)
+    attributes = {
+        name: {"dtype": dtype.base.name, "shape": dtype.shape, "merge": scene.merge[name]}
+        for name, dtype in scene.attributes.items()
+    }
+    if as_json:
+        print_json(
+            {name: value for name, value in vars(scene).items() if name != "merge"}
+            | {"attributes": attributes}
+        )
+        return
+
+    def point(values: list[float]) -> str:
+        return f"({', '.join(f'{value:.10g}' for value in values)})"
+
+    low, high = scene.voxel_bounds
+    described = [
+        f"{name} ({' x '.join([*map(str, dtype.shape), dtype.base.name])}, {scene.merge[name]})"
+        for name, dtype in scene.attributes.items()
+    ]
+    each = f", {scene.file_bytes / scene.voxel_count:.2f} bytes a voxel" if scene.voxel_count else ""
+    print_rows(
+        {
+            "voxels": f"{scene.voxel_count:,} in {' x '.join(map(str, high - low))}",
+            "voxel size": f"{scene.voxel_size:.10g}",
+            "origin": point(scene.origin.tolist()),
+            "bounds": " to ".join(map(point, scene.bounds.tolist())),
+            "up": scene.up,
+            "attributes": ", ".join(described) or "none",
+            "treelets": f"{scene.treelet_count:,} of {format_size(scene.treelet_bytes)}, {scene.fill:.1%} full",
+            "file": f"{format_size(scene.file_bytes)}{each}, format {scene.format_version}",
+        }
+    )
