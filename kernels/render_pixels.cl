@@ -2,13 +2,13 @@
 
 #include "render.h"
 
-#define SUN_COLOR (float3)(1.00f, 0.90f, 0.76f)
-#define SKY_COLOR (float3)(0.36f, 0.43f, 0.55f)
-#define GROUND_COLOR (float3)(0.22f, 0.20f, 0.18f)
+#define SUN_COLOR (float3)(1.22f, 1.10f, 0.93f)
+#define SKY_COLOR (float3)(0.40f, 0.47f, 0.60f)
+#define GROUND_COLOR (float3)(0.20f, 0.18f, 0.16f)
 #define ZENITH (float3)(0.13f, 0.30f, 0.68f)
 #define HORIZON (float3)(0.66f, 0.76f, 0.87f)
-#define NADIR (float3)(0.16f, 0.20f, 0.27f)
-#define NORMAL_RADIUS 5.0f /* In grains. */
+#define NADIR (float3)(0.030f, 0.040f, 0.062f)
+#define NORMAL_RADIUS 4.0f /* In grains. */
 
 /* Half of a spiral over the unit disc; each tap has its opposite too. */
 constant float2 TAPS[NORMAL_TAPS] = {
@@ -100,12 +100,13 @@ INLINE float openness(const view_t *view, global const float *times, global cons
     return total / weights;
 }
 
+/* Below the horizon it darkens into a backdrop, unless haze hides that. */
 INLINE float3 sky(const view_t *view, float3 direction)
 {
-    float height = dot(direction, view->up), away = square(square(1 - fabs(height)));
-    float glow = square(square(max(dot(direction, view->sun), 0.0f)));
-    float3 color = height > 0 ? mix(ZENITH, HORIZON, away) : mix(NADIR, HORIZON, square(1 + height));
-    return mix(color, SUN_COLOR, 0.45f * glow);
+    float height = max(dot(direction, view->up), view->haze > 0 ? 0.0f : -1.0f);
+    float away = square(square(1 - fabs(height))), glow = square(square(max(dot(direction, view->sun), 0.0f)));
+    float3 color = mix(height > 0 ? ZENITH : NADIR, HORIZON, away * (height > 0 ? away : 1.0f));
+    return mix(color, (float3)(1.0f, 0.93f, 0.8f), 0.5f * glow);
 }
 
 /* Bright light rolls off towards white instead of clipping. Below the knee it is left as it is. */
@@ -119,8 +120,10 @@ INLINE float3 lit(const view_t *view, float3 albedo, float3 normal, float sunlig
 {
     float3 ambient = mix(GROUND_COLOR, SKY_COLOR, 0.5f + 0.5f * dot(normal, view->up));
     /* What hides the sky is taken to be of the same colour, and to pass some light on. */
-    ambient *= open + (1 - open) * (0.08f + 0.4f * albedo);
-    return shoulder(albedo * (ambient + SUN_COLOR * (sunlight * max(dot(normal, view->sun), 0.0f))));
+    ambient *= square(open) + (1 - square(open)) * (0.1f + 0.3f * albedo);
+    /* The sun is dimmed a little in hollows too, or it would flatten them. */
+    sunlight *= max(dot(normal, view->sun), 0.0f) * (0.6f + 0.4f * open);
+    return shoulder(albedo * (ambient + SUN_COLOR * sunlight));
 }
 
 INLINE float to_srgb(float light)
@@ -164,5 +167,7 @@ kernel void shade(view_t view, global const float *times, global const uchar4 *s
     if (!colors) return;
     float3 light = sum.xyz / max(sum.w, 1e-6f);
     float4 color = (float4)(to_srgb(light.x), to_srgb(light.y), to_srgb(light.z), sum.w / (view.sample + 1));
-    colors[index] = convert_uchar4(clamp(color, 0.0f, 1.0f) * 255 + 0.5f);
+    /* Dithering keeps the sky free of bands. */
+    float dither = isinf(t) && view.has_sky ? (((pixel.x ^ pixel.y) & 1) * 2 + (pixel.y & 1) + 0.5f) / 4 : 0.5f;
+    colors[index] = convert_uchar4(clamp(color, 0.0f, 1.0f) * 255 + dither);
 }

@@ -6,7 +6,7 @@
 /* Requests count by the pixels that make them, and by how wrong those pixels look meanwhile. */
 enum { PREFETCH_WEIGHT = 1, LIGHT_WEIGHT = 2, CAMERA_WEIGHT = 8 };
 
-#define CLAY (uchar3)(214, 205, 192)
+#define CLAY (uchar3)(204, 194, 180)
 #define SUN_SPREAD (1 / 128.0f) /* Less than the sun's own width, which hides it. */
 #define SKY_SPREAD (1 / 10.0f)
 #define SKY_REACH 0.2f /* Of the frame's shorter side. Beyond that nothing darkens a surface, so rooms stay lit. */

@@ -31,7 +31,9 @@ def render(
     output: pictures.OutputOption,
     size: pictures.SizeOption = "1920x1080",
     samples: pictures.SamplesOption = 8,
-    azimuth: Annotated[float, option("The camera's angle to the right of the front.", "DEGREES")] = 30,
+    azimuth: Annotated[
+        float | None, option("The camera's angle right of the front; by default the best side's.", "DEGREES")
+    ] = None,
     elevation: Annotated[float, option("The camera's angle above the horizon.", "DEGREES")] = 25,
     eye: Annotated[str | None, option("The camera's place, in place of those angles.", "X,Y,Z")] = None,
     target: Annotated[str | None, option("What it looks at; by default the middle.", "X,Y,Z")] = None,
@@ -100,9 +102,9 @@ def render(
             turns = [360 * index / turntable for index in range(turntable)] if turntable else [0.0]
             lens: dict[str, Any] = {"aspect": width / height, "fov": fov, "orthographic": orthographic}
             if turntable and not eye:
-                camera = turntable_camera(scene, azimuth, elevation, **lens)
+                camera = turntable_camera(scene, azimuth or 0, elevation, **lens)
             else:
-                camera = tcl.Camera.framing(scene, azimuth, elevation, **lens)
+                camera = tcl.find_view(scene, azimuth, elevation, **lens)
             if eye or target:
                 middle = numbers(target, 3, "--target") if target else scene.info.bounds.mean(axis=0)
                 place = numbers(eye, 3, "--eye") if eye else camera.eye - camera.target + middle

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import Array
 
 from treeletcl.shapes import as_point
 from treeletcl.sources import Array
@@ -20,7 +20,7 @@ _COMPASS = {
     "z": ((1, 0, 0), (0, -1, 0), (0, 0, 1)),
 }
 AZIMUTH, ELEVATION = 30.0, 25.0
-_MARGIN = 1.04
+_MARGIN = 1.08
 
 
 def compass(up: str) -> Array:
@@ -96,10 +96,12 @@ class Camera:
         aspect: float = 1.0,
         fov: float = 30.0,
         orthographic: bool = False,
+        points: ArrayLike | None = None,
     ) -> Self:
         """Return a camera that just sees the whole scene, from `azimuth` and `elevation` degrees off its front.
 
         It suits a frame of any shape. Give `aspect`, the width over the height, to fill one shape better.
+        With `points`, it frames those in place of the scene's box.
         """
         if not 0 < aspect < math.inf:
             raise ValueError(f"aspect is {aspect}; it must be a frame's width over its height")
@@ -108,11 +110,14 @@ class Camera:
         middle, radius = (low + high) / 2, math.dist(low, high) / 2
         rough = cls(middle + radius * heading(azimuth, elevation, info.up), middle, None, fov, orthographic)
         axes = rough.axes(info.up)
-        corners = (np.array(list(itertools.product(*zip(low, high, strict=True)))) - middle) @ axes.T
+        if points is None:
+            points = list(itertools.product(*zip(low, high, strict=True)))
+        corners = (as_triples(points, "points") - middle) @ axes.T
         across, ahead = corners[:, :2], corners[:, 2:]
         slopes = math.tan(math.radians(fov) / 2) * np.maximum([aspect, 1 / aspect], 1) / _MARGIN
         if orthographic:
-            distance = (np.abs(across) / slopes).max()
+            distance = (np.ptp(across, axis=0) / (2 * slopes)).max()
+            middle += (across.min(axis=0) + across.max(axis=0)) / 2 @ axes[:2]
             # The rays start in the eye's plane, so that must lie outside the scene, with a narrower angle.
             outside = max(distance, radius * _MARGIN)
             fov = 2 * math.degrees(math.atan(math.tan(math.radians(fov) / 2) * distance / outside))

@@ -36,7 +36,7 @@ class Style:
     shading: str = "lit"
     samples: int = 8
     lod: float = 1.0
-    sun: tuple[float, float] = (-25.0, 42.0)
+    sun: tuple[float, float] = (-30.0, 44.0)
     shadows: bool = True
     occlusion: bool = True
     smooth: bool = True

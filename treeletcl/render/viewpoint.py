@@ -1,0 +1,49 @@
+"""Choosing a first view of a scene by looking at it."""
+
+from typing import Any
+
+import numpy as np
+
+from treeletcl.render.camera import AZIMUTH, ELEVATION, Camera
+from treeletcl.render.frame import Frame
+from treeletcl.render.renderer import Renderer
+from treeletcl.scene import Scene
+
+_GLIMPSE = (128, 128)
+_FRONT_BONUS = 1.8
+"""Most scenes are made to be seen from the front, so another side must show this much more."""
+
+
+def find_view(
+    scene: Scene, azimuth: float | None = None, elevation: float = ELEVATION, **lens: Any
+) -> Camera:
+    """Return a camera that frames the voxels themselves, from the side that shows most unless `azimuth` is given.
+
+    Unlike `Camera.framing`, which takes the options in `lens`, it renders a few small pictures.
+    """
+    renderer, up = Renderer(scene, _GLIMPSE, samples=1, shadows=False, occlusion=False), scene.info.up
+
+    def glimpse(turn: float) -> tuple[Camera, Frame]:
+        camera = Camera.framing(scene, turn, elevation, orthographic=True)
+        renderer.configure(sun=(turn - 40, 45))
+        return camera, renderer.render(camera)
+
+    if azimuth is None:
+        turns = [AZIMUTH, -AZIMUTH, 180 - AZIMUTH, 180 + AZIMUTH]
+        interests = [_interest(glimpse(turn)[1]) for turn in turns]
+        azimuth = turns[np.argmax(np.multiply(interests, [_FRONT_BONUS, 1, 1, 1]))]
+
+    # Cells of a pixel or more can't slip between the rays.
+    renderer.configure(lod=4)
+    camera, frame = glimpse(azimuth)
+    (origins, directions), depth = camera.rays(_GLIMPSE, up), frame.depth.reshape(-1, 1)
+    seen = np.isfinite(depth[:, 0])
+    points = origins[seen] + depth[seen] * directions[seen]
+    return Camera.framing(scene, azimuth, elevation, points=points if len(points) > 16 else None, **lens)
+
+
+def _interest(frame: Frame) -> float:
+    """How much the picture varies within the outline of the scene."""
+    color, is_hit = frame.color.astype(np.float32), np.isfinite(frame.depth)
+    changes = np.abs(color[1:, 1:] - color[:-1, :-1]).sum(axis=2)
+    return float(np.sqrt(changes[is_hit[1:, 1:] & is_hit[:-1, :-1]]).sum())
