@@ -70,6 +70,10 @@ def test_a_folder_gives_its_tiles_and_no_companions(tmp_path):
     tiles = [saved(tmp_path, name, "") for name in ["a.obj", "b.LAZ", "more/c.ply", *others]][:3]
     assert find_sources(tmp_path) == tiles
     assert find_sources(tmp_path / "index.csv") == [tmp_path / "index.csv"]
+    saved(tmp_path, "index.csv", "tile,left,top,right,bottom\na.obj,1,2,3,4\n")
+    saved(tmp_path, "about.txt", "Scanned in 2020.\n")
+    assert find_sources(tmp_path) == tiles
+    assert saved(tmp_path, "points.csv", "x,y,z\n1,2,3\n") in find_sources(tmp_path)
     text = [saved(tmp_path, f"text/{name}", "") for name in ("1.txt", "2.csv", "LICENSE.txt")][:2]
     assert find_sources(tmp_path / "text") == text
     with pytest.raises(SourceError, match="no file of a known format"):

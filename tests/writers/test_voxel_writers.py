@@ -70,6 +70,12 @@ def test_ply_points_that_were_moved_off_their_grid_are_a_cloud(tmp_path):
     assert items(path)[0].tolist() == [[0.1, 0.2, 0.3]]
 
 
+def test_ply_points_are_a_cloud_to_a_build_on_another_grid(tmp_path):
+    path = write(tmp_path / "a.ply", np.array([[0, 1, 2]]), Grid((0, 0, 0), 2))
+    assert items(path, voxel_size=2)[0].tolist() == [[0, 1, 2]]
+    assert items(path, voxel_size=4)[0].tolist() == items(path, resolution=8)[0].tolist() == [[1, 3, 5]]
+
+
 def test_vox_keeps_indices_and_255_colours(tmp_path):
     coords, rng = scattered()
     coords[:4] = [[0, 0, 0], [255, 255, 255], [-(2**31)] * 3, [2**31 - 1] * 3]

@@ -43,8 +43,8 @@ _NOTES = re.compile(r"read.?me|licen[cs]e|copying|credits|changelog|notes?\b", r
 def find_sources(path: str | os.PathLike[str]) -> list[Path]:
     """Return a file itself, or the tiles in a folder and its subfolders, sorted.
 
-    Hidden files and notes are no tiles. Nor are ``.txt`` and ``.csv`` files beside files of another
-    format, where they are indexes and reports.
+    Hidden files and notes are no tiles. Nor are the ``.txt`` files, or the ``.csv`` files, if none of
+    them holds points: they are then indexes and reports.
     """
     path = Path(path)
     if not path.is_dir():
@@ -58,26 +58,39 @@ def find_sources(path: str | os.PathLike[str]) -> list[Path]:
         and not any(part.startswith(".") for part in file.relative_to(path).parts)
         and not (file.suffix.lower() == ".txt" and _NOTES.match(file.stem))
     ]
-    tiles = [file for file in found if file.suffix.lower() not in (".txt", ".csv")] or found
+    reports = [
+        suffix
+        for suffix in (".txt", ".csv")
+        if not any(_holds_points(file) for file in found if file.suffix.lower() == suffix)
+    ]
+    tiles = [file for file in found if file.suffix.lower() not in reports] or found
     if not tiles:
         raise SourceError(f"{path}: the folder has no file of a known format ({', '.join(FORMATS)})")
     return tiles
 
 
 def open_source(
-    path: str | os.PathLike[str], *, attributes: Sequence[str] = (), columns: str | None = None
+    path: str | os.PathLike[str],
+    *,
+    attributes: Sequence[str] = (),
+    columns: str | None = None,
+    voxel_size: float | None = None,
+    resolution: int | None = None,
 ) -> Reading:
     """Read a file's header. No file stays open, and the content is read by each call of ``chunks``.
 
     `attributes` names what to read besides colour. `columns` names the columns of a text file or a
     table in order, such as ``"x,y,z,intensity,red,green,blue"``, with ``_`` for one to skip.
+    `voxel_size` and `resolution` are the build's: where they ask for another grid than the one that an
+    exported PLY file records, the file is read as the points that it is.
     """
     path = Path(path)
     _check_file(path)
     if path.suffix.lower() not in FORMATS:
         raise SourceError(f"{path}: the suffix is none of the known formats ({', '.join(FORMATS)})")
     names = [attributes] if isinstance(attributes, str) else attributes
-    request = Request(tuple(name for name in dict.fromkeys(names) if name != "color"), columns)
+    others = tuple(name for name in dict.fromkeys(names) if name != "color")
+    request = Request(others, columns, voxel_size, resolution)
     with _naming(path):
         if not path.stat().st_size:
             raise ValueError("the file is empty")
@@ -120,6 +133,14 @@ def _regrouped(chunks: Iterator[Any], max_items: int) -> Iterator[Chunk]:
             count += size
     if pending:
         yield joined()
+
+
+def _holds_points(path: Path) -> bool:
+    from treeletcl.readers.text_layout import SAMPLE_BYTES, may_hold_points
+
+    _check_file(path)
+    with _naming(path), path.open("rb") as file:
+        return may_hold_points(file.read(SAMPLE_BYTES))
 
 
 def _check_file(path: Path) -> None:

@@ -104,6 +104,8 @@ def _read_exported(ply: Ply, request: Request) -> Reading | None:
             }
             yield Voxels(coords, **values)
 
+    if request.resolution or request.voxel_size not in (None, voxel_size):
+        return None
     if vertex.count and indices(next(_vertex_rows(ply))) is None:
         return None
     request.check(attributes)

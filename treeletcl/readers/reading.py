@@ -18,6 +18,8 @@ class Request:
 
     attributes: tuple[str, ...] = ()
     columns: str | None = None
+    voxel_size: float | None = None
+    resolution: int | None = None
 
     def check(self, available: Iterable[str] = ()) -> None:
         """Refuse an attribute that is not among those that the file has."""

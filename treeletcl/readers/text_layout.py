@@ -28,6 +28,10 @@ _MISSING = re.compile(r"|-|#?n/?a|null|none|-?1\.#(?:qnan|ind|inf)0*|-?nan\(ind\
 _OPEN_QUOTE = re.compile(rb'(?:^|[;\t|, ])"(?:[^"]|"")*$')
 
 
+class _NoPointsError(ValueError):
+    pass
+
+
 def records(data: bytes) -> Iterator[tuple[bytes, str]]:
     """Yield each line as it is stored and as text. A quoted cell may run over several lines."""
     lines = data.splitlines(keepends=True)
@@ -142,6 +146,16 @@ def find_layout(head: bytes, columns: str | None, *, is_pts: bool) -> Layout:
     )
 
 
+def may_hold_points(head: bytes) -> bool:
+    """Return whether a file is a cloud, or so much like one that it deserves an error, not silence."""
+    try:
+        return any(map(is_axis, find_layout(head, None, is_pts=False).names))
+    except _NoPointsError:
+        return False
+    except ValueError:
+        return True
+
+
 def _is_number(cell: str) -> bool:
     return bool(_UNGROUPED.fullmatch(cell) or _GROUPED.fullmatch(cell))
 
@@ -191,7 +205,7 @@ def _find_start(lines: list[str], rows: list[list[str]], separator: str) -> tupl
         elif len(rows[i]) == width and all(rows[i][1:]) and (separator != " " or any(map(is_axis, rows[i]))):
             header = header or rows[i]
     if not data:
-        raise ValueError("it is not a cloud as text: none of its first lines has three numbers")
+        raise _NoPointsError("it is not a cloud as text: none of its first lines has three numbers")
     return first, header
 
 

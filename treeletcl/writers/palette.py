@@ -9,7 +9,7 @@ from treeletcl.sources import Array
 SIZE = 255
 _SAMPLE = 1 << 14
 _ROUNDS = 6
-_STEP = 1 << 10
+_STEP = 256  # Larger products go to BLAS's threads, whose waiting costs far more than the work.
 
 
 class Palette:
@@ -37,13 +37,15 @@ def _keys(colors: Array) -> Array:
 
 
 def _nearest(colors: Array, palette: Array) -> Array:
+    """The nearest entry e to a colour c has the largest ``c . e - e . e / 2``."""
     entries = palette.astype(np.float32).T
-    half_squares = (entries**2).sum(axis=0) / 2
+    entries = np.vstack([entries, (entries**2).sum(axis=0) / -2])
+    rows = np.ones((_STEP, 4), np.float32)
     nearest = np.empty(len(colors), np.uint8)
     for start in range(0, len(colors), _STEP):
-        closeness = colors[start : start + _STEP].astype(np.float32) @ entries
-        closeness -= half_squares
-        nearest[start : start + _STEP] = closeness.argmax(axis=1)
+        part = colors[start : start + _STEP]
+        rows[: len(part), :3] = part
+        nearest[start : start + _STEP] = (rows[: len(part)] @ entries).argmax(axis=1)
     return nearest
 
 
