@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
-from numpy.typing import Array
+from numpy.typing import ArrayLike
 
 from treeletcl.shapes import as_point
-from treeletcl.sources import Array
+from treeletcl.sources import Array, as_triples
 
 if TYPE_CHECKING:
     from treeletcl.scene import Scene
