@@ -56,7 +56,7 @@ def random_edit(random):
     return call.split()[0], where, {} if call in ("carve", "erase") else attributes
 
 
-@pytest.mark.parametrize("batch_bytes", [rewriting.BATCH_BYTES, 1 << 14], ids=["whole", "in parts"])
+@pytest.mark.parametrize("batch_bytes", [rewriting.BATCH_BYTES, 1 << 16], ids=["whole", "in parts"])
 @pytest.mark.parametrize("seed", range(3))
 def test_random_edits_give_the_tree_of_a_fresh_build(scene, model, seed, batch_bytes, monkeypatch):
     monkeypatch.setattr(rewriting, "BATCH_BYTES", batch_bytes)

@@ -21,7 +21,7 @@ from treeletcl.tree.runs import Link, Run, concatenate, piece_places, select, so
 
 BATCH_BYTES = 1 << 25
 """The most treelet bytes that one pass opens on a level, and the most cells that it lists, in bytes."""
-_CELL_WORK_BYTES = 16
+_VOXEL_BYTES, _NODE_BYTES = 16, 512
 
 
 class Mode(enum.Enum):
@@ -95,8 +95,9 @@ class Rewriter:
         settled, values = self._settle(nodes, covered, crossed)
         result = Run(level, values, after.copy(), settled, nodes.children)
         remade = after * ~settled
-        listed = remade | stored
-        if len(active := listed.nonzero()[0]):
+        if len(active := (remade | stored).nonzero()[0]):
+            # The voxels of a settled leaf go without being looked at.
+            listed = remade | (stored if level > 1 else stored * ~settled)
             sets = np.array([listed, stored, deeper, written, remade, masks]).take(active, axis=1)
             pieces = self._rewrite_children(nodes, active, first.take(active), handles, sets, result)
             return Run(level, values, result.masks, settled, pieces)
@@ -147,7 +148,7 @@ class Rewriter:
             matches = nodes.solid & (values == self.brush.values).all(axis=1)
             settled = (crossed == 0) & (replaced | matches)
         else:
-            settled = nodes.solid & replaced
+            settled = replaced if nodes.level == 1 and self.columns is None else replaced & nodes.solid
         self._write(values, settled.nonzero()[0], self.brush.values)
         return settled, values
 
@@ -162,8 +163,10 @@ class Rewriter:
         """Remake the children of the `active` nodes, put those nodes in `result`, and return the pieces."""
         level = nodes.level
         listed_counts, old_counts = np.bitwise_count(sets[:2]).astype(np.int64)
+        schema = self.opener.store.header.schema
+        # A node takes several times a voxel's work, and stands for more of it below.
         _check_size(
-            int(listed_counts.sum()) * (_CELL_WORK_BYTES + self.opener.store.header.schema.value_bytes)
+            int(listed_counts.sum()) * (schema.value_bytes + (_NODE_BYTES if level > 1 else _VOXEL_BYTES))
         )
         old = self._open(nodes.children, level - 1, first, first + old_counts)
 
@@ -172,7 +175,7 @@ class Rewriter:
         stored, deeper, written, alive, present = flags[1:].take(spots, axis=1)
         node = spots >> 6
         # A child that isn't stored starts as a cube of its parent's value, at the row where it would go in.
-        rows = stored.cumsum() - stored + (old.rows - old_counts.cumsum() + old_counts).take(node)
+        rows = old.rows.take(node) + cells.ranks(sets[1].take(node), spots & 63)
         inherited = solid_cubes(level - 1, nodes.values.take(active, axis=0))
         sources = np.where(stored, rows, node + old.run.entry_count)
         children = _take(concatenate([old.run, inherited]), sources)
@@ -204,7 +207,7 @@ class Rewriter:
         counts = np.bitwise_count(masks).astype(np.int64)
         starts = counts.cumsum() - counts
         kept = counts.nonzero()[0]
-        values, solid = summarize(children, starts.take(kept), self.opener.store.header.schema)
+        values, solid = summarize(children, starts.take(kept), schema)
         result.masks[active] = np.where(result.solid.take(active), result.masks.take(active), masks)
         result.solid[active] = True
         result.solid[at := active.take(kept)] = solid

@@ -1,0 +1,196 @@
+"""Edits, saves and what they do to a scene: ``python -m benchmarks.editing [--quick]``.
+
+The peer needs Debian's g++, libopenvdb-dev, libnanovdb-dev and libboost-dev; else its rows are left out.
+"""
+
+import argparse
+import shutil
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+import treeletcl as tcl
+from benchmarks import scenes
+from benchmarks.report import Table, median_seconds, publish
+from treeletcl.files import atomic_write
+from treeletcl.sources import Array
+
+RED = (200, 30, 30)
+SPOT_COUNT = 200
+BRUSHES: dict[str, Callable[[tcl.Scene, Array], object]] = {
+    "set one voxel": lambda scene, at: scene.set(np.add(at, (0, 0, 1)), color=RED),
+    "erase one voxel": lambda scene, at: scene.erase(at),
+    "fill a sphere of radius 32": lambda scene, at: scene.fill(tcl.Sphere(at, 32), color=RED),
+    "carve a sphere of radius 32": lambda scene, at: scene.carve(tcl.Sphere(at, 32)),
+    "paint a sphere of radius 32": lambda scene, at: scene.paint(tcl.Sphere(at, 32), color=RED),
+}
+
+
+def build_terrain(path: Path, size: int) -> Array:
+    coords = scenes.terrain(size)
+    chunks = np.array_split(coords, 1 + len(coords) // 2**22)
+    tcl.build((tcl.Voxels(chunk, color=scenes.colors(chunk)) for chunk in chunks), path)
+    return coords
+
+
+def milliseconds(scene: tcl.Scene, work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    scene.queue.finish()
+    return (time.perf_counter() - start) * 1e3
+
+
+def time_brushes(scene: tcl.Scene, spots: Array) -> dict[str, float]:
+    times = {}
+    for name, brush in BRUSHES.items():
+        scene.preload()
+        times[name] = statistics.median(milliseconds(scene, partial(brush, scene, at)) for at in spots)
+        undo = statistics.median(milliseconds(scene, scene.undo) for _ in spots)
+    return times | {"undo": undo}
+
+
+def time_bulk(scene: tcl.Scene, coords: Array, spots: Array) -> dict[str, float]:
+    low, high = scene.info.bounds
+    middle, side = (low + high) / 2, high[0] - low[0]
+    scattered = np.random.default_rng(1).integers(len(coords), size=10**5)
+    patch = np.add(coords[: len(coords) // 10], (0, 0, 1))
+    edits = {
+        "set 100,000 scattered voxels": partial(scene.set, coords[scattered] + (0, 0, 1), color=RED),
+        "set a tenth as many voxels as it has": partial(scene.set, patch, color=scenes.colors(patch)),
+        "fill a box a quarter as wide as it": partial(
+            scene.fill, tcl.Box(middle + 1, middle + side / 4), color=RED
+        ),
+        "carve half of it": partial(scene.carve, tcl.Box(low, (middle[0], *high[1:]))),
+        "paint all of it": partial(scene.paint, tcl.Box(low, high), color=RED),
+    }
+    times = {}
+    for name, edit in edits.items():
+        times[name] = milliseconds(scene, edit)
+        scene.undo()
+    saves = []
+    for at in spots[:9]:
+        scene.fill(tcl.Sphere(at, 32), color=RED)
+        saves.append(milliseconds(scene, scene.save))
+    times["save after one sphere"] = statistics.median(saves)
+    for at in spots:
+        scene.carve(tcl.Sphere(at, 32))
+    times[f"save after {len(spots)} spheres"] = milliseconds(scene, scene.save)
+    times["compact"] = milliseconds(scene, scene.compact)
+    start = time.perf_counter()
+    with atomic_write(scene.path.with_suffix(".copy")) as copy, scene.path.open("rb") as file:
+        shutil.copyfileobj(file, copy)
+    times["limit of compact: copy the file and sync it"] = (time.perf_counter() - start) * 1e3
+    return times
+
+
+def compile_peer(folder: Path) -> Path | None:
+    if not (
+        shutil.which("g++")
+        and all(Path("/usr/include", name).is_dir() for name in ("openvdb", "nanovdb", "boost"))
+    ):
+        return None
+    source, program = Path(__file__).parent / "peers" / "openvdb_edits.cpp", folder / "openvdb_edits"
+    flags = ["-std=c++17", "-O3", "-march=native", "-DNANOVDB_USE_TBB", "-lopenvdb", "-ltbb"]
+    subprocess.run(["g++", source, "-o", program, *flags], check=True)
+    return program
+
+
+def time_peer(program: Path, coords: Array, spots: Array) -> dict[str, float]:
+    files = [program.with_name("voxels"), program.with_name("spots")]
+    for file, triples in zip(files, (coords, spots), strict=True):
+        triples.tofile(file)
+    output = subprocess.run([program, *files], check=True, capture_output=True).stdout
+    voxel, sphere, convert = (float(word) * 1e3 for word in output.split())
+    return {
+        "OpenVDB: set one voxel, and convert to NanoVDB": voxel + convert,
+        "OpenVDB: fill the sphere, and convert to NanoVDB": sphere + convert,
+        "OpenVDB: set one voxel, host only": voxel,
+        "OpenVDB: fill the sphere, host only": sphere,
+    }
+
+
+def speed_tables(folder: Path, sizes: list[int], peer: Path | None) -> list[Table]:
+    columns, brushes, bulk = ["ms"], [], []
+    for size in sizes:
+        coords = build_terrain(folder / "scene.tlt", size)
+        spots = coords[np.random.default_rng(0).integers(len(coords), size=SPOT_COUNT)]
+        columns.append(f"{len(coords) / 1e6:.0f} M voxels")
+        with tcl.open(folder / "scene.tlt", writable=True) as scene:
+            brushes.append(time_brushes(scene, spots))
+            bulk.append(time_bulk(scene, coords, spots))
+        brushes[-1] |= time_peer(peer, coords, spots) if peer else {}
+
+    def rows(results: list[dict[str, float]]) -> list[list[str | float]]:
+        return [[name, *(result[name] for result in results)] for name in results[0]]
+
+    return [
+        Table(
+            "Edits",
+            f"A coloured terrain, all resident. The median at {SPOT_COUNT} random places on its surface, "
+            "from the call until the queue is finished. OpenVDB holds the same voxels in an Int32Grid and "
+            "converts on all cores, with no checksum and no value statistics; its times omit the upload.",
+            columns,
+            rows(brushes),
+        ),
+        Table(
+            "Large edits, saving and compacting",
+            "The same scenes, one run each, until the queue is finished. Saves include their syncs.",
+            columns,
+            rows(bulk),
+        ),
+    ]
+
+
+def wear_table(folder: Path, size: int, brush_count: int) -> Table:
+    random, worn_path, fresh_path = np.random.default_rng(2), folder / "worn.tlt", folder / "fresh.tlt"
+    coords = build_terrain(worn_path, size)
+    with tcl.open(worn_path, writable=True) as scene:
+        for at in coords[random.integers(len(coords), size=brush_count)]:
+            radius, color = 1 + 15 * random.random(), random.integers(0, 256, 3)
+            shape = tcl.Sphere(at, radius) if random.random() < 0.5 else tcl.Box(at - radius, at + radius)
+            call = random.choice(["fill", "carve", "paint"])
+            getattr(scene, call)(shape, **{} if call == "carve" else {"color": color})
+        tcl.build(scene.iter_voxels(), fresh_path)
+
+    table = Table(
+        f"After {brush_count:,} random brushes",
+        f"Spheres and boxes of radius 1 to 16 fill, carve and paint a terrain of {len(coords) / 1e6:.0f} M "
+        "voxels. Then the same voxels are built afresh. `cast` of a 1280 x 720 frame and of rays that "
+        "leave its hits, all resident; the best of 3 alternating medians.",
+        ["scene", "treelets", "% full", "M camera rays/s", "M scattered rays/s"],
+    )
+    with tcl.open(worn_path) as worn, tcl.open(fresh_path) as fresh:
+        camera = scenes.camera_rays(fresh, scenes.VIEWS["terrain"], (1280, 720))
+        rays = [camera, scenes.scattered_rays(fresh, *camera)]
+        millions = np.array([len(origins) for origins, _ in rays]) / 1e6
+        seconds = [
+            [[median_seconds(partial(scene.cast, *each), 3) for each in rays] for scene in (worn, fresh)]
+            for _ in range(3)
+        ]
+        for name, scene, best in zip(
+            ("edited", "fresh"), (worn, fresh), np.min(seconds, axis=0), strict=True
+        ):
+            table.rows.append([name, scene.info.treelet_count, 100 * scene.info.fill, *(millions / best)])
+    return table
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="small scenes, and no peer")
+    quick = parser.parse_args().quick
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        sizes = [1000, 3100] if quick else [1000, 3100, 10_000]
+        tables = speed_tables(folder, sizes, None if quick else compile_peer(folder))
+        tables.append(wear_table(folder, 1024 if quick else 2048, 1000 if quick else 10_000))
+    publish("editing", tables)
+
+
+if __name__ == "__main__":
+    main()
