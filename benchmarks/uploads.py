@@ -12,6 +12,7 @@ import treeletcl as tcl
 from benchmarks.report import Table, publish
 from treeletcl.device import is_cpu, resolve_queue
 from treeletcl.pool.opencl import OpenCLBus
+from treeletcl.stress import run_stress
 
 STREAMS = ("nodes", "attributes")
 rng = np.random.default_rng(0)
@@ -139,6 +140,27 @@ def upload_tables(queue, slot_count, slot_bytes, counts):
     return [written] if pool.shares_memory else [marked, written]
 
 
+def auto_table(queue):
+    table = Table(
+        "Uploads: auto beside the best fixed strategy",
+        "The default grid of `treeletcl stress`. At each point, auto's time for write and flush, and for the "
+        "flush alone, is divided by that of the fastest fixed strategy. Geometric means and worst cases.",
+        ["pattern", "write and flush", "worst", "flush alone", "worst"],
+    )
+    # Nobody would choose a write a slot, nor zero copy on a device that has to copy.
+    slow = ["per_slot"] if queue.device.host_unified_memory else ["per_slot", "zero_copy"]
+    report = run_stress([name for name in tcl.UPLOAD_STRATEGIES if name not in slow], repeats=15, queue=queue)
+    assert not report.wrong_bytes
+    ratios = {}
+    for (pattern, _, _), cases in report.grid().items():
+        times = {name: (c.write_seconds + c.flush_seconds, c.flush_seconds) for name, c in cases.items()}
+        ratios.setdefault(pattern, []).append(times.pop("auto") / np.min(list(times.values()), axis=0))
+    for pattern, values in ratios.items():
+        means, worst = np.exp(np.log(values).mean(axis=0)), np.max(values, axis=0)
+        table.rows.append([pattern, means[0], worst[0], means[1], worst[1]])
+    return table
+
+
 def allocator_table(queue):
     table = Table(
         "Allocating and freeing slots",
@@ -168,7 +190,7 @@ def main():
     queue = resolve_queue()
     slot_bytes = 1024 if is_cpu(queue.device) else 4096
     tables = upload_tables(queue, 65_536, slot_bytes, (16, 1024, 16_384))
-    publish("uploads", [*tables, allocator_table(queue)], queue.device)
+    publish("uploads", [*tables, auto_table(queue), allocator_table(queue)], queue.device)
 
 
 if __name__ == "__main__":

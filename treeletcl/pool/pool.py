@@ -114,9 +114,11 @@ class SlotPool:
         self._lock, self._mappings = threading.RLock(), mappings.Mappings()
         self.closed = False
         self._close = weakref.finalize(self, _release, bus)
-        with device_errors("allocating a pool"):
+        with device_errors("allocating a pool"), contextlib.ExitStack() as on_failure:
+            on_failure.callback(self._close)
             shared = self._shared_memory(adopt or {}) if isinstance(strategy, ZeroCopy) else None
             self._storage = Storage(bus, self.slot_count, dict(self.slot_bytes), shared)
+            on_failure.pop_all()
         self._flusher = Flusher(self._storage, strategy, staging, bridges=not kernels_store)
         self.shares_memory = bool(shared) and bus.unified
         """Whether host and device work in the same memory, with no second copy."""
@@ -207,6 +209,8 @@ class SlotPool:
         self._mappings.refuse_any("flush")
         self._settle()
         limit = None if budget is None else parse_size(budget, "budget")
+        if wait_for and not all(hasattr(event, "command_execution_status") for event in wait_for):
+            raise TypeError(f"wait_for must be a list of pyopencl events, not {wait_for!r}")
         try:
             report, slots = self._flusher.flush(limit, wait_for or ())
         except BaseException:
@@ -224,7 +228,7 @@ class SlotPool:
         self._batch(given, (stream,), "read")
         layout = self._streams[stream]
         if out is None:
-            out = np.empty(len(given), layout.dtype)
+            out = np.empty((len(given), *layout.shape), layout.dtype)
         rows = layout.destination(out, len(given))
         if len(given):
             self._storage.fetch(stream, given, rows)
@@ -285,7 +289,7 @@ class SlotPool:
     def declaration(self, stream: str, name: str) -> str:
         """Return an OpenCL C typedef `name` for one slot of a stream, after checking it on the device."""
         self._batch(NO_SLOTS, (stream,), "declare")
-        dtype = self._streams[stream].dtype
+        dtype = np.dtype((self._streams[stream].dtype, self._streams[stream].shape))
         text = c_declaration(dtype, name)
         check_layout(cl.CommandQueue(self.queue.context, self.queue.device), dtype, name, text)
         return text

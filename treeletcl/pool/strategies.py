@@ -128,7 +128,8 @@ class Staged:
         return upload.bus.host_buffer(size)
 
     def _free_chunk(self, bus: Bus, size: int) -> Bytes:
-        if self._chunks and bus.wait(self._chunks[0][1], 0):
+        """Return pinned memory that no write is reading. Waiting for some would block the flush."""
+        if self._chunks and self._chunks[0][1].command_execution_status <= 0:
             return self._chunks.popleft()[0]
         return bus.pinned_array(size)
 

@@ -16,36 +16,44 @@ StreamSpec = Size | DTypeLike
 
 @dataclass(frozen=True)
 class Stream:
-    """One slot is `dtype`. A stream that is `raw` was given as a size, and takes the bytes of any array."""
+    """A slot is an array of `dtype` and `shape`. A `raw` stream was given as a size, and takes any bytes."""
 
     name: str
     dtype: np.dtype[Any]
+    shape: tuple[int, ...]
     slot_bytes: int
     raw: bool
 
     @classmethod
-    def parse(cls, name: str, spec: StreamSpec) -> Self:
+    def parse(cls, name: str, spec: Any) -> Self:
         if not isinstance(name, str):
             raise TypeError(f"a stream's name must be a str, not {type(name).__name__}")
-        size: Any = spec
-        raw = spec is None or (np.isscalar(spec) and (not isinstance(spec, str) or spec[:1].isdigit()))
-        dtype = np.dtype((np.uint8, (parse_size(size, f"stream {name!r}"),)) if raw else size)
-        if dtype.hasobject:
+        if spec[:1].isdigit() if isinstance(spec, str) else spec is None or np.isscalar(spec):
+            size = parse_size(spec, f"stream {name!r}")
+            stream = cls(name, np.dtype(np.uint8), (size,), size, raw=True)
+        else:
+            dtype = np.dtype(spec)
+            stream = cls(name, dtype.base, dtype.shape, dtype.itemsize, raw=False)
+        if stream.dtype.hasobject:
             raise TypeError(f"stream {name!r} holds Python objects, which a device cannot")
-        if not dtype.itemsize:
+        if not stream.slot_bytes:
             raise ValueError(f"stream {name!r} has no bytes a slot; it needs at least one")
-        return cls(name, dtype, dtype.itemsize, raw)
+        return stream
 
     def typed(self, rows: Bytes) -> NDArray[Any]:
-        """View rows of bytes as one element of the stream's dtype each."""
-        return rows.view(self.dtype.base).reshape(len(rows), *self.dtype.shape)
+        """View rows of bytes as slots."""
+        return rows.view(self.dtype).reshape(len(rows), *self.shape)
 
     def rows(self, data: ArrayLike, count: int) -> Bytes:
-        """Return the caller's data as `count` rows of bytes, copying only if its layout or dtype differs."""
-        if isinstance(data, bytes):
+        """Return the caller's data as `count` rows of bytes, without a copy where that can be done."""
+        if self.raw and type(data) is np.ndarray and data.shape == (count, self.slot_bytes):
+            if data.dtype == self.dtype:
+                return data
+        elif isinstance(data, bytes):
             return self._view(np.frombuffer(data, np.uint8), count)
-        array = np.asarray(data, None if self.raw or hasattr(data, "dtype") else self.dtype.base)
-        if not self.raw and array.dtype != self.dtype.base:
+        # Only a dtype tells NumPy that the tuples of a list are structs.
+        array = np.asarray(data, self.dtype if self.dtype.names and isinstance(data, list | tuple) else None)
+        if not self.raw and array.dtype != self.dtype:
             array = self._converted(array)
         return self._view(np.ascontiguousarray(array), count)
 
@@ -55,10 +63,8 @@ class Stream:
             raise TypeError(f"stream {self.name!r} needs a NumPy array to fill, not {type(array).__name__}")
         if not (array.flags.c_contiguous and array.flags.writeable):
             raise ValueError(f"stream {self.name!r} needs a C-contiguous, writable array to fill")
-        if not self.raw and array.dtype != self.dtype.base:
-            raise TypeError(
-                f"stream {self.name!r} holds {self.dtype.base}, but the array holds {array.dtype}"
-            )
+        if not self.raw and array.dtype != self.dtype:
+            raise TypeError(f"stream {self.name!r} holds {self.dtype}, but the array holds {array.dtype}")
         return self._view(array, count)
 
     def _view(self, array: NDArray[Any], count: int) -> Bytes:
@@ -75,7 +81,7 @@ class Stream:
 
     def _converted(self, array: NDArray[Any]) -> NDArray[Any]:
         """Floats may be rounded to a narrower float. Any other change of a value is refused."""
-        wanted = self.dtype.base
+        wanted = self.dtype
         if array.dtype.names == wanted.names and np.can_cast(array.dtype, wanted, "unsafe"):
             with np.errstate(invalid="ignore"):
                 converted = array.astype(wanted)
