@@ -16,6 +16,20 @@
 // The last five count in 1 / 2**FRACTION_BITS.
 typedef long8 Corner;
 
+// `triangles` holds `count` values in a row for each corner of each component.
+Corner load_corner(global const long *triangles, int count, int triangle, int corner, bool has_color)
+{
+    global const long *at = triangles + corner * count + triangle;
+    int step = 3 * count;
+    Corner loaded = 0;
+    loaded.s012 = (long3)(at[0], at[step], at[2 * step]);
+    if (has_color) {
+        loaded.s345 = (long3)(at[3 * step], at[4 * step], at[5 * step]);
+        loaded.s67 = (long2)(at[6 * step], at[7 * step]);
+    }
+    return loaded;
+}
+
 // The three edges of a triangle in a plane. Where `along * a + across * b + offset` is not negative in any
 // of the three lanes, the point (a, b) is inside.
 typedef struct {
@@ -101,7 +115,7 @@ long3 weights_nearest(Edges edges, long3 a, long3 b, long pa, long pb)
     return distances.y == nearest ? (long3)(0, behind.y, ahead.y) : (long3)(ahead.z, 0, behind.z);
 }
 
-Corner blend(global const Corner *corners, long3 weights)
+Corner blend(const Corner *corners, long3 weights)
 {
     return (corners[0] * weights.x + corners[1] * weights.y + corners[2] * weights.z) >> WEIGHT_BITS;
 }
@@ -126,16 +140,41 @@ long3 plane_normal(long3 p, long3 q, long3 normal)
 
 long3 rotated(long3 v, int turns) { return turns == 0 ? v : turns == 1 ? v.yzx : v.zxy; }
 
+// Eight linear functions of a voxel (i, j, k). Where none is negative, the voxel touches the triangle's
+// outline seen along u (three lanes) and along v (three more), and lies on neither side of its plane.
+// The plane's terms may wrap, but within five voxels of it their sum is below 2**63, and therefore right.
+typedef struct {
+    ulong8 per_i, per_j, per_k, offset;
+} Tests;
+
+Tests tests_of(long3 u, long3 v, long3 w, long3 areas, long3 normal)
+{
+    Edges along_u = widened(edges_of(v, w, areas.x)), along_v = widened(edges_of(w, u, areas.y));
+    ulong3 at_corner = as_ulong3(normal) * as_ulong3((long3)(u.x, v.x, w.x));
+    ulong3 above = as_ulong3(max(normal, 0L) * (UNITS - 1)) - at_corner;
+    ulong3 below = at_corner - as_ulong3(min(normal, 0L) * (UNITS - 1));
+    Tests tests;
+    tests.per_i = as_ulong8((long8)((long3)0, along_v.across, normal.x, -normal.x) * UNITS);
+    tests.per_j = as_ulong8((long8)(along_u.along, (long3)0, normal.y, -normal.y) * UNITS);
+    tests.per_k = as_ulong8((long8)(along_u.across, along_v.along, normal.z, -normal.z) * UNITS);
+    tests.offset = (ulong8)(as_ulong3(along_u.offset), as_ulong3(along_v.offset),
+                            above.x + above.y + above.z, below.x + below.y + below.z);
+    return tests;
+}
+
 // A voxel touches a triangle if it touches its box, its plane, and its outline seen along each axis.
 // The axes are turned to (u, v, w), with w nearest the normal, so that a column has at most three voxels.
-kernel void surface(global const Corner *triangles, global const int2 *rows, int row_count, int emit,
-                    global int *places, global int *voxels, global uchar *colors,
+// A `width` of 0 means that the triangles have no colour.
+kernel void surface(global const long *triangles, int triangle_count, global const int2 *rows, int row_count,
+                    int emit, global int *places, global int *voxels, global uchar *colors,
                     global const uchar *texture, int width, int height)
 {
     int item = get_global_id(0);
     if (item >= row_count)
         return;
-    global const Corner *corners = triangles + 3 * rows[item].x;
+    Corner corners[3];
+    for (int corner = 0; corner < 3; corner++)
+        corners[corner] = load_corner(triangles, triangle_count, rows[item].x, corner, emit && width);
     long3 p0 = corners[0].s012, p1 = corners[1].s012, p2 = corners[2].s012;
     long3 areas = cross_product(p1 - p0, p2 - p0), normal = plane_normal(p1 - p0, p2 - p0, areas);
     long3 size = convert_long3(abs(normal));
@@ -148,39 +187,39 @@ kernel void surface(global const Corner *triangles, global const int2 *rows, int
     normal = rotated(normal, turns);
     long3 u = (long3)(p0.x, p1.x, p2.x), v = (long3)(p0.y, p1.y, p2.y), w = (long3)(p0.z, p1.z, p2.z);
     Edges outline = edges_of(u, v, areas.z);
-    Edges seen_along_u = widened(edges_of(v, w, areas.x)), seen_along_v = widened(edges_of(w, u, areas.y));
+    Tests tests = tests_of(u, v, w, areas, normal);
 
     long i = rows[item].y, last_layer = greatest(w) >> UNIT_BITS;
     long2 range = (long2)(1, 0);
     if (i <= greatest(u) >> UNIT_BITS)
         range = row_range(widened(outline), i * UNITS, 0, greatest(v) >> UNIT_BITS);
-    long3 up = max(normal, 0L) * (UNITS - 1), down = min(normal, 0L) * (UNITS - 1);
-    long reach_up = up.x + up.y + up.z, reach_down = down.x + down.y + down.z;
+    ulong8 in_row = tests.offset + tests.per_i * (ulong)i;
     float2 slope = -convert_float2(normal.xy) / (float)normal.z;
     float spread = (fabs(slope.x) + fabs(slope.y)) / 2 + 1.0f / 64;
 
     int place = emit ? places[item] : 0;
     for (long j = range.x; j <= range.y; j++) {
-        // Floats only propose the layers to test; their error is far below the 1 / 64 in `spread`.
+        // Floats only propose four layers to test; their error is far below the 1 / 64 in `spread`.
         long2 center = (long2)(i, j) * UNITS + UNITS / 2;
-        float middle = ((float)p0.z + dot(slope, convert_float2(center - p0.xy))) / UNITS;
-        long last = min((long)(middle + spread), last_layer);
-        for (long k = max((long)(middle - spread), 0L); k <= last; k++) {
-            long3 low = (long3)(i, j, k) * UNITS;
-            // The terms may wrap, but so near the plane their sum is below 2**63, and therefore right.
-            ulong3 terms = as_ulong3(normal) * as_ulong3(low - p0);
-            long above = as_long(terms.x + terms.y + terms.z);
-            if (above + reach_up < 0 || above + reach_down > 0
-                || !is_inside(edge_values(seen_along_u, low.y, low.z))
-                || !is_inside(edge_values(seen_along_v, low.z, low.x)))
-                continue;
-            if (emit)
-                vstore3(convert_int3(base + rotated((long3)(i, j, k), (3 - turns) % 3)), place, voxels);
-            if (emit && width) {
-                Corner point = blend(corners, weights_nearest(outline, u, v, center.x, center.y));
-                vstore3(color_at(point, texture, width, height), place, colors);
-            }
-            place++;
+        float2 rise = slope * convert_float2(center - p0.xy);
+        long first = max((long)(((float)p0.z + rise.x + rise.y) / UNITS - spread), 0L);
+        ulong8 values = in_row + tests.per_j * (ulong)j + tests.per_k * (ulong)first;
+        uint touched = 0;
+        for (int layer = 0; layer < 4; layer++, values += tests.per_k)
+            touched |= (!any(as_long8(values)) & (first + layer <= last_layer)) << layer;
+        if (!emit) {
+            place += popcount(touched);
+            continue;
+        }
+        uchar3 color = 0;
+        if (width) {
+            Corner point = blend(corners, weights_nearest(outline, u, v, center.x, center.y));
+            color = color_at(point, texture, width, height);
+        }
+        for (; touched; touched &= touched - 1, place++) {
+            long3 cell = (long3)(i, j, first + 31 - clz(touched & -touched));
+            vstore3(convert_int3(base + rotated(cell, (3 - turns) % 3)), place, voxels);
+            vstore3(color, place, colors);
         }
     }
     if (!emit)
@@ -189,13 +228,15 @@ kernel void surface(global const Corner *triangles, global const int2 *rows, int
 
 // For each column whose centre line crosses the triangle: the first voxel whose centre is above the
 // crossing, and whether the triangle faces up.
-kernel void crossings(global const Corner *triangles, global const int2 *rows, int row_count, int emit,
-                      global int *places, global int *voxels, global uchar *faces_up)
+kernel void crossings(global const long *triangles, int triangle_count, global const int2 *rows, int row_count,
+                      int emit, global int *places, global int *voxels, global uchar *faces_up)
 {
     int item = get_global_id(0);
     if (item >= row_count)
         return;
-    global const Corner *corners = triangles + 3 * rows[item].x;
+    Corner corners[3];
+    for (int corner = 0; corner < 3; corner++)
+        corners[corner] = load_corner(triangles, triangle_count, rows[item].x, corner, false);
     long3 p0 = corners[0].s012, p1 = corners[1].s012, p2 = corners[2].s012;
     long3 base = min(p0, min(p1, p2)) >> UNIT_BITS;
     long3 x = (long3)(p0.x, p1.x, p2.x) - base.x * UNITS, y = (long3)(p0.y, p1.y, p2.y) - base.y * UNITS;

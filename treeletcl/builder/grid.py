@@ -59,11 +59,14 @@ class Grid:
                 np.minimum(out, np.int32(self.high[axis] - 1), out=out)
         return cells.T
 
-    def units(self, positions: Array) -> Array:
-        """Return positions in 1 / VOXEL_UNITS of a voxel, counted from `corner`."""
-        units = ((positions - self.origin) / self.voxel_size - self.corner) * VOXEL_UNITS
-        inside: Array = np.minimum(units, (self.high - self.corner) * VOXEL_UNITS - 1)
-        return inside
+    def to_units(self, corners: Array) -> None:
+        """Turn positions, a row an axis, into 1 / VOXEL_UNITS of a voxel, counted from `corner`."""
+        for axis, row in enumerate(corners):
+            row -= self.origin[axis]
+            row /= self.voxel_size
+            row -= self.corner[axis]
+            row *= VOXEL_UNITS
+            np.minimum(row, (self.high[axis] - self.corner[axis]) * VOXEL_UNITS - 1, out=row)
 
 
 def choose_grid(

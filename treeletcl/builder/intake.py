@@ -18,9 +18,9 @@ from treeletcl.builder.pieces import (
     MeshPiece,
     Piece,
     bounds_of,
-    box_of,
-    longest_sides,
+    corners_of,
     projected_areas,
+    sides_of,
 )
 from treeletcl.builder.scratch import Scratch, Stored
 from treeletcl.builder.workers import Progress, Workers
@@ -234,13 +234,11 @@ class _Collector:
     def _add_mesh(self, mesh: Mesh, is_stable: bool) -> None:
         bounds, area, reach = [np.empty((0, 3))], 0.0, 0.0
         for start in range(0, len(mesh), _FACES_AT_ONCE):
-            corners = mesh.vertices.take(mesh.faces[start : start + _FACES_AT_ONCE], axis=0).astype(
-                np.float64
-            )
-            bounds.append(bounds_of(corners.reshape(-1, 3)))
+            corners = corners_of(mesh.vertices, mesh.faces[start : start + _FACES_AT_ONCE])
+            bounds.append(bounds_of(corners.reshape(3, -1).T))
             with np.errstate(over="ignore", invalid="ignore"):
                 area += float(projected_areas(corners).sum())
-                reach += float((longest_sides(*box_of(corners)) ** SLIVER_POWER).sum())
+                reach += float((sides_of(corners).max(axis=0) ** SLIVER_POWER).sum())
         arrays = {
             name: self._keep_once(array) if is_stable else self._keep(array, False)
             for name, array in vars(mesh).items()

@@ -67,21 +67,22 @@ def bounds_of(triples: Array) -> Array:
     return np.array(bounds, np.float64 if triples.dtype.kind == "f" else np.int64)
 
 
-def box_of(corners: Array) -> tuple[Array, Array]:
-    """Return each triangle's lowest and highest position."""
-    a, b, c = (corners[:, corner, :3] for corner in range(3))
-    return np.minimum(np.minimum(a, b), c), np.maximum(np.maximum(a, b), c)
+def corners_of(per_vertex: Array, faces: Array) -> Array:
+    """Return what triangles' vertices hold as float64, by component, corner and triangle.
+
+    In that order NumPy works along long rows.
+    """
+    return np.ascontiguousarray(per_vertex.take(faces.T, axis=0).transpose(2, 0, 1), np.float64)
 
 
-def longest_sides(low: Array, high: Array) -> Array:
-    """Return the longest side of each box."""
-    x, y, z = (high - low).T
-    sides: Array = np.maximum(np.maximum(x, y), z)
+def sides_of(corners: Array) -> Array:
+    """Return the sides of the triangles' boxes, a row an axis."""
+    sides: Array = np.ptp(corners[:3], axis=1)
     return sides
 
 
 def projected_areas(corners: Array) -> Array:
     """Return the summed areas of each triangle's three axis projections: about the voxels that it covers."""
-    (ax, ay, az), (bx, by, bz) = ((corners[:, i, :3] - corners[:, 0, :3]).T for i in (1, 2))
+    (ax, ay, az), (bx, by, bz) = (corners[:3, corner] - corners[:3, 0] for corner in (1, 2))
     areas: Array = (abs(ay * bz - az * by) + abs(az * bx - ax * bz) + abs(ax * by - ay * bx)) / 2
     return areas

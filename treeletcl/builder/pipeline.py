@@ -31,8 +31,9 @@ from treeletcl.tree.layout import choose_treelet_bytes
 from treeletcl.tree.runs import Link, empty_root
 from treeletcl.tree.schema import Schema
 
-_TASK_BYTES = 1 << 27
+_TASK_BYTES = 1 << 26
 """The most that a batch takes while it grows. The first fits in the 400 MiB that come on top of `memory`."""
+_LEAST_BATCH_RECORDS = 1 << 16
 _SHARD_RECORDS = (1 << 18, 1 << 22)
 _SHARD_COUNT = 64
 """Small shards sort faster, but each batch has to visit all of them."""
@@ -73,7 +74,7 @@ def build(
     merge: Mapping[str, str] | None = None,
     up: str | None = None,
     treelet_bytes: Size | None = None,
-    memory: Size = "1 GiB",
+    memory: Size = "2 GiB",
     workers: int | None = None,
     executor: Executor | None = None,
     scratch: StrPath | None = None,
@@ -103,12 +104,13 @@ def build(
     resolution, voxel_size = resolution and int(resolution), voxel_size and float(voxel_size)
     if treelet_bytes is not None:
         treelet_bytes = choose_treelet_bytes(parse_size(treelet_bytes, "treelet_bytes"), 0)
-    # Half of the memory holds what waits between steps, and half is for the tasks.
-    half = parse_size(memory, "memory") // 2
+    # A third of the memory holds what waits between steps, and a third is for the tasks. The rest allows
+    # for the allocator, which may keep one step's memory while the next takes its own.
+    share = parse_size(memory, "memory") // 3
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     target, progress = Path(path).resolve(), progress or (lambda stage, done, total: None)
-    pool = Workers(executor, min(workers or cores, 1 + half // _TASK_BYTES))
-    store = Scratch(Path(scratch).resolve() if scratch else target.parent, half if pool.share_memory else 0)
+    pool = Workers(executor, min(workers or cores, 1 + share // _TASK_BYTES))
+    store = Scratch(Path(scratch).resolve() if scratch else target.parent, share if pool.share_memory else 0)
 
     with explaining_full_disks(path, store), atomic_write(path) as file, store, pool:
         content = read_sources(
@@ -118,9 +120,9 @@ def build(
         grid = choose_grid(content.pieces, content.placements, resolution, voxel_size)
         check_content(content, grid, schema, resolution, solid, store)
         header = _blank_header(grid, schema, treelet_bytes, up or content.up or "z")
-        limit = _batch_limit(schema, grid)
-        fitting = max(half // pool.count, _TASK_BYTES) // (64 + 4 * schema.value_bytes)
+        fitting = max(share // pool.count, _TASK_BYTES) // (64 + 4 * schema.value_bytes)
         shards, crossings = _make_shards(content, grid, schema, solid, fitting, store, pool, progress)
+        limit = _batch_limit(schema, grid, sum(len(shard.keys) for shard in shards))
         interior = find_interior(crossings, grid, limit, store)
         recipe = Recipe(schema, header.treelet_bytes, limit, interior, None if pool.share_memory else store)
         header = _write_scene(file, header, shards, grid, recipe, pool, progress)
@@ -143,10 +145,10 @@ def build(
     )
 
 
-def _batch_limit(schema: Schema, grid: Grid) -> int:
+def _batch_limit(schema: Schema, grid: Grid, record_count: int) -> int:
     """The most records in a batch. In a sparse cloud each has a node of its own on nearly every level."""
     record_bytes = 64 + 4 * schema.value_bytes + grid.depth * (24 + 2 * schema.value_bytes)
-    return min(_TASK_BYTES // record_bytes, 1 << 19)
+    return min(_TASK_BYTES // record_bytes, max(record_count // 4, _LEAST_BATCH_RECORDS))
 
 
 def _blank_header(grid: Grid, schema: Schema, treelet_bytes: int | None, up: str) -> Header:

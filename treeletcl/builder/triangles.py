@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from treeletcl.builder.grid import VOXEL_UNITS, Grid
-from treeletcl.builder.pieces import SLIVER_POWER, MeshPiece, box_of, longest_sides, projected_areas
+from treeletcl.builder.pieces import SLIVER_POWER, MeshPiece, corners_of, projected_areas, sides_of
 from treeletcl.builder.scratch import Stored, mapped
 from treeletcl.sources import Array
 
@@ -22,11 +22,14 @@ _MOST_REPEATS = 1 << 20
 
 @dataclass(frozen=True, eq=False)
 class Triangles:
-    """`corners` is (n, 3, 8) int64, as the kernel's Corner. They make about `record_count` records."""
+    """Triangles that make about `record_count` records.
+
+    `corners` is int64, by component, corner and triangle. The components are those of the kernel's Corner,
+    or with no colour just the first three.
+    """
 
     corners: Stored
     texture: Stored | None
-    has_color: bool
     record_count: int
 
 
@@ -35,15 +38,15 @@ def triangle_jobs(meshes: Sequence[MeshPiece], grid: Grid, record_count: int) ->
     for _, group in itertools.groupby(meshes, lambda mesh: (id(mesh.arrays.get("texture")), mesh.has_color)):
         alike = list(group)
         for corners in itertools.chain.from_iterable(map(_split, _blocks(alike, grid))):
-            low, high = box_of(corners)
-            x, y, z = (high - low).T
             # This is how many voxels a triangle touches, on average over where it might lie.
-            counts = projected_areas(corners) / VOXEL_UNITS**2 + (x + y + z) / VOXEL_UNITS + 1
+            counts = (
+                projected_areas(corners) / VOXEL_UNITS**2 + sides_of(corners).sum(axis=0) / VOXEL_UNITS + 1
+            )
             totals = counts.cumsum()
             steps = totals.searchsorted(np.linspace(0, totals[-1], int(totals[-1] / record_count) + 1, False))
-            for start, stop in itertools.pairwise(np.unique([*steps, len(corners)])):
-                rounded, count = np.rint(corners[start:stop]).astype(np.int64), int(counts[start:stop].sum())
-                yield Triangles(rounded, alike[0].arrays.get("texture"), alike[0].has_color, count)
+            for start, stop in itertools.pairwise(np.unique([*steps, len(counts)])):
+                rounded = np.rint(corners[..., start:stop]).astype(np.int64, order="C")
+                yield Triangles(rounded, alike[0].arrays.get("texture"), int(counts[start:stop].sum()))
 
 
 def expected_records(meshes: Sequence[MeshPiece], voxel_size: float) -> float:
@@ -57,8 +60,8 @@ def expected_records(meshes: Sequence[MeshPiece], voxel_size: float) -> float:
 
 def rim_hash(corners: Array) -> int:
     """Hash triangles' edges so that pairs cancel: over a closed surface, the exclusive or of all is 0."""
-    vertices = _mixed(_mixed(_mixed(corners[..., 0]) + corners[..., 1]) + corners[..., 2])
-    following = vertices[:, (1, 2, 0)]
+    vertices = _mixed(_mixed(_mixed(corners[0]) + corners[1]) + corners[2])
+    following = vertices[[1, 2, 0]]
     return int(np.bitwise_xor.reduce(_mixed(vertices + following)[vertices != following], initial=0))
 
 
@@ -74,30 +77,33 @@ def _blocks(meshes: Sequence[MeshPiece], grid: Grid) -> Iterator[Array]:
     for mesh in meshes:
         for start in range(0, len(mesh), _TRIANGLES_AT_ONCE):
             parts.append(_corners(mesh, slice(start, start + _TRIANGLES_AT_ONCE), grid))
-            if (count := count + len(parts[-1])) >= _TRIANGLES_AT_ONCE:
-                yield np.concatenate(parts)
+            if (count := count + parts[-1].shape[2]) >= _TRIANGLES_AT_ONCE:
+                yield np.concatenate(parts, axis=2)
                 parts, count = [], 0
     if parts:
-        yield np.concatenate(parts)
+        yield np.concatenate(parts, axis=2)
 
 
 def _corners(mesh: MeshPiece, rows: slice, grid: Grid) -> Array:
     arrays = mesh.arrays
     faces = arrays["faces"][rows]
-    corners = np.zeros((len(faces), 3, 8))
-    corners[..., :3] = grid.units(mapped(arrays["vertices"]).take(faces, axis=0))
+    positions = corners_of(mapped(arrays["vertices"]), faces)
+    grid.to_units(positions)
     if not mesh.has_color:
-        return corners
-    colors = mapped(arrays["color"]).take(faces, axis=0) if "color" in arrays else 255
-    shade = arrays["face_color"][rows][:, None] / 255 if "face_color" in arrays else 1.0
-    corners[..., 3:6] = colors * (shade * 2.0**FRACTION_BITS)
+        return positions
+    corners = np.zeros((8, 3, len(faces)))
+    corners[:3] = positions
+    corners[3:6] = corners_of(mapped(arrays["color"]), faces) if "color" in arrays else 255
+    corners[3:6] *= 2**FRACTION_BITS * (
+        arrays["face_color"][rows].T[:, None] / 255 if "face_color" in arrays else 1
+    )
     if "texture" in arrays:
         height, width, _ = arrays["texture"].shape
-        uv = np.nan_to_num(mapped(arrays["uv"]).take(faces, axis=0), posinf=0, neginf=0) * (1, -1)
-        uv -= np.floor(np.minimum(np.minimum(uv[:, 0], uv[:, 1]), uv[:, 2]))[:, None]
-        # A corner on the image's far side, as at u = 1, still belongs to its last texel.
-        texels = uv.clip(0, _MOST_REPEATS) * (width << FRACTION_BITS, height << FRACTION_BITS)
-        corners[..., 6:] = (texels - 1).clip(0)
+        u, v = np.nan_to_num(corners_of(mapped(arrays["uv"]), faces), posinf=0, neginf=0)
+        for out, place, size in zip(corners[6:], (u, -v), (width, height), strict=True):
+            repeats = np.minimum(place - np.floor(place.min(axis=0)), _MOST_REPEATS)
+            # A corner on the image's far side, as at u = 1, still belongs to its last texel.
+            np.maximum(repeats * (size << FRACTION_BITS) - 1, 0, out=out)
     return corners
 
 
@@ -106,15 +112,17 @@ def _split(corners: Array) -> Iterator[Array]:
     stack = [corners]
     while stack:
         corners = stack.pop()
-        is_large = longest_sides(*box_of(corners)) > _LONGEST_EDGE
+        is_large = sides_of(corners).max(axis=0) > _LONGEST_EDGE
         if not is_large.any():
             yield corners
             continue
         if not is_large.all():
-            yield corners[~is_large]
-        large = corners[is_large]
-        longest = abs(large[:, (1, 2, 0), :3] - large[..., :3]).max(axis=2).argmax(axis=1)
-        a, b, c = (large[np.arange(len(large)), (longest + step) % 3] for step in range(3))
+            yield corners.compress(~is_large, axis=2)
+        large = corners.compress(is_large, axis=2)
+        longest = abs(large[:3, [1, 2, 0]] - large[:3]).max(axis=0).argmax(axis=0)
+        a, b, c = (large[:, (longest + step) % 3, np.arange(len(longest))] for step in range(3))
         middle = (a + b) / 2
-        halves = np.stack([a, middle, c, middle, b, c], axis=1).reshape(-1, 3, 8)
-        stack += np.array_split(halves, -(-len(halves) // (_TRIANGLES_AT_ONCE // 4)))[::-1]
+        halves = np.stack([np.stack([a, middle, c], 1), np.stack([middle, b, c], 1)], 3).reshape(
+            len(a), 3, -1
+        )
+        stack += np.array_split(halves, 1 + halves.shape[2] // (_TRIANGLES_AT_ONCE // 4), axis=2)[::-1]

@@ -9,7 +9,7 @@ import pyopencl as cl
 from treeletcl.builder import keys as keying
 from treeletcl.builder.grid import VOXEL_UNITS, Grid
 from treeletcl.builder.interior import column_keys
-from treeletcl.builder.pieces import box_of, longest_sides
+from treeletcl.builder.pieces import sides_of
 from treeletcl.builder.scratch import Scratch, mapped
 from treeletcl.builder.shards import Shard, make_shard, pack_values
 from treeletcl.builder.triangles import FRACTION_BITS, Triangles, rim_hash
@@ -32,11 +32,12 @@ def voxelize(
     surface = crossings = None
     with device_errors("voxelizing a mesh"):
         launcher = _Launcher(corners := triangles.corners[:])
+        has_color = len(corners) > 3
         texture = _WHITE if triangles.texture is None else mapped(triangles.texture)
-        height, width = np.int32(texture.shape[0]), np.int32(texture.shape[1] * triangles.has_color)
+        height, width = np.int32(texture.shape[0]), np.int32(texture.shape[1] * has_color)
         coords, colors = launcher.run("surface", 3, launcher.upload(texture), width, height)
         if len(coords):
-            own = {"color": colors} if triangles.has_color else {}
+            own = {"color": colors} if has_color else {}
             values = pack_values(schema, own, len(coords))
             surface = make_shard(keying.encode(coords, grid.depth), values, frozenset(own), False, scratch)
         if solid:
@@ -54,14 +55,13 @@ class _Launcher:
             self._queue = resolve_queue()
             headers = {"voxelize_constants.h": _CONSTANTS}
             self._program = build_program(self._queue.context, kernel_source("voxelize.cl"), headers)
-        low, high = box_of(corners)
         # The kernel chooses the axis of the rows, so each triangle gets enough for its longest.
-        counts = longest_sides(low >> _UNIT_BITS, high >> _UNIT_BITS) + 1
+        counts = sides_of(corners[:3] >> _UNIT_BITS).max(axis=0) + 1
         rows = np.empty((counts.sum(), 2), np.int32)
         rows[:, 0] = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
         rows[:, 1] = np.arange(len(rows)) - np.repeat(counts.cumsum() - counts, counts)
         self._row_count = len(rows)
-        self._inputs = (self.upload(corners), self.upload(rows), np.int32(len(rows)))
+        self._inputs = (self.upload(corners), np.int32(len(counts)), self.upload(rows), np.int32(len(rows)))
 
     def upload(self, array: Array) -> cl.Buffer:
         flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR

@@ -46,7 +46,7 @@ def build(
     ] = None,
     up: Annotated[str | None, _option("The axis that is up, if not the format's own.", "x|y|z")] = None,
     treelet_bytes: Annotated[str | None, _option("A power of two from 1KiB to 64KiB.", "SIZE")] = None,
-    memory: Annotated[str, _option("Memory to use, besides 400 MiB.", "SIZE")] = "1GiB",
+    memory: Annotated[str, _option("Memory to use, besides 400 MiB.", "SIZE")] = "2GiB",
     workers: Annotated[int | None, _option("The most threads; by default one a core.", "N")] = None,
     scratch: Annotated[Path | None, _option("For temporary files; by default the scene's.", "FOLDER")] = None,
     scheduler: Annotated[str | None, _option("Build on this Dask cluster.", "ADDRESS")] = None,

@@ -29,19 +29,8 @@ def group_starts(keys: Array) -> Array:
     return is_first.nonzero()[0]
 
 
-def _sums(values: Array, starts: Array) -> Array:
-    """Return a row for each component, with a column a group."""
-    narrow = values.dtype.kind != "f" and values.dtype.itemsize <= 4
-    if not narrow or len(starts) < _MANY_GROUPS:
-        return np.add.reduceat(values, starts, dtype=np.int64 if narrow else np.float64).T
-    # `reduceat` pays for each group and component; a running total only for each item.
-    totals, sums = np.zeros(len(values) + 1, np.int64), np.empty((values.shape[1], len(starts)), np.int64)
-    edges = np.append(starts, len(values))
-    for column, out in zip(values.T, sums, strict=True):
-        totals[1:] = column
-        found = totals.cumsum(out=totals).take(edges)
-        np.subtract(found[1:], found[:-1], out=out)
-    return sums
+def _sum_type(values: Array) -> type:
+    return np.int64 if values.dtype.kind != "f" and values.dtype.itemsize <= 4 else np.float64
 
 
 def _divide(sums: Array, sizes: Array | int, dtype: np.dtype[Any]) -> Array:
@@ -49,11 +38,23 @@ def _divide(sums: Array, sizes: Array | int, dtype: np.dtype[Any]) -> Array:
     if dtype.kind != "f":
         means += 0.5
         np.floor(means, out=means)
-    return means.astype(dtype).T
+    return means.astype(dtype)
 
 
 def _mean(values: Array, starts: Array) -> Array:
-    return _divide(_sums(values, starts), group_sizes(starts, len(values)), values.dtype)
+    sizes, sum_type = group_sizes(starts, len(values)), _sum_type(values)
+    if sum_type is np.float64 or len(starts) < _MANY_GROUPS:
+        return _divide(np.add.reduceat(values, starts, dtype=sum_type), sizes[:, None], values.dtype)
+    # `reduceat` pays for each group and component; a running total only for each item.
+    is_small = values.itemsize == 1 and len(values) < 2**23
+    totals: Array = np.zeros(len(values) + 1, np.int32 if is_small else np.int64)
+    means = np.empty((values.shape[1], len(starts)), values.dtype)
+    edges, divisors = np.append(starts, len(values)), sizes.astype(np.float64)
+    for column, out in zip(values.T, means, strict=True):
+        totals[1:] = column
+        found = totals.cumsum(dtype=totals.dtype, out=totals).take(edges)
+        out[:] = _divide(found[1:] - found[:-1], divisors, values.dtype)
+    return means.T
 
 
 def _codes(values: Array) -> tuple[Array, Array | None]:
@@ -95,7 +96,8 @@ class _RunningMerge:
     def add(self, values: Array) -> None:
         whole = np.zeros(1, np.int64)
         if self.rule == "mean":
-            self.sums, self.size = self.sums + _sums(values, whole), self.size + len(values)
+            self.sums = self.sums + np.add.reduceat(values, whole, dtype=_sum_type(values))
+            self.size += len(values)
             self.rows = _divide(self.sums, self.size, values.dtype)
             return
         rows = np.concatenate([self.rows, values])
