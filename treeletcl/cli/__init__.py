@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from treeletcl.cli import build, compact, devices, export, info, render, verify
+from treeletcl.cli import build, compact, demo, devices, export, info, render, verify, view
 from treeletcl.errors import TreeletError
 
 app = typer.Typer(
@@ -13,8 +13,10 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command(epilog=demo.EXAMPLES)(demo.demo)
 app.command(epilog=build.EXAMPLES)(build.build)
 app.command(epilog=render.EXAMPLES)(render.render)
+app.command(epilog=view.EXAMPLES)(view.view)
 app.command(epilog=compact.EXAMPLES)(compact.compact)
 app.command(epilog=export.EXAMPLES)(export.export)
 app.command(epilog=info.EXAMPLES)(info.info)
