@@ -2,7 +2,7 @@
 
 #include "render.h"
 
-#define SUN_COLOR (float3)(1.22f, 1.10f, 0.93f)
+#define SUN_COLOR (float3)(1.12f, 1.01f, 0.86f)
 #define SKY_COLOR (float3)(0.40f, 0.47f, 0.60f)
 #define GROUND_COLOR (float3)(0.20f, 0.18f, 0.16f)
 #define ZENITH (float3)(0.13f, 0.30f, 0.68f)
@@ -109,11 +109,11 @@ INLINE float3 sky(const view_t *view, float3 direction)
     return mix(color, (float3)(1.0f, 0.93f, 0.8f), 0.5f * glow);
 }
 
-/* Bright light rolls off towards white instead of clipping. Below the knee it is left as it is. */
+/* Bright light rolls off, keeping its hue, instead of clipping. Below the knee it is left as it is. */
 INLINE float3 shoulder(float3 light)
 {
-    float3 over = max(light - 0.7f, 0.0f);
-    return light - over + 0.3f * over / (0.3f + over);
+    float peak = max(max(light.x, light.y), max(light.z, 0.6f)), over = peak - 0.6f;
+    return light * ((0.6f + 0.4f * over * rsqrt(0.16f + square(over))) / peak);
 }
 
 INLINE float3 lit(const view_t *view, float3 albedo, float3 normal, float sunlight, float open)

@@ -7,6 +7,7 @@
 enum { PREFETCH_WEIGHT = 1, LIGHT_WEIGHT = 2, CAMERA_WEIGHT = 8 };
 
 #define CLAY (uchar3)(204, 194, 180)
+#define LEVEL_BLEND 0.15f /* Later samples change level this much sooner, which hides the seam. */
 #define SUN_SPREAD (1 / 128.0f) /* Less than the sun's own width, which hides it. */
 #define SKY_SPREAD (1 / 10.0f)
 #define SKY_REACH 0.2f /* Of the frame's shorter side. Beyond that nothing darkens a surface, so rooms stay lit. */
@@ -20,12 +21,12 @@ INLINE int2 place_of(uint item, int2 size)
     return (int2)(tile % columns, tile / columns) * TILE + (int2)(item % TILE, item / TILE % TILE);
 }
 
-INLINE tcl_ray camera_ray(const view_t *view, float3 across)
+INLINE tcl_ray camera_ray(const view_t *view, float3 across, float blend)
 {
     tcl_ray ray = tcl_make_ray(tcl_point_at(view->eye_voxel, origin_at(view, across)), direction_at(view, across));
     float width = view->lod * view->pixel;
     if (view->orthographic) ray.level = (31 - clz((int)clamp(width, 1.0f, 0x1p30f))) / 2;
-    else ray.spread = width;
+    else ray.spread = width * (1 + LEVEL_BLEND * blend);
     return ray;
 }
 
@@ -36,7 +37,7 @@ kernel void find_starts(TCL_PARAMS, view_t view, global float *starts)
     int2 counts = tile_counts(view.size), tile = place_of(task.item, counts);
     if (any(tile >= counts)) return;
     float2 from_middle = convert_float2(2 * TILE * tile + TILE - view.size) / 2;
-    tcl_ray middle = camera_ray(&view, across(&view, from_middle));
+    tcl_ray middle = camera_ray(&view, across(&view, from_middle), 1.0f);
     float3 extent = (TILE / 2 + 0.01f) * view.pixel * (fabs(view.right) + fabs(view.down)), none = 0.0f;
     starts[tile.y * counts.x + tile.x] =
         tcl_beam(&task, &middle, view.orthographic ? extent : none, view.orthographic ? none : extent);
@@ -78,7 +79,7 @@ kernel void trace_camera(TCL_PARAMS, view_t view, global const float *starts, gl
     int2 pixel = place_of(task.item, view.size);
     if (any(pixel >= view.size)) return;
     task.weight = times ? CAMERA_WEIGHT : PREFETCH_WEIGHT;
-    tcl_ray ray = camera_ray(&view, pixel_across(&view, pixel));
+    tcl_ray ray = camera_ray(&view, pixel_across(&view, pixel), view.share);
     if (starts) ray.t_min = starts[task.item / (TILE * TILE)];
     tcl_hit hit;
     tcl_status status = tcl_trace(&task, &ray, NEED, &hit);

@@ -38,3 +38,4 @@ from treeletcl.tree.checking import VerifyReport as VerifyReport
 from treeletcl.tree.checking import verify as verify
 from treeletcl.render.animation import camera_path as camera_path
 from treeletcl.render.viewpoint import find_view as find_view
+from treeletcl.render.viewer import Viewer as Viewer

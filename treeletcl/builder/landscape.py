@@ -14,22 +14,22 @@ from treeletcl.threads import THREAD_COUNT
 
 _TILE = 512
 _HALO = 2
-_RELIEF_SIZE = 768
+_RELIEF_SIZE = 1024
 """The mountains are shaped at this size at most. A larger landscape enlarges them, and adds finer crags."""
-_HEIGHT = 0.17
+_HEIGHT = 0.21
 """Of the highest peak, as a share of the side."""
 _TREE_SPACING = 8
 
-_SHALLOWS, _DEEPS, _SAND = (84, 176, 176), (22, 82, 128), (205, 190, 150)
+_SHALLOWS, _DEEPS, _SAND = (72, 164, 168), (24, 88, 130), (205, 190, 150)
 _MEADOW, _HEATH, _FOREST_FLOOR = (112, 146, 62), (158, 150, 84), (66, 96, 48)
-_DARK_ROCK, _PALE_ROCK, _SNOW = (98, 90, 88), (164, 148, 130), (244, 246, 250)
+_DARK_ROCK, _PALE_ROCK, _SNOW = (92, 88, 90), (158, 146, 134), (244, 246, 250)
 _FIR, _LARCH = (44, 88, 52), (206, 156, 52)
 
 
 def landscape(size: int = 2048, seed: int = 0) -> Iterator[Voxels]:
     """Yield coloured voxels, a tile at a time, over `size` x `size` columns with z up and the lakes at z = 0.
 
-    There are about 1.7 voxels a column. The same size and seed give the same voxels.
+    There are about 1.3 voxels a column. The same size and seed give the same voxels.
     """
     if operator.index(size) < 8:
         raise ValueError(f"size is {size}; a landscape needs at least 8")
@@ -68,39 +68,56 @@ def _mix(under: Array | tuple[int, ...], over: Array | tuple[int, ...], share: A
     return blend
 
 
-def _relief(size: int, random: np.random.Generator) -> Array:
-    """Heights up to 1, below 0 under water. Slopes damp the finer octaves, which leaves valleys and ridges."""
-    x, y = np.indices((size, size), np.float32) / np.float32(size)
-    lattice = random.random((256, 256), np.float32) * 2 - 1
-    heights, slope_x, slope_y = np.zeros((3, size, size), np.float32)
-    u, v, amplitude = 3 * x + 7, 3 * y + 3, 1.0
-    for _ in range(max(size.bit_length() - 3, 2)):
-        i, j = np.floor(u), np.floor(v)
-        s, t = u - i, v - j
-        row, column = i.astype(np.int32), j.astype(np.int32)
-        a, b, c, d = (
-            lattice.take((row + di & 255) << 8 | column + dj & 255)
-            for di, dj in ((0, 0), (1, 0), (0, 1), (1, 1))
+def _corners(u: Array, v: Array, lattice: Array) -> Iterator[tuple[Array, Array, Array, Array]]:
+    """For each lattice point around places: its weight, its random number, and the way from it to the place."""
+    i, j = np.floor(u), np.floor(v)
+    s, t, index = u - i, v - j, (i * len(lattice) + j).astype(np.intp)
+    ease_s, ease_t = s * s * (3 - 2 * s), t * t * (3 - 2 * t)
+    for di, dj in ((0, 0), (0, 1), (1, 0), (1, 1)):
+        weight = (ease_s if di else 1 - ease_s) * (ease_t if dj else 1 - ease_t)
+        yield weight, lattice.take(index + di * len(lattice) + dj, mode="wrap"), s - di, t - dj
+
+
+def _relief(size: int, lattice: Array) -> Array:
+    """Heights up to 1, below 0 under water: a basin that opens to the front, with gullies down its slopes."""
+    coarse = min(size, _RELIEF_SIZE // 4)
+    x, y = np.indices((coarse, coarse), np.float32) / np.float32(coarse)
+    heights = 0.6 * y + 1.1 * (x - 0.5) ** 2 + 0.75 * np.exp(-7 * np.hypot(0.7 * (x - 0.56), y - 0.8))
+    u, v = 4.3 * x + 9, 4.3 * y + 9
+    for octave in range(4):
+        noise = sum(weight * value for weight, value, _, _ in _corners(u, v, lattice))
+        heights += 0.46**octave * (0.4 + 0.3 * y) * (0.3 - np.sqrt(0.01 + noise**2))
+        u, v = 1.6 * u - 1.2 * v + 50, 1.2 * u + 1.6 * v
+    heights -= np.quantile(heights, 0.17)
+    heights *= (0.6 + np.abs(heights)) / (heights.max() * (0.6 + heights.max()))
+
+    # Each octave cuts stripes along the fall of the slope that the octaves before it left.
+    for frequency in (14, 28, 56, 112):
+        side = min(size, max(coarse, frequency * 10), _RELIEF_SIZE)
+        heights = _enlarge(heights, (0, 0, *heights.shape), (side, side))
+        if frequency * 4 > side:
+            continue
+        along_x, along_y = (part * (side * _HEIGHT) for part in np.gradient(heights))
+        steepness = np.sqrt(along_x**2 + along_y**2 + 0.02)
+        across_x, across_y = 3.5 * along_y / steepness, -3.5 * along_x / steepness
+        u, v = np.indices((side, side), np.float32) * np.float32(frequency / side)
+        stripes = sum(
+            weight * (0.62 - np.abs(np.sin(s * across_x + t * across_y + value)))
+            for weight, value, s, t in _corners(u, v, lattice)
         )
-        ease_s, ease_t, twist = s * s * (3 - 2 * s), t * t * (3 - 2 * t), a - b - c + d
-        noise = a + (b - a) * ease_s + (c - a) * ease_t + twist * ease_s * ease_t
-        slope_x += 3 * s * (1 - s) * (b - a + twist * ease_t)
-        slope_y += 3 * t * (1 - t) * (c - a + twist * ease_s)
-        heights += amplitude * noise / (1 + slope_x**2 + slope_y**2)
-        u, v, amplitude = 1.6 * u - 1.2 * v, 1.2 * u + 1.6 * v, amplitude / 2
-    low, high = np.quantile(heights, [0.16, 1]).tolist()
-    heights = (heights - low) / (high - low)
-    shaped: Array = heights * (0.4 + 0.6 * np.abs(heights))
-    return shaped
+        heights = heights + stripes * np.minimum(steepness, 1) * _ramp(heights, -0.06, 0.3) * (
+            1.05 / frequency
+        )
+    relief: Array = heights / heights.max()
+    return relief
 
 
 class _Land:
     def __init__(self, size: int, seed: int) -> None:
         self._size, self._seed = size, seed
-        random = np.random.default_rng(seed)
+        self._lattice = np.random.default_rng(seed).random((257, 257), np.float32) * 2 - 1
         self._relief_size = min(size, _RELIEF_SIZE)
-        self._relief = np.pad(_relief(self._relief_size, random), _HALO, mode="edge")
-        self._lattice = random.random((257, 257), np.float32) * 2 - 1
+        self._relief = np.pad(_relief(self._relief_size, self._lattice), _HALO, mode="edge")
 
     def tile(self, x: int, y: int) -> Voxels:
         """The voxels over the columns from (x, y) on."""
@@ -150,10 +167,10 @@ def _ground_colors(share: Array, slope: Array, patches: Array, forest: Array, sp
     rock = _mix(
         _DARK_ROCK, _PALE_ROCK, _ramp(patches + 0.6 * speckle + 0.5 * np.sin(altitude * 90), -1.6, 1.6)
     )
-    color = _mix(color, rock, _ramp(slope + 1.5 * altitude + 0.1 * speckle, 1.05, 1.3))
+    color = _mix(color, rock, _ramp(slope + 1.5 * altitude + 0.1 * speckle, 1.15, 1.4))
     color *= 1 + 0.06 * speckle
-    color = _mix(color, _SNOW, _ramp(altitude - 0.22 * slope + 0.02 * speckle, 0.3, 0.34))
-    color = _mix(color, _SAND, _ramp(share, 0.007, 0.002))
+    color = _mix(color, _SNOW, _ramp(altitude - 0.2 * slope + 0.02 * speckle, 0.17, 0.21))
+    color = _mix(color, _SAND, _ramp(share, 0.004, 0.001))
     return _mix(color, _mix(_SHALLOWS, _DEEPS, _ramp(share, 0, -0.03)), share < 0).astype(np.uint8)
 
 

@@ -61,18 +61,22 @@ def check_output(path: Path) -> None:
         raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
 
 
+def is_scene(path: Path) -> bool:
+    """Whether a file is named as a scene or starts as one, and so is no source."""
+    from treeletcl.tree.header import MAGIC
+
+    if path.suffix.lower() == ".tlt" or not path.is_file():
+        return path.suffix.lower() == ".tlt"
+    with path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
 @contextmanager
 def scene_file(path: Path, resolution: int | None, attribute: str | None) -> Iterator[Path]:
     """Yield `path` if it is a scene, and otherwise a temporary scene built from it."""
-    from treeletcl.tree.header import MAGIC
-
-    is_scene = path.suffix.lower() == ".tlt"
-    if path.is_file():
-        with path.open("rb") as file:
-            is_scene |= file.read(len(MAGIC)) == MAGIC
-    if is_scene and resolution is not None:
-        raise ValueError(f"--resolution is for source files, and {path} is a scene")
-    if is_scene:
+    if is_scene(path):
+        if resolution is not None:
+            raise ValueError(f"--resolution is for source files, and {path} is a scene")
         yield path
         return
     from treeletcl.builder.pipeline import build

@@ -25,7 +25,7 @@ _MEMBERS = {
     "float4": ((np.float32, 4), "background"),
     "float2": ((np.float32, 2), "center scatter turn limits"),
     "int2": ((np.int32, 2), "size"),
-    "float": (np.float32, "pixel lod coarseness voxel_size haze"),
+    "float": (np.float32, "pixel lod coarseness share voxel_size haze"),
     "int": (np.int32, "orthographic shading sample has_sky has_shadows has_occlusion is_smooth"),
 }
 _FIELDS = [(name, dtype) for dtype, names in _MEMBERS.values() for name in names.split()]
@@ -76,7 +76,8 @@ def choose_sample(view: Array, sample: int, style: Style, up: str, coarseness: f
     width, height = view["size"].tolist()
     view["sample"], view["center"], view["scatter"] = sample, (width / 2 - x, height / 2 - y), (x, y)
     view["turn"] = turn = math.cos(sample * _GOLDEN_ANGLE), math.sin(sample * _GOLDEN_ANGLE)
-    off = math.degrees(_SUN_RADIUS) * math.sqrt(sample / style.samples)
+    view["share"] = share = sample / style.samples
+    off = math.degrees(_SUN_RADIUS) * math.sqrt(share)
     view["sun_ray"][:3] = heading(style.sun[0] + off * turn[0], style.sun[1] + off * turn[1], up)
     # Full detail has no width to multiply, so under pressure it starts from a small one.
     view["lod"] = style.lod * coarseness or (coarseness - 1) / 4

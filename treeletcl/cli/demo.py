@@ -1,0 +1,52 @@
+"""``treeletcl demo``."""
+
+import tempfile
+import time
+from pathlib import Path
+from typing import Annotated
+
+from treeletcl.cli import pictures
+from treeletcl.cli.common import JsonOption, examples, print_json, print_rows, progress_bar
+
+EXAMPLES = examples(
+    "treeletcl demo",
+    "treeletcl demo -o valley.png --size 3840x2160 --samples 32",
+    "treeletcl demo --scene valley.tlt && treeletcl view valley.tlt",
+)
+_SIDE, _SEED = 3072, 1
+_EYE, _TARGET = (0.61, 0.02, 0.062), (0.52, 0.6, 0.052)
+"""As shares of the landscape's side."""
+
+
+def demo(
+    output: pictures.OutputOption = Path("demo.png"),
+    size: pictures.SizeOption = "1280x720",
+    samples: pictures.SamplesOption = 6,
+    keep: Annotated[
+        Path | None, pictures.option("Keep the landscape in this file.", "FILE", "--scene")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Build a landscape, and render it through a pool a tenth of its size."""
+    import numpy as np
+
+    import treeletcl as tcl
+    from treeletcl.builder.landscape import landscape
+    from treeletcl.device import resolve_queue
+
+    pictures.check_output(output)
+    width, height = pictures.frame_size(size)
+    style, queue = tcl.Style(samples=samples, sun=(-76, 23), haze=2.1 * _SIDE), resolve_queue()
+    camera = tcl.Camera(np.multiply(_EYE, _SIDE), np.multiply(_TARGET, _SIDE), fov=32)
+    with tempfile.TemporaryDirectory(prefix="treeletcl-") as folder, progress_bar() as progress:
+        built = tcl.build(landscape(_SIDE, _SEED), keep or Path(folder, "demo.tlt"), progress=progress)
+        with tcl.open(built.path, built.file_bytes // 10, queue) as scene:
+            renderer = tcl.Renderer(scene, (width, height), **vars(style))
+            started = time.perf_counter()
+            frame = renderer.render(camera, progress)
+            report = pictures.render_report(scene, renderer, 1, time.perf_counter() - started)
+            frame.save(output)
+    if as_json:
+        print_json({"files": [output]} | report)
+    else:
+        print_rows({"picture": f"{output}, {width} x {height}"} | pictures.report_rows(report))

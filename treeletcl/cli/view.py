@@ -1,0 +1,45 @@
+"""``treeletcl view``."""
+
+from typing import Annotated
+
+import typer
+
+from treeletcl.cli import pictures
+from treeletcl.cli.common import DeviceMemoryOption, examples
+
+EXAMPLES = examples(
+    "treeletcl view city.tlt --device-memory 512MiB",
+    "treeletcl view scan.laz --attribute intensity",
+    "treeletcl view world.tlt --edit",
+)
+
+
+def view(
+    file: pictures.FileArgument,
+    size: pictures.SizeOption = "1280x720",
+    edit: Annotated[bool, typer.Option("--edit", help="Dig, build and paint. Closing saves.")] = False,
+    shading: pictures.ShadingOption = "lit",
+    attribute: pictures.AttributeOption = None,
+    colormap: pictures.ColormapOption = None,
+    limits: pictures.LimitsOption = None,
+    resolution: pictures.ResolutionOption = None,
+    device_memory: DeviceMemoryOption = None,
+) -> None:
+    """Orbit and fly through a scene in a window, which lists its keys."""
+    import treeletcl as tcl
+    from treeletcl.render.viewer import canvas_backend
+
+    window, ends = pictures.frame_size(size), limits and pictures.numbers(limits, 2, "--limits")
+    if edit and not pictures.is_scene(file):
+        raise ValueError(
+            f"--edit needs a scene to save into; make one with: treeletcl build {file} -o FILE.tlt"
+        )
+    canvas_backend()  # What is missing is told before a long build.
+    with (
+        pictures.scene_file(file, resolution, attribute) as built,
+        tcl.open(built, device_memory, writable=edit) as scene,
+    ):
+        tcl.Viewer(scene, window, shading=shading, attribute=attribute, colormap=colormap, limits=ends).run()
+        is_modified = scene.modified
+    if is_modified:
+        print(f"saved {file}")
