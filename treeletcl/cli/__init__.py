@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from treeletcl.cli import build, compact, demo, devices, export, info, render, verify, view
+from treeletcl.cli import build, compact, demo, devices, export, info, render, stress, verify, view
 from treeletcl.errors import TreeletError
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ app.command(epilog=compact.EXAMPLES)(compact.compact)
 app.command(epilog=export.EXAMPLES)(export.export)
 app.command(epilog=info.EXAMPLES)(info.info)
 app.command(epilog=verify.EXAMPLES)(verify.verify)
+app.command(epilog=stress.EXAMPLES)(stress.stress)
 app.command(epilog=devices.EXAMPLES)(devices.devices)
 
 

@@ -117,7 +117,8 @@ def _record_trace(path: Path | None) -> list[Any]:
         info = scene.info
     slot_count = min(max(info.treelet_count // 4, 64), 4096)
     with tcl.open(path, device_memory=slot_count * info.treelet_bytes) as scene:
-        scene.pool.trace = trace = []
+        trace: list[Any] = []
+        scene.pool.trace = trace
         renderer, camera = tcl.Renderer(scene, size=(480, 270)), tcl.Camera.framing(scene)
         for view in range(_VIEW_COUNT):
             renderer.render(camera.orbit(360 * view / _VIEW_COUNT, up=info.up))
