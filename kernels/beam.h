@@ -2,7 +2,7 @@
  * treelet counts as filled. Rays that start there, by their t_min, give exactly the same answers, sooner.
  */
 
-#define TCL_BEAM_TEST_LIMIT 1024
+#define TCL_BEAM_TESTS 64 /* After these a beam goes no deeper: the longest beam holds up the whole launch. */
 
 /* The cells of a node from `low` to `high`, inclusive. */
 TCL_INLINE ulong tcl_cells_between(int3 low, int3 high)
@@ -36,7 +36,7 @@ TCL_INLINE float tcl_beam(tcl_task *task, const tcl_ray *middle, float3 width, f
     uint4 node = task->cells[address];
     ulong cells = tcl_mirror_mask(tcl_mask(node), path.cell_flip);
     float nearest = INFINITY;
-    for (int tests = 0; tests < TCL_BEAM_TEST_LIMIT; tests++) {
+    for (int tests = 0;; tests++) {
         while (!cells) {
             if (shift == root_shift) return nearest;
             shift += 2;
@@ -45,7 +45,7 @@ TCL_INLINE float tcl_beam(tcl_task *task, const tcl_ray *middle, float3 width, f
             node = task->cells[address];
         }
         uint cell = tcl_take_nearest(&cells);
-        first = tcl_cell_corner(first, cell, shift);
+        first = (first & -(4 << shift)) | as_int3(tcl_cell_offset(cell)) << shift;
         float size = 1 << shift;
         float3 low = convert_float3(first - path.origin);
         float3 back_times = (low + size - back) * back_inverse;
@@ -55,7 +55,8 @@ TCL_INLINE float tcl_beam(tcl_task *task, const tcl_ray *middle, float3 width, f
 
         tcl_entry child;
         if (shift <= 2 * middle->level || size <= max(girth + growth * t_in, 2 * middle->spread * t_out)
-            || tcl_is_solid(node) || !tcl_child(task, address, node, cell ^ path.cell_flip, &child)) {
+            || tests > TCL_BEAM_TESTS || tcl_is_solid(node)
+            || !tcl_child(task, address, node, cell ^ path.cell_flip, &child)) {
             nearest = t_in;
             continue;
         }
@@ -71,5 +72,4 @@ TCL_INLINE float tcl_beam(tcl_task *task, const tcl_ray *middle, float3 width, f
         cells = tcl_mirror_mask(tcl_mask(node), path.cell_flip)
                 & tcl_cells_between(convert_int3(clamp(from, 0.0f, 3.0f)), convert_int3(clamp(to, 0.0f, 3.0f)));
     }
-    return 0.0f;
 }

@@ -67,69 +67,80 @@ TCL_INLINE int3 tcl_voxel_at(const tcl_path *path, float t, float slack)
 /* A node's cells in mirrored space, where the lowest set bit along a ray is the nearest. */
 TCL_INLINE ulong tcl_mirror_mask(ulong mask, uint cell_flip)
 {
-#define TCL_SWAP(low, width) mask = (mask & low) << width | (mask >> width & low)
-    if (cell_flip & 1) TCL_SWAP(0x5555555555555555UL, 1), TCL_SWAP(0x3333333333333333UL, 2);
-    if (cell_flip & 4) TCL_SWAP(0x0f0f0f0f0f0f0f0fUL, 4), TCL_SWAP(0x00ff00ff00ff00ffUL, 8);
-    if (cell_flip & 16) TCL_SWAP(0x0000ffff0000ffffUL, 16), mask = rotate(mask, 32UL);
-    return mask;
+#ifdef __NV_CL_C_VERSION
+    /* NVIDIA reverses bits and permutes bytes in one instruction each, which OpenCL C can't express. */
+    uint left = cell_flip ^ -(cell_flip & 1), order = 0x3210 ^ (left >> 3 & 7) * 0x1111, low, high;
+    if (cell_flip & 1) __asm__("brev.b64 %0, %0;" : "+l"(mask));
+    uint2 halves = bitselect(as_uint2(mask) << (left & 4), as_uint2(mask) >> (left & 4), (uint2)0x0f0f0f0f);
+    __asm__("prmt.b32 %0, %1, %2, %3;" : "=r"(low) : "r"(halves.x), "r"(halves.y), "r"(order));
+    __asm__("prmt.b32 %0, %1, %2, %3;" : "=r"(high) : "r"(halves.y), "r"(halves.x), "r"(order));
+    return upsample(high, low);
+#else
+    uint2 halves = as_uint2(mask);
+#define TCL_SWAP(low, width) halves = (halves << width & ~low) | (halves >> width & low)
+    if (cell_flip & 1) TCL_SWAP(0x55555555u, 1), TCL_SWAP(0x33333333u, 2);
+    if (cell_flip & 4) TCL_SWAP(0x0f0f0f0fu, 4), TCL_SWAP(0x00ff00ffu, 8);
+    if (cell_flip & 16) halves = rotate(halves.yx, (uint2)16);
+    return as_ulong(halves);
+#endif
 }
 
-/* The line as seen in the plane of two axes, u and v. */
+/* The line as seen in the plane of two axes, u and v. Unsigned numbers here wrap, and are right in the end. */
 typedef struct {
-    long at_zero;
-    int per_u, per_v;
-    global const ulong *crossings; /* The table's row for this plane and slope. */
+    ulong at_zero;
+    uint per_u, per_v;
+    uint row; /* Where the table has this plane and slope. */
 } tcl_shadow;
 
 typedef struct {
     tcl_shadow xy, xz, yz;
 } tcl_line;
 
-TCL_INLINE tcl_shadow tcl_project(global const ulong *table, int2 origin, int2 offset, float2 speed)
+TCL_INLINE tcl_shadow tcl_project(uint plane, int2 origin, uint2 offset, float2 speed)
 {
     /* The slope is speed.x / (speed.x + speed.y). Its remainder gives the bits that a float lacks. */
     float inverse = 1.0f / (speed.x + speed.y), rough = speed.x * inverse;
-    float remainder = fma(-rough, speed.y, fma(-rough, speed.x, speed.x)) * inverse;
-    int slope = clamp((int)(rough * TCL_ONE) + convert_int_rte(remainder * TCL_ONE), 0, TCL_ONE);
+    float remainder = fma(-rough, speed.y, fma(-rough, speed.x, speed.x));
+    uint slope = clamp((int)(rough * TCL_ONE) + convert_int_rte(remainder * inverse * TCL_ONE), 0, TCL_ONE);
+    uint rest = TCL_ONE - slope;
     tcl_shadow shadow;
-    shadow.per_u = slope - TCL_ONE;
+    shadow.per_u = -rest;
     shadow.per_v = slope;
-    shadow.at_zero = (-(long)offset.x * shadow.per_u - (long)offset.y * slope >> 30)
-                     - (long)origin.x * shadow.per_u - (long)origin.y * slope;
-    shadow.crossings = table + (min(slope, TCL_ONE - 1) >> (30 - TCL_SLOPE_BITS) << TCL_PLACE_BITS);
+    shadow.at_zero = ((long)((ulong)offset.x * rest - (ulong)offset.y * slope) >> 30)
+                     + (long)origin.x * (int)rest - (long)origin.y * (int)slope;
+    shadow.row = (plane << TCL_SLOPE_BITS | min(slope, TCL_ONE - 1u) >> (30 - TCL_SLOPE_BITS)) << TCL_PLACE_BITS;
     return shadow;
 }
 
-TCL_INLINE tcl_line tcl_line_of(const tcl_task *task, const tcl_path *path)
+TCL_INLINE tcl_line tcl_line_of(const tcl_path *path)
 {
     /* Strictly inside its voxel, so that a ray along a face belongs to one side only. */
-    int3 offset = clamp(convert_int3(path->behind * TCL_ONE), 1, TCL_ONE - 1);
-    int plane = 1 << (TCL_SLOPE_BITS + TCL_PLACE_BITS);
+    uint3 offset = convert_uint3(clamp(path->behind * TCL_ONE, 1.0f, TCL_ONE - 64.0f));
     tcl_line line = {
-        tcl_project(task->crossings, path->origin.xy, offset.xy, path->speed.xy),
-        tcl_project(task->crossings + plane, path->origin.xz, offset.xz, path->speed.xz),
-        tcl_project(task->crossings + 2 * plane, path->origin.yz, offset.yz, path->speed.yz),
+        tcl_project(0, path->origin.xy, offset.xy, path->speed.xy),
+        tcl_project(1, path->origin.xz, offset.xz, path->speed.xz),
+        tcl_project(2, path->origin.yz, offset.yz, path->speed.yz),
     };
     return line;
 }
 
-TCL_INLINE uint tcl_place(tcl_shadow shadow, int u, int v, int shift)
+TCL_INLINE uint tcl_place(tcl_shadow shadow, uint u, uint v, uint shift)
 {
-    return (uint)((shadow.at_zero + (long)u * shadow.per_u + (long)v * shadow.per_v) >> shift) + shadow.per_v;
+    return (uint)(shadow.at_zero >> shift) + u * shadow.per_u + (v + 1) * shadow.per_v;
 }
 
-/* The places of the cube of 2**shift voxels an axis that starts at voxel `first`, which is near the line. */
-TCL_INLINE uint3 tcl_places(const tcl_line *line, int3 first, int shift)
+/* The places of a cube near the line: the one `at` so many cubes of 2**shift voxels from the corner. */
+TCL_INLINE uint3 tcl_places(const tcl_line *line, uint3 at, uint shift)
 {
-    return (uint3)(tcl_place(line->xy, first.x, first.y, shift), tcl_place(line->xz, first.x, first.z, shift),
-                   tcl_place(line->yz, first.y, first.z, shift));
+    return (uint3)(tcl_place(line->xy, at.x, at.y, shift), tcl_place(line->xz, at.x, at.z, shift),
+                   tcl_place(line->yz, at.y, at.z, shift));
 }
 
 TCL_INLINE bool tcl_crosses(uint3 places) { return (places.x | places.y | places.z) < TCL_ONE; }
 
 /* For a node that the line crosses: all its cells that the line crosses, and a few that it narrowly misses. */
-TCL_INLINE ulong tcl_crossings(const tcl_line *line, uint3 places)
+TCL_INLINE ulong tcl_crossings(const tcl_task *task, const tcl_line *line, uint3 places)
 {
-    uint3 column = places >> (30 - TCL_PLACE_BITS);
-    return line->xy.crossings[column.x] & line->xz.crossings[column.y] & line->yz.crossings[column.z];
+    uint3 index = (uint3)(line->xy.row, line->xz.row, line->yz.row) + (places >> (30 - TCL_PLACE_BITS));
+    return task->crossings[index.x] & task->crossings[index.y] & task->crossings[index.z];
 }

@@ -9,17 +9,14 @@ TCL_INLINE bool tcl_is_solid(uint4 node) { return node.z >> 16 == TCL_SOLID; }
 /* Remove the lowest cell from a mask, and return its number. */
 TCL_INLINE uint tcl_take_nearest(ulong *cells)
 {
-    ulong rest = *cells & (*cells - 1);
-    uint cell = 63 - clz(*cells ^ rest);
-    *cells = rest;
+    ulong below = *cells - 1;
+    uint cell = popcount(below & ~*cells);
+    *cells &= below;
     return cell;
 }
 
-/* The lowest voxel of a cell of 2**shift voxels an axis, given any voxel of its node. */
-TCL_INLINE int3 tcl_cell_corner(int3 in_node, uint cell, int shift)
-{
-    return (in_node & -(4 << shift)) | ((int3)(cell, cell >> 2, cell >> 4) & 3) << shift;
-}
+/* Where a cell lies in its node. */
+TCL_INLINE uint3 tcl_cell_offset(uint cell) { return (uint3)(cell & 3, cell >> 2 & 3, cell >> 4); }
 
 /* An entry of a treelet. It lies `place` entries after the one at `first`, to which `link` leads. */
 typedef struct {
@@ -33,21 +30,24 @@ typedef struct {
 TCL_INLINE bool tcl_child(tcl_task *task, uint address, uint4 node, uint cell, tcl_entry *entry)
 {
     uint cell_mask = task->scene.cell_mask, base = address & ~cell_mask;
-    entry->place = (node.z & 0xffff) + popcount(tcl_mask(node) << (63 - cell)) - 1;
+    entry->place = (node.z & 0xffff) + popcount(tcl_mask(node) << (cell ^ 63)) - 1;
     entry->link = base | (node.z >> 16 & cell_mask);
     uint2 words = task->cells[entry->link].xy;
-    /* A node's children may run on into the following links. */
-    while (entry->place >= (words.y & 0xffff) && (entry->link & cell_mask) != cell_mask) {
-        entry->place -= words.y & 0xffff;
-        words = task->cells[++entry->link].xy;
-    }
-    entry->first = min(base ^ words.x, task->scene.last_cell);
-    /* A link remembers its last stamp, and a missing one has none, so one test covers both rare cases. */
-    if (words.y >> 16 != task->scene.link_stamp) {
+    /* A link remembers its last stamp, and a missing one has none. With this pass's, only its count is left. */
+    uint stamp = task->scene.link_stamp << 16;
+    if ((words.y ^ stamp) > 0xffff || entry->place >= (words.y ^ stamp)) {
+        /* A node's children may run on into the following links. */
+        while (entry->place >= (words.y & 0xffff) && (entry->link & cell_mask) != cell_mask) {
+            entry->place -= words.y & 0xffff;
+            words = task->cells[++entry->link].xy;
+        }
         if (words.x & TCL_MISSING) return false;
-        ((global ushort *)(task->cells + entry->link))[3] = task->scene.link_stamp;
-        task->stamps[entry->first >> task->scene.cell_shift] = task->scene.stamp;
+        if ((words.y ^ stamp) > 0xffff) {
+            ((global ushort *)(task->cells + entry->link))[3] = task->scene.link_stamp;
+            task->stamps[min(base ^ words.x, task->scene.last_cell) >> task->scene.cell_shift] = task->scene.stamp;
+        }
     }
+    entry->first = base ^ words.x;
     return true;
 }
 
@@ -59,7 +59,7 @@ TCL_INLINE uint tcl_node_address(const tcl_task *task, tcl_entry entry)
 TCL_INLINE global const uchar *tcl_entry_value(const tcl_task *task, tcl_entry entry)
 {
     uint cell_mask = task->scene.cell_mask;
-    global const uint4 *header = task->cells + (entry.first & ~cell_mask);
+    global const uint4 *header = task->cells + (min(entry.first, task->scene.last_cell) & ~cell_mask);
     uint offset = header->x + ((entry.first & cell_mask) + entry.place - 1) * TCL_VALUE_BYTES;
     return (global const uchar *)header + min(offset, (cell_mask + 1) * 16 - TCL_VALUE_BYTES);
 }

@@ -40,10 +40,10 @@ TCL_INLINE tcl_ray tcl_make_ray(tcl_point origin, float3 direction)
     return ray;
 }
 
-/* Where a search stands: at the cell of 2**shift voxels an axis from voxel `first`, in the node at `address`. */
+/* What a search found: the cell of 2**shift voxels an axis from voxel `first`, in the node at `address`. */
 typedef struct {
     int3 first;
-    int shift;
+    uint shift;
     uint cell;
     uint address;
     uint4 node;
@@ -51,69 +51,86 @@ typedef struct {
     uint steps;
 } tcl_search;
 
-/* Find the first cell on the line, from voxel `start` to voxel `end`, that is filled or whose treelet is missing. */
+/* Find the first cell on the line, from voxel `start` on, that is filled or whose treelet is missing. It ends
+ * at voxel `end`. */
 TCL_INLINE tcl_status tcl_find(tcl_task *task, const tcl_path *path, const tcl_ray *ray, int3 start, int3 end,
                                tcl_search *s)
 {
-    tcl_line line = tcl_line_of(task, path);
-    /* A cell is fine enough this many of its widths away, counted along the axes. */
+    tcl_line line = tcl_line_of(path);
+    /* Distances here add up the axes. A cell is fine enough at `reach` times its width. */
     int reach = min((path->speed.x + path->speed.y + path->speed.z) / ray->spread, 0x1p30f);
-    int origin_sum = path->origin.x + path->origin.y + path->origin.z;
+    int origin_sum = path->origin.x + path->origin.y + path->origin.z, end_sum = end.x + end.y + end.z;
     uint4 unfinished[TCL_MAX_DEPTH]; /* Nodes with cells left to visit: those cells, the address, the shift. */
-    int unfinished_count = 0;
+    uint unfinished_count = 0;
 
-    s->first = 0;
-    s->shift = 2 * task->scene.depth;
-    s->address = task->scene.root;
-    s->node = task->cells[s->address];
-    uint3 places = tcl_places(&line, s->first, s->shift);
-    if (!tcl_crosses(places)) return TCL_MISS;
+    /* The cube in hand lies `at` so many cubes of 2**shift voxels from the corner. */
+    uint3 at = 0;
+    uint shift = 2 * task->scene.depth, cell = 0, address = task->scene.root, steps = 0;
+    uint4 node = task->cells[address];
+    uint3 places = tcl_places(&line, at, shift);
+    ulong cells = 0;
+    bool is_crossed = tcl_crosses(places), holds_start = true;
+    tcl_status status = TCL_MISS;
     while (true) {
-        /* Enter the node: list its occupied cells along the line, less those before the start. */
-        ulong cells = tcl_mirror_mask(tcl_mask(s->node), path->cell_flip) & tcl_crossings(&line, places);
-        int3 apart = s->first ^ start;
-        bool holds_start = !((apart.x | apart.y | apart.z) >> s->shift);
-        s->shift -= 2;
-        if (holds_start) {
-            int3 at = start >> s->shift & 3;
-            cells &= ~0UL << (at.x | at.y << 2 | at.z << 4);
+        if (is_crossed) {
+            /* Enter the node: list its occupied cells along the line, less those before the start. */
+            cells = tcl_mirror_mask(tcl_mask(node), path->cell_flip) & tcl_crossings(task, &line, places);
+            if (holds_start) {
+                uint3 apart = at ^ as_uint3(start) >> shift, within = as_uint3(start) >> (shift - 2) & 3;
+                holds_start = !(apart.x | apart.y | apart.z);
+                if (holds_start) cells &= ~0UL << (within.x | within.y << 2 | within.z << 4);
+            }
+            at <<= 2;
+            shift -= 2;
+            steps++;
+        }
+        if (!cells) {
+            if (!unfinished_count) break;
+            if (steps > TCL_STEP_LIMIT) {
+                status = TCL_WAIT;
+                break;
+            }
+            uint4 above = unfinished[--unfinished_count];
+            cells = tcl_mask(above);
+            address = above.z;
+            at >>= above.w - shift;
+            shift = above.w;
+            node = task->cells[address];
         }
 
-        /* Take the nearest cell that the line really crosses, here or in an unfinished node above. */
-        do {
-            if (!cells) {
-                if (!unfinished_count) return TCL_MISS;
-                uint4 above = unfinished[--unfinished_count];
-                cells = tcl_mask(above);
-                s->address = above.z;
-                s->shift = above.w;
-                s->node = task->cells[s->address];
-            }
-            s->cell = tcl_take_nearest(&cells);
-            s->first = tcl_cell_corner(s->first, s->cell, s->shift);
-            places = tcl_places(&line, s->first, s->shift);
-        } while (!tcl_crosses(places));
-
-        if (s->first.x > end.x || s->first.y > end.y || s->first.z > end.z) return TCL_MISS;
-        if (s->shift <= 2 * ray->level) return TCL_HIT;
-        if (ray->spread > 0 && (s->first.x + s->first.y + s->first.z - origin_sum) >> s->shift >= reach)
-            return TCL_HIT;
-        if (++s->steps > TCL_STEP_LIMIT) return TCL_WAIT;
-
-        /* Go down into it. Inside a solid node every cell is occupied. */
-        if (cells) unfinished[unfinished_count++] = (uint4)(as_uint2(cells), s->address, s->shift);
-        if (tcl_is_solid(s->node)) {
-            s->node.xy = (uint2)UINT_MAX;
+        /* Take the nearest cell, and go down into it if the line really crosses it. */
+        cell = tcl_take_nearest(&cells);
+        at = (at & ~3u) | tcl_cell_offset(cell);
+        places = tcl_places(&line, at, shift);
+        is_crossed = tcl_crosses(places);
+        if (!is_crossed) continue;
+        int sum = (at.x + at.y + at.z) << shift;
+        bool is_fine = shift <= 2 * ray->level || (ray->spread > 0 && (sum - origin_sum) >> shift >= reach);
+        if (is_fine || sum > end_sum) {
+            status = TCL_HIT;
+            break;
+        }
+        if (cells) unfinished[unfinished_count++] = (uint4)(as_uint2(cells), address, shift);
+        if (tcl_is_solid(node)) {
+            node.xy = (uint2)UINT_MAX; /* All cells inside it are occupied. */
             continue;
         }
         tcl_entry child;
-        if (!tcl_child(task, s->address, s->node, s->cell ^ path->cell_flip, &child)) {
+        if (!tcl_child(task, address, node, cell ^ path->cell_flip, &child)) {
             s->missing_link = child.link;
-            return TCL_HIT;
+            status = TCL_HIT;
+            break;
         }
-        s->address = tcl_node_address(task, child);
-        s->node = task->cells[s->address];
+        address = tcl_node_address(task, child);
+        node = task->cells[address];
     }
+    s->first = as_int3(at << shift);
+    s->shift = shift;
+    s->cell = cell;
+    s->address = address;
+    s->node = node;
+    s->steps = steps;
+    return status == TCL_HIT && any(s->first > end) ? TCL_MISS : status;
 }
 
 /* Fill in when and where the ray enters the cell that a search found. */
@@ -175,7 +192,7 @@ TCL_INLINE tcl_status tcl_trace(tcl_task *task, const tcl_ray *ray, tcl_need nee
             if (!task->scene.approximate) status = TCL_WAIT;
         }
     }
-    hit->exact = !s.missing_link;
+    hit->exact = status == TCL_MISS || !s.missing_link;
     if (status == TCL_WAIT) tcl_wait(task, max(s.first, start), s.missing_link, s.shift >> 1);
     task->resumed = false;
     return status;
