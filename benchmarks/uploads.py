@@ -143,18 +143,22 @@ def upload_tables(queue, slot_count, slot_bytes, counts):
 def auto_table(queue):
     table = Table(
         "Uploads: auto beside the best fixed strategy",
-        "The default grid of `treeletcl stress`. At each point, auto's time for write and flush, and for the "
+        "The default grid of `treeletcl stress`, the better of two passes. "
+        "At each point, auto's time for write and flush, and for the "
         "flush alone, is divided by that of the fastest fixed strategy. Geometric means and worst cases.",
         ["pattern", "write and flush", "worst", "flush alone", "worst"],
     )
     # Nobody would choose a write a slot, nor zero copy on a device that has to copy.
     slow = ["per_slot"] if queue.device.host_unified_memory else ["per_slot", "zero_copy"]
-    report = run_stress([name for name in tcl.UPLOAD_STRATEGIES if name not in slow], repeats=15, queue=queue)
-    assert not report.wrong_bytes
+    names = [name for name in tcl.UPLOAD_STRATEGIES if name not in slow]
+    grids = [run_stress(order, repeats=11, queue=queue).grid() for order in (names, names[::-1])]
     ratios = {}
-    for (pattern, _, _), cases in report.grid().items():
-        times = {name: (c.write_seconds + c.flush_seconds, c.flush_seconds) for name, c in cases.items()}
-        ratios.setdefault(pattern, []).append(times.pop("auto") / np.min(list(times.values()), axis=0))
+    for point in grids[0]:
+        runs = [[grid[point][name] for grid in grids] for name in names]
+        assert not any(case.wrong_bytes for cases in runs for case in cases)
+        times = [[(c.write_seconds + c.flush_seconds, c.flush_seconds) for c in cases] for cases in runs]
+        auto, *fixed = np.min(times, axis=1)
+        ratios.setdefault(point[0], []).append(auto / np.min(fixed, axis=0))
     for pattern, values in ratios.items():
         means, worst = np.exp(np.log(values).mean(axis=0)), np.max(values, axis=0)
         table.rows.append([pattern, means[0], worst[0], means[1], worst[1]])

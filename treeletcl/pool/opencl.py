@@ -111,6 +111,8 @@ class OpenCLBus(Bus):
         return self._events[-1]
 
     def submit(self) -> None:
+        if not self._events:
+            return
         self.queue.flush()
         while self._submitted and (
             self._submitted_count > _MAX_KEPT_EVENTS or self._submitted[0][-1].get_info(_STATUS) <= 0
@@ -118,10 +120,9 @@ class OpenCLBus(Bus):
             if self._submitted_count > _MAX_KEPT_EVENTS:
                 self._submitted[0][-1].wait()
             self._submitted_count -= len(self._submitted.popleft())
-        if self._events:
-            self._submitted.append(self._events)
-            self._submitted_count += len(self._events)
-            self._events = []
+        self._submitted.append(self._events)
+        self._submitted_count += len(self._events)
+        self._events = []
 
     def wait(self, event: Event, seconds: float | None = None) -> bool:
         if seconds is not None and event.get_info(_STATUS) > 0:

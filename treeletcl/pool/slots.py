@@ -80,14 +80,17 @@ class SlotSet:
         """Return the lowest `count` members in order, or all of them."""
         missing = len(self._flags) if count is None else count
         found: list[NDArray[Any]] = [NO_SLOTS]
-        position = 0
-        while missing and position < len(self._blocks):
-            start = self._blocks[position] * self._block_slots
+        emptied = []
+        for block in self._blocks:
+            if not missing:
+                break
+            start = block * self._block_slots
             members = self._flags[start : start + self._block_slots].nonzero()[0][:missing]
             if len(members):
                 found.append(members + start)
                 missing -= len(members)
-                position += 1
             else:
-                del self._blocks[position]
+                emptied.append(block)
+        if emptied:
+            self._blocks.difference_update(emptied)
         return np.concatenate(found)

@@ -22,7 +22,9 @@ class PerSlot:
     name = "per_slot"
 
     def upload(self, upload: Upload) -> Ranges:
-        return _write_ranges(upload, upload.slots[:, None] + np.array([0, 1]))
+        ranges = np.stack([upload.slots, upload.slots + 1], axis=1)
+        _write_ranges(upload, ranges.tolist())
+        return ranges
 
 
 class MergedRanges:
@@ -30,8 +32,14 @@ class MergedRanges:
 
     name = "ranges"
 
-    def upload(self, upload: Upload) -> Ranges:
-        return _write_ranges(upload, self.ranges(upload))
+    def upload(self, upload: Upload) -> Ranges | None:
+        if upload.range_count > 1:
+            ranges = self.ranges(upload)
+            _write_ranges(upload, ranges.tolist())
+            return ranges
+        first = int(upload.slots[0])
+        _write_ranges(upload, [[first, first + len(upload.slots)]])
+        return None
 
     @classmethod
     def ranges(cls, upload: Upload) -> Ranges:
@@ -218,9 +226,8 @@ def covered(ranges: Ranges) -> int:
     return int((ranges[:, 1] - ranges[:, 0]).sum())
 
 
-def _write_ranges(upload: Upload, ranges: Ranges) -> Ranges:
+def _write_ranges(upload: Upload, ranges: list[list[int]]) -> None:
     for stream in upload.streams:
         host = stream.host
-        for start, stop in ranges.tolist():
+        for start, stop in ranges:
             upload.bus.write(stream.buffer, start * stream.slot_bytes, host[start:stop])
-    return ranges
