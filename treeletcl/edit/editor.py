@@ -20,10 +20,9 @@ from treeletcl.errors import SceneFileError
 from treeletcl.shapes import Box, Sphere
 from treeletcl.sizes import format_size
 from treeletcl.sources import Array
-from treeletcl.tree.cutting import cut
 from treeletcl.tree.header import Header, Index
 from treeletcl.tree.layout import CELL_BYTES
-from treeletcl.tree.packing import _treelet_count, _Writer
+from treeletcl.tree.packing import pack
 from treeletcl.tree.runs import Run, empty_root, solid_cubes
 
 Region = Box | Sphere | Array
@@ -179,18 +178,14 @@ def _lower(draft: WritableStore) -> None:
 def _write(draft: WritableStore, opener: Opener, root: Run, **changes: Any) -> None:
     """Make `root` the draft's root, its treelets taking the place of those that `opener` took out."""
     header = draft.header
-    cuts = cut(opener.with_neighbours(root), header.treelet_bytes, opener.run)
-    writer = _Writer(
-        np.zeros((sum(map(_treelet_count, cuts)), header.treelet_bytes), np.uint8), header.page_count
-    )
-    links = [writer.write(each) for each in cuts]
-    draft.spill(writer.treelets)
+    packed = pack(opener.with_neighbours(root), header.treelet_bytes, header.page_count, opener.run)
+    draft.spill(packed.treelets)
     draft.header = replace(
         header,
-        root=links[0],
+        root=packed.links[0],
         depth=root.level,
-        page_count=header.page_count + len(writer.treelets),
-        treelet_count=header.treelet_count - opener.treelet_count + len(writer.treelets),
-        used_bytes=header.used_bytes - opener.used_bytes + writer.used_bytes,
+        page_count=header.page_count + len(packed.treelets),
+        treelet_count=header.treelet_count - opener.treelet_count + len(packed.treelets),
+        used_bytes=header.used_bytes - opener.used_bytes + packed.used_bytes,
         **changes,
     )

@@ -1,7 +1,7 @@
 """Runs to treelet bytes, and back."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from typing import cast
@@ -9,7 +9,7 @@ from typing import cast
 import numpy as np
 
 from treeletcl.sources import Array
-from treeletcl.tree.cutting import Cut, cut
+from treeletcl.tree.cutting import Cut, OpenLink, cut
 from treeletcl.tree.layout import (
     CELL_BYTES,
     FILL_SHIFT,
@@ -39,69 +39,72 @@ class MalformedTreelet(Exception):
     """A treelet contradicts itself or the link to it."""
 
 
-def pack(run: Run, treelet_bytes: int, first_page: int = 0) -> Packed:
+def pack(run: Run, treelet_bytes: int, first_page: int = 0, open_link: OpenLink | None = None) -> Packed:
     """Pack a run into treelets that will lie at `first_page` and after, behind every page it links to.
 
     Links are stored as distances, so treelets that link only to each other can move as a block.
-    Raises `CutThroughLink` where the run needs a cut among the entries behind one of its links.
+    See `cut` for `open_link`.
     """
-    cuts = cut(run, treelet_bytes)
-    writer = _Writer(np.zeros((sum(map(_treelet_count, cuts)), treelet_bytes), np.uint8), first_page)
-    links = [writer.write(each) for each in cuts]
-    return Packed(writer.treelets, links, writer.used_bytes)
-
-
-def _treelet_count(top: Cut) -> int:
-    return 1 - top.inline + sum(_treelet_count(child) for child in top.children if isinstance(child, Cut))
-
-
-@dataclass
-class _Writer:
-    treelets: Array
-    first_page: int
-    written: int = 0
-    used_bytes: int = 0
-
-    def write(self, top: Cut) -> Link:
-        layers = [top]
-        while layers[-1].inline and isinstance(last := layers[-1].children[-1], Cut):
-            layers.append(last)
-        remote = [
-            [
-                c if isinstance(c, Link) else self.write(c)
-                for c in layer.children[: len(layer.children) - layer.inline]
-            ]
-            for layer in layers
+    # A generation lies together, so that neighbours of one level, which rays want together, take one read.
+    generations = [[_layers(top) for top in cut(run, treelet_bytes, open_link)]]
+    while below := [_layers(c) for layers in generations[-1] for c in _remote(layers) if isinstance(c, Cut)]:
+        generations.append(below)
+    treelets = np.zeros((sum(map(len, generations)), treelet_bytes), np.uint8)
+    links: list[Link] = []
+    row = used_bytes = 0
+    for generation in reversed(generations):
+        block, page, children = treelets[row : row + len(generation)], first_page + row, iter(links)
+        used = [_write(block[i], page + i, layers, children) for i, layers in enumerate(generation)]
+        links = [
+            Link(page + i, checksum, generation[i][0].entry_count, used[i] * FILL_STEPS // treelet_bytes)
+            for i, checksum in enumerate(checksums(block).tolist())
         ]
-        treelet, page = self.treelets[self.written], self.first_page + self.written
-        node_count = sum(layer.entry_count for layer in layers if layer.run.level)
-        nodes = treelet.view(NODE)
-        links: list[bytes] = []
-        entry = 1
-        for layer, children in zip(layers, remote, strict=True):
-            if layer.run.level:
-                span, link_cell = slice(layer.start, layer.stop), 1 + node_count + len(links)
-                _write_nodes(
-                    nodes[entry : entry + layer.entry_count], layer.run, span, layer.children, link_cell
+        row, used_bytes = row + len(generation), used_bytes + sum(used)
+    return Packed(treelets, links, used_bytes)
+
+
+def _layers(top: Cut) -> list[Cut]:
+    """The cuts that share one treelet."""
+    layers = [top]
+    while layers[-1].inline and isinstance(last := layers[-1].children[-1], Cut):
+        layers.append(last)
+    return layers
+
+
+def _remote(layers: Sequence[Cut]) -> list[Cut | Link]:
+    return [child for layer in layers for child in layer.children[: len(layer.children) - layer.inline]]
+
+
+def _write(treelet: Array, page: int, layers: list[Cut], written: Iterator[Link]) -> int:
+    """Fill one treelet, and return the bytes used. `written` gives the links to the cuts below, in order."""
+    node_count = sum(layer.entry_count for layer in layers if layer.run.level)
+    links: list[bytes] = []
+    entry = 1
+    for layer in layers:
+        if layer.run.level:
+            nodes, span = (
+                treelet.view(NODE)[entry : entry + layer.entry_count],
+                slice(layer.start, layer.stop),
+            )
+            _write_nodes(nodes, layer.run, span, layer.children, 1 + node_count + len(links))
+        entry += layer.entry_count
+        for child in _remote([layer]):
+            to = child if isinstance(child, Link) else next(written)
+            links.append(
+                LINK_CELL.pack(
+                    MISSING | to.fill << FILL_SHIFT, to.entry_count, 0, page - to.page, to.checksum
                 )
-            entry += layer.entry_count
-            links += [
-                LINK_CELL.pack(MISSING | c.fill << FILL_SHIFT, c.entry_count, 0, page - c.page, c.checksum)
-                for c in children
-            ]
-            if layer.inline:
-                links.append(LINK_CELL.pack(entry, layer.children[-1].entry_count, 0, 0, 0))
-        link_offset = (1 + node_count) * CELL_BYTES
-        value_offset = link_offset + len(links) * CELL_BYTES
-        HEADER_CELL.pack_into(
-            treelet.data, 0, value_offset, top.run.level, top.entry_count, node_count, len(links), 0
-        )
-        used = CELL_BYTES + top.byte_count
-        values = [layer.run.values[layer.start : layer.stop].tobytes() for layer in layers]
-        treelet.data[link_offset:used] = b"".join(links + values)
-        self.written += 1
-        self.used_bytes += used
-        return Link(page, checksums(treelet[None]).item(), top.entry_count, used * FILL_STEPS // len(treelet))
+            )
+        if layer.inline:
+            links.append(LINK_CELL.pack(entry, layer.children[-1].entry_count, 0, 0, 0))
+    top, link_offset = layers[0], (1 + node_count) * CELL_BYTES
+    value_offset, used = link_offset + len(links) * CELL_BYTES, CELL_BYTES + top.byte_count
+    HEADER_CELL.pack_into(
+        treelet.data, 0, value_offset, top.run.level, top.entry_count, node_count, len(links), 0
+    )
+    values = [layer.run.values[layer.start : layer.stop].tobytes() for layer in layers]
+    treelet.data[link_offset:used] = b"".join(links + values)
+    return used
 
 
 def _write_nodes(
