@@ -84,6 +84,14 @@ def test_doubts_and_faults_are_named(tmp_path, text, cause):
         items(saved(tmp_path, "a.txt", text))
 
 
+@pytest.mark.timeout(20)
+@pytest.mark.parametrize(
+    "text", [" " * 200_000 + "a\n1,2,3\n", ("1.5," * 20_000 + "1\n") * 2], ids=["blanks", "wide"]
+)
+def test_long_lines_take_linear_time(tmp_path, text):
+    assert len(items(saved(tmp_path, "a.csv", text))[0]) in (1, 2)
+
+
 def test_columns_settle_a_doubt(tmp_path):
     path = saved(tmp_path, "a.xyz", "9 -2.25 1234.5 3 10 20 30 1\n9 5 4 6.5 40 50 255 2\n")
     positions, attributes = items(path, columns="_,y,x,z,r,g,b,label", attributes=["label"])

@@ -31,7 +31,7 @@ _FILLER = {
 }
 _LENGTHS = {"m", "mm", "cm", "km", "ft", "feet", "meters", "metres", "deg"}
 _EXAMPLE = "such as columns='x,y,z,intensity,red,green,blue' (--columns), with _ for one to skip"
-UNIT = re.compile(r"\s*(\([^()]*\)|\[[^][]*\])")
+UNIT = re.compile(r"\([^()]*\)|\[[^][]*\]")
 
 
 def plain(name: str) -> str:
@@ -130,7 +130,7 @@ def guess_names(rows: Array, *, is_pts: bool = False) -> list[str]:
             free.remove(column)
 
     def triples() -> list[list[int]]:
-        return [[i, i + 1, i + 2] for i in free if i + 1 in free and i + 2 in free and len(rows)]
+        return [free[i : i + 3] for i in range(len(free) - 2) if free[i + 2] == free[i] + 2 and len(rows)]
 
     def refuse(doubt: str) -> ValueError:
         return ValueError(f"it has no header, and {doubt}; name the columns in order, {_EXAMPLE}")
@@ -138,8 +138,9 @@ def guess_names(rows: Array, *, is_pts: bool = False) -> list[str]:
     is_numbered = len(free) > 3 and len(rows) > 2 and _is_numbering(rows[:, free[0]], rows[:, free[3]])
     claim(free[:3], "x", "y", "z")
     for triple in triples():
-        if set(triple) <= set(free) and "nx" not in names and _is_normal(rows[:, triple]):
+        if _is_normal(rows[:, triple]):
             claim(triple, "nx", "ny", "nz")
+            break
     colors = [triple for triple in triples() if _is_color(rows[:, triple])]
     # Beside a colour, a column that never changes is its alpha, or an intensity that was not measured.
     if len(colors) == 2 and colors[0][0] + 1 == colors[1][0]:

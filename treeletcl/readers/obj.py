@@ -53,7 +53,7 @@ def read(path: Path, request: Request) -> Reading:
             if any(_statements(data, b"surf")):
                 raise ValueError("it holds free-form surfaces; export it as polygons")
             return Reading("points", "y", functools.partial(_points, path))
-        references = dict.fromkeys(_statements(data, b"mtllib"))
+        references = dict.fromkeys(filter(None, _statements(data, b"mtllib")))
     libraries = [library for line in references for library in _find_libraries(path, os.fsdecode(line))]
     materials = {name: material for file in libraries for name, material in _read_library(file).items()}
     textures = [material.texture for material in materials.values() if material.texture]
@@ -63,12 +63,14 @@ def read(path: Path, request: Request) -> Reading:
 
 def _statements(data: mmap.mmap, keyword: bytes) -> Iterator[bytes]:
     """Yield the rest of each line that starts with `keyword`."""
-    statement = re.compile(keyword + rb"[ \t]+([^\r\n]+)")
+    word, rest = re.compile(keyword + rb"[ \t]"), re.compile(rb"[^\r\n]*")
     position = 0
-    while (position := data.find(keyword, position) + 1) > 0:
-        before = data[max(position - 65, 0) : position - 1].rstrip(b" \t").removeprefix(codecs.BOM_UTF8)
-        if before[-1:] in b"\r\n" and (match := statement.match(data, position - 1)):
-            yield match[1]
+    while found := word.search(data, position):
+        start, position = found.span()
+        before = data[max(start - 64, 0) : start].rstrip(b" \t").removeprefix(codecs.BOM_UTF8)
+        if before[-1:] in b"\r\n" and (line := rest.match(data, position)):
+            position = line.end()
+            yield line[0].strip()
 
 
 def _find_libraries(path: Path, line: str) -> list[Path]:

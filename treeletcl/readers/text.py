@@ -1,12 +1,13 @@
 """Clouds as text: XYZ, CSV and PTS, with or without a header, in any column order.
 
 Arrow parses a block at a time. A block that it refuses is read line by line, which copes with comments,
-empty cells and thousands separators, and can name a faulty line.
+ragged rows and thousands separators, and can name a faulty line.
 """
 
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -82,12 +83,26 @@ def _parse_block(block: bytes, layout: Layout, used: list[int]) -> list[Array] |
                 column_types=dict.fromkeys(names, pa.float64()),
                 include_columns=names,
                 decimal_point=layout.decimal or ".",
-                null_values=[],
+                null_values=["NA", "N/A", "#N/A", "NULL", *([] if layout.separator == " " else [""])],
             ),
         )
     except pa.ArrowException:
         return None
-    return [np.from_dlpack(column.chunk(0)) for column in table.combine_chunks().columns if len(column)]
+    columns = [column.chunk(0) for column in table.combine_chunks().columns if len(column)]
+    values = list(map(_with_nan, columns))
+    if all(column.null_count for column in columns) and np.isnan(values).all(axis=0).any():
+        return None  # A row without any value may be a blank one, which is no point.
+    return values
+
+
+def _with_nan(column: Any) -> Array:
+    validity, data = column.buffers()
+    values = np.frombuffer(data, np.float64, len(column))
+    if not column.null_count:
+        return values
+    return np.where(
+        np.unpackbits(np.frombuffer(validity, np.uint8), count=len(column), bitorder="little"), values, np.nan
+    )
 
 
 def _parse_lines(path: Path, start: int, block: bytes, layout: Layout, used: list[int]) -> list[Array]:
