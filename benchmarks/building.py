@@ -37,9 +37,9 @@ def best_seconds(work: Callable[[], object], repeats: int = 3) -> float:
 def land(count: int, side: float, seed: int = 0) -> tcl.Points:
     """Coloured points on rolling ground, in random order."""
     random = np.random.default_rng(seed)
-    positions = random.random((count, 3)) * side
-    positions[:, 2] = 200 * np.sin(positions[:, 0] / 300) * np.cos(positions[:, 1] / 200)
-    return tcl.Points(positions, color=random.integers(0, 256, (count, 3), np.uint8))
+    x, y = random.random((2, count), np.float32) * side
+    positions = np.stack([x, y, 200 * np.sin(x / 300) * np.cos(y / 200)], axis=1, dtype=np.float64)
+    return tcl.Points(positions, color=np.frombuffer(random.bytes(3 * count), np.uint8).reshape(-1, 3))
 
 
 def globe(rings: int) -> tcl.Mesh:
@@ -123,14 +123,12 @@ def against_nanovdb(folder: Path) -> Table:
 
 
 def stream(count: int, crowded: bool) -> Iterator[tcl.Points]:
-    """Chunks that each cover all the ground, the worst order. Making one costs a single addition."""
-    first, random = land(CHUNK, 0.7 * math.sqrt(count)), np.random.default_rng(1)
-    positions = first.positions.copy()
-    for _ in range(count // CHUNK):
-        np.add(first.positions.ravel(), random.uniform(0, 40), out=positions.ravel())
+    """Chunks that each cover all the ground, the worst order, with two points to a column of voxels."""
+    for seed in range(count // CHUNK):
+        points = land(CHUNK, 0.7 * math.sqrt(count), seed)
         if crowded:
-            positions.ravel()[3:] *= 1e-4
-        yield tcl.Points(positions, **first.attributes)
+            points.positions[1:] *= 1e-4
+        yield points
 
 
 def build_stream(path: Path, count: int, crowded: bool, memory: str) -> tuple[tcl.BuildReport, float]:
@@ -143,8 +141,8 @@ def build_stream(path: Path, count: int, crowded: bool, memory: str) -> tuple[tc
 def out_of_core(folder: Path, huge: bool) -> Table:
     table = Table(
         "Points beyond memory",
-        "Coloured points from a generator, each chunk spread over the whole scene. The peak is the process's "
-        "resident memory, and may be `memory` plus 400 MiB.",
+        "Coloured points from a generator, whose time counts; each chunk covers the whole scene. "
+        "The peak is the process's resident memory, and may be `memory` plus 400 MiB.",
         ["Points", "memory", "Voxels", "Seconds", "ns a point", "Peak, MiB", "Fill, %"],
     )
     cases = [

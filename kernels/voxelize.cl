@@ -54,9 +54,10 @@ long3 edge_values(Edges edges, long a, long b)
 }
 
 // Move the edges outwards, so that testing a voxel's lowest corner tests all of it.
+// Oclgrind miscomputes max and min of a vector and a scalar, so both are vectors here and below.
 Edges widened(Edges edges)
 {
-    edges.offset += (max(edges.along, 0L) + max(edges.across, 0L)) * (UNITS - 1);
+    edges.offset += (max(edges.along, (long3)0) + max(edges.across, (long3)0)) * (UNITS - 1);
     return edges;
 }
 
@@ -105,7 +106,8 @@ long3 weights_nearest(Edges edges, long3 a, long3 b, long pa, long pb)
     if (is_inside(values) && greatest(values) > 0)
         return weights_inside(values);
     // Lane i is the edge from corner i to the next.
-    long3 da = a.yzx - a, db = b.yzx - b, lengths = max(da * da + db * db, 1L);
+    long3 da = a.yzx - a, db = b.yzx - b;
+    long3 lengths = max(da * da + db * db, (long3)1);
     long3 ahead = (clamp((pa - a) * da + (pb - b) * db, (long3)0, lengths) << WEIGHT_BITS) / lengths;
     long3 off_a = a + (da * ahead >> WEIGHT_BITS) - pa, off_b = b + (db * ahead >> WEIGHT_BITS) - pb;
     long3 distances = off_a * off_a + off_b * off_b, behind = (1L << WEIGHT_BITS) - ahead;
@@ -151,8 +153,8 @@ Tests tests_of(long3 u, long3 v, long3 w, long3 areas, long3 normal)
 {
     Edges along_u = widened(edges_of(v, w, areas.x)), along_v = widened(edges_of(w, u, areas.y));
     ulong3 at_corner = as_ulong3(normal) * as_ulong3((long3)(u.x, v.x, w.x));
-    ulong3 above = as_ulong3(max(normal, 0L) * (UNITS - 1)) - at_corner;
-    ulong3 below = at_corner - as_ulong3(min(normal, 0L) * (UNITS - 1));
+    ulong3 above = as_ulong3(max(normal, (long3)0) * (UNITS - 1)) - at_corner;
+    ulong3 below = at_corner - as_ulong3(min(normal, (long3)0) * (UNITS - 1));
     Tests tests;
     tests.per_i = as_ulong8((long8)((long3)0, along_v.across, normal.x, -normal.x) * UNITS);
     tests.per_j = as_ulong8((long8)(along_u.along, (long3)0, normal.y, -normal.y) * UNITS);
@@ -228,8 +230,8 @@ kernel void surface(global const long *triangles, int triangle_count, global con
 
 // For each column whose centre line crosses the triangle: the first voxel whose centre is above the
 // crossing, and whether the triangle faces up.
-kernel void crossings(global const long *triangles, int triangle_count, global const int2 *rows, int row_count,
-                      int emit, global int *places, global int *voxels, global uchar *faces_up)
+kernel void crossings(global const long *triangles, int triangle_count, global const int2 *rows,
+                      int row_count, int emit, global int *places, global int *voxels, global uchar *faces_up)
 {
     int item = get_global_id(0);
     if (item >= row_count)

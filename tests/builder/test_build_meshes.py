@@ -1,5 +1,10 @@
 """Voxelized and filled meshes, against a separating-axis test in float64 and against counts."""
 
+import os
+import shutil
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from built import CUBE_FACES, CUBE_VERTICES, as_set, box, root_values, voxels
@@ -194,3 +199,23 @@ def test_a_tube_gets_a_warning_and_stays_in_its_bounds(out):
     with pytest.warns(UserWarning, match="a face on one side only"):
         tcl.build(tcl.Mesh(CUBE_VERTICES * (21, 40, 40), CUBE_FACES[4:]), out, resolution=40, solid=True)
     assert voxels(out)[0][:, 0].max() == 20
+
+
+@pytest.mark.skipif(not shutil.which("oclgrind"), reason="needs Oclgrind")
+def test_oclgrind_finds_nothing_and_makes_the_same_file(tmp_path):
+    script = """
+import sys, numpy as np, treeletcl as tcl
+random = np.random.default_rng(6)
+vertices = np.vstack([np.eye(3), -np.eye(3)]) * 4 + random.random((6, 3))
+faces = [[x, y, z] for x in (0, 3) for y in (1, 4) for z in (2, 5)] + [[0, 0, 1], [2, 2, 2]]
+texture = random.random((2, 3, 3))
+painted = tcl.Mesh(vertices, faces, random.random((6, 3)), uv=vertices[:, :2], texture=texture)
+tcl.build([painted, tcl.Mesh(vertices / 2 + 9, faces)], sys.argv[1], voxel_size=1, solid=True)
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path / "device"], check=True)
+    command = ["oclgrind", "--data-races", sys.executable, "-c", script, tmp_path / "checked"]
+    checked = subprocess.run(
+        command, capture_output=True, text=True, env=os.environ | {"PYOPENCL_CTX": "Oclgrind"}
+    )
+    assert (checked.returncode, checked.stderr) == (0, "")
+    assert (tmp_path / "checked").read_bytes() == (tmp_path / "device").read_bytes()

@@ -132,10 +132,14 @@ def test_one_point_is_one_voxel(out):
     assert tcl.build(tcl.Points([[4, 5, 6]] * 3), out, resolution=100).voxel_count == 1
 
 
-def test_the_chosen_resolution_leaves_a_scanned_surface_few_holes(out):
-    positions = np.random.default_rng(0).random((200_000, 3)) * (30, 30, 0)
-    report = tcl.build(tcl.Points(positions), out)
-    assert report.voxel_count > 0.8 * report.resolution**2 > len(positions) / 8
+@pytest.mark.parametrize("strays", [[], [[-500_000, -4_000_000, 0]]])
+@pytest.mark.parametrize("count", [5000, 200_000])
+def test_the_chosen_resolution_leaves_a_scanned_surface_few_holes(out, strays, count):
+    positions = np.random.default_rng(0).random((count, 3)) * (30, 30, 0)
+    report = tcl.build([tcl.Points(positions), tcl.Points(strays)], out)
+    assert report.voxel_count > 0.75 * (30 / report.voxel_size) ** 2 > count / 10
+    chunks = (tcl.Points(part) for part in np.array_split(np.vstack([positions, *strays]), 77))
+    assert tcl.build(chunks, out, memory=0).resolution == report.resolution
 
 
 @pytest.mark.parametrize("options", [{"voxel_size": 1}, {"resolution": 2}])

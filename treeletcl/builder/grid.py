@@ -1,15 +1,19 @@
 """Where the voxels lie in the world, and where the tree lies among the voxels."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from treeletcl.builder import keys as keying
 from treeletcl.builder.pieces import MeshPiece, Piece
+from treeletcl.builder.scratch import mapped
 from treeletcl.sources import Array
 from treeletcl.tree.layout import MAX_DEPTH
+from treeletcl.tree.schema import group_starts
 
 MAX_EXTENT = 4**MAX_DEPTH
 MAX_INDEX = 2**52
@@ -21,7 +25,8 @@ _ROUNDING = 1e-6
 """A far face that passes a voxel's side by less than this share of a voxel lies on it."""
 _LEAST_MESH_VOXELS = 1 << 21
 _VOXELS_A_TRIANGLE = 32
-_POINTS_A_VOXEL = 2
+_LEAST_RESOLUTION = 32
+_SAMPLE_POINTS = 1 << 14
 
 
 class Placement(NamedTuple):
@@ -91,7 +96,7 @@ def choose_grid(
             sides = bounds.max(axis=0) - origin
         if not (sides.max() == 0 or 1e-100 < sides.max() < 1e100):
             raise ValueError(f"the sources are {sides.max():g} across; the limits are 1e-100 and 1e100")
-        resolution = resolution or _sensible_resolution(pieces, sides)
+        resolution = resolution or _sensible_resolution(pieces, origin, sides.max())
         voxel_size = float(sides.max()) / resolution or 1.0
         low, high = np.zeros(3, np.int64), np.ceil(sides / voxel_size - _ROUNDING).clip(1).astype(np.int64)
     extent = int((high - low).max())
@@ -137,17 +142,34 @@ def _span(piece: Piece | MeshPiece, origin: Array, voxel_size: float) -> Array:
     return span
 
 
-def _sensible_resolution(pieces: Sequence[Piece | MeshPiece], sides: Array) -> int:
+def _sensible_resolution(pieces: Sequence[Piece | MeshPiece], origin: Array, side: float) -> int:
     """A power of two at which triangles keep their shape, and points on a surface leave few holes."""
-    if not sides.any():
+    if not side:
         return 1
-    meshes = [piece for piece in pieces if isinstance(piece, MeshPiece)]
-    x, y, z = sides / sides.max()
-    if meshes:
+    if meshes := [piece for piece in pieces if isinstance(piece, MeshPiece)]:
         voxel_count = max(_LEAST_MESH_VOXELS, _VOXELS_A_TRIANGLE * sum(map(len, meshes)))
-        area = sum(mesh.area for mesh in meshes) / sides.max() ** 2
+        area = sum(mesh.area for mesh in meshes) / side**2
         power = math.floor(math.log2(voxel_count / max(area, 1 / 64)) / 2)
     else:
-        voxel_count = sum(map(len, pieces)) // _POINTS_A_VOXEL + 1
-        power = round(math.log2(voxel_count / max(x * y + y * z + z * x, 1 / voxel_count)) / 2)
-    return 1 << min(max(power, 5), 20)
+        power = _power_for_points([piece for piece in pieces if isinstance(piece, Piece)], origin, side)
+    return int(np.clip(2**power, _LEAST_RESOLUTION, MAX_EXTENT))
+
+
+def _power_for_points(pieces: Sequence[Piece], origin: Array, side: float) -> int:
+    """Find the finest grid with two points or more to a voxel.
+
+    It goes by a sample, since bounds mislead where there are strays, and on a surface a quarter of the
+    points need voxels twice as large.
+    """
+    edges = np.cumsum([0, *map(len, pieces)])
+    quarterings = (int(edges[-1]) // _SAMPLE_POINTS).bit_length() // 2
+    picks = np.sort(np.random.default_rng(0).choice(edges[-1], edges[-1] >> 2 * quarterings, replace=False))
+    shares = zip(pieces, np.split(picks, picks.searchsorted(edges[1:-1])), edges, strict=False)
+    sample = np.concatenate([mapped(piece.coords)[own - start] for piece, own, start in shares])
+    cells = np.minimum((sample - origin) / side * MAX_EXTENT, MAX_EXTENT - 1).astype(np.int64)
+
+    def voxel_count(power: int) -> int:
+        return len(group_starts(np.sort(keying.encode(cells >> 2 * MAX_DEPTH - power, (power + 1) // 2))))
+
+    powers = range(2 * MAX_DEPTH + 1)
+    return bisect_right(powers, voxel_count(powers[-1]) // 2, key=voxel_count) - 1 + quarterings

@@ -35,8 +35,10 @@ class Triangles:
 
 def triangle_jobs(meshes: Sequence[MeshPiece], grid: Grid, record_count: int) -> Iterator[Triangles]:
     """Yield the meshes' triangles, for about `record_count` records at a time. Small meshes share a job."""
-    for _, group in itertools.groupby(meshes, lambda mesh: (id(mesh.arrays.get("texture")), mesh.has_color)):
-        alike = list(group)
+    groups: dict[tuple[int, bool], list[MeshPiece]] = {}
+    for mesh in meshes:
+        groups.setdefault((id(mesh.arrays.get("texture")), mesh.has_color), []).append(mesh)
+    for alike in groups.values():
         for corners in itertools.chain.from_iterable(map(_split, _blocks(alike, grid))):
             # This is how many voxels a triangle touches, on average over where it might lie.
             counts = (

@@ -22,7 +22,8 @@ _CONSTANTS = f"#define UNIT_BITS {_UNIT_BITS}\n#define FRACTION_BITS {FRACTION_B
 _GROUP_ITEMS = 64
 _WHITE = np.full((1, 1, 3), 255, np.uint8)
 
-_setup_lock = threading.Lock()
+_device_lock = threading.Lock()
+"""One launch fills the device, and Oclgrind aborts on two at once, so threads take turns."""
 
 
 def voxelize(
@@ -35,13 +36,15 @@ def voxelize(
         has_color = len(corners) > 3
         texture = _WHITE if triangles.texture is None else mapped(triangles.texture)
         height, width = np.int32(texture.shape[0]), np.int32(texture.shape[1] * has_color)
-        coords, colors = launcher.run("surface", 3, launcher.upload(texture), width, height)
+        with _device_lock:
+            coords, colors = launcher.run("surface", 3, launcher.upload(texture), width, height)
         if len(coords):
             own = {"color": colors} if has_color else {}
             values = pack_values(schema, own, len(coords))
             surface = make_shard(keying.encode(coords, grid.depth), values, frozenset(own), False, scratch)
         if solid:
-            coords, faces_up = launcher.run("crossings", 1)
+            with _device_lock:
+                coords, faces_up = launcher.run("crossings", 1)
             if len(coords):
                 crossings = make_shard(column_keys(coords), faces_up, frozenset(), False, scratch)
     return surface, crossings, rim_hash(corners) if solid else 0
@@ -51,7 +54,7 @@ class _Launcher:
     """Runs kernels that take a work-item for each row of each triangle."""
 
     def __init__(self, corners: Array) -> None:
-        with _setup_lock:
+        with _device_lock:
             self._queue = resolve_queue()
             headers = {"voxelize_constants.h": _CONSTANTS}
             self._program = build_program(self._queue.context, kernel_source("voxelize.cl"), headers)
@@ -69,8 +72,7 @@ class _Launcher:
 
     def run(self, name: str, value_bytes: int, *arguments: Any) -> tuple[Array, Array]:
         """Count a kernel's records, then return their voxels and values."""
-        with _setup_lock:
-            kernel = cl.Kernel(self._program, name)
+        kernel = cl.Kernel(self._program, name)
         size = (-(-self._row_count // _GROUP_ITEMS) * _GROUP_ITEMS,)
 
         def launch(emit: bool, places: cl.Buffer, *outputs: cl.Buffer | None) -> None:

@@ -10,6 +10,8 @@ import numpy as np
 from treeletcl.sources import Array
 
 _MANY_GROUPS = 1 << 8
+_GROUPS_AT_ONCE = 1 << 15
+"""So few that the arrays between steps stay in the cache."""
 _MOST_LABEL_BYTES = 1 << 20
 
 
@@ -210,8 +212,12 @@ class Schema:
         if len(starts) == len(values):
             return values.copy()
         merged = np.empty((len(starts), self.value_bytes), np.uint8)
-        for a in self.attributes:
-            _copy(MERGE_RULES[a.merge](a.columns(values), starts), a.columns(merged))
+        for first in range(0, len(starts), _GROUPS_AT_ONCE):
+            last = first + _GROUPS_AT_ONCE
+            rows = values[starts[first] : starts[last] if last < len(starts) else None]
+            places, out = starts[first:last] - starts[first], merged[first:last]
+            for a in self.attributes:
+                _copy(MERGE_RULES[a.merge](a.columns(rows), places), a.columns(out))
         return merged
 
     def merge_blocks(self, blocks: Iterable[Array]) -> Array:
