@@ -5,8 +5,11 @@ import copy
 import fcntl
 import os
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import BinaryIO, Self
+
+import numpy as np
 
 from treeletcl.edit.copying import Progress, copy_treelets, write_at, write_compact
 from treeletcl.edit.interrupts import uninterrupted
@@ -14,6 +17,8 @@ from treeletcl.errors import SceneFileError
 from treeletcl.files import StrPath, atomic_write
 from treeletcl.sources import Array
 from treeletcl.tree.header import COPY_BYTES, DATA_OFFSET, MAX_PAGES, Header
+from treeletcl.tree.layout import checksums
+from treeletcl.tree.runs import Link
 from treeletcl.tree.store import Store
 
 MIN_RECLAIMED_BYTES = 1 << 20
@@ -88,6 +93,15 @@ class WritableStore(Store):
             super().read_unchecked(page, block[:saved])
         if saved < len(block):
             os.preadv(self._spill.fileno(), [block[saved:].data], self._spill_offset(page + saved))
+
+    def treelets(self, links: Sequence[Link]) -> Array:
+        """Return the checked bytes behind links. A small edit reads one at a time, the short way."""
+        if len(links) == 1:
+            treelet = np.empty((1, self.header.treelet_bytes), np.uint8)
+            self.read_unchecked(links[0].page, treelet)
+            if checksums(treelet).item() == links[0].checksum:
+                return treelet
+        return super().treelets(links)
 
     def _spill_offset(self, page: int) -> int:
         return (page - self._saved.page_count) * self.header.treelet_bytes
