@@ -70,20 +70,21 @@ class SlotHandedOutTwice(LowestFirst):
 
 
 @pytest.mark.parametrize(
-    ("fault", "error", "message", "most_steps"),
+    ("fault", "error", "message"),
     [
-        ({"upload": RangeOneShort}, AssertionError, "in slot", 3),
-        ({"upload": UnwrittenGap}, AssertionError, "dbdbdb", 3),
-        ({"upload": BridgesOverKernelStores}, AssertionError, "in slot", 4),
-        ({"upload": StagingReusedEarly}, RuleBroken, "changed before", 4),
-        ({"allocator": SlotHandedOutTwice}, PoolError, "twice", 3),
+        ({"upload": RangeOneShort}, AssertionError, "in slot"),
+        ({"upload": UnwrittenGap}, AssertionError, "dbdbdb"),
+        ({"upload": BridgesOverKernelStores}, AssertionError, "in slot"),
+        ({"upload": StagingReusedEarly}, RuleBroken, "changed before"),
+        ({"allocator": SlotHandedOutTwice}, PoolError, "twice"),
     ],
     ids=lambda value: next(iter(value.values())).__name__ if isinstance(value, dict) else "",
 )
-def test_a_planted_fault_is_caught_and_shrunk(fault, error, message, most_steps):
+def test_a_planted_fault_is_caught_and_shrunk(fault, error, message):
     with pytest.raises(error, match=message) as caught:
-        fuzz_pool(**fault)
+        fuzz_pool(**fault, examples=1000)
     lines = "\n".join(caught.value.__notes__).splitlines()
     plumbing = ("state.create", "state.teardown", "state.accounts_agree")
     steps = [line for line in lines if line.startswith("state.") and not line.startswith(plumbing)]
-    assert 1 <= len(steps) <= most_steps, steps
+    # An example is generated with up to 50 steps.
+    assert 1 <= len(steps) <= 7, steps

@@ -72,7 +72,9 @@ def run(*arguments):
 
 def test_the_command_records_a_scene_and_writes_its_files(tmp_path):
     coords = np.random.default_rng(0).integers(0, 128, (60_000, 3))
-    tcl.build(tcl.Voxels(coords), scene := tmp_path / "scene.tlt", treelet_bytes=1024)
+    tcl.build(
+        tcl.Voxels(coords, color=coords.astype(np.uint8)), scene := tmp_path / "scene.tlt", treelet_bytes=1024
+    )
     files = "-o", tmp_path / "report.json", "--plot", tmp_path / "plot.png"
     result = run("--scene", scene, "--pattern", "trace", "--strategy", "auto", "--json", *files)
     assert result.exit_code == 0, result.output

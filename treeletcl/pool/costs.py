@@ -9,13 +9,14 @@ import pyopencl as cl
 from treeletcl.pool.bus import Bus, Cost
 from treeletcl.pool.opencl import OpenCLBus
 from treeletcl.pool.ranges import count_ranges
+from treeletcl.pool.slots import Slots
 from treeletcl.pool.storage import Storage
 from treeletcl.pool.upload import StrategyFactory, Upload, UploadStream
 
-_SLOT_COUNT = 256
+_SLOT_COUNT = 1024
 _SLOT_BYTES = 4096
 _RANGE_COUNT = 16
-_REPEATS = 4
+_SECONDS = 0.006
 _ONE_AT_A_TIME = threading.Lock()
 
 
@@ -37,24 +38,25 @@ def _measure(bus: Bus, factory: StrategyFactory) -> Cost:
     streams = (UploadStream("scratch", _SLOT_BYTES, storage.buffers["scratch"], storage),)
     strategy = factory()
 
-    def seconds(numbers: range) -> float:
-        slots = np.array(numbers)
+    def seconds(slots: Slots) -> float:
         upload = Upload(bus, slots, streams, _SLOT_BYTES, count_ranges(slots), 0, 0, storage)
-        times = []
-        for _ in range(_REPEATS):
-            storage.writable()
-            start = time.perf_counter()
-            strategy.upload(upload)
-            event = bus.barrier()
-            storage.rest(event)
-            bus.wait(event)
-            times.append(time.perf_counter() - start)
-        return min(times)
+        storage.writable()
+        start = time.perf_counter()
+        strategy.upload(upload)
+        event = bus.barrier()
+        storage.rest(event)
+        bus.wait(event)
+        return time.perf_counter() - start
 
-    everything = seconds(range(_SLOT_COUNT))
-    together = seconds(range(_RANGE_COUNT))
-    apart = seconds(range(0, 2 * _RANGE_COUNT, 2))
+    few = np.arange(_RANGE_COUNT)
+    seconds(few)  # Builds the kernel, if there is one.
+    many = np.arange(_SLOT_COUNT if seconds(few) < _SECONDS else 2 * _RANGE_COUNT)
+    # The best of interleaved rounds, so that a slow spell, such as a GPU waking up, spoils no one figure.
+    rounds: list[list[float]] = []
+    while len(rounds) < 2 or np.sum(rounds) < _SECONDS:
+        rounds.append([seconds(slots) for slots in (many, few, 2 * few)])
+    large, together, apart = np.min(rounds, axis=0).tolist()
     # Noise can make a difference negative; nothing moves faster than a terabyte a second.
-    per_byte = max((everything - together) / ((_SLOT_COUNT - _RANGE_COUNT) * _SLOT_BYTES), 1e-12)
-    per_range = max((apart - together) / (_RANGE_COUNT - 1), 0.0)
-    return Cost(max(together - per_range - per_byte * _RANGE_COUNT * _SLOT_BYTES, 0.0), per_range, per_byte)
+    per_byte = max((large - together) / ((len(many) - len(few)) * _SLOT_BYTES), 1e-12)
+    per_range = max((apart - together) / (len(few) - 1), 0.0)
+    return Cost(max(together - per_range - per_byte * len(few) * _SLOT_BYTES, 0.0), per_range, per_byte)

@@ -276,13 +276,14 @@ class SlotPool:
         Nothing is read from the device, so fill each slot completely; any thread may. The slots are marked
         dirty unless the block raises, which leaves their contents undefined.
         """
-        mapping = self._lend(slots, streams or self._names)
+        # The mapping exists before it opens, so that Ctrl-C can never leave it open and out of reach.
+        mapping = mappings.Mapping(Batch(as_slots(slots), streams or self._names), [])
         done = False
         try:
-            yield dict(zip(mapping.batch.streams, mapping.arrays, strict=True))
+            yield self._lend(mapping)
             done = True
         finally:
-            if not self.closed:
+            if mapping in self._mappings:
                 self._end(mapping, dirty=done)
 
     @_guarded
@@ -305,29 +306,31 @@ class SlotPool:
                 del self._storage, self._flusher
 
     @_guarded
-    def _lend(self, slots: ArrayLike, streams: tuple[str, ...]) -> mappings.Mapping:
-        batch = self._batch(as_slots(slots), streams, "overwrite")
-        host = self._host(batch)
-        self._mappings.append(
-            mappings.Mapping(batch, [self._streams[name].typed(host[name]) for name in streams])
-        )
-        return self._mappings[-1]
+    def _lend(self, mapping: mappings.Mapping) -> dict[str, NDArray[Any]]:
+        mapping.batch = self._batch(*mapping.batch, "overwrite")
+        arrays = {name: self._streams[name].typed(rows) for name, rows in self._host(mapping.batch).items()}
+        mapping.arrays += arrays.values()
+        self._mappings.append(mapping)
+        return arrays
 
     @_guarded
     def _end(self, mapping: mappings.Mapping, dirty: bool) -> None:
-        if mapping.copy:
-            slots, rows = mapping.copy
-            self._storage.store(slots, {mapping.batch.streams[0]: rows}, wait=True)
-        if dirty:
-            self._flusher.dirty.add(mapping.batch)
-        self._mappings.end(mapping)
+        try:
+            if mapping.copy:
+                slots, rows = mapping.copy
+                self._storage.store(slots, {mapping.batch.streams[0]: rows}, wait=True)
+            if dirty:
+                self._flusher.dirty.add(mapping.batch)
+        finally:
+            self._mappings.end(mapping)
         self._rest()
 
     def _batch(self, slots: Slots, streams: tuple[str, ...], doing: str) -> Batch:
         """Check that slots and streams exist and are not mapped."""
-        for name in streams:
-            if name not in self._streams:
-                raise ValueError(f"The pool has no stream {name!r}; it has {', '.join(self._names)}")
+        if streams != self._names:
+            streams = tuple(dict.fromkeys(streams))
+            if unknown := [name for name in streams if name not in self._streams]:
+                raise ValueError(f"The pool has no stream {unknown[0]!r}; it has {', '.join(self._names)}")
         batch = Batch(self._ledger.check(slots), streams)
         self._mappings.refuse_overlap(batch, doing)
         return batch

@@ -41,6 +41,7 @@ class Storage:
         self._mapping: Event | None = None
         self._queued_store: Event | None = None
         self._upload: Event | None = None
+        self._lent = False
         self.rest()
         if not shared:
             # Lets an idle queue finish the first map, without waiting for a busy one.
@@ -71,6 +72,12 @@ class Storage:
         memory = self.shared[stream] if self.shared else self._maps[index]
         return np.ndarray((self.slot_count, self.slot_bytes[stream]), np.uint8, memory, offset)
 
+    def lend(self, stream: str) -> Bytes:
+        """Return `rows` for the commands of this flush to read."""
+        self.readable()
+        self._lent = True
+        return self.rows(stream)
+
     def unmap(self) -> None:
         """Leave the host copy to commands, which find it at `places`. Its arrays are void from here on."""
         while self._maps:
@@ -88,13 +95,13 @@ class Storage:
         return self.places[None]
 
     def rest(self, upload: Event | None = None) -> None:
-        """Leave the device's buffers to kernels. A separate host copy stays as it is until `upload` ends."""
+        """Leave the device's buffers to kernels. What was lent stays as it is until `upload` ends."""
         if self.shared:
             self.unmap()
         elif not self._maps:
             self._map()
-        elif upload is not None:
-            self._upload = upload
+        elif upload is not None and self._lent:
+            self._upload, self._lent = upload, False
         self.bus.submit()
 
     def recover(self) -> None:

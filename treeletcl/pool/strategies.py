@@ -1,6 +1,5 @@
 """The ways to bring dirty slots to the device."""
 
-from collections import deque
 from dataclasses import replace
 
 import numpy as np
@@ -102,16 +101,18 @@ class Staged:
 
     def __init__(self) -> None:
         self._staging: Buffer | None = None
-        self._chunks: deque[tuple[Bytes, Event]] = deque()
+        self._chunks: list[tuple[Bytes, Event]] = []
 
     def upload(self, upload: Upload) -> None:
         bus, streams = upload.bus, upload.streams
         if self._staging is None:
             self._staging = self._allocate(upload)
-        capacity = (self._staging.size - 16 * len(streams)) // (upload.slot_bytes + 4)
+        upload.storage.readable()
+        entry, padding = upload.slot_bytes + 4, 16 * len(streams)
+        capacity = (self._staging.size - padding) // entry
         for first in range(0, len(upload.slots), capacity):
             slots = upload.slots[first : first + capacity]
-            chunk = self._free_chunk(bus, self._staging.size)
+            chunk = self._free_chunk(bus, padding + len(slots) * entry)
             end = 4 * len(slots)
             chunk[:end].view(np.uint32)[:] = slots
             copies, pairs = [], []
@@ -119,7 +120,7 @@ class Staged:
                 start = -(-end // 16) * 16
                 end = start + len(slots) * stream.slot_bytes
                 copies.append(SlotCopy(stream.buffer, Place(self._staging, start), stream.slot_bytes))
-                pairs.append((stream.host, chunk[start:end].reshape(len(slots), -1)))
+                pairs.append((upload.storage.rows(stream.name), chunk[start:end].reshape(len(slots), -1)))
             gather(slots, pairs)
             self._chunks.append((chunk, bus.write(self._staging, 0, chunk[:end])))
             bus.copy_slots(copies, Place(self._staging, 0), len(slots), packed=True)
@@ -137,9 +138,10 @@ class Staged:
 
     def _free_chunk(self, bus: Bus, size: int) -> Bytes:
         """Return pinned memory that no write is reading. Waiting for some would block the flush."""
-        if self._chunks and self._chunks[0][1].command_execution_status <= 0:
-            return self._chunks.popleft()[0]
-        return bus.pinned_array(size)
+        for index, (chunk, event) in enumerate(self._chunks):
+            if len(chunk) >= size and event.command_execution_status <= 0:
+                return self._chunks.pop(index)[0]
+        return bus.pinned_array(1 << (size - 1).bit_length())
 
 
 class Pull:
@@ -197,7 +199,7 @@ class Auto:
     @staticmethod
     def _measure(bus: Bus) -> tuple[Pull | Staged, Cost, Cost]:
         kernel = Pull() if bus.pulls else Staged()
-        by_kernel, by_ranges = cost_of(bus, kernel.name, type(kernel)), cost_of(bus, "ranges", MergedRanges)
+        by_ranges, by_kernel = cost_of(bus, "ranges", MergedRanges), cost_of(bus, kernel.name, type(kernel))
         # Whatever a short measurement says, no kernel moves bytes faster than the driver's own copy.
         return kernel, replace(by_kernel, per_byte=max(by_kernel.per_byte, by_ranges.per_byte)), by_ranges
 

@@ -22,8 +22,7 @@ class UploadStream(NamedTuple):
     @property
     def host(self) -> Bytes:
         """The host copy, one row of bytes a slot. The pool leaves it alone until the flush has ended."""
-        self.storage.readable()
-        return self.storage.rows(self.name)
+        return self.storage.lend(self.name)
 
 
 class Upload(NamedTuple):
