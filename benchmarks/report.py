@@ -28,14 +28,15 @@ class Table:
     plot: list[str] = field(default_factory=list)
     unit: str = ""
 
+    @staticmethod
+    def text(cell: str | float) -> str:
+        return cell if isinstance(cell, str) else f"{cell:,.0f}" if abs(cell) >= 100 else f"{cell:.3g}"
+
     def markdown(self) -> str:
         def line(cells: list[str]) -> str:
             return f"| {' | '.join(cells)} |"
 
-        def text(cell: str | float) -> str:
-            return cell if isinstance(cell, str) else f"{cell:,.0f}" if abs(cell) >= 100 else f"{cell:.3g}"
-
-        rows = [line([text(cell) for cell in row]) for row in self.rows]
+        rows = [line([self.text(cell) for cell in row]) for row in self.rows]
         return "\n".join([line(self.columns), line(["---"] * len(self.columns)), *rows])
 
 

@@ -67,22 +67,12 @@ TCL_INLINE int3 tcl_voxel_at(const tcl_path *path, float t, float slack)
 /* A node's cells in mirrored space, where the lowest set bit along a ray is the nearest. */
 TCL_INLINE ulong tcl_mirror_mask(ulong mask, uint cell_flip)
 {
-#ifdef __NV_CL_C_VERSION
-    /* NVIDIA reverses bits and permutes bytes in one instruction each, which OpenCL C can't express. */
-    uint left = cell_flip ^ -(cell_flip & 1), order = 0x3210 ^ (left >> 3 & 7) * 0x1111, low, high;
-    if (cell_flip & 1) __asm__("brev.b64 %0, %0;" : "+l"(mask));
-    uint2 halves = bitselect(as_uint2(mask) << (left & 4), as_uint2(mask) >> (left & 4), (uint2)0x0f0f0f0f);
-    __asm__("prmt.b32 %0, %1, %2, %3;" : "=r"(low) : "r"(halves.x), "r"(halves.y), "r"(order));
-    __asm__("prmt.b32 %0, %1, %2, %3;" : "=r"(high) : "r"(halves.y), "r"(halves.x), "r"(order));
-    return upsample(high, low);
-#else
     uint2 halves = as_uint2(mask);
 #define TCL_SWAP(low, width) halves = (halves << width & ~low) | (halves >> width & low)
     if (cell_flip & 1) TCL_SWAP(0x55555555u, 1), TCL_SWAP(0x33333333u, 2);
     if (cell_flip & 4) TCL_SWAP(0x0f0f0f0fu, 4), TCL_SWAP(0x00ff00ffu, 8);
     if (cell_flip & 16) halves = rotate(halves.yx, (uint2)16);
     return as_ulong(halves);
-#endif
 }
 
 /* The line as seen in the plane of two axes, u and v. Unsigned numbers here wrap, and are right in the end. */

@@ -60,11 +60,10 @@ TCL_INLINE void tcl_request_link(tcl_task *task, uint link, uint level)
 }
 
 /* Have the host run this item again, once `link` is served. Link 0 is no link. */
-TCL_INLINE void tcl_wait(tcl_task *task, int3 cursor, uint link, uint level)
+TCL_INLINE void tcl_wait(tcl_task *task, int3 cursor, uint link, uint level, bool advanced)
 {
     tcl_waiter waiter = {task->item, task->stage, link, level, {cursor.x, cursor.y, cursor.z}};
     task->waiters[atomic_inc(&task->feedback->waiter_count)] = waiter;
-    bool advanced = !task->resumed || any(cursor != task->cursor);
     if (advanced && !task->feedback->advanced) atomic_or(&task->feedback->advanced, 1u);
 }
 
@@ -94,6 +93,6 @@ TCL_INLINE bool tcl_begin(tcl_task *task, global const tcl_waiter *woken)
     bool is_same_treelet = task->cells[waiter.link & ~task->scene.cell_mask].w != task->scene.stamp;
     if (!waiter.link || !is_same_treelet || !(task->cells[waiter.link].x & TCL_MISSING)) return true;
     tcl_request_link(task, waiter.link, waiter.level);
-    tcl_wait(task, task->cursor, waiter.link, waiter.level);
+    tcl_wait(task, task->cursor, waiter.link, waiter.level, false);
     return false;
 }

@@ -193,7 +193,8 @@ TCL_INLINE tcl_status tcl_trace(tcl_task *task, const tcl_ray *ray, tcl_need nee
         }
     }
     hit->exact = status == TCL_MISS || !s.missing_link;
-    if (status == TCL_WAIT) tcl_wait(task, max(s.first, start), s.missing_link, s.shift >> 1);
+    if (status == TCL_WAIT)
+        tcl_wait(task, max(s.first, start), s.missing_link, s.shift >> 1, !task->resumed || any(s.first > start));
     task->resumed = false;
     return status;
 }

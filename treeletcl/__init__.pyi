@@ -18,16 +18,18 @@ from treeletcl.sources import Points as Points
 from treeletcl.sources import Voxels as Voxels
 
 __version__: str
+from treeletcl.render.animation import camera_path as camera_path
 from treeletcl.render.camera import Camera as Camera
 from treeletcl.render.frame import Frame as Frame
 from treeletcl.render.renderer import Renderer as Renderer
 from treeletcl.render.style import Style as Style
+from treeletcl.render.viewer import Viewer as Viewer
+from treeletcl.render.viewpoint import find_view as find_view
 from treeletcl.scene import Scene as Scene
 from treeletcl.scene import open as open
 from treeletcl.scene.kernels import SceneKernel as SceneKernel
 from treeletcl.scene.results import Hits as Hits
 from treeletcl.scene.results import Lookup as Lookup
-from treeletcl.scene.results import SceneInfo as SceneInfo
 from treeletcl.scene.results import SceneStats as SceneStats
 from treeletcl.shapes import Box as Box
 from treeletcl.shapes import Sphere as Sphere
@@ -36,6 +38,4 @@ from treeletcl.streaming.eviction import EvictionPolicy as EvictionPolicy
 from treeletcl.streaming.eviction import LeastRecentlyUsed as LeastRecentlyUsed
 from treeletcl.tree.checking import VerifyReport as VerifyReport
 from treeletcl.tree.checking import verify as verify
-from treeletcl.render.animation import camera_path as camera_path
-from treeletcl.render.viewpoint import find_view as find_view
-from treeletcl.render.viewer import Viewer as Viewer
+from treeletcl.tree.info import SceneInfo as SceneInfo

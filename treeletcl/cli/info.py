@@ -8,7 +8,7 @@ EXAMPLES = examples("treeletcl info scan.tlt", "treeletcl info scan.tlt --json")
 
 def info(path: SceneArgument, as_json: JsonOption = False) -> None:
     """Describe a scene from its header. Needs no device."""
-    from treeletcl.scene.results import SceneInfo
+    from treeletcl.tree.info import SceneInfo
     from treeletcl.tree.store import Store
 
     with Store(path) as store:

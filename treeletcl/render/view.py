@@ -8,8 +8,8 @@ from treeletcl.render.camera import Camera, compass, heading
 from treeletcl.render.colormaps import to_linear
 from treeletcl.render.style import SHADINGS, Style
 from treeletcl.scene import Scene
-from treeletcl.scene.results import SceneInfo
 from treeletcl.sources import Array, as_color
+from treeletcl.tree.info import SceneInfo
 
 TILE = 8
 NORMAL_TAPS = 8

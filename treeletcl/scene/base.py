@@ -12,11 +12,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from treeletcl.errors import SceneError
-from treeletcl.scene.results import SceneInfo, SceneStats
+from treeletcl.scene.results import SceneStats
 from treeletcl.shapes import Box
 from treeletcl.sources import Voxels
 from treeletcl.streaming.budget import slots_within
 from treeletcl.streaming.eviction import EvictionPolicy
+from treeletcl.tree.info import SceneInfo
 from treeletcl.tree.layout import MAX_DEPTH
 from treeletcl.tree.store import Store
 from treeletcl.tree.walk import walk

@@ -12,11 +12,12 @@ from numpy.typing import ArrayLike
 from treeletcl.device import device_errors, kernel_source
 from treeletcl.errors import SceneError
 from treeletcl.scene.rays import RayBatch, Rays
-from treeletcl.scene.results import Hits, Lookup, SceneInfo
+from treeletcl.scene.results import Hits, Lookup
 from treeletcl.scene.transfers import Transfers
 from treeletcl.sources import as_indices
 from treeletcl.streaming.stream import Stream
 from treeletcl.tree.header import Header
+from treeletcl.tree.info import SceneInfo
 from treeletcl.tree.schema import Schema
 
 __all__ = ["Queries", "Rays"]

@@ -9,8 +9,8 @@ import pyopencl.array
 from numpy.typing import ArrayLike
 
 from treeletcl.scene.kernels import as_argument
-from treeletcl.scene.results import SceneInfo
 from treeletcl.sources import Array, as_triples
+from treeletcl.tree.info import SceneInfo
 
 Rays = ArrayLike | pyopencl.array.Array
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
@@ -43,15 +44,11 @@ FEEDBACK = np.dtype(_words("waiter_count", "advanced", "rejected", "request_coun
 REQUEST = np.dtype(_words("link", "level", "votes", "distance", "checksum"))
 WAITER = np.dtype([*_words("item", "stage", "link", "level"), ("cursor", np.int32, 3)])
 
-_C_TYPES = {"b1": "uchar", "f2": "ushort", "f4": "float", "f8": "ulong"} | {
-    f"{kind}{size}": prefix + name
-    for kind, prefix in (("i", ""), ("u", "u"))
-    for size, name in ((1, "char"), (2, "short"), (4, "int"), (8, "long"))
+_AS_FLOAT = {
+    "f2": ("u2", "vload_half(0, (const half *)&bits.number)"),
+    "f8": ("u8", "tcl_to_float(tcl_from_double(bits.number), 0)"),
 }
-_READ = {
-    "f2": ("float", "vload_half(0, (const half *)&bits.number)"),
-    "f8": ("float", "tcl_to_float(tcl_from_double(bits.number), 0)"),
-}
+"""Floats that not every device has: the integers that hold their bits, and how those become a float."""
 
 
 def describe(header: Header, scene: Array) -> None:
@@ -76,6 +73,8 @@ def describe(header: Header, scene: Array) -> None:
 @functools.lru_cache(maxsize=64)
 def headers(schema: Schema) -> dict[str, str]:
     """Return the OpenCL C headers that depend on a scene's attributes, by name."""
+    from treeletcl.pool.structs import c_declaration  # It imports OpenCL, which `Budget` must not.
+
     structs = {"tcl_scene": SCENE, "tcl_feedback": FEEDBACK, "tcl_request": REQUEST, "tcl_waiter": WAITER}
     each = " ".join(f"F({a.offset}, {a.dtype.itemsize})" for a in schema.attributes)
     scene = [
@@ -84,31 +83,23 @@ def headers(schema: Schema) -> dict[str, str]:
         f"#define TCL_SLOPE_BITS {SLOPE_BITS}\n#define TCL_PLACE_BITS {PLACE_BITS}",
         f"#define TCL_VALUE_BYTES {schema.value_bytes}",
         f"#define TCL_EACH_ATTRIBUTE(F) {each}",
-        *(_struct(name, dtype) for name, dtype in structs.items()),
+        *(c_declaration(dtype, name) for name, dtype in structs.items()),
     ]
-    readers = [_reader(index, attribute) for index, attribute in enumerate(schema.attributes)]
+    readers = [_reader(index, attribute, c_declaration) for index, attribute in enumerate(schema.attributes)]
     return {"scene.h": "\n".join(scene), "attributes.h": "\n".join(readers)}
 
 
-def _struct(name: str, dtype: np.dtype[Any]) -> str:
-    members = (
-        f"{_C_TYPES[dtype[field].base.str[1:]]} {field}{''.join(f'[{n}]' for n in dtype[field].shape)};"
-        for field in dtype.names or ()
-    )
-    return f"typedef struct {{ {' '.join(members)} }} {name};"
-
-
-def _reader(index: int, attribute: Attribute) -> str:
+def _reader(index: int, attribute: Attribute, declare: Callable[[np.dtype[Any], str], str]) -> str:
     """Values are packed, so a reader goes byte by byte."""
-    code, size = attribute.dtype.base.str[1:], attribute.dtype.base.itemsize
-    result, expression = _READ.get(code, (_C_TYPES[code], "bits.number"))
+    base, stored = attribute.dtype.base, f"tcl_stored_{index}"
+    bits, expression = _AS_FLOAT.get(base.str[1:], (base.str, "bits.number"))
     names = f"#define tcl_get_{attribute.name} tcl_get_{index}\n#define TCL_HAS_{attribute.name} 1"
-    return f"""
-TCL_INLINE {result} tcl_get_{index}(const tcl_hit *hit, int component)
+    return f"""{declare(np.dtype(bits), stored)}
+TCL_INLINE {"float" if base.kind == "f" else stored} tcl_get_{index}(const tcl_hit *hit, int component)
 {{
-    union {{ {_C_TYPES[code]} number; uchar bytes[{size}]; }} bits;
-    for (int byte = 0; byte < {size}; byte++)
-        bits.bytes[byte] = hit->value[{attribute.offset} + component * {size} + byte];
+    union {{ {stored} number; uchar bytes[{base.itemsize}]; }} bits;
+    for (int byte = 0; byte < {base.itemsize}; byte++)
+        bits.bytes[byte] = hit->value[{attribute.offset} + component * {base.itemsize} + byte];
     return {expression};
 }}
 {names if attribute.name.isascii() and attribute.name.isidentifier() else ""}"""

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 from typing import Any
 
+import numpy as np
 import pyopencl as cl
 
 from treeletcl.device import is_cpu
 from treeletcl.errors import SceneError
 from treeletcl.streaming.cache import TreeletCache
-from treeletcl.streaming.interface import WAITER
+from treeletcl.streaming.interface import SCENE, WAITER
 from treeletcl.streaming.lines import crossing_table
 from treeletcl.tree.layout import MAX_DEPTH
 
@@ -32,6 +33,7 @@ class Launcher:
 
     def __init__(self, cache: TreeletCache) -> None:
         self._cache = cache
+        self._signatures: dict[cl.Kernel, list[bool | str]] = {}
         self._waiters: list[cl.Buffer | None] = [None, None]
         feedback, device = cache.feedback, cache.queue.device
         self._buffers = _crossings(cache.queue.context), feedback.cells, feedback.counters, feedback.requests
@@ -46,11 +48,12 @@ class Launcher:
         if not approximate:
             cache.tick()
         scene["approximate"] = approximate
+        self._declare(kernel, arguments)
         woken, passes, idle_passes = None, 0, 0
         while count:
             waiters = self._list(passes % 2, count)
             scene["item_count"], scene["resuming"] = count, passes > 0
-            kernel.set_args(scene.data, *self._buffers, woken, waiters, *arguments)
+            kernel.set_args(scene[()], *self._buffers, woken, waiters, *arguments)
             launches = [self._launch(kernel, first, count) for first in range(0, count, self._launch_items)]
             waiting, advanced, rejected = feedback.take_counts()
             if self._is_profiled:
@@ -69,6 +72,14 @@ class Launcher:
                 cache.serve()
             woken, count, passes = waiters, waiting, passes + 1
         return None
+
+    def _declare(self, kernel: cl.Kernel, arguments: Sequence[Any]) -> None:
+        """PyOpenCL sets a scalar ten times faster once it knows the type."""
+        dtypes = [argument.dtype if isinstance(argument, np.generic) else None for argument in arguments]
+        signature = [dtype is None or dtype.str for dtype in dtypes]
+        if self._signatures.get(kernel) != signature:
+            kernel.set_scalar_arg_dtypes([SCENE, *[None] * (SCENE_ARGUMENT_COUNT - 1), *dtypes])
+            self._signatures[kernel] = signature
 
     def _launch(self, kernel: cl.Kernel, first: int, count: int) -> cl.Event:
         size = min(count - first, self._launch_items)

@@ -1,4 +1,4 @@
-"""Fuzzing with Hypothesis, for your own upload strategies and allocators. Needs ``treeletcl[testing]``."""
+"""Fuzzing with Hypothesis, for your own strategies, allocators and eviction policies. Needs ``treeletcl[testing]``."""
 
 try:
     import hypothesis  # noqa: F401
@@ -8,6 +8,16 @@ except ModuleNotFoundError as error:
     ) from error
 
 from treeletcl.testing.pool import PoolMachine, fuzz_pool, pool_machine
+from treeletcl.testing.streaming import StreamingMachine, fuzz_streaming, streaming_machine
 from treeletcl.testing.strict import RuleBroken, StrictBus
 
-__all__ = ["PoolMachine", "RuleBroken", "StrictBus", "fuzz_pool", "pool_machine"]
+__all__ = [
+    "PoolMachine",
+    "RuleBroken",
+    "StreamingMachine",
+    "StrictBus",
+    "fuzz_pool",
+    "fuzz_streaming",
+    "pool_machine",
+    "streaming_machine",
+]

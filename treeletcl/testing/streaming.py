@@ -1,0 +1,166 @@
+"""A Hypothesis state machine that streams a scene through small pools, and audits the page table."""
+
+import contextlib
+import functools
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+
+import treeletcl as tcl
+from treeletcl.files import StrPath
+from treeletcl.sources import Array
+from treeletcl.streaming.budget import Budget, least_slots
+from treeletcl.streaming.cache import STREAM, TreeletCache
+from treeletcl.streaming.eviction import EvictionPolicy, LeastRecentlyUsed
+from treeletcl.tree.layout import FILL_SHIFT, HEADER, LINK, MISSING, remote_links
+
+_SEEDS = st.integers(0, 2**16)
+_SIZE = (32, 24)
+_PATIENCE_FRAMES = 400
+
+
+class StreamingMachine(RuleBasedStateMachine):
+    """Random rays, cameras and budgets on one scene, against the same scene wholly resident."""
+
+    eviction: ClassVar[Callable[[], EvictionPolicy]] = LeastRecentlyUsed
+    path: ClassVar[StrPath | None] = None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.cleanup = contextlib.ExitStack()
+
+    @initialize(share=st.sampled_from([0, 0.02, 0.1, 0.3, 0.7]))
+    def open(self, share: float) -> None:
+        path = type(self).path or Path(_small_scene().name, "scene.tlt")
+        self.whole = self.cleanup.enter_context(tcl.open(path))
+        info = self.whole.info
+        slot_count = max(int(share * info.treelet_count), least_slots(info.depth))
+        self.budget = Budget(slot_count, info.treelet_bytes).total_bytes
+        self.scene = self.cleanup.enter_context(tcl.open(path, self.budget, eviction=type(self).eviction()))
+        self.renderer, self.reference = (tcl.Renderer(s, _SIZE, samples=1) for s in (self.scene, self.whole))
+
+    def teardown(self) -> None:
+        self.cleanup.close()
+
+    @rule(seed=_SEEDS, count=st.sampled_from([1, 7, 300]))
+    def cast(self, seed: int, count: int) -> None:
+        origins, targets = self._points(seed, 2 * count).reshape(2, count, 3)
+        found, expected = (scene.cast(origins, targets - origins) for scene in (self.scene, self.whole))
+        for name in ("hit", "t", "voxel", "normal"):
+            np.testing.assert_array_equal(getattr(found, name), getattr(expected, name), name)
+        for name, values in expected.attributes.items():
+            np.testing.assert_array_equal(found.attributes[name], values, name)
+
+    @rule(seed=_SEEDS)
+    def render(self, seed: int) -> None:
+        camera = self._camera(seed)
+        np.testing.assert_array_equal(self.renderer.render(camera).color, self.reference.render(camera).color)
+
+    @rule(seed=_SEEDS, treelets=st.integers(0, 8))
+    def step(self, seed: int, treelets: int) -> None:
+        budget, before = treelets * self.scene.info.treelet_bytes, self.scene.stats.bytes_uploaded
+        self.renderer.step(self._camera(seed), budget)
+        uploaded = self.scene.stats.bytes_uploaded - before
+        assert not before or uploaded <= budget, f"a frame uploaded {uploaded} bytes of a budget of {budget}"
+
+    @rule(seed=_SEEDS)
+    def rest(self, seed: int) -> None:
+        camera = self._camera(seed)
+        frames = (self.renderer.step(camera) for _ in range(_PATIENCE_FRAMES))
+        assert any(frame.settled for frame in frames), "a still camera's requests never end"
+
+    @invariant()
+    def is_within_budget(self) -> None:
+        held = self.scene.stats.device_bytes
+        assert held <= self.budget, f"the scene holds {held} bytes of a budget of {self.budget}"
+
+    @invariant()
+    def page_table_is_sound(self) -> None:
+        if self.scene.stats.resident_count:
+            audit(self.scene._stream().cache)
+
+    def _points(self, seed: int, count: int) -> Array:
+        low, high = self.scene.info.bounds
+        points: Array = low + (high - low) * np.random.default_rng(seed).uniform(-0.3, 1.3, (count, 3))
+        return points
+
+    def _camera(self, seed: int) -> "tcl.Camera":
+        return tcl.Camera(self._points(seed, 1)[0], self.scene.info.bounds.mean(axis=0))
+
+
+def audit(cache: TreeletCache) -> None:
+    """Assert that the device's treelets and links are those of the file, and agree with the host's table."""
+    table = cache.table
+    slots = np.arange(table.resident_count)
+    on_device, in_file = (
+        cache.pool.read(slots, STREAM),
+        np.empty((len(slots), cache.budget.treelet_bytes), "u1"),
+    )
+    assert len(np.unique(table.page[slots])) == len(slots), "a treelet has two slots"
+    cache.store().read(table.page[slots], table.checksum[slots], in_file, slots)
+
+    parents, cells, links = remote_links(on_device, slots)
+    is_missing = links["target"] >= MISSING
+    assert not (links["target"][is_missing] & (1 << FILL_SHIFT) - 1).any(), "a request is stuck in its link"
+    assert not links["stamp"][is_missing].any(), "a missing link has a stamp"
+    parents, cells, links = parents[~is_missing], cells[~is_missing], links[~is_missing]
+    targets = parents ^ links["target"] >> table.cell_shift
+    assert len(np.unique(targets)) == len(targets), "a slot has two owners"
+    assert (table.page[targets] == table.page[parents] - links["distance"]).all(), (
+        "a link leads to an evicted treelet"
+    )
+    assert (table.link[targets] == parents << table.cell_shift | cells).all(), (
+        "the host doesn't know of a link"
+    )
+
+    for treelets in (on_device, in_file):
+        treelets.view(HEADER)["stamp"][:, 0] = 0
+        first = 1 + treelets.view(HEADER)["node_count"][:, :1]
+        cell = np.arange(treelets.view(LINK).shape[1])
+        is_link = (first <= cell) & (cell < first + treelets.view(HEADER)["link_count"][:, :1])
+        treelets.view(LINK)["stamp"][is_link] = treelets.view(LINK)["target"][is_link] = 0
+    assert (on_device == in_file).all(), "a slot doesn't hold its treelet's bytes"
+
+
+def streaming_machine(
+    eviction: Callable[[], EvictionPolicy] = LeastRecentlyUsed, path: StrPath | None = None
+) -> type[StreamingMachine]:
+    """Return a machine for an eviction policy's class, on a scene file of yours or a small built-in one."""
+    machine: Any = type("Streaming", (StreamingMachine,), {"eviction": eviction, "path": path})
+    machine.TestCase.settings = settings(
+        deadline=None,
+        stateful_step_count=12,
+        report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck),
+    )
+    return machine  # type: ignore[no-any-return]
+
+
+def fuzz_streaming(
+    eviction: Callable[[], EvictionPolicy] = LeastRecentlyUsed,
+    path: StrPath | None = None,
+    *,
+    examples: int = 20,
+) -> None:
+    """Run `streaming_machine` now. A fault is raised, with the fewest steps that show it in the error's notes."""
+    machine = streaming_machine(eviction, path)
+    run_state_machine_as_test(machine, settings=settings(machine.TestCase.settings, max_examples=examples))
+
+
+@functools.cache
+def _small_scene() -> tempfile.TemporaryDirectory[str]:
+    """A floor, a solid block and dust, in some 200 treelets of 1 KiB. The folder goes when the process ends."""
+    random = np.random.default_rng(0)
+    floor, block = np.argwhere(np.ones((150, 150, 1))), np.argwhere(np.ones((20, 20, 20))) + 30
+    coords = np.concatenate([floor, random.integers(0, (150, 150, 80), (3000, 3)), block])
+    color = random.integers(0, 256, (len(coords), 3))
+    color[-len(block) :] = 200
+    folder = tempfile.TemporaryDirectory()
+    tcl.build(tcl.Voxels(coords - 40, color=color), Path(folder.name, "scene.tlt"), treelet_bytes=1024)
+    return folder

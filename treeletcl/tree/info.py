@@ -1,0 +1,56 @@
+"""A scene's header, as users see it."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from treeletcl.sources import Array
+from treeletcl.tree.header import DATA_OFFSET, VERSION, Header
+
+
+@dataclass(frozen=True, eq=False)
+class SceneInfo:
+    """What a scene holds.
+
+    `bounds` is the low and the high corner of its voxels in world coordinates, and `voxel_bounds` the same
+    as half-open indices. `corner` is the index of tree space's voxel 0. `fill` is the share of the treelets'
+    bytes that isn't padding.
+    """
+
+    voxel_count: int
+    voxel_size: float
+    origin: Array
+    bounds: Array
+    voxel_bounds: Array
+    up: str
+    attributes: dict[str, np.dtype[Any]]
+    merge: dict[str, str]
+    treelet_count: int
+    treelet_bytes: int
+    fill: float
+    depth: int
+    corner: Array
+    file_bytes: int
+    format_version: int = VERSION
+
+    @classmethod
+    def of(cls, header: Header) -> Self:
+        """Describe the state that a header holds."""
+        origin, voxel_bounds = np.array(header.origin), np.array([header.low, header.high])
+        return cls(
+            voxel_count=header.voxel_count,
+            voxel_size=header.voxel_size,
+            origin=origin,
+            bounds=origin + voxel_bounds * header.voxel_size,
+            voxel_bounds=voxel_bounds,
+            up=header.up,
+            attributes={a.name: a.dtype for a in header.schema.attributes},
+            merge={a.name: a.merge for a in header.schema.attributes},
+            treelet_count=header.treelet_count,
+            treelet_bytes=header.treelet_bytes,
+            fill=header.used_bytes / (header.treelet_count * header.treelet_bytes),
+            depth=header.depth,
+            corner=np.array(header.corner),
+            file_bytes=DATA_OFFSET + header.page_count * header.treelet_bytes,
+        )
