@@ -13,7 +13,7 @@ import pytest
 from built import as_dict, box, header, root_values, voxels
 
 import treeletcl as tcl
-from treeletcl.builder import intake, pipeline
+from treeletcl.builder import intake, pipeline, shards
 
 
 @pytest.fixture
@@ -21,6 +21,8 @@ def small_parts(monkeypatch):
     """Shrink pieces, shards and batches, so that a small source takes the paths of a huge one."""
     monkeypatch.setattr(intake, "_PIECE_ITEMS", 1000)
     monkeypatch.setattr(pipeline, "_SHARD_RECORDS", (2000, 2000))
+    monkeypatch.setattr(pipeline, "_AHEAD_BYTES", 100_000)
+    monkeypatch.setattr(shards, "_TABLE_CELLS", 100)
     monkeypatch.setattr(pipeline, "_batch_limit", lambda *_: 3000)
 
 

@@ -33,6 +33,7 @@ from treeletcl.tree.schema import Schema
 
 _TASK_BYTES = 1 << 26
 """The most that a batch takes while it grows. The first fits in the 400 MiB that come on top of `memory`."""
+_AHEAD_BYTES = 1 << 25
 _LEAST_BATCH_RECORDS = 1 << 16
 _SHARD_RECORDS = (1 << 18, 1 << 22)
 _SHARD_COUNT = 64
@@ -125,7 +126,8 @@ def build(
         limit = _batch_limit(schema, grid, sum(len(shard.keys) for shard in shards))
         interior = find_interior(crossings, grid, limit, store)
         recipe = Recipe(schema, header.treelet_bytes, limit, interior, None if pool.share_memory else store)
-        header = _write_scene(file, header, shards, grid, recipe, pool, progress)
+        ahead_bytes = min(share // 8, _AHEAD_BYTES) if pool.share_memory else 0
+        header = _write_scene(file, header, shards, grid, recipe, ahead_bytes, pool, progress)
 
     x, y, z = (grid.high - grid.low).tolist()
     return BuildReport(
@@ -227,6 +229,7 @@ def _write_scene(
     shards: Sequence[Shard],
     grid: Grid,
     recipe: Recipe,
+    ahead_bytes: int,
     pool: Workers,
     progress: Progress,
 ) -> Header:
@@ -240,7 +243,7 @@ def _write_scene(
 
         def grown() -> Iterator[Subtrees]:
             done, total = 0, sum(batch.record_count for batch in batches)
-            jobs = zip(batches, slices_between(shards, edges), strict=True)
+            jobs = zip(batches, slices_between(shards, edges, ahead_bytes), strict=True)
             for (batch, _), subtrees in pool.map(partial(grow_batch, recipe), jobs):
                 progress("Packing", done := done + batch.record_count, total)
                 yield subtrees
