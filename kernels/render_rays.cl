@@ -45,7 +45,7 @@ kernel void find_starts(TCL_PARAMS, view_t view, global float *starts)
 
 INLINE uchar3 ramp(global const uchar4 *table, float place)
 {
-    return isnan(place) ? (uchar3)128 : table[(int)(clamp(place, 0.0f, 1.0f) * 255 + 0.5f)].xyz;
+    return !isfinite(place) ? (uchar3)128 : table[(int)(clamp(place, 0.0f, 1.0f) * 255 + 0.5f)].xyz;
 }
 
 INLINE uchar3 mapped(const view_t *view, global const uchar4 *table, float value)

@@ -1,5 +1,6 @@
 """An interactive view of a scene, in a window or a notebook."""
 
+import ctypes
 import importlib
 import math
 import os
@@ -27,6 +28,10 @@ from treeletcl.sizes import format_size
 
 _EVENTS = "pointer_down pointer_up pointer_move pointer_leave double_click wheel key_down key_up resize"
 _STATUS_SECONDS, _NOTICE_SECONDS = 0.25, 4
+_QT_PACKAGES = (
+    "libdbus-1-3 libegl1 libfontconfig1 libgl1 libglib2.0-0 libxcb-cursor0 libxcb-icccm4 libxcb-keysyms1 "
+    "libxcb-shape0 libxkbcommon-x11-0"
+)
 _HELP = (
     ("drag", "orbit; right: look; middle or Shift: pan"),
     ("wheel", "zoom; double click: orbit that point"),
@@ -256,7 +261,19 @@ def canvas_backend() -> Any:
     if not is_chosen and sys.platform == "linux" and not any(map(os.environ.get, displays)):
         raise TreeletError("There is no display for a window; `treeletcl render` needs none")
     try:
+        if is_chosen:
+            return importlib.import_module("rendercanvas.auto")
+        if sys.platform == "linux" and not (
+            os.environ.get("WAYLAND_DISPLAY") or "QT_QPA_PLATFORM" in os.environ
+        ):
+            # Qt aborts the process where its X11 plug-in lacks a library, and blames another.
+            qt = importlib.import_module("PySide6.QtCore").QLibraryInfo
+            ctypes.CDLL(f"{qt.path(qt.LibraryPath.PluginsPath)}/platforms/libqxcb.so")
         # Left to itself, rendercanvas prefers glfw, which needs a graphics driver.
-        return importlib.import_module("rendercanvas.auto" if is_chosen else "rendercanvas.pyside6")
-    except ImportError as error:
+        return importlib.import_module("rendercanvas.pyside6")
+    except ModuleNotFoundError as error:
         raise TreeletError(f"The viewer needs: pip install 'treeletcl[view]' ({error})") from error
+    except (ImportError, OSError) as error:
+        raise TreeletError(
+            f"The viewer can't load ({error}). On Debian: apt install {_QT_PACKAGES}"
+        ) from error

@@ -1,0 +1,144 @@
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+from PIL import ImageGrab
+from render_scenes import OVER_LAND
+
+import treeletcl as tcl
+
+offscreen = pytest.importorskip("rendercanvas.offscreen")
+
+
+def send(viewer, kind, **details):
+    viewer.handle({"event_type": kind, "modifiers": (), **details})
+    picture = np.asarray(viewer.canvas.draw())
+    assert viewer.error is None
+    return picture
+
+
+def click(viewer, x, y):
+    for kind in ("pointer_down", "pointer_up"):
+        send(viewer, kind, x=x, y=y, button=1)
+
+
+def until(condition, what):
+    deadline = time.monotonic() + 60
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"waited in vain for {what}"
+        time.sleep(0.02)
+    return result
+
+
+def test_a_resting_viewer_shows_the_complete_frame(scene):
+    viewer = tcl.Viewer(scene, camera=OVER_LAND, canvas=offscreen.RenderCanvas(size=(400, 240)), samples=2)
+    send(viewer, "key_down", key="h")
+    send(viewer, "double_click", x=220, y=170, button=1)
+    camera = viewer.controls.camera
+    assert camera != OVER_LAND
+    assert scene.lookup(np.floor(camera.target)).hit[0]
+    until(
+        lambda: (
+            send(viewer, "key_up", key="h").size and viewer.frame.complete and viewer.frame.size == (400, 240)
+        ),
+        "rest",
+    )
+    picture, complete = send(viewer, "key_up", key="h"), viewer.renderer.render(camera).color
+    np.testing.assert_array_equal(picture[120:], complete[120:])
+    assert (picture[:90] != complete[:90]).any()
+    send(viewer, "key_down", key="2")
+    assert viewer.brush.tool == "move"
+
+
+def test_the_mouse_digs_builds_and_paints(land, queue, tmp_path):
+    with tcl.open(shutil.copy(land, tmp_path), queue=queue, writable=True) as scene:
+        viewer = tcl.Viewer(scene, camera=OVER_LAND, canvas=offscreen.RenderCanvas(size=(160, 120)))
+
+        def after(tool):
+            send(viewer, "key_down", key=tool)
+            click(viewer, 80, 80)
+            hits = scene.cast(*OVER_LAND.rays((160, 120), pixels=(80, 80)))
+            return scene.info.voxel_count, hits.t[0], tuple(hits.attributes["color"][0])
+
+        (count, t, color), red = after("1"), viewer.brush.attributes["color"]
+        assert after("4") == (count, t, red)
+        send(viewer, "key_down", key="c")
+        built = after("3")
+        assert built[0] > count
+        assert built[1] < t
+        assert built[2] == viewer.brush.attributes["color"] != red
+        assert after("2")[0] < built[0]
+        for _ in range(4):
+            send(viewer, "key_down", key="z", modifiers=("Control",))
+        assert after("1") == (count, t, color)
+        send(viewer, "key_down", key="y", modifiers=("Control",))
+        assert scene.modified
+        send(viewer, "key_down", key="s", modifiers=("Control",))
+        assert not scene.modified
+        assert viewer.controls.camera == OVER_LAND
+
+
+def test_a_notebook_gets_a_widget(scene, monkeypatch):
+    pytest.importorskip("anywidget")
+    monkeypatch.setenv("RENDERCANVAS_BACKEND", "anywidget")
+    viewer = tcl.Viewer(scene, (64, 48), camera=OVER_LAND)
+    assert "application/vnd.jupyter.widget-view+json" in str(viewer._repr_mimebundle_())
+    viewer.canvas.close()
+
+
+@contextlib.contextmanager
+def running(*command, **options):
+    with subprocess.Popen(command, text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+@pytest.mark.skipif(not (shutil.which("Xvfb") and shutil.which("xdotool")), reason="needs Xvfb and xdotool")
+def test_a_real_window_follows_real_input(land, tmp_path):
+    pytest.importorskip("PySide6")
+    path = shutil.copy(land, tmp_path)
+    with running(
+        "Xvfb",
+        "-displayfd",
+        "1",
+        "-screen",
+        "0",
+        "560x400x24",
+        "-nolisten",
+        "tcp",
+        "-noreset",
+        stdout=subprocess.PIPE,
+    ) as server:
+        display = f":{server.stdout.readline().strip()}"
+        environment = os.environ | {"DISPLAY": display, "WAYLAND_DISPLAY": ""}
+        command = sys.executable, "-m", "treeletcl", "view", path, "--edit", "--size", "560x400"
+        with running(*command, env=environment, stdout=subprocess.PIPE) as viewer:
+
+            def screen():
+                assert viewer.poll() is None
+                return np.asarray(ImageGrab.grab(xdisplay=display), np.int16)[130:250]
+
+            def act(words, shows, what):
+                subprocess.run(["xdotool", *words.split()], env=environment, check=True)
+                until(shows, what)
+                return screen()
+
+            def differs(before):
+                return lambda: (np.abs(screen() - before).max(axis=2) > 40).mean() > 0.1
+
+            first = act("mousemove 280 200", lambda: (screen().argmax(axis=2) == 1).mean() > 0.1, "a meadow")
+            turned = act("mousedown 1 mousemove 400 260 mouseup 1", differs(first), "an orbit")
+            act("keydown w", differs(turned), "a flight")
+            words = "keyup w key f 3 bracketright bracketright mousemove 280 210 sleep 0.2 click 1"
+            act(words, lambda: (screen() @ (1, -2, 0) > 40).sum() > 50, "a red ball")
+            subprocess.run(["xdotool", "key", "Escape"], env=environment, check=True)
+            assert viewer.communicate(timeout=60)[0] == f"saved {path}\n"
+    with tcl.open(path) as edited, tcl.open(land) as original:
+        assert edited.info.voxel_count > original.info.voxel_count
