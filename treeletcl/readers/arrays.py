@@ -49,10 +49,11 @@ class _Stored:
                 reader = (
                     np.lib.format.read_array_header_1_0 if is_short else np.lib.format.read_array_header_2_0
                 )
-                self.shape, self.fortran_order, self.dtype = reader(file)
+                shape, self.fortran_order, self.dtype = reader(file)
             except (ValueError, TypeError, SyntaxError, IndexError, tokenize.TokenError) as error:
                 raise ValueError(f"{self.name} is truncated or not in NumPy's format: {error}") from error
             self.start = file.tell()
+        self.shape = tuple(map(int, shape))  # NumPy lets True pass for a side.
         if min(self.shape, default=0) < 0 or math.prod(filter(None, self.shape)) >= 2**62:
             raise ValueError(f"{self.name} has the impossible shape {self.shape}")
 
