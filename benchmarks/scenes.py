@@ -73,13 +73,24 @@ def _sample(name: str, **options: float) -> Callable[[Path], object]:
     return lambda path: tcl.build(SAMPLES / name, path, **options)
 
 
+def _lidar(path: Path) -> None:
+    """The sample is a small strip, so it is laid side by side 6 x 12 times."""
+    strip = path.with_stem("lidar strip")
+    if not strip.exists():
+        tcl.build(SAMPLES / "las/autzen_trim.laz", strip, voxel_size=2.0)
+    with tcl.open(strip) as scene:
+        voxels, extent = scene.voxels(), np.ptp(scene.info.voxel_bounds, axis=0)
+    shifts = np.argwhere(np.ones((6, 12, 1))) * extent
+    tcl.build((tcl.Voxels(voxels.coords + shift, **voxels.attributes) for shift in shifts), path)
+
+
 VIEWS = {
     "terrain": View(_colored(terrain), (0, 0, 1300 / 900), (0.5, 0.5, 0.2)),
     "spheres": View(_colored(spheres), (-0.35, -0.15, 0.9)),
     "skull 2048": View(_sample("obj/skull.obj", resolution=2048), (1.3, 0.8, 1.3)),
     "skull 4096": View(_sample("obj/skull.obj", resolution=4096), (1.3, 0.8, 1.3)),
-    "study": View(_sample("vox/study.vox"), (1.1, -0.1, 1.3), (0.5, 0.5, 0.2)),
-    "lidar": View(_sample("las/autzen_trim.laz", voxel_size=2.0), (0.3, -0.2, 3.0), (0.45, 0.5, 0.1)),
+    "study": View(_sample("vox/study.vox"), (0.1, 0.9, 1.1), (0.6, 0.35, 0.2)),
+    "lidar": View(_lidar, (0, 0, 10.0), (0.4, 0.4, 0)),
 }
 TARGET_SCENES = [name for name in VIEWS if name != "skull 2048"]
 

@@ -128,8 +128,8 @@ class TreeletCache:
         deepest = int(wanted["level"].argmin())
         wanted[[0, deepest]] = wanted[[deepest, 0]]
         last_used = self.last_used()
-        last_used[wanted["parent"]] = self.now + 1
-        some = wanted[: max(self.table.free_count, self.table.slot_count // 4, 1)]
+        # Less would take more passes, and more would evict what waiting rays are about to use.
+        some = wanted[: max(self.table.free_count, self.table.slot_count // 6, 1)]
         if not len(self.load(some, last_used).changes):
             self.load(wanted[:1], last_used)
 

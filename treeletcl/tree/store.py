@@ -16,7 +16,7 @@ from treeletcl.tree.layout import checksums
 from treeletcl.tree.packing import MalformedTreelet, unpack
 from treeletcl.tree.runs import Link, Run
 
-_READ_BYTES = 1 << 19
+_READ_BYTES = 1 << 21
 """Long reads go in pieces, so that each is still in the cache when its checksums are taken."""
 
 
@@ -79,7 +79,7 @@ class Store:
     def read(self, pages: Array, expected: Array, out: Array, rows: Array) -> None:
         """Read each of `pages` into its row of `out`, and check it against its `expected` checksum.
 
-        Pages that follow each other in the file take one system call. No damaged page reaches `out`.
+        Pages that follow each other in the file take one system call.
         """
         if len(pages) and (pages.min() < 0 or pages.max() >= self.header.page_count):
             raise SceneFileError(f"{self.path} is malformed: a link leads outside the file")
@@ -88,7 +88,9 @@ class Store:
         for first in range(0, len(pages), step):
             part = slice(first, first + step)
             some = pages[part]
-            block = scratch[: len(some)]
+            places = rows[part]
+            is_direct = (places[1:] - places[:-1] == 1).all()
+            block = out[places[0] : places[-1] + 1] if is_direct else scratch[: len(some)]
             edges = [0, *((some[1:] - some[:-1] != 1).nonzero()[0] + 1).tolist(), len(some)]
             for start, stop in itertools.pairwise(edges):
                 self.read_unchecked(some.item(start), block[start:stop])
@@ -96,7 +98,8 @@ class Store:
                 raise SceneFileError(
                     f"{self.path} is damaged: treelet {some[wrong.argmax()]} fails its checksum"
                 )
-            out[rows[part]] = block
+            if not is_direct:
+                out[places] = block
 
     def read_unchecked(self, page: int, block: Array) -> None:
         """Fill the rows of `block` with the pages from `page` on."""
