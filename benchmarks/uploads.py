@@ -18,9 +18,9 @@ STREAMS = ("nodes", "attributes")
 rng = np.random.default_rng(0)
 
 
-def microseconds(upload, slot_count, count, seconds=0.3):
+def microseconds(upload, slot_count, count):
     """The median time of `upload`, each time on other slots, in random order."""
-    times, end = [], time.perf_counter() + seconds
+    times, end = [], time.perf_counter() + 0.06
     while len(times) < 5 or time.perf_counter() < end:
         slots = rng.choice(slot_count, count, replace=False)
         start = time.perf_counter()
@@ -77,7 +77,7 @@ def pytorch_microseconds(host, rows):
         for threads in (1, 8, os.cpu_count()):
             torch.set_num_threads(threads)
             for chunks in ([None], quarters):
-                times.append(microseconds(lambda s, c=chunks: upload(s, packed, c), slot_count, count, 0.1))
+                times.append(microseconds(lambda s, c=chunks: upload(s, packed, c), slot_count, count))
         return min(times)
 
     return best(packed=False), best(packed=True)
@@ -89,7 +89,7 @@ def upload_tables(queue, slot_count, slot_bytes, counts):
     torch_column = ["PyTorch"] if with_torch else []
     what = (
         f"{slot_count:,} slots, two streams of {slot_bytes // 1024} KiB, slots scattered at random, "
-        "upload='auto'. Medians until the device has the data."
+        "upload='auto'. Time until the device has the data: the best of three medians."
     )
     peers = ["per-slot loop", "one pinned copy"]
     marked = Table(
@@ -127,9 +127,9 @@ def upload_tables(queue, slot_count, slot_bytes, counts):
                 pool.flush().event.wait()
 
             limit = pinned_copy(bus, count * slot_bytes * len(STREAMS))
-            ours, ours_written, looped, copied = (
-                microseconds(upload, slot_count, count) for upload in (mark, write, loop, limit)
-            )
+            uploads = mark, write, loop, limit
+            rounds = [[microseconds(upload, slot_count, count) for upload in uploads] for _ in range(3)]
+            ours, ours_written, looped, copied = np.min(rounds, axis=0).tolist()
             torch = pytorch_microseconds(host, list(rows.values())) if with_torch else ()
             marked.rows.append([f"{count:,}", ours, *torch[:1], looped, copied, 100 * copied / ours])
             written.rows.append([f"{count:,}", ours_written, *torch, looped])
@@ -151,7 +151,7 @@ def auto_table(queue):
     # Nobody would choose a write a slot, nor zero copy on a device that has to copy.
     slow = ["per_slot"] if queue.device.host_unified_memory else ["per_slot", "zero_copy"]
     names = [name for name in tcl.UPLOAD_STRATEGIES if name not in slow]
-    grids = [run_stress(order, repeats=11, queue=queue).grid() for order in (names, names[::-1])]
+    grids = [run_stress(order, repeats=7, queue=queue).grid() for order in (names, names[::-1])]
     ratios = {}
     for point in grids[0]:
         runs = [[grid[point][name] for grid in grids] for name in names]
@@ -168,7 +168,8 @@ def auto_table(queue):
 def allocator_table(queue):
     table = Table(
         "Allocating and freeing slots",
-        "10,000 slots at a time in a pool of 1,000,000 whose free slots are scattered at random. Medians.",
+        "10,000 slots at a time in a pool of 1,000,000 whose free slots are scattered at random. "
+        "The best of three medians.",
         ["free slots", "allocate", "free"],
         unit="microseconds",
     )
@@ -177,7 +178,7 @@ def allocator_table(queue):
             order = rng.permutation(pool.allocate(1_000_000))
             pool.free(order[:free_count])
             held, times = order[free_count:].copy(), []
-            for _ in range(21):
+            for _ in range(3 * 21):
                 chosen = rng.choice(len(held), 10_000, replace=False)
                 slots = held[chosen]
                 start = time.perf_counter()
@@ -186,7 +187,9 @@ def allocator_table(queue):
                 slots = pool.allocate(10_000)
                 times.append([time.perf_counter() - freed, freed - start])
                 held[chosen] = slots
-        table.rows.append([f"{free_count:,}", *np.median(times, axis=0) * 1e6])
+        table.rows.append(
+            [f"{free_count:,}", *np.median(np.reshape(times, (3, -1, 2)), axis=1).min(axis=0) * 1e6]
+        )
     return table
 
 

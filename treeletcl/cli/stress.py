@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from treeletcl.cli.common import JsonOption, examples, print_json, progress_bar
+from treeletcl.cli.pictures import option
 
 EXAMPLES = examples(
     "treeletcl stress -o stress.json --plot stress.png",
@@ -19,34 +20,28 @@ EXAMPLES = examples(
 _VIEW_COUNT = 6
 
 
-def _option(text: str, metavar: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=text, show_default=False)
-
-
 def stress(
     strategy: Annotated[
         list[str] | None,
-        _option("A strategy's name, or your own as FILE.py:CLASS or MODULE:CLASS. Default: all.", "NAME"),
+        option("A strategy's name, or your own as FILE.py:CLASS or MODULE:CLASS. Default: all.", "NAME"),
     ] = None,
     slot_bytes: Annotated[
         list[str] | None,
-        _option("A slot's size in each of two streams. Default: 1, 2, 4 and 16 KiB.", "SIZE"),
+        option("A slot's size in each of two streams. Default: 1, 2, 4 and 16 KiB.", "SIZE"),
     ] = None,
-    dirty: Annotated[
-        list[int] | None, _option("Dirty slots a flush. Default: 16, 128 and 1024.", "N")
-    ] = None,
+    dirty: Annotated[list[int] | None, option("Dirty slots a flush. Default: 16, 128 and 1024.", "N")] = None,
     pattern: Annotated[
-        list[str] | None, _option("contiguous, clustered, strided, random or trace. Default: all.", "NAME")
+        list[str] | None, option("contiguous, clustered, strided, random or trace. Default: all.", "NAME")
     ] = None,
     scene: Annotated[
-        Path | None, _option("The scene to record the trace from. Default: a small landscape.", "FILE")
+        Path | None, option("The scene to record the trace from. Default: a small landscape.", "FILE")
     ] = None,
     repeats: Annotated[int, typer.Option(metavar="N", min=1, help="Timed flushes for each figure.")] = 7,
     soak: Annotated[
-        float | None, _option("Instead of timing, use each strategy at random for so long in all.", "SECONDS")
+        float | None, option("Instead of timing, use each strategy at random for so long in all.", "SECONDS")
     ] = None,
-    output: Annotated[Path | None, _option("Write the report as JSON.", "FILE", "--output", "-o")] = None,
-    plot: Annotated[Path | None, _option("Draw the timings, as a .png.", "FILE")] = None,
+    output: Annotated[Path | None, option("Write the report as JSON.", "FILE", "--output", "-o")] = None,
+    plot: Annotated[Path | None, option("Draw the timings, as a .png.", "FILE")] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Time the upload strategies on this device and check every byte. Exits with 1 if any is wrong.

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Literal
@@ -50,6 +51,7 @@ class PoolMachine(RuleBasedStateMachine):
     def __init__(self) -> None:
         super().__init__()
         self.cleanup = contextlib.ExitStack()
+        self.outer_exception = sys.exception()
         self.allocated: list[int] = []
         self.on_device: dict[tuple[str, int], bytes] = {}
         self.dirty: dict[tuple[str, int], bytes] = {}
@@ -91,7 +93,6 @@ class PoolMachine(RuleBasedStateMachine):
             kernels_store=kernels_store,
         )
         self.cleanup.callback(self.pool.close)
-        self.cleanup.callback(self.wait)
         self.bytes_at_start = self.pool.device_bytes
         self.allocate(slot_count - slot_count // 4)
         self.on_device = {
@@ -99,7 +100,10 @@ class PoolMachine(RuleBasedStateMachine):
         }
 
     def teardown(self) -> None:
-        self.cleanup.close()
+        with self.cleanup:
+            # After a fault, what follows from it would only hide it.
+            if hasattr(self, "pool") and sys.exception() is self.outer_exception:
+                self.wait()
 
     @rule(count=st.integers(0, 6))
     def allocate(self, count: int) -> None:
