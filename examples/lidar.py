@@ -14,7 +14,7 @@ azimuth, elevation = np.meshgrid(np.radians(np.arange(0, 360, 0.5)), np.radians(
 beams = (
     np.stack([np.cos(azimuth), np.sin(azimuth), np.tan(elevation)], axis=-1) * np.cos(elevation)[..., None]
 )
-beams = beams.reshape(-1, 3).astype(np.float32)
+beams = beams.reshape(-1, 3)
 
 
 def sweeps(scene):
@@ -22,7 +22,9 @@ def sweeps(scene):
     device_beams = cla.to_device(scene.queue, beams)
     for x in range(100, 420, 40):
         sensor = np.array([x, 170.0, 70.0])
-        hits = scene.cast(cla.to_device(scene.queue, sensor[None]), device_beams, t_max=RANGE)
+        hits = scene.cast(
+            cla.to_device(scene.queue, np.tile(sensor, (len(beams), 1))), device_beams, t_max=RANGE
+        )
         ranges, normals = hits.t.get(), hits.normal.get()
         seen = np.isfinite(ranges)
         intensity = np.abs((normals * beams).sum(axis=1))[seen].astype(np.float32)

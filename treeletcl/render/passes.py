@@ -10,7 +10,7 @@ from treeletcl.render.colormaps import colormap_table, to_linear, usual_limits
 from treeletcl.render.frame import PIXEL_BYTES
 from treeletcl.render.memory import FrameMemory
 from treeletcl.render.style import Style
-from treeletcl.render.view import DEFINITIONS, TILE
+from treeletcl.render.view import DEFINITIONS, TILE, VIEW
 from treeletcl.scene import Scene
 from treeletcl.sources import Array
 
@@ -30,6 +30,8 @@ class Passes:
         self._scene, self._memory, self._queue = scene, memory, memory.queue
         program = build_program(self._queue.context, DEFINITIONS + '#include "render_pixels.cl"')
         self._find_normals, self._shade = cl.Kernel(program, "find_normals"), cl.Kernel(program, "shade")
+        self._find_normals.set_scalar_arg_dtypes([VIEW, *[None] * 4])
+        self._shade.set_scalar_arg_dtypes([VIEW, *[None] * 7, np.int32, None])
         self._group = (64, 1) if is_cpu(self._queue.device) else (16, 8)
         self._linear = self._constant(to_linear(np.arange(256)))
         self._buffers: dict[str, cl.Buffer] = {}
@@ -83,20 +85,20 @@ class Passes:
         self._normals = normals if sample else self.first_normals
         # Beams get further once the first sample has loaded what it sees, and then serve all the others.
         if self.uses_beams and sample < 2:
-            self._find_starts(item_count(width, height, TILE), view.data, starts)
+            self._find_starts(item_count(width, height, TILE), view[()], starts)
         self._trace_camera(
-            pixels, view.data, starts if self.uses_beams else None, self._table, times, surfaces
+            pixels, view[()], starts if self.uses_beams else None, self._table, times, surfaces
         )
         self._launch(self._find_normals, view, times, surfaces, self._normals, self.depths)
         sun_count = pixels if view["has_shadows"] else 0
         if count := sun_count + (item_count(width, height, 2) if view["has_occlusion"] else 0):
             self._trace_light(
-                count, view.data, np.uint32(sun_count), times, surfaces, self._normals, sunlight, skylight
+                count, view[()], np.uint32(sun_count), times, surfaces, self._normals, sunlight, skylight
             )
 
     def prefetch(self, view: Array) -> None:
         """Ask for what a view's camera rays need, and draw nothing."""
-        self._trace_camera(item_count(*view["size"].tolist()), view.data, None, self._table, None, None)
+        self._trace_camera(item_count(*view["size"].tolist()), view[()], None, self._table, None, None)
 
     def add(self, view: Array) -> None:
         """Shade the sample that was traced, and add it to those before it."""
@@ -133,7 +135,7 @@ class Passes:
         )
 
     def _launch(self, kernel: cl.Kernel, view: Array, *arguments: object) -> None:
-        kernel.set_args(view.data, *arguments)
+        kernel.set_args(view[()], *arguments)
         size = tuple(
             side + -side % group for side, group in zip(view["size"].tolist(), self._group, strict=True)
         )
