@@ -22,6 +22,14 @@ INLINE float3 surface_face(uchar4 surface)
 
 INLINE int pixel_index(const view_t *view, int2 pixel) { return pixel.y * view->size.x + pixel.x; }
 
+/* A launch draws the view's `rows`, which takes their neighbours within an apron. These are those rows. */
+INLINE int2 rows_with(const view_t *view, int apron)
+{
+    return (int2)(max(view->rows.x - apron, 0), min(view->rows.y + apron, view->size.y));
+}
+
+INLINE int2 camera_rows(const view_t *view) { return rows_with(view, SKY_APRON + view->normal_reach); }
+
 /* From the middle of the frame to a place in it, at t = 1. */
 INLINE float3 across(const view_t *view, float2 from_middle)
 {

@@ -8,6 +8,7 @@
 #define ZENITH (float3)(0.13f, 0.30f, 0.68f)
 #define HORIZON (float3)(0.66f, 0.76f, 0.87f)
 #define NADIR (float3)(0.030f, 0.040f, 0.062f)
+#define NORMAL_TAPS 8
 #define NORMAL_RADIUS 4.0f /* In grains. */
 
 /* Half of a spiral over the unit disc; each tap has its opposite too. */
@@ -34,7 +35,7 @@ INLINE float time_at(const view_t *view, global const float *times, int x, int y
  * between them; across an edge only the nearer to the plane of the screen does, and little. */
 INLINE float3 fitted_normal(const view_t *view, global const float *times, int2 pixel, float t, float step)
 {
-    float radius = clamp(NORMAL_RADIUS * step, 3.0f, 48.0f);
+    float radius = clamp(NORMAL_RADIUS * step, 3.0f, (float)view->normal_reach);
     float xx = 1e-3f, xy = 0, yy = 1e-3f, xh = 0, yh = 0;
 #pragma unroll
     for (int tap = 0; tap < NORMAL_TAPS; tap++) {
@@ -60,8 +61,8 @@ INLINE float3 fitted_normal(const view_t *view, global const float *times, int2 
 kernel void find_normals(view_t view, global const float *times, global const uchar4 *surfaces, global uint *normals,
                          global float *depths)
 {
-    int2 pixel = (int2)(get_global_id(0), get_global_id(1));
-    if (pixel.x >= view.size.x || pixel.y >= view.size.y) return;
+    int2 rows = rows_with(&view, SKY_APRON), pixel = (int2)(get_global_id(0), get_global_id(1) + rows.x);
+    if (pixel.x >= view.size.x || pixel.y >= rows.y) return;
     int index = pixel_index(&view, pixel);
     float t = times[index];
     float3 direction = direction_at(&view, pixel_across(&view, pixel)), normal = 0.0f;
@@ -119,6 +120,8 @@ INLINE float3 shoulder(float3 light)
 INLINE float3 lit(const view_t *view, float3 albedo, float3 normal, float sunlight, float open)
 {
     float3 ambient = mix(GROUND_COLOR, SKY_COLOR, 0.5f + 0.5f * dot(normal, view->up));
+    /* Even light would leave the side in shadow without form, so some comes from beside the camera. */
+    ambient *= 0.72f + 0.55f * max(dot(normal, 0.6f * view->right - 0.8f * view->forward), 0.0f);
     /* What hides the sky is taken to be of the same colour, and to pass some light on. */
     ambient *= square(open) + (1 - square(open)) * (0.1f + 0.3f * albedo);
     /* The sun is dimmed a little in hollows too, or it would flatten them. */
@@ -138,8 +141,8 @@ kernel void shade(view_t view, global const float *times, global const uchar4 *s
                   global const uchar *sunlight, global const uchar *skylight, global const float *linear,
                   global float4 *sums, int keeps, global uchar4 *colors)
 {
-    int2 pixel = (int2)(get_global_id(0), get_global_id(1));
-    if (pixel.x >= view.size.x || pixel.y >= view.size.y) return;
+    int2 pixel = (int2)(get_global_id(0), get_global_id(1) + view.rows.x);
+    if (pixel.x >= view.size.x || pixel.y >= view.rows.y) return;
     int index = pixel_index(&view, pixel);
     float t = times[index];
     uchar4 surface = surfaces[index];

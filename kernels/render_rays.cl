@@ -12,13 +12,14 @@ enum { PREFETCH_WEIGHT = 1, LIGHT_WEIGHT = 2, CAMERA_WEIGHT = 8 };
 #define SKY_SPREAD (1 / 10.0f)
 #define SKY_REACH 0.2f /* Of the frame's shorter side. Beyond that nothing darkens a surface, so rooms stay lit. */
 
-INLINE int2 tile_counts(int2 size) { return (size + TILE - 1) / TILE; }
+INLINE int tile_count(int pixels) { return (pixels + TILE - 1) / TILE; }
 
-/* Items go tile by tile. */
-INLINE int2 place_of(uint item, int2 size)
+/* Items go tile by tile over some rows. Returns false for those that overhang. */
+INLINE bool find_place(uint item, int width, int2 rows, int2 *place)
 {
-    uint tile = item / (TILE * TILE), columns = tile_counts(size).x;
-    return (int2)(tile % columns, tile / columns) * TILE + (int2)(item % TILE, item / TILE % TILE);
+    uint tile = item / (TILE * TILE), columns = tile_count(width);
+    *place = (int2)(tile % columns, tile / columns) * TILE + (int2)(item % TILE, item / TILE % TILE + rows.x);
+    return place->x < width && place->y < rows.y;
 }
 
 INLINE tcl_ray camera_ray(const view_t *view, float3 across, float blend)
@@ -34,12 +35,13 @@ INLINE tcl_ray camera_ray(const view_t *view, float3 across, float blend)
 kernel void find_starts(TCL_PARAMS, view_t view, global float *starts)
 {
     TCL_BEGIN(task);
-    int2 counts = tile_counts(view.size), tile = place_of(task.item, counts);
-    if (any(tile >= counts)) return;
-    float2 from_middle = convert_float2(2 * TILE * tile + TILE - view.size) / 2;
+    int2 rows = camera_rows(&view), tile;
+    int columns = tile_count(view.size.x);
+    if (!find_place(task.item, columns, (int2)(0, tile_count(rows.y - rows.x)), &tile)) return;
+    float2 from_middle = convert_float2(2 * (TILE * tile + (int2)(0, rows.x)) + TILE - view.size) / 2;
     tcl_ray middle = camera_ray(&view, across(&view, from_middle), 1.0f);
     float3 extent = (TILE / 2 + 0.01f) * view.pixel * (fabs(view.right) + fabs(view.down)), none = 0.0f;
-    starts[tile.y * counts.x + tile.x] =
+    starts[tile.y * columns + tile.x] =
         tcl_beam(&task, &middle, view.orthographic ? extent : none, view.orthographic ? none : extent);
 }
 
@@ -76,8 +78,8 @@ kernel void trace_camera(TCL_PARAMS, view_t view, global const float *starts, gl
                          global float *times, global uchar4 *surfaces)
 {
     TCL_BEGIN(task);
-    int2 pixel = place_of(task.item, view.size);
-    if (any(pixel >= view.size)) return;
+    int2 pixel;
+    if (!find_place(task.item, view.size.x, camera_rows(&view), &pixel)) return;
     task.weight = times ? CAMERA_WEIGHT : PREFETCH_WEIGHT;
     tcl_ray ray = camera_ray(&view, pixel_across(&view, pixel), view.share);
     if (starts) ray.t_min = starts[task.item / (TILE * TILE)];
@@ -107,10 +109,10 @@ kernel void trace_light(TCL_PARAMS, view_t view, uint sun_count, global const fl
 {
     TCL_BEGIN(task);
     bool is_sun = task.item < sun_count;
-    int2 size = is_sun ? view.size : sky_size(&view);
-    int2 place = place_of(is_sun ? task.item : task.item - sun_count, size);
-    if (any(place >= size)) return;
-    global uchar *light = (is_sun ? sunlight : skylight) + place.y * size.x + place.x;
+    int width = is_sun ? view.size.x : sky_size(&view).x;
+    int2 rows = is_sun ? view.rows : (rows_with(&view, SKY_APRON) + 1) >> 1, place;
+    if (!find_place(is_sun ? task.item : task.item - sun_count, width, rows, &place)) return;
+    global uchar *light = (is_sun ? sunlight : skylight) + place.y * width + place.x;
     int2 pixel = is_sun ? place : sky_pixel(&view, place);
     int index = pixel_index(&view, pixel);
     float t = times[index];

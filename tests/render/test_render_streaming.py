@@ -41,6 +41,18 @@ def test_a_still_camera_converges_on_the_complete_frame_and_then_uploads_nothing
         assert small.stats == stats
 
 
+@pytest.mark.parametrize("lod", [0.5, 4])
+def test_samples_share_their_loads_where_a_view_overflows_the_pool(land, queue, scene, lod):
+    camera, size, loads = tcl.Camera((128, 127, 300), (128, 128, 0)), (333, 401), []
+    for samples in (1, 6):
+        with tcl.open(land, land.stat().st_size // 3, queue) as small:
+            frame = tcl.Renderer(small, size, samples=samples, lod=lod).render(camera)
+            loads.append(small.stats.loads)
+            assert small.stats.evictions
+    assert_same_frame(frame, tcl.Renderer(scene, size, samples=6, lod=lod).render(camera))
+    assert loads[1] < 3.5 * loads[0]
+
+
 def test_frames_have_no_holes_and_keep_to_the_upload_budget(land, queue, scene):
     complete = tcl.Renderer(scene, LARGE, samples=1).render(OVER_LAND)
     with tcl.open(land, queue=queue) as cold:

@@ -169,9 +169,11 @@ def _ground_colors(share: Array, slope: Array, patches: Array, forest: Array, sp
     )
     color = _mix(color, rock, _ramp(slope + 1.5 * altitude + 0.1 * speckle, 1.15, 1.4))
     color *= 1 + 0.06 * speckle
-    color = _mix(color, _SNOW, _ramp(altitude - 0.2 * slope + 0.02 * speckle, 0.17, 0.21))
+    color = _mix(color, _SNOW, _ramp(altitude - 0.24 * slope + 0.03 * speckle, 0.11, 0.15))
     color = _mix(color, _SAND, _ramp(share, 0.004, 0.001))
-    return _mix(color, _mix(_SHALLOWS, _DEEPS, _ramp(share, 0, -0.03)), share < 0).astype(np.uint8)
+    return _mix(color, _mix(_SHALLOWS, _DEEPS, 1 - np.exp(np.minimum(share, 0) * 45)), share < 0).astype(
+        np.uint8
+    )
 
 
 def _columns(top: Array, lowest: Array, colors: Array) -> tuple[Array, Array]:
@@ -196,7 +198,7 @@ def _trees(top: Array, forest: Array, patches: Array, random: np.random.Generato
     offsets = np.indices((7, 7, 16), np.int32).reshape(3, -1) - np.array([[3], [3], [0]], np.int32)
     radii, coords, colors = np.hypot(offsets[0], offsets[1]), [], []
     for kind, height in enumerate((7, 9, 11, 14)):
-        crown = (height - offsets[2]) * 0.23
+        crown = np.where(offsets[2] < height, (height - offsets[2]) * 0.22 + 0.5, -1)
         cone = offsets[:, np.where(offsets[2] < 2, radii == 0, (radii <= crown) & (radii > crown - 1.3))]
         coords.append((roots[:, kinds == kind, None] + cone[:, None]).reshape(3, -1))
         colors.append((tints[:, kinds == kind, None] * (0.75 + 0.3 * cone[2] / height)).reshape(3, -1))

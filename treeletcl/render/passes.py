@@ -1,6 +1,7 @@
 """The kernels of one sample, and the buffers between them."""
 
 import math
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
@@ -10,7 +11,7 @@ from treeletcl.render.colormaps import colormap_table, to_linear, usual_limits
 from treeletcl.render.frame import PIXEL_BYTES
 from treeletcl.render.memory import FrameMemory
 from treeletcl.render.style import Style
-from treeletcl.render.view import DEFINITIONS, TILE, VIEW
+from treeletcl.render.view import DEFINITIONS, SKY_APRON, TILE, VIEW
 from treeletcl.scene import Scene
 from treeletcl.sources import Array
 
@@ -18,9 +19,15 @@ _MANAGER_COLORMAPS = {"depth": "gray", "treelet": "labels", "level": "labels", "
 _BYTES_A_PIXEL = {"times": 4, "surfaces": 4, "normals": 4, "sunlight": 1, "skylight": 1, "sums": 16}
 
 
-def item_count(width: int, height: int, step: int = 1) -> int:
+def _item_count(width: int, height: int, step: int = 1) -> int:
     """Return how many items cover every `step`-th pixel of a frame, in whole tiles."""
     return math.ceil(width / (TILE * step)) * math.ceil(height / (TILE * step)) * TILE**2
+
+
+def _extent(view: Array, apron: int) -> tuple[int, int]:
+    """Return the width and the height of the view's rows, with an apron above and below."""
+    (width, height), (first, end) = view["size"].tolist(), view["rows"].tolist()
+    return width, min(end + apron, height) - max(first - apron, 0)
 
 
 class Passes:
@@ -38,7 +45,7 @@ class Passes:
         self._capacity = 0
         self.uses_beams = True
         self.depths: cl.Buffer
-        """With `first_normals`, what the first sample found. Frames keep them, so each picture has new ones."""
+        """With `first_normals`, what the first sample found. Frames keep both."""
         self.first_normals: cl.Buffer
 
     def restyle(self, style: Style) -> tuple[float, float]:
@@ -73,51 +80,47 @@ class Passes:
         self._table = self._constant(colormap_table(colormap))
         return limits or (0.0, 1.0)
 
-    def trace(self, view: Array) -> None:
-        """Trace a sample's rays."""
-        width, height = view["size"].tolist()
-        sample, pixels = int(view["sample"]), item_count(width, height)
+    def start_picture(self, view: Array) -> None:
+        """Make room for the samples of a new picture."""
+        pixels = _item_count(*view["size"].tolist())
         if not self._capacity // 64 <= pixels <= self._capacity:
             self._allocate(pixels)
+        self.depths, self.first_normals = self.picture(view), self.picture(view)
+
+    def picture(self, view: Array) -> cl.Buffer:
+        """Return a buffer of a frame's size, to keep."""
+        return self._memory.buffer(math.prod(view["size"].tolist()) * PIXEL_BYTES)
+
+    def trace(self, view: Array) -> None:
+        """Trace one sample of the view's rows."""
         times, surfaces, normals, sunlight, skylight, _, starts = self._buffers.values()
-        if sample == 0:
-            self.depths, self.first_normals = self._picture(view), self._picture(view)
+        sample, arguments = int(view["sample"]), view[()]
         self._normals = normals if sample else self.first_normals
+        width, height = _extent(view, SKY_APRON + int(view["normal_reach"]))
         # Beams get further once the first sample has loaded what it sees, and then serve all the others.
         if self.uses_beams and sample < 2:
-            self._find_starts(item_count(width, height, TILE), view[()], starts)
-        self._trace_camera(
-            pixels, view[()], starts if self.uses_beams else None, self._table, times, surfaces
-        )
-        self._launch(self._find_normals, view, times, surfaces, self._normals, self.depths)
-        sun_count = pixels if view["has_shadows"] else 0
-        if count := sun_count + (item_count(width, height, 2) if view["has_occlusion"] else 0):
-            self._trace_light(
-                count, view[()], np.uint32(sun_count), times, surfaces, self._normals, sunlight, skylight
-            )
+            self._find_starts(_item_count(width, height, TILE), arguments, starts)
+        beams = starts if self.uses_beams else None
+        self._trace_camera(_item_count(width, height), arguments, beams, self._table, times, surfaces)
+        self._launch(self._find_normals, view, SKY_APRON, times, surfaces, self._normals, self.depths)
+        sun_count = _item_count(*_extent(view, 0)) if view["has_shadows"] else 0
+        sky_count = _item_count(*_extent(view, SKY_APRON), 2) if view["has_occlusion"] else 0
+        if sun_count or sky_count:
+            buffers = times, surfaces, self._normals, sunlight, skylight
+            self._trace_light(sun_count + sky_count, arguments, np.uint32(sun_count), *buffers)
 
     def prefetch(self, view: Array) -> None:
         """Ask for what a view's camera rays need, and draw nothing."""
-        self._trace_camera(item_count(*view["size"].tolist()), view[()], None, self._table, None, None)
+        count = _item_count(*_extent(view, SKY_APRON + int(view["normal_reach"])))
+        self._trace_camera(count, view[()], None, self._table, None, None)
 
-    def add(self, view: Array) -> None:
-        """Shade the sample that was traced, and add it to those before it."""
-        self._resolve(view, True, None)
-
-    def show(self, view: Array, keeps: bool) -> cl.Buffer:
-        """Return the colours of the sample that was traced and those before it. Add it to them if it `keeps`."""
-        colors = self._picture(view)
-        self._resolve(view, keeps, colors)
-        self._queue.finish()  # A pending kernel doesn't keep its buffers alive on every runtime.
-        return colors
-
-    def _resolve(self, view: Array, keeps: bool, colors: cl.Buffer | None) -> None:
+    def shade(self, view: Array, keeps: bool, colors: cl.Buffer | None = None) -> None:
+        """Shade the sample that was traced. If it `keeps`, add it to those before; show them all in `colors`."""
         times, surfaces, _, sunlight, skylight, sums, _ = self._buffers.values()
         inputs = times, surfaces, self._normals, sunlight, skylight, self._linear
-        self._launch(self._shade, view, *inputs, sums, np.int32(keeps), colors)
-
-    def _picture(self, view: Array) -> cl.Buffer:
-        return self._memory.buffer(math.prod(view["size"].tolist()) * PIXEL_BYTES)
+        self._launch(self._shade, view, 0, *inputs, sums, np.int32(keeps), colors)
+        if colors:
+            self._queue.finish()  # A pending kernel doesn't keep its buffers alive on every runtime.
 
     def _allocate(self, pixels: int) -> None:
         self._buffers, self._capacity = {}, 0
@@ -134,9 +137,7 @@ class Passes:
             self._queue.context, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, hostbuf=array
         )
 
-    def _launch(self, kernel: cl.Kernel, view: Array, *arguments: object) -> None:
+    def _launch(self, kernel: cl.Kernel, view: Array, apron: int, *arguments: Any) -> None:
         kernel.set_args(view[()], *arguments)
-        size = tuple(
-            side + -side % group for side, group in zip(view["size"].tolist(), self._group, strict=True)
-        )
-        cl.enqueue_nd_range_kernel(self._queue, kernel, size, self._group)
+        size = [side + -side % group for side, group in zip(_extent(view, apron), self._group, strict=True)]
+        cl.enqueue_nd_range_kernel(self._queue, kernel, tuple(size), self._group)

@@ -2,7 +2,7 @@
 
 import operator
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +22,9 @@ from treeletcl.sizes import Size
 from treeletcl.sources import Array
 
 MAX_PIXELS = 1 << 28
+_STRIP_COUNT, _LEAST_STRIP_ROWS = 12, 48
+_BAND_SHARE = 0.4
+"""A band ends with the strip that brings its loads to this share of the pool."""
 _LOOKAHEAD_FRAMES = 6
 _PREFETCH_PIXELS = 8
 """A treelet spans more pixels than this, so one prefetching ray stands for a square of them."""
@@ -66,20 +69,28 @@ class Renderer:
     def render(self, camera: Camera, progress: Callable[[str, int, int], None] | None = None) -> Frame:
         """Return the complete frame, whatever it has to load. It is the same for any pool.
 
-        `progress` is called with a stage's name, the samples done and their total.
+        `progress` is called with a stage's name, the work done and its total.
         """
         with self._lock, device_errors("rendering"):
-            self._camera, samples = None, self._style.samples
             self._look(camera)
-            self._camera = None  # `step` starts afresh, as these samples take the place of its own.
-            for sample in range(samples):
-                choose_sample(self._view, sample, self._style, self._info.up, 1.0)
-                self._passes.trace(self._view)
-                if sample + 1 < samples:
-                    self._passes.add(self._view)
-                if progress:
-                    progress("rendering", sample + 1, samples)
-            return self._frame(self._passes.show(self._view, keeps=False), samples, 1.0, is_settled=True)
+            self._restart()  # These samples take the place of those that `step` had.
+            passes, view, samples = self._passes, self._view, self._style.samples
+            passes.start_picture(view)
+            colors = passes.picture(view)
+            for first, end in self._bands():
+                view["rows"] = first, end
+                for sample in range(samples):
+                    choose_sample(view, sample, self._style, self._info.up, 1.0)
+                    passes.trace(view)
+                    is_last = sample + 1 == samples
+                    passes.shade(view, not is_last, colors if is_last else None)
+                    if progress:
+                        progress(
+                            "rendering",
+                            first * samples + (end - first) * (sample + 1),
+                            self._size[1] * samples,
+                        )
+            return self._frame(colors, samples, 1.0, is_settled=True)
 
     def step(self, camera: Camera, upload_budget: Size = "8 MiB") -> Frame:
         """Return a frame now, coarser where data is missing, and load up to `upload_budget` for later ones.
@@ -94,6 +105,8 @@ class Renderer:
             view, sample, coarseness = self._view, self._kept_count, governor.coarseness
             choose_sample(view, sample, self._style, self._info.up, coarseness)
             ahead = self._ahead(before, camera) if before and is_moving and governor.has_room else None
+            if sample == 0:
+                self._passes.start_picture(view)
             with self.scene.streaming(upload_budget) as streamed:
                 self._passes.trace(view)
                 if ahead is not None:
@@ -103,7 +116,8 @@ class Renderer:
             # Only a sample that lacked nothing is kept, so the sum is the one that `render` makes.
             keeps = not (streamed.demand.requested_count or has_changed or (is_moving and coarseness > 1))
             self._kept_count = 0  # In case of an interrupt, with the sums half changed.
-            colors = self._passes.show(view, keeps and sample + 1 < self._style.samples)
+            colors = self._passes.picture(view)
+            self._passes.shade(view, keeps and sample + 1 < self._style.samples, colors)
             is_settled = keeps and sample + 1 == self._style.samples
             frame = self._frame(colors, sample + 1, coarseness, is_settled)
             self._kept_count, self._settled = (
@@ -137,6 +151,24 @@ class Renderer:
                 self._view["limits"] = self._depth_range(camera)
             self._camera, self._is_aimed = camera, True
         return has_moved
+
+    def _bands(self) -> Iterator[tuple[int, int]]:
+        """Split the rows so that each band's treelets fit the pool, and its samples load them only once."""
+        height, slot_count = self._size[1], self.scene.stats.slot_count
+        strip = max(2 * -(-height // (2 * _STRIP_COUNT)), _LEAST_STRIP_ROWS)
+        first = end = 0
+        if self._style.samples > 1 and slot_count < self._info.treelet_count:
+            probe = self._view.copy()
+            choose_sample(probe, 0, self._style, self._info.up, 1.0)
+            while first + strip < height:
+                loads = self.scene.stats.loads
+                while end + strip < height and self.scene.stats.loads - loads < slot_count * _BAND_SHARE:
+                    probe["rows"] = end, (end := end + strip)
+                    self._passes.prefetch(probe)
+                if self.scene.stats.loads - loads < slot_count * _BAND_SHARE:
+                    break
+                yield first, (first := end)
+        yield first, height
 
     def _depth_range(self, camera: Camera) -> tuple[float, float]:
         """The farthest and the nearest that the scene's box can lie, in voxels."""

@@ -12,7 +12,8 @@ from treeletcl.sources import Array, as_color
 from treeletcl.tree.info import SceneInfo
 
 TILE = 8
-NORMAL_TAPS = 8
+SKY_APRON = 4
+"""How many rows away a pixel takes sky rays from."""
 _MAX_DISTANCE = 2**27
 _SUN_RADIUS = 0.03
 _GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))
@@ -24,9 +25,9 @@ _MEMBERS = {
     "float3": ((np.float32, 4), "eye_offset right down forward up sun sun_ray"),
     "float4": ((np.float32, 4), "background"),
     "float2": ((np.float32, 2), "center scatter turn limits"),
-    "int2": ((np.int32, 2), "size"),
+    "int2": ((np.int32, 2), "size rows"),
     "float": (np.float32, "pixel lod coarseness share voxel_size haze"),
-    "int": (np.int32, "orthographic shading sample has_sky has_shadows has_occlusion is_smooth"),
+    "int": (np.int32, "normal_reach orthographic shading sample has_sky has_shadows has_occlusion is_smooth"),
 }
 _FIELDS = [(name, dtype) for dtype, names in _MEMBERS.values() for name in names.split()]
 VIEW = np.dtype([*_FIELDS, ("padding", np.uint8, -np.dtype(_FIELDS).itemsize % 16)])
@@ -37,7 +38,7 @@ DEFINITIONS = "\n".join(
         *(f"{kind} {', '.join(names.split())};" for kind, (_, names) in _MEMBERS.items()),
         "} view_t;",
         f"enum {{ {', '.join(f'SHADING_{name.upper()}' for name in SHADINGS)} }};",
-        f"#define TILE {TILE}\n#define NORMAL_TAPS {NORMAL_TAPS}\n",
+        f"#define TILE {TILE}\n#define SKY_APRON {SKY_APRON}\n",
     ]
 )
 
@@ -68,6 +69,7 @@ def aim(view: Array, camera: Camera, size: tuple[int, int], scene: Scene, info: 
     view["eye_voxel"][:3], view["eye_offset"][:3] = np.divmod(eye, 1)
     view["right"][:3], view["down"][:3], view["forward"][:3] = camera.axes(info.up)
     view["size"], view["pixel"], view["orthographic"] = size, pixel, camera.orthographic
+    view["rows"] = 0, size[1]
 
 
 def choose_sample(view: Array, sample: int, style: Style, up: str, coarseness: float) -> None:
@@ -80,5 +82,6 @@ def choose_sample(view: Array, sample: int, style: Style, up: str, coarseness: f
     off = math.degrees(_SUN_RADIUS) * math.sqrt(share)
     view["sun_ray"][:3] = heading(style.sun[0] + off * turn[0], style.sun[1] + off * turn[1], up)
     # Full detail has no width to multiply, so under pressure it starts from a small one.
-    view["lod"] = style.lod * coarseness or (coarseness - 1) / 4
+    view["lod"] = lod = style.lod * coarseness or (coarseness - 1) / 4
+    view["normal_reach"] = min(max(4 * lod, 12), 48)
     view["coarseness"] = coarseness

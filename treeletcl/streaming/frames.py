@@ -1,4 +1,4 @@
-"""Streaming that never waits: the requests of one frame are read in the background, and land in a later one."""
+"""Streaming that never waits: one frame's requests are read in the background, and land in a later one."""
 
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from treeletcl.sources import Array
 from treeletcl.streaming.cache import TreeletCache
 from treeletcl.streaming.table import NONE, WANTED
 
-_PATIENCE_SECONDS = 0.001
+_PATIENCE_SECONDS = 0.0002
 """A read that is this close to done is worth a wait: it saves a frame of coarse detail."""
 
 
