@@ -69,3 +69,13 @@ def test_the_command(path, tmp_path):
     refusal = run("-o", tmp_path / "a.obj")
     assert refusal.returncode == 1
     assert refusal.stderr.startswith("error: cannot export")
+
+
+@pytest.mark.parametrize("grid", [{"voxel_size": 4.0}, {"resolution": 4}])
+def test_an_exported_cloud_can_be_built_on_a_coarser_grid(tmp_path, grid):
+    tcl.build(tcl.Voxels(np.argwhere(np.ones((16, 16, 1)))), tmp_path / "fine.tlt")
+    tcl.export(tmp_path / "fine.tlt", tmp_path / "cloud.ply")
+    tcl.build(tmp_path / "cloud.ply", tmp_path / "coarse.tlt", **grid)
+    with tcl.open(tmp_path / "coarse.tlt") as scene:
+        assert scene.info.voxel_count == 16
+        assert scene.info.bounds[1, 0] == pytest.approx(16, abs=0.5)

@@ -42,6 +42,7 @@ class Options:
     output: Path
     scratch: Scratch
     voxel_size: float | None
+    resolution: int | None
     attributes: Sequence[str]
     columns: str | None
 
@@ -131,7 +132,13 @@ def _read_file(path: Path, options: Options, tally: _Tally | None) -> Content:
     from treeletcl.readers import open_source
 
     _check_not_output([path], options.output)
-    reading = open_source(path, attributes=options.attributes, columns=options.columns)
+    reading = open_source(
+        path,
+        attributes=options.attributes,
+        columns=options.columns,
+        voxel_size=options.voxel_size,
+        resolution=options.resolution,
+    )
     _check_not_output(reading.companions, options.output)
     if tally:
         tally.add(0, reading.count or 0)

@@ -1,6 +1,5 @@
 """`build`: its arguments, its budget, and its steps in order."""
 
-import os
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,6 +25,7 @@ from treeletcl.builder.triangles import expected_records, triangle_jobs
 from treeletcl.builder.workers import Progress, Workers
 from treeletcl.files import StrPath, atomic_write
 from treeletcl.sizes import Size, parse_size
+from treeletcl.threads import CORE_COUNT
 from treeletcl.tree.header import DATA_OFFSET, Header
 from treeletcl.tree.layout import choose_treelet_bytes
 from treeletcl.tree.runs import Link, empty_root
@@ -108,14 +108,13 @@ def build(
     # A third of the memory holds what waits between steps, and a third is for the tasks. The rest allows
     # for the allocator, which may keep one step's memory while the next takes its own.
     share = parse_size(memory, "memory") // 3
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     target, progress = Path(path).resolve(), progress or (lambda stage, done, total: None)
-    pool = Workers(executor, min(workers or cores, 1 + share // _TASK_BYTES))
+    pool = Workers(executor, min(workers or CORE_COUNT, 1 + share // _TASK_BYTES))
     store = Scratch(Path(scratch).resolve() if scratch else target.parent, share if pool.share_memory else 0)
 
     with explaining_full_disks(path, store), atomic_write(path) as file, store, pool:
         content = read_sources(
-            source, Options(target, store, voxel_size, attributes, columns), pool, progress
+            source, Options(target, store, voxel_size, resolution, attributes, columns), pool, progress
         )
         schema = common_schema(content.pieces, merge)
         grid = choose_grid(content.pieces, content.placements, resolution, voxel_size)
