@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-
 from typing import cast
 
 import numpy as np
@@ -132,7 +131,7 @@ def used_bytes(treelet: Array, run: Run) -> int:
 
 
 def points_at_children(treelet: Array, run: Run) -> bool:
-    """Whether the nodes and links of a treelet, which kernels follow, agree with the run that `unpack` made."""
+    """Whether the nodes and links of a treelet, which kernels follow, agree with what `unpack` made."""
     header = treelet.view(HEADER)[0]
     cell, link_cell = 1, 1 + int(header["node_count"])
     links = treelet.view(LINK)[link_cell : link_cell + header["link_count"]]
@@ -153,7 +152,7 @@ def points_at_children(treelet: Array, run: Run) -> bool:
         if not run.children or not isinstance(inline := run.children[-1], Run):
             break
         run = inline
-    return link_cell == 1 + header["node_count"] + header["link_count"]
+    return link_cell == 1 + int(header["node_count"]) + int(header["link_count"])
 
 
 def unpack(treelet: Array, link: Link, level: int, value_bytes: int) -> Run:
