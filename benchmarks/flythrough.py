@@ -63,7 +63,7 @@ def first_frame(path, camera, size):
 
 
 def measure_start(path, cameras, size):
-    """In a process of its own: cold and warm milliseconds to a complete frame, and the memory that a flight adds."""
+    """In a new process: milliseconds to a complete frame, and the memory that a flight adds."""
     with path.open("rb") as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     cold = first_frame(path, cameras[0], size)
@@ -114,7 +114,7 @@ def fly(path, cameras, size):
 def shading_table(path, camera, sizes):
     table = Table(
         "One sample in each shading mode",
-        "Milliseconds for `render` of one sample of the landscape, all resident, with the colours on the host.",
+        "Milliseconds for `render` of one sample of the landscape, resident, with the colours on the host.",
         ["shading", *(f"{width} x {height}" for width, height in sizes)],
     )
     styles = {name: {"shading": name} for name in SHADINGS} | {
@@ -151,9 +151,10 @@ def main():
     )
     flights = Table(
         f"Flying with `step` at {size[0]} x {size[1]}",
-        f"{count} frames one after another, with shadows and occlusion, each timed until its colours are on the host. "
-        f"The pool is {POOL_SHARE:.1%} of the file. A pixel of the scene is at full detail if it has the depth that "
-        f"`render` gives it, and its colour to within 8 of 255; every {CHECK_EVERY}th frame is checked.",
+        f"{count} frames one after another, with shadows and occlusion, each timed until its colours are on "
+        f"the host. The pool is {POOL_SHARE:.1%} of the file. A pixel of the scene is at full detail if it "
+        "has the depth that `render` gives it, and its colour to within 8 of 255; "
+        f"every {CHECK_EVERY}th frame is checked.",
         [
             "scene",
             "M voxels",
@@ -168,8 +169,9 @@ def main():
     )
     starts = Table(
         "From `open` to a complete frame",
-        "All 8 samples of the flight's first view, with the same pool. Cold is a new process with no kernel caches, "
-        "after the system was told to drop the file's pages. Host memory is what opening and a flight add.",
+        "All 8 samples of the flight's first view, with the same pool. Cold is a new process with no "
+        "kernel caches, after the system was told to drop the file's pages. Host memory is what opening "
+        "and a flight add.",
         ["scene", "warm ms", "cold ms", "pool MiB", "host MiB"],
     )
     viewers = Table(

@@ -1,4 +1,4 @@
-"""A spinning LiDAR flown over a landscape. Its beams stay on the device, and its returns become a new scene."""
+"""A spinning LiDAR flown over a landscape. Its beams stay on the device; its returns become a scene."""
 
 import tempfile
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""A path tracer as a kernel of your own: several rays an item, through a pool a quarter of the scene's size."""
+"""A path tracer as a kernel of your own: several rays an item, with a pool a quarter of the scene."""
 
 import tempfile
 from pathlib import Path

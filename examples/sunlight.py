@@ -46,6 +46,4 @@ with tempfile.TemporaryDirectory() as folder:
             scene, (640, 400), attribute="hours", colormap="magma", shadows=False, samples=4
         )
         renderer.render(tcl.Camera.framing(scene, 60, 40, aspect=1.6)).save("sunlight.png")
-print(
-    f"{len(hours):,} voxels get {hours.mean():.1f} hours on average, {hours.max():.1f} at most; wrote sunlight.png"
-)
+print(f"{len(hours):,} voxels get {hours.mean():.1f} hours on average; wrote sunlight.png")

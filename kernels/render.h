@@ -61,7 +61,7 @@ INLINE float grain(const view_t *view, uchar4 surface, float t)
 /* How far a surface shades as a whole, from 0 to 1. Voxels that are large on the screen stay cubes. */
 INLINE float smoothness(const view_t *view, float t)
 {
-    return view->is_smooth ? smoothstep(1 / 3.6f, 1 / 1.8f, footprint(view, t)) : 0.0f;
+    return smoothstep(0.5f, 1.0f, view->smooth * footprint(view, t));
 }
 
 INLINE float3 unit(float3 v) { return v * rsqrt(max(dot(v, v), 1e-30f)); }

@@ -9,7 +9,7 @@
 #define HORIZON (float3)(0.66f, 0.76f, 0.87f)
 #define NADIR (float3)(0.030f, 0.040f, 0.062f)
 #define NORMAL_TAPS 8
-#define NORMAL_RADIUS 4.0f /* In grains. */
+#define NORMAL_RADIUS 4.0f /* In grains. Later samples take up to 1.6 times that, so no one spacing of steps shows. */
 
 /* Half of a spiral over the unit disc; each tap has its opposite too. */
 constant float2 TAPS[NORMAL_TAPS] = {
@@ -32,11 +32,12 @@ INLINE float time_at(const view_t *view, global const float *times, int x, int y
 }
 
 /* Fit a plane to the depths around a pixel. A pair of opposite taps counts while the surface runs straight
- * between them; across an edge only the nearer to the plane of the screen does, and little. */
+ * between them; across an edge only the flatter does, and little, unless that is the frame's edge. */
 INLINE float3 fitted_normal(const view_t *view, global const float *times, int2 pixel, float t, float step)
 {
-    float radius = clamp(NORMAL_RADIUS * step, 3.0f, (float)view->normal_reach);
+    float radius = clamp(NORMAL_RADIUS * step * (1 + 0.6f * view->share), 3.0f, (float)view->normal_reach);
     float xx = 1e-3f, xy = 0, yy = 1e-3f, xh = 0, yh = 0;
+    float2 margin = convert_float2(min(pixel, view->size - 1 - pixel));
 #pragma unroll
     for (int tap = 0; tap < NORMAL_TAPS; tap++) {
         float x = rint(radius * (TAPS[tap].x * view->turn.x - TAPS[tap].y * view->turn.y));
@@ -46,7 +47,8 @@ INLINE float3 fitted_normal(const view_t *view, global const float *times, int2 
         float gentler = fabs(ahead) < fabs(behind) ? ahead : behind;
         float tolerance = 3 * step + 0.3f * radius + min(fabs(gentler), 8 * radius);
         float both = 1 / square(1 + square((ahead - behind) / tolerance));
-        float one = 0.03f / square(1 + square(gentler / (4 * radius)));
+        bool is_cut_off = fabs(x) > margin.x || fabs(y) > margin.y;
+        float one = (is_cut_off ? 0.5f : 0.03f) / square(1 + square(gentler / (4 * radius)));
         float rise = both * 0.5f * (ahead + behind) + one * gentler, weight = both + one;
         xx += weight * x * x, xy += weight * x * y, yy += weight * y * y;
         xh += rise * x, yh += rise * y;
@@ -119,6 +121,7 @@ INLINE float3 shoulder(float3 light)
 
 INLINE float3 lit(const view_t *view, float3 albedo, float3 normal, float sunlight, float open)
 {
+    albedo = 0.01f + 0.99f * albedo; /* Nothing is so black as to show no form. */
     float3 ambient = mix(GROUND_COLOR, SKY_COLOR, 0.5f + 0.5f * dot(normal, view->up));
     /* Even light would leave the side in shadow without form, so some comes from beside the camera. */
     ambient *= 0.72f + 0.55f * max(dot(normal, 0.6f * view->right - 0.8f * view->forward), 0.0f);

@@ -7,6 +7,7 @@
 enum { PREFETCH_WEIGHT = 1, LIGHT_WEIGHT = 2, CAMERA_WEIGHT = 8 };
 
 #define CLAY (uchar3)(204, 194, 180)
+#define MANY_STEPS 32.0f
 #define LEVEL_BLEND 0.15f /* Later samples change level this much sooner, which hides the seam. */
 #define SUN_SPREAD (1 / 128.0f) /* Less than the sun's own width, which hides it. */
 #define SKY_SPREAD (1 / 10.0f)
@@ -68,7 +69,7 @@ INLINE uchar3 surface_color(const view_t *view, global const uchar4 *table, cons
     case SHADING_TREELET: return table[hit->slot & 255].xyz;
     case SHADING_LEVEL: return table[hit->level + 2].xyz;
     case SHADING_RESIDENCY: return hit->exact ? (uchar3)(120, 190, 130) : (uchar3)(235, 70, 50);
-    case SHADING_STEPS: return ramp(table, hit->steps / 64.0f);
+    case SHADING_STEPS: return ramp(table, hit->steps / MANY_STEPS);
     default: return PAINT(hit);
     }
 }
@@ -89,7 +90,7 @@ kernel void trace_camera(TCL_PARAMS, view_t view, global const float *starts, gl
     int index = pixel_index(&view, pixel);
     times[index] = status == TCL_HIT ? hit.t : INFINITY;
     if (status == TCL_HIT) surfaces[index] = make_surface(surface_color(&view, table, &hit), hit.normal, hit.level);
-    else surfaces[index] = (uchar4)(ramp(table, hit.steps / 64.0f), 0);
+    else surfaces[index] = (uchar4)(ramp(table, hit.steps / MANY_STEPS), 0);
 }
 
 /* A direction about `normal`, by the cosine law. Each 4 x 4 blocks cover the hemisphere evenly between them. */

@@ -36,7 +36,7 @@ def test_full_detail_shows_what_cast_hits(made, orthographic):
     points = random.random((4000, 3)) * 4 + (5e6, -3e6, 100)
     scene = made(tcl.Points(points, color=random.integers(0, 256, (4000, 3))), voxel_size=0.1, up="y")
     camera = tcl.Camera.framing(scene, orthographic=orthographic)
-    frame = tcl.Renderer(scene, SIZE, shading="unlit", samples=1, lod=0, smooth=False).render(camera)
+    frame = tcl.Renderer(scene, SIZE, shading="unlit", samples=1, lod=0, smooth=0).render(camera)
     hits = scene.cast(*camera.rays(SIZE, "y"))
     agrees = np.isclose(frame.depth.ravel(), hits.t, rtol=1e-5) & (
         frame.normal.reshape(-1, 3) == hits.normal
@@ -220,6 +220,7 @@ def test_a_frame_goes_into_arrays_and_images_or_stays_on_the_device(scene, queue
         {"samples": 0},
         {"shading": "glossy"},
         {"lod": -1},
+        {"smooth": -1},
         {"sun": (1, 2, 3)},
         {"haze": 0},
         {"background": "blue"},

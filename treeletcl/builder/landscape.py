@@ -62,14 +62,15 @@ def _ramp(values: Array, low: float, high: float) -> Array:
 def _mix(under: Array | tuple[int, ...], over: Array | tuple[int, ...], share: Array) -> Array:
     """Blend colours, which are triples or arrays with a plane for each channel."""
     a, b = (
-        c if isinstance(c, np.ndarray) else np.float32(c).reshape(3, *[1] * share.ndim) for c in (under, over)
+        c if isinstance(c, np.ndarray) else np.array(c, np.float32).reshape(3, *[1] * share.ndim)
+        for c in (under, over)
     )
     blend: Array = a + (b - a) * share
     return blend
 
 
 def _corners(u: Array, v: Array, lattice: Array) -> Iterator[tuple[Array, Array, Array, Array]]:
-    """For each lattice point around places: its weight, its random number, and the way from it to the place."""
+    """For each lattice point around places: its weight, its random number, and the way from it to them."""
     i, j = np.floor(u), np.floor(v)
     s, t, index = u - i, v - j, (i * len(lattice) + j).astype(np.intp)
     ease_s, ease_t = s * s * (3 - 2 * s), t * t * (3 - 2 * t)
@@ -94,7 +95,7 @@ def _relief(size: int, lattice: Array) -> Array:
     # Each octave cuts stripes along the fall of the slope that the octaves before it left.
     for frequency in (14, 28, 56, 112):
         side = min(size, max(coarse, frequency * 10), _RELIEF_SIZE)
-        heights = _enlarge(heights, (0, 0, *heights.shape), (side, side))
+        heights = _enlarge(heights, (0, 0, len(heights), len(heights)), (side, side))
         if frequency * 4 > side:
             continue
         along_x, along_y = (part * (side * _HEIGHT) for part in np.gradient(heights))
@@ -177,7 +178,7 @@ def _ground_colors(share: Array, slope: Array, patches: Array, forest: Array, sp
 
 
 def _columns(top: Array, lowest: Array, colors: Array) -> tuple[Array, Array]:
-    """Each column from its top down to just above its lowest neighbour, as rows of coordinates and of channels."""
+    """Each column down to just above its lowest neighbour, as rows of coordinates and of channels."""
     counts = np.maximum(top - lowest, 1).ravel()
     column = np.repeat(np.arange(top.size, dtype=np.int32), counts)
     z = np.repeat(top.ravel() + counts.cumsum(dtype=np.int32) - counts, counts) - np.arange(

@@ -21,7 +21,7 @@ _EYE, _TARGET = (0.61, 0.02, 0.062), (0.52, 0.6, 0.052)
 def demo(
     output: pictures.OutputOption = Path("demo.png"),
     size: pictures.SizeOption = "1280x720",
-    samples: pictures.SamplesOption = 6,
+    samples: pictures.SamplesOption = 8,
     keep: Annotated[
         Path | None, pictures.option("Keep the landscape in this file.", "FILE", "--scene")
     ] = None,
@@ -36,7 +36,7 @@ def demo(
 
     pictures.check_output(output)
     width, height = pictures.frame_size(size)
-    style, queue = tcl.Style(samples=samples, sun=(-76, 23), haze=2.1 * _SIDE), resolve_queue()
+    style, queue = tcl.Style(samples=samples, smooth=2.6, sun=(-76, 23), haze=2.1 * _SIDE), resolve_queue()
     camera = tcl.Camera(np.multiply(_EYE, _SIDE), np.multiply(_TARGET, _SIDE), fov=32)
     with tempfile.TemporaryDirectory(prefix="treeletcl-") as folder, progress_bar() as progress:
         built = tcl.build(landscape(_SIDE, _SEED), keep or Path(folder, "demo.tlt"), progress=progress)

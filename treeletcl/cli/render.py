@@ -57,7 +57,7 @@ def render(
         "inf"
     ),
     lod: Annotated[float, option("Stop at cells this many pixels wide; 0 is full detail.", "PIXELS")] = 1,
-    smooth: Annotated[bool, typer.Option(help="Shade small voxels as one surface.")] = True,
+    smooth: Annotated[float | None, option("Shade voxels up to this wide as one surface.", "PIXELS")] = None,
     resolution: pictures.ResolutionOption = None,
     device_memory: DeviceMemoryOption = None,
     as_json: JsonOption = False,

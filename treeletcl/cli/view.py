@@ -26,6 +26,8 @@ def view(
     device_memory: DeviceMemoryOption = None,
 ) -> None:
     """Orbit and fly through a scene in a window, which lists its keys."""
+    import logging
+
     import treeletcl as tcl
     from treeletcl.render.viewer import canvas_backend
 
@@ -40,6 +42,8 @@ def view(
         tcl.open(built, device_memory, writable=edit) as scene,
     ):
         tcl.Viewer(scene, window, shading=shading, attribute=attribute, colormap=colormap, limits=ends).run()
+        # A timer of rendercanvas may outlive Qt's objects, and would complain as the process ends.
+        logging.getLogger("rendercanvas").disabled = True
         is_modified = scene.modified
     if is_modified:
         print(f"saved {file}")

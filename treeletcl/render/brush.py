@@ -40,7 +40,7 @@ class Brush:
             self.attributes["color"] = tuple(self.attributes["color"].tolist())
 
     def apply(self, scene: Scene, hits: Hits) -> None:
-        """Edit the scene around the voxel that one ray hit. What is built takes its other attributes from there."""
+        """Edit around the voxel that one ray hit. What is built takes its other attributes from there."""
         info = scene.info
         voxel = hits.voxel[0] + (hits.normal[0] if self.tool == "build" else 0)
         sphere = Sphere(info.origin + np.add(voxel, 0.5) * info.voxel_size, self.radius * info.voxel_size)

@@ -31,7 +31,7 @@ def compass(up: str) -> Array:
 
 
 def heading(azimuth: float, elevation: float, up: str) -> Array:
-    """Return the unit vector `azimuth` degrees to the right of the front, and `elevation` above the horizon."""
+    """Return the unit vector `azimuth` degrees right of the front, and `elevation` above the horizon."""
     turn, rise = math.radians(azimuth), math.radians(elevation)
     parts = math.sin(turn) * math.cos(rise), math.cos(turn) * math.cos(rise), math.sin(rise)
     direction: Array = parts @ compass(up)
@@ -48,8 +48,8 @@ def angles(direction: Array, up: str) -> tuple[float, float]:
 class Camera:
     """A view from `eye` towards `target`, in world coordinates.
 
-    `fov` is the angle across the frame's shorter side, in degrees. `up` is a vector, by default the scene's up
-    axis. An orthographic camera sees what the perspective one sees at the target's distance.
+    `fov` is the angle across the frame's shorter side, in degrees. `up` is a vector, by default the scene's
+    up axis. An orthographic camera sees what the perspective one sees at the target's distance.
     """
 
     eye: Array
@@ -98,7 +98,7 @@ class Camera:
         orthographic: bool = False,
         points: ArrayLike | None = None,
     ) -> Self:
-        """Return a camera that just sees the whole scene, from `azimuth` and `elevation` degrees off its front.
+        """Return a camera that just sees the whole scene, from some degrees off its front and above it.
 
         It suits a frame of any shape. Give `aspect`, the width over the height, to fill one shape better.
         With `points`, it frames those in place of the scene's box.

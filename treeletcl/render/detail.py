@@ -7,14 +7,14 @@ from treeletcl.streaming.frames import Demand
 _STEPS_AN_OCTAVE = 4
 _MOST_STEPS = 24 * _STEPS_AN_OCTAVE
 _CROWDED, _ROOMY, _SPACIOUS = 0.95, 0.8, 0.6
-"""Shares of the pool. One step finer needs 1.41 times the treelets, so it takes spacious to less than crowded."""
+"""Shares of the pool. A step finer needs 1.41 times the treelets, so a spacious pool gets no crowd."""
 
 
 class Governor:
     """Follows the demand of each frame with one factor for the whole picture.
 
-    A moving camera keeps some room. A still one gets the finest detail that fits: it never tries a step again
-    that has overflowed, so it comes to rest.
+    A moving camera keeps some room. A still one gets the finest detail that fits: it never again tries a
+    step that has overflowed, so it comes to rest.
     """
 
     def __init__(self) -> None:

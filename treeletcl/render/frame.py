@@ -4,6 +4,7 @@ import io
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
@@ -17,6 +18,7 @@ from treeletcl.sources import Array
 
 PIXEL_BYTES = 4
 """Of a colour, of a depth and of a packed normal alike."""
+_copy: Any = cl.enqueue_copy  # Its annotations lack the keywords for rectangles and images.
 
 
 def image_format(path: StrPath) -> str:
@@ -56,7 +58,7 @@ class Frame:
 
     @cached_property
     def depth(self) -> Array:
-        """(height, width) float32: how far the ray through each pixel's centre went, in world units, or inf."""
+        """(height, width) float32: the distance along the ray through each pixel's centre, or inf."""
         return self._download(self._depths).view(np.float32)[..., 0]
 
     @cached_property
@@ -82,9 +84,13 @@ class Frame:
         with device_errors("copying a frame"):
             if isinstance(target, cl.Image):
                 is_rgba = target.format.channel_order == cl.channel_order.RGBA
-                if not is_rgba or target.element_size != PIXEL_BYTES or target.shape != self.size:
+                if (
+                    not is_rgba
+                    or target.element_size != PIXEL_BYTES
+                    or (target.width, target.height) != self.size
+                ):
                     raise ValueError(f"the image must be {width} x {height}, and RGBA with 8 bits a channel")
-                cl.enqueue_copy(queue, target, self._colors, offset=0, origin=(0, 0), region=self.size).wait()
+                _copy(queue, target, self._colors, offset=0, origin=(0, 0), region=self.size).wait()
                 return
             if not isinstance(target, np.ndarray):
                 raise TypeError(
@@ -100,7 +106,7 @@ class Frame:
                 target[...] = self.color
                 return
             span = np.lib.stride_tricks.as_strided(target, ((height - 1) * pitch + row_bytes,), (1,))
-            cl.enqueue_copy(
+            _copy(
                 queue,
                 span,
                 self._colors,

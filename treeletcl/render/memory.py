@@ -1,6 +1,8 @@
 """Memory for frames, which is used again once a frame lets go of it."""
 
+import threading
 import weakref
+from typing import cast
 
 import numpy as np
 import pyopencl as cl
@@ -21,12 +23,11 @@ class FrameMemory:
         self._device = pyopencl.tools.MemoryPool(pyopencl.tools.ImmediateAllocator(queue))
         self._most_pinned = 0 if is_cpu(queue.device) else _MOST_PINNED
         self._idle: list[Array] = []
-        self._pinned_count = 0
+        self._pinned_count, self._lock = 0, threading.Lock()
 
     def buffer(self, size: int) -> cl.Buffer:
         """Return a device buffer of at least `size` bytes."""
-        buffer: cl.Buffer = self._device.allocate(size)
-        return buffer
+        return cast(cl.Buffer, self._device.allocate(size))
 
     def trim(self) -> None:
         """Free the device buffers that no frame holds."""
@@ -34,7 +35,7 @@ class FrameMemory:
 
     def download(self, buffer: cl.Buffer, size: int) -> Array:
         """Return a buffer's first `size` bytes, in an array that is the caller's to keep."""
-        with device_errors("reading a frame"):
+        with self._lock, device_errors("reading a frame"):
             array = self._host_array(size)
             cl.enqueue_copy(self.queue, array, buffer)
         return array
@@ -47,9 +48,8 @@ class FrameMemory:
             pinned = self._idle.pop()
         elif self._pinned_count < self._most_pinned:
             buffer = cl.Buffer(self.queue.context, cl.mem_flags.ALLOC_HOST_PTR, size)
-            pinned = cl.enqueue_map_buffer(
-                self.queue, buffer, cl.map_flags.READ | cl.map_flags.WRITE, 0, size, np.uint8
-            )[0]
+            flags = cast(cl.map_flags, cl.map_flags.READ | cl.map_flags.WRITE)
+            pinned = cl.enqueue_map_buffer(self.queue, buffer, flags, 0, (size,), np.dtype(np.uint8))[0]
             self._pinned_count += 1
         else:
             return np.empty(size, np.uint8)

@@ -1,6 +1,7 @@
 """The kernels of one sample, and the buffers between them."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -48,7 +49,7 @@ class Passes:
         """With `first_normals`, what the first sample found. Frames keep both."""
         self.first_normals: cl.Buffer
 
-    def restyle(self, style: Style) -> tuple[float, float]:
+    def restyle(self, style: Style) -> Sequence[float]:
         """Build the kernels and the colour map for a style. Return the map's limits, as its kernel counts."""
         info, name = self._scene.info, style.attribute
         colormap, limits = style.colormap, style.limits
@@ -115,7 +116,7 @@ class Passes:
         self._trace_camera(count, view[()], None, self._table, None, None)
 
     def shade(self, view: Array, keeps: bool, colors: cl.Buffer | None = None) -> None:
-        """Shade the sample that was traced. If it `keeps`, add it to those before; show them all in `colors`."""
+        """Shade the traced sample. If it `keeps`, add it to those before. Show them all in `colors`."""
         times, surfaces, _, sunlight, skylight, sums, _ = self._buffers.values()
         inputs = times, surfaces, self._normals, sunlight, skylight, self._linear
         self._launch(self._shade, view, 0, *inputs, sums, np.int32(keeps), colors)

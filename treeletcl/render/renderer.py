@@ -44,7 +44,8 @@ class Renderer:
             self._passes = Passes(scene, self._memory)
             self._restyle(self._style)
         self._camera: Camera | None = None
-        self._restart()
+        self._settled: Frame | None = None
+        self._kept_count, self._is_aimed = 0, False
 
     @property
     def size(self) -> tuple[int, int]:
@@ -134,7 +135,7 @@ class Renderer:
 
     def _restart(self) -> None:
         self._kept_count, self._is_aimed = 0, False
-        self._settled: Frame | None = None
+        self._settled = None
         self._governor.forget()
 
     def _look(self, camera: Camera) -> bool:

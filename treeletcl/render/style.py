@@ -25,7 +25,8 @@ class Style:
     lod: the width in pixels of the cells that rays stop at. With 0 they go down to voxels.
     sun: its azimuth and elevation, in degrees as for `Camera.framing`.
     shadows, occlusion: whether to trace rays to the sun, and to the sky.
-    smooth: whether voxels of a few pixels or less shade as one surface, and not as cubes.
+    smooth: voxels up to this many pixels wide shade as one surface, and those of twice that as cubes.
+        By default it is 2.6, or 1.3 for a scene that was given as voxels.
     haze: the distance at which the air hides half of the light, in world units.
     background: "sky", "transparent", or an RGB colour.
     attribute: what to show through `colormap` in place of colour; "height" serves for any scene.
@@ -39,7 +40,7 @@ class Style:
     sun: tuple[float, float] = (-30.0, 44.0)
     shadows: bool = True
     occlusion: bool = True
-    smooth: bool = True
+    smooth: float | None = None
     haze: float = math.inf
     background: Any = "sky"
     attribute: str | None = None
@@ -53,6 +54,8 @@ class Style:
             raise ValueError(f"samples is {self.samples}; it must be at least 1")
         if not 0 <= self.lod < math.inf:
             raise ValueError(f"lod is {self.lod}; give a width in pixels, or 0 for full detail")
+        if self.smooth is not None and not 0 <= self.smooth < math.inf:
+            raise ValueError(f"smooth is {self.smooth}; give a width in pixels, or 0 for cubes everywhere")
         if not self.haze > 0:
             raise ValueError(f"haze is {self.haze}; give a positive distance")
         if not _is_pair(self.sun):
@@ -69,7 +72,7 @@ class Style:
 
 
 def sun_behind(camera: Camera, up: str) -> tuple[float, float]:
-    """Return a sun that stands to a camera as the default one does to `Camera.framing`: over its left shoulder."""
+    """Return a sun over a camera's left shoulder, where the default one is for `Camera.framing`."""
     return angles(camera.eye - camera.target, up)[0] + Style.sun[0] - AZIMUTH, Style.sun[1]
 
 

@@ -26,8 +26,8 @@ _MEMBERS = {
     "float4": ((np.float32, 4), "background"),
     "float2": ((np.float32, 2), "center scatter turn limits"),
     "int2": ((np.int32, 2), "size rows"),
-    "float": (np.float32, "pixel lod coarseness share voxel_size haze"),
-    "int": (np.int32, "normal_reach orthographic shading sample has_sky has_shadows has_occlusion is_smooth"),
+    "float": (np.float32, "pixel lod smooth coarseness share voxel_size haze"),
+    "int": (np.int32, "normal_reach orthographic shading sample has_sky has_shadows has_occlusion"),
 }
 _FIELDS = [(name, dtype) for dtype, names in _MEMBERS.values() for name in names.split()]
 VIEW = np.dtype([*_FIELDS, ("padding", np.uint8, -np.dtype(_FIELDS).itemsize % 16)])
@@ -48,7 +48,10 @@ def styled_view(style: Style, info: SceneInfo) -> Array:
     view = np.zeros((), VIEW)
     is_lit = style.shading == "lit"
     view["up"][:3], view["sun"][:3] = compass(info.up)[2], heading(*style.sun, info.up)
-    view["shading"], view["is_smooth"] = SHADINGS.index(style.shading), style.smooth
+    view["shading"] = SHADINGS.index(style.shading)
+    # What was given as voxels keeps this grid, and there the cubes are the model, not samples of one.
+    is_blocky = info.voxel_size == 1 and not info.origin.any()
+    view["smooth"] = (1.3 if is_blocky else 2.6) if style.smooth is None else style.smooth
     view["has_shadows"], view["has_occlusion"] = is_lit and style.shadows, is_lit and style.occlusion
     view["voxel_size"], view["haze"] = info.voxel_size, info.voxel_size / style.haze
     if isinstance(style.background, str):
@@ -83,5 +86,5 @@ def choose_sample(view: Array, sample: int, style: Style, up: str, coarseness: f
     view["sun_ray"][:3] = heading(style.sun[0] + off * turn[0], style.sun[1] + off * turn[1], up)
     # Full detail has no width to multiply, so under pressure it starts from a small one.
     view["lod"] = lod = style.lod * coarseness or (coarseness - 1) / 4
-    view["normal_reach"] = min(max(4 * lod, 12), 48)
+    view["normal_reach"] = min(max(4 * max(lod, view["smooth"]), 12), 48)
     view["coarseness"] = coarseness

@@ -177,7 +177,7 @@ class Viewer:
         return self.scene.cast(*self.controls.camera.rays(self._window(), self.scene.info.up, self._pointer))
 
     def _brush(self) -> None:
-        """Dab where the pointer is, unless the last dab of this stroke was there: that would drill, or tower."""
+        """Dab at the pointer, unless this stroke's last dab was there: that would drill, or tower."""
         if self._brushed_at and math.dist(self._brushed_at, self._pointer) < self._dab_pixels:
             return
         if (hits := self._pick()).hit[0]:

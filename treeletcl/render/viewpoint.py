@@ -17,7 +17,7 @@ _FRONT_BONUS = 1.8
 def find_view(
     scene: Scene, azimuth: float | None = None, elevation: float = ELEVATION, **lens: Any
 ) -> Camera:
-    """Return a camera that frames the voxels themselves, from the side that shows most unless `azimuth` is given.
+    """Return a camera that frames the voxels closely, from `azimuth` or else the side that shows most.
 
     Unlike `Camera.framing`, which takes the options in `lens`, it renders a few small pictures.
     """
