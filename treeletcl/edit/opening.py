@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from treeletcl.tree.cutting import entry_bytes, joined
 from treeletcl.tree.layout import CELL_BYTES, FILL_STEPS
@@ -24,14 +24,20 @@ class Opener:
     store: Store
     treelet_count: int = 0
     used_bytes: int = 0
+    _sizes: set[tuple[int, int]] = field(default_factory=set)
+    """The level and entry count of each run as it was opened."""
 
     def runs(self, pieces: Sequence[Run | Link], level: int) -> list[Run]:
         """Return pieces of one level with each link replaced by its run."""
         links = [piece for piece in pieces if isinstance(piece, Link)]
         opened = []
-        for link, treelet in zip(links, self.store.treelets(links) if links else (), strict=True):
+        for link, treelet in zip(links, self.store.treelets(links), strict=True):
             opened.append(self.store.unpack(treelet, link, level))
             self.used_bytes += used_bytes(treelet, opened[-1])
+            run: Run | Link | None = opened[-1]
+            while isinstance(run, Run):
+                self._sizes.add((run.level, run.entry_count))
+                run = run.children[-1] if run.children else None
         self.treelet_count += len(links)
         runs = iter(opened)
         return [piece if isinstance(piece, Run) else next(runs) for piece in pieces]
@@ -45,11 +51,17 @@ class Opener:
         return self.run(self.store.header.root, self.store.header.depth)
 
     def with_neighbours(self, run: Run) -> Run:
-        """Open the links beside what is in memory, on every level, wherever that saves a treelet."""
+        """Open the links beside what is in memory, on every level, wherever that saves a treelet.
+
+        Above the leaves, a run that kept its size stays as it lay: few treelets are to be saved there, and
+        every edit that passes would pay for the links gathered.
+        """
         pieces = joined(run.children)
         wanted: set[int] = set()
-        for index in [index for index, piece in enumerate(pieces) if isinstance(piece, Run)]:
-            if index not in wanted and len(pieces) > 1:
+        for index, piece in enumerate(pieces):
+            if isinstance(piece, Link) or index in wanted:
+                continue
+            if piece.level <= 1 or (piece.level, piece.entry_count) not in self._sizes:
                 wanted.update(self._worth_merging(pieces, index))
         if wanted:
             pieces = joined([self.run(p, run.level - 1) if i in wanted else p for i, p in enumerate(pieces)])

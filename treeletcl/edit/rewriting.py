@@ -108,12 +108,10 @@ class Rewriter:
 
         Most levels above a small brush are like this, and Python's integers take a fifth of the time.
         """
-        level, mask, pieces = node.level, node.masks.item(), node.children
-        places = piece_places(pieces)
-        start, stop = bisect_right(places, first) - 1, bisect_left(places, first + mask.bit_count())
-        run = concatenate(self.opener.runs(pieces[start:stop], level - 1))
-        siblings = slice(first - places[start], first - places[start] + mask.bit_count())
-        row = siblings.start + (mask & path - 1).bit_count()
+        level, pieces = node.level, list(node.children)
+        places, place = piece_places(pieces), first + (node.masks.item() & path - 1).bit_count()
+        index = bisect_right(places, place) - 1
+        run, row = self.opener.run(pieces[index], level - 1), place - places[index]
         at = slice(row, row + 1)
         child = self._rewrite(
             Run(level - 1, run.values[at], run.masks[at], run.solid[at], run.children),
@@ -123,18 +121,25 @@ class Rewriter:
         same_value = child.values.tobytes() == run.values[at].tobytes()
         run = Run(level - 1, run.values.copy(), run.masks.copy(), run.solid.copy(), child.children)
         run.values[at], run.masks[at], run.solid[at] = child.values, child.masks, child.solid
-        masks, values, solid = node.masks, node.values, node.solid
+        masks = node.masks
         if not child.masks.item():
-            run = select(run, np.arange(run.entry_count) != row)
-            masks, siblings = masks ^ np.uint64(path), slice(siblings.start, siblings.stop - 1)
-        if masks.item() and (child.solid.item() or not same_value):
-            group = Run(level - 1, run.values[siblings], run.masks[siblings], run.solid[siblings])
-            values, solid = summarize(group, np.zeros(1, np.int64), self.opener.store.header.schema)
-            if solid.item():
-                rows = np.arange(run.entry_count)
-                run = select(run, (rows < siblings.start) | (rows >= siblings.stop))
-        changed = [run] if run.entry_count else []
-        return Run(level, values, masks, solid | (masks == 0), [*pieces[:start], *changed, *pieces[stop:]])
+            run, masks = select(run, np.arange(run.entry_count) != row), masks ^ np.uint64(path)
+        pieces[index : index + 1] = [run] if run.entry_count else []
+        if not masks.item() or (same_value and not child.solid.item()):
+            return Run(level, node.values, masks, masks == 0, pieces)
+
+        # Siblings in other treelets are only read, unless the node turns solid and they all go.
+        places, count = piece_places(pieces), masks.item().bit_count()
+        span = slice(bisect_right(places, first) - 1, bisect_left(places, first + count))
+        run = concatenate(self.opener.store.runs(pieces[span], level - 1))
+        at = slice(first - places[span.start], first - places[span.start] + count)
+        siblings = Run(level - 1, run.values[at], run.masks[at], run.solid[at])
+        values, solid = summarize(siblings, np.zeros(1, np.int64), self.opener.store.header.schema)
+        if solid.item():
+            run, rows = concatenate(self.opener.runs(pieces[span], level - 1)), np.arange(run.entry_count)
+            run = select(run, (rows < at.start) | (rows >= at.stop))
+            pieces[span] = [run] if run.entry_count else []
+        return Run(level, values, masks, solid, pieces)
 
     def _settle(self, nodes: Run, covered: Array, crossed: Array) -> tuple[Array, Array]:
         """Find the nodes that end up solid or empty, from their masks alone. Most of a shape's nodes do."""

@@ -96,11 +96,13 @@ class WritableStore(Store):
 
     def treelets(self, links: Sequence[Link]) -> Array:
         """Return the checked bytes behind links. A small edit reads one at a time, the short way."""
-        if len(links) == 1:
-            treelet = np.empty((1, self.header.treelet_bytes), np.uint8)
-            self.read_unchecked(links[0].page, treelet)
-            if checksums(treelet).item() == links[0].checksum:
-                return treelet
+        if len(links) <= 1:
+            treelets = np.empty((len(links), self.header.treelet_bytes), np.uint8)
+            if not links:
+                return treelets
+            self.read_unchecked(links[0].page, treelets)
+            if checksums(treelets).item() == links[0].checksum:
+                return treelets
         return super().treelets(links)
 
     def _spill_offset(self, page: int) -> int:
