@@ -16,6 +16,8 @@ from treeletcl.render.view import DEFINITIONS, SKY_APRON, TILE, VIEW
 from treeletcl.scene import Scene
 from treeletcl.sources import Array
 
+_OPAQUE = np.dtype((np.void, VIEW.itemsize))
+"""A view as plain bytes. PyOpenCL's cache on disk warns when it meets two structs of one size."""
 _MANAGER_COLORMAPS = {"depth": "gray", "treelet": "labels", "level": "labels", "steps": "magma"}
 _BYTES_A_PIXEL = {"times": 4, "surfaces": 4, "normals": 4, "sunlight": 1, "skylight": 1, "sums": 16}
 
@@ -38,8 +40,8 @@ class Passes:
         self._scene, self._memory, self._queue = scene, memory, memory.queue
         program = build_program(self._queue.context, DEFINITIONS + '#include "render_pixels.cl"')
         self._find_normals, self._shade = cl.Kernel(program, "find_normals"), cl.Kernel(program, "shade")
-        self._find_normals.set_scalar_arg_dtypes([VIEW, *[None] * 4])
-        self._shade.set_scalar_arg_dtypes([VIEW, *[None] * 7, np.int32, None])
+        self._find_normals.set_scalar_arg_dtypes([_OPAQUE, *[None] * 4])
+        self._shade.set_scalar_arg_dtypes([_OPAQUE, *[None] * 7, np.int32, None])
         self._group = (64, 1) if is_cpu(self._queue.device) else (16, 8)
         self._linear = self._constant(to_linear(np.arange(256)))
         self._buffers: dict[str, cl.Buffer] = {}
@@ -95,7 +97,7 @@ class Passes:
     def trace(self, view: Array) -> None:
         """Trace one sample of the view's rows."""
         times, surfaces, normals, sunlight, skylight, _, starts = self._buffers.values()
-        sample, arguments = int(view["sample"]), view[()]
+        sample, arguments = int(view["sample"]), view.view(_OPAQUE)[()]
         self._normals = normals if sample else self.first_normals
         width, height = _extent(view, SKY_APRON + int(view["normal_reach"]))
         # Beams get further once the first sample has loaded what it sees, and then serve all the others.
@@ -113,7 +115,7 @@ class Passes:
     def prefetch(self, view: Array) -> None:
         """Ask for what a view's camera rays need, and draw nothing."""
         count = _item_count(*_extent(view, SKY_APRON + int(view["normal_reach"])))
-        self._trace_camera(count, view[()], None, self._table, None, None)
+        self._trace_camera(count, view.view(_OPAQUE)[()], None, self._table, None, None)
 
     def shade(self, view: Array, keeps: bool, colors: cl.Buffer | None = None) -> None:
         """Shade the traced sample. If it `keeps`, add it to those before. Show them all in `colors`."""
@@ -139,6 +141,6 @@ class Passes:
         )
 
     def _launch(self, kernel: cl.Kernel, view: Array, apron: int, *arguments: Any) -> None:
-        kernel.set_args(view[()], *arguments)
+        kernel.set_args(view.view(_OPAQUE)[()], *arguments)
         size = [side + -side % group for side, group in zip(_extent(view, apron), self._group, strict=True)]
         cl.enqueue_nd_range_kernel(self._queue, kernel, tuple(size), self._group)
