@@ -32,7 +32,9 @@ typedef enum { TCL_MISS, TCL_HIT, TCL_WAIT } tcl_status;
 /* Whether a hit needs its value. Values lie in treelets of their own, so rays that need none load less. */
 typedef enum { TCL_NO_VALUE, TCL_VALUE_IF_RESIDENT, TCL_VALUE } tcl_need;
 
+#ifndef TCL_STEP_LIMIT
 #define TCL_STEP_LIMIT 4096u /* A longer ray waits for the next launch, so that no launch runs for long. */
+#endif
 
 TCL_INLINE tcl_ray tcl_make_ray(tcl_point origin, float3 direction)
 {
@@ -59,7 +61,8 @@ TCL_INLINE tcl_status tcl_find(tcl_task *task, const tcl_path *path, const tcl_r
     tcl_line line = tcl_line_of(path);
     /* Distances here add up the axes. A cell is fine enough at `reach` times its width. */
     int reach = min((path->speed.x + path->speed.y + path->speed.z) / ray->spread, 0x1p30f);
-    int origin_sum = path->origin.x + path->origin.y + path->origin.z, end_sum = end.x + end.y + end.z;
+    int origin_sum = path->origin.x + path->origin.y + path->origin.z;
+    int end_sum = ray->t_max == INFINITY ? INT_MAX : end.x + end.y + end.z;
     uint4 unfinished[TCL_MAX_DEPTH]; /* Nodes with cells left to visit: those cells, the address, the shift. */
     uint unfinished_count = 0;
 
@@ -69,16 +72,19 @@ TCL_INLINE tcl_status tcl_find(tcl_task *task, const tcl_path *path, const tcl_r
     uint4 node = task->cells[address];
     uint3 places = tcl_places(&line, at, shift);
     ulong cells = 0;
-    bool is_crossed = tcl_crosses(places), holds_start = true;
+    bool is_crossed = tcl_crosses(places);
+    uint start_cell = 0; /* Equals `cell` for as long as the search goes straight down towards the start. */
     tcl_status status = TCL_MISS;
     while (true) {
         if (is_crossed) {
             /* Enter the node: list its occupied cells along the line, less those before the start. */
             cells = tcl_mirror_mask(tcl_mask(node), path->cell_flip) & tcl_crossings(task, &line, places);
-            if (holds_start) {
-                uint3 apart = at ^ as_uint3(start) >> shift, within = as_uint3(start) >> (shift - 2) & 3;
-                holds_start = !(apart.x | apart.y | apart.z);
-                if (holds_start) cells &= ~0UL << (within.x | within.y << 2 | within.z << 4);
+            if (cell == start_cell) {
+                uint3 within = as_uint3(start) >> (shift - 2) & 3;
+                start_cell = within.x | within.y << 2 | within.z << 4;
+                cells &= ~0UL << start_cell;
+            } else {
+                start_cell = 64;
             }
             at <<= 2;
             shift -= 2;
@@ -86,12 +92,9 @@ TCL_INLINE tcl_status tcl_find(tcl_task *task, const tcl_path *path, const tcl_r
         }
         if (!cells) {
             if (!unfinished_count) break;
-            if (steps > TCL_STEP_LIMIT) {
-                status = TCL_WAIT;
-                break;
-            }
             uint4 above = unfinished[--unfinished_count];
             cells = tcl_mask(above);
+            start_cell = 64;
             address = above.z;
             at >>= above.w - shift;
             shift = above.w;
@@ -106,8 +109,8 @@ TCL_INLINE tcl_status tcl_find(tcl_task *task, const tcl_path *path, const tcl_r
         if (!is_crossed) continue;
         int sum = (at.x + at.y + at.z) << shift;
         bool is_fine = shift <= 2 * ray->level || (ray->spread > 0 && (sum - origin_sum) >> shift >= reach);
-        if (is_fine || sum > end_sum) {
-            status = TCL_HIT;
+        if (is_fine || sum > end_sum || steps > TCL_STEP_LIMIT) {
+            status = is_fine ? TCL_HIT : TCL_WAIT;
             break;
         }
         if (cells) unfinished[unfinished_count++] = (uint4)(as_uint2(cells), address, shift);
@@ -130,7 +133,7 @@ TCL_INLINE tcl_status tcl_find(tcl_task *task, const tcl_path *path, const tcl_r
     s->address = address;
     s->node = node;
     s->steps = steps;
-    return status == TCL_HIT && any(s->first > end) ? TCL_MISS : status;
+    return ray->t_max != INFINITY && any(s->first > end) ? TCL_MISS : status;
 }
 
 /* Fill in when and where the ray enters the cell that a search found. */
@@ -163,6 +166,13 @@ TCL_INLINE void tcl_fetch_value(tcl_task *task, const tcl_path *path, tcl_need n
  * there, and its first trace must then be of the same ray. */
 TCL_INLINE tcl_status tcl_trace(tcl_task *task, const tcl_ray *ray, tcl_need need, tcl_hit *hit)
 {
+    hit->steps = 0;
+    hit->value = 0;
+    hit->exact = true;
+    if (ray->t_min == INFINITY) {
+        task->resumed = false;
+        return TCL_MISS;
+    }
     tcl_path path = tcl_mirror(task, ray->origin, ray->direction);
     int3 low = (int3)(task->scene.low[0], task->scene.low[1], task->scene.low[2]) ^ path.flip;
     int3 high = (int3)(task->scene.last[0], task->scene.last[1], task->scene.last[2]) ^ path.flip;
@@ -179,7 +189,6 @@ TCL_INLINE tcl_status tcl_trace(tcl_task *task, const tcl_ray *ray, tcl_need nee
         status = tcl_find(task, &path, ray, start, tcl_voxel_at(&path, t_end, TCL_SLACK), &s);
     }
     hit->steps = s.steps;
-    hit->value = 0;
     if (status == TCL_HIT) {
         tcl_enter(&path, &s, hit);
         if (hit->t > ray->t_max && !s.missing_link) status = TCL_MISS;
@@ -193,8 +202,10 @@ TCL_INLINE tcl_status tcl_trace(tcl_task *task, const tcl_ray *ray, tcl_need nee
         }
     }
     hit->exact = status == TCL_MISS || !s.missing_link;
-    if (status == TCL_WAIT)
-        tcl_wait(task, max(s.first, start), s.missing_link, s.shift >> 1, !task->resumed || any(s.first > start));
+    if (status == TCL_WAIT) {
+        bool has_moved = any((s.first ^ start) >> s.shift != 0);
+        tcl_wait(task, has_moved ? s.first : start, s.missing_link, s.shift >> 1, has_moved || !task->resumed);
+    }
     task->resumed = false;
     return status;
 }

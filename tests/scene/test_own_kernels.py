@@ -43,10 +43,10 @@ kernel void fan(TCL_PARAMS, float3 eye, float spread, int with_beam, global floa
 """
 
 
-def fan(scene, spread=0.0, with_beam=False):
+def fan(scene, spread=0.0, with_beam=False, source=SOURCE):
     hits = pyopencl.array.empty(scene.queue, (128 * 128, 4), np.float32)
     eye = pyopencl.cltypes.make_float3(*scene.to_tree((20.0, 31.0, 170.0)))[()]
-    scene.kernel(SOURCE, "fan")(len(hits), eye, np.float32(spread), np.int32(with_beam), hits)
+    scene.kernel(source, "fan")(len(hits), eye, np.float32(spread), np.int32(with_beam), hits)
     return hits.get()
 
 
@@ -76,6 +76,13 @@ def test_a_beam_changes_no_hit(world, spread):
     t, level = expected[np.isfinite(expected[:, 0]), :2].T
     assert (4**level <= np.maximum(1, 1.2 * spread * t)).all()
     assert (level[spread * t > 5] >= 1).all()
+
+
+def test_pausing_at_the_step_limit_changes_no_hit(world):
+    with tcl.open(world[0]) as scene:
+        expected, passes = fan(scene), scene.stats.passes
+        np.testing.assert_array_equal(fan(scene, source="#define TCL_STEP_LIMIT 5\n" + SOURCE), expected)
+        assert scene.stats.passes > passes + 4
 
 
 def test_frames_have_no_holes_and_converge(world):

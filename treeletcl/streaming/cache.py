@@ -112,8 +112,7 @@ class TreeletCache:
         wanted = self.table.wanted(*(requests[name] for name in ("link", "distance", "checksum", "level")))
         distinct = np.unique(wanted["page"], return_index=True)[1]
         distinct = distinct[np.argsort(-requests["votes"][distinct].astype(np.int64), kind="stable")]
-        ordered: Array = wanted[distinct]
-        return ordered
+        return wanted.take(distinct)
 
     def serve(self) -> None:
         """Load what the last pass asked for, or the most wanted part of it, and start the next pass.
@@ -149,7 +148,7 @@ class TreeletCache:
         if len(slots := placement.slots):
             with self.pool.overwrite(slots) as rows:
                 if fetched is None:
-                    self.read(wanted[placement.loaded], rows[STREAM], slots)
+                    self.read(wanted.take(placement.loaded), rows[STREAM], slots)
                 else:
                     rows[STREAM][slots] = fetched[placement.loaded]
             self.pool.flush()
@@ -176,7 +175,7 @@ class TreeletCache:
                 wanted = self._children(rows[STREAM], parents, parents)
             self.load(wanted)
             parents = self.table.find(wanted)
-            parents = parents[parents != NONE]
+            parents = parents[(parents != NONE) & (wanted["level"] > 0)]
 
     def close(self) -> None:
         """Wait for the queue, and free the device's memory."""
@@ -189,8 +188,7 @@ class TreeletCache:
         levels = self.table.level[slots][index] - 1
         addresses = slots[index] << self.table.cell_shift | cell
         wanted = self.table.wanted(addresses, links["distance"], links["checksum"], levels)
-        distinct: Array = wanted[np.unique(wanted["page"], return_index=True)[1]]
-        return distinct
+        return wanted.take(np.unique(wanted["page"], return_index=True)[1])
 
     def _load_root(self, fresh_pages: range) -> None:
         """Follow the store's header. An edit's treelets go up at once, and take over the resident children."""

@@ -88,10 +88,10 @@ class PageTable:
         fresh = np.arange(self.resident_count, min(self.resident_count + len(absent), self.slot_count))
         # In the order of both pages and slots, reads and uploads merge into the longest ranges.
         loaded = absent[: len(fresh) + len(victims)]
-        loaded = loaded[wanted["page"][loaded].argsort()]
+        loaded = loaded[wanted["page"][loaded].argsort(kind="stable")]
         moved = slots[(slots != NONE) & (self.link[slots] != wanted["link"])]
         slots[loaded] = new_slots = np.concatenate([victims, fresh])
-        placed, slots = wanted[slots != NONE], slots[slots != NONE]
+        placed, slots = wanted.compress(slots != NONE), slots[slots != NONE]
 
         unlinked = np.concatenate([victims, moved])
         unlinked = unlinked[self.parent[unlinked] != NONE]

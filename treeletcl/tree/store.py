@@ -16,7 +16,7 @@ from treeletcl.tree.layout import checksums
 from treeletcl.tree.packing import MalformedTreelet, unpack
 from treeletcl.tree.runs import Link, Run
 
-_READ_BYTES = 1 << 21
+_READ_BYTES = 1 << 20
 """Long reads go in pieces, so that each is still in the cache when its checksums are taken."""
 
 
