@@ -28,7 +28,7 @@ EMBREE_VOXELS = 20_000_000
 
 
 def embree(scene: tcl.Scene) -> Callable[[Array, Array], float]:
-    """Put the scene's exposed faces in Open3D's RaycastingScene; return what times it on rays in tree space."""
+    """Put the scene's exposed faces in Open3D's RaycastingScene; return its timer for rays in tree space."""
     import open3d
 
     coords, side = scene.voxels().coords - scene.info.corner + 1, 4**scene.info.depth + 3
@@ -50,9 +50,9 @@ def embree(scene: tcl.Scene) -> Callable[[Array, Array], float]:
 
 def against_peers(queue: cl.CommandQueue, names: list[str]) -> list[Table]:
     method = (
-        "Millions of rays a second through `scene.cast` on float32 arrays, resident, colours included. Embree is "
-        "Open3D's `RaycastingScene.cast_rays` on the exposed faces, left out above 20 M voxels for want of memory. "
-        "NanoVDB is its bare loop."
+        "Millions of rays a second through `scene.cast` on float32 arrays, resident, colours included. "
+        "Embree is Open3D's `RaycastingScene.cast_rays` on the exposed faces, left out above 20 M voxels "
+        "for want of memory. NanoVDB is its bare loop."
     )
     columns = ["Scene", "treeletcl", "Embree", "NanoVDB", "Against Embree", "Against NanoVDB"]
     tables = [
@@ -84,8 +84,8 @@ def against_peers(queue: cl.CommandQueue, names: list[str]) -> list[Table]:
 def large_casts(queue: cl.CommandQueue, names: list[str]) -> Table:
     table = Table(
         "10 M scattered rays, and one",
-        "float32 rays, NumPy to NumPy unless it says device arrays. The last columns are for one cast through a "
-        "cold pool of a tenth of the file: its loads over the scene's treelets, and its rate.",
+        "float32 rays, NumPy to NumPy unless it says device arrays. The last columns are for one cast "
+        "through a cold pool of a tenth of the file: its loads over the scene's treelets, and its rate.",
         [
             "Scene",
             "`cast`, M rays/s",

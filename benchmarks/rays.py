@@ -88,10 +88,10 @@ def main(names: list[str]) -> None:
     queue = cl.CommandQueue(default_context(), properties=cl.command_queue_properties.PROFILING_ENABLE)
     size = (1280, 720) if is_cpu(queue.device) else (3840, 2160)
     method = (
-        "Millions of rays a second in kernel time, best of five, on the same voxels and the same arrays of rays. "
-        "The coloured scene is resident, with page table and feedback on. NanoVDB 10's `firstActive` runs on "
-        "CUDA with its best block size, or on OpenMP. It steps past voxels, so `Differ` gives the share of rays "
-        "on which it is over 3 voxels from the exact hit. "
+        "Millions of rays a second in kernel time, best of five, on the same voxels and the same arrays of "
+        "rays. The coloured scene is resident, with page table and feedback on. NanoVDB 10's `firstActive` "
+        "runs on CUDA with its best block size, or on OpenMP. It steps past voxels, so `Differ` gives the "
+        "share of rays on which it is over 3 voxels from the exact hit. "
     )
     columns, plot = (
         ["Scene", "M voxels", "treeletcl", "NanoVDB", "Ratio", "Differ, %"],

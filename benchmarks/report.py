@@ -19,7 +19,7 @@ SAMPLES = Path(os.environ.get("TREELETCL_SAMPLES", Path(__file__).parents[2] / "
 
 @dataclass
 class Table:
-    """One table. `method` says what was timed and how; `plot` names columns to draw as bars, a group a row."""
+    """One table. `method` says what was timed; `plot` names columns to draw as bars, a group a row."""
 
     title: str
     method: str
@@ -51,7 +51,7 @@ def median_seconds(work: Callable[[], object], repeats: int = 5) -> float:
 
 
 def publish(name: str, tables: list[Table], device: cl.Device | None = None) -> None:
-    """Print the tables of ``python -m benchmarks.<name>`` and keep them. `device` is the one that ran them."""
+    """Print the tables of ``python -m benchmarks.<name>`` and keep them. `device` ran them."""
     device = device or all_devices()[0]
     cores = f"{os.cpu_count()} cores"
     hardware = (

@@ -12,8 +12,8 @@ from treeletcl.device import resolve_queue
 def main() -> None:
     table = Table(
         "Treelet sizes",
-        "The coloured terrain at each `treelet_bytes`. The cold cast is of 1280 x 720 camera rays, and the streamed "
-        "one of as many scattered rays through a pool of a tenth of the file.",
+        "The coloured terrain at each `treelet_bytes`. The cold cast is of 1280 x 720 camera rays, and "
+        "the streamed one of as many scattered rays through a pool of a tenth of the file.",
         [
             "KiB",
             "Fill, %",

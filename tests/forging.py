@@ -12,7 +12,7 @@ from treeletcl.tree.store import Store
 
 
 def forge(path, words):
-    """Return the file's bytes with each (pages before the root, word, value) stored, and every checksum mended."""
+    """Return the file with each (pages before the root, word, value) stored, and checksums mended."""
     with Store(path) as store:
         header = store.header
     pages = (
@@ -36,7 +36,7 @@ def succeeds(call):
 
 
 def exercise(path, ray_count=200, device=True):
-    """Use a file in every way. Return whether it verifies, and whether each use worked; others errors escape."""
+    """Return whether a file verifies, and whether each use of it worked. Only TreeletErrors are caught."""
     origins, targets = np.random.default_rng(0).uniform(0, 1, (2, ray_count, 3))
     with tcl.open(path, "24 KiB") as scene:
         low, high = scene.info.bounds

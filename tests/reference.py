@@ -1,4 +1,4 @@
-"""An independent float64 reference for rays: every ray against every voxel's box, with no tree and no steps."""
+"""An independent float64 reference for rays: every ray against every voxel's box, with no tree."""
 
 import numpy as np
 
@@ -16,8 +16,8 @@ def slab_times(origin, direction, low, high):
 def check_ray(voxels, origin, direction, t_max, hit, t, voxel, normal):
     """Assert that one answer is exact. All is in voxel units; `t` is in units of the direction's length.
 
-    A voxel must be hit if the ray passes through it clear of its edges by the tolerance, and may be hit if the
-    ray comes within the tolerance of it.
+    A voxel must be hit if the ray passes through it clear of its edges by the tolerance, and may be hit
+    if the ray comes within the tolerance of it.
     """
     length = np.linalg.norm(direction / np.abs(direction).max()) * np.abs(direction).max()
     low = voxels - origin

@@ -1,8 +1,9 @@
-"""Fuzz the scene file with atheris: any bytes must work or give a TreeletError, within caps on memory and time.
+"""Fuzz the scene file with atheris: any bytes must work or give a TreeletError, in capped memory and time.
 
     python -m tests.fuzz.fuzz_scene -max_total_time=60
 
-Checksums are mended after each change, so that it reaches the parsers and the kernels. Arguments go to libFuzzer.
+Checksums are mended after each change, so that it reaches the parsers and the kernels.
+Arguments go to libFuzzer.
 """
 
 import contextlib

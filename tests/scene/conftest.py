@@ -7,7 +7,7 @@ from benchmarks.scenes import colors, spheres, terrain
 
 @pytest.fixture(scope="session")
 def world(tmp_path_factory):
-    """The path and the voxels of a coloured scene of some 600 treelets, with surfaces, dust and a solid block."""
+    """The path and the voxels of a coloured scene of some 500 treelets: surfaces, dust and a solid block."""
     dust = np.random.default_rng(0).integers(0, 256, (2000, 3))
     block = np.argwhere(np.ones((36, 36, 36))) + np.array([190, 14, 140])
     coords = np.unique(np.concatenate([terrain(256), spheres(2, 256), dust, block]), axis=0) - 100

@@ -135,7 +135,9 @@ def test_any_attributes_come_back_by_ray_and_by_index(scene_of):
 
 def test_lookup_finds_just_the_voxels(world):
     path, voxels = world
-    probes = np.concatenate([voxels.coords[::9] + (0, 0, 1), [(2**62, 0, 0), (2**32 - 100, -100, -100)]])
+    probes = np.concatenate(
+        [np.add(voxels.coords[::9], (0, 0, 1)), [(2**62, 0, 0), (2**32 - 100, -100, -100)]]
+    )
     present = set(map(tuple, voxels.coords.tolist()))
     with tcl.open(path) as scene:
         assert scene.lookup(probes).hit.tolist() == [tuple(probe) in present for probe in probes.tolist()]

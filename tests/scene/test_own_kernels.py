@@ -8,7 +8,8 @@ SOURCE = """
 #include "treeletcl.h"
 
 /* Down from a point to the ground, then up from there to whatever covers it. */
-kernel void there_and_back(TCL_PARAMS, global const ulong *points, global tcl_point *grounds, global float2 *times)
+kernel void there_and_back(TCL_PARAMS, global const ulong *points, global tcl_point *grounds,
+                           global float2 *times)
 {
     TCL_BEGIN(task);
     for (; task.stage < 2; task.stage++) {
@@ -30,8 +31,10 @@ kernel void there_and_back(TCL_PARAMS, global const ulong *points, global tcl_po
 kernel void fan(TCL_PARAMS, float3 eye, float spread, int with_beam, global float4 *hits)
 {
     TCL_BEGIN(task);
-    int2 tile = (int2)(task.item / 64 % 16, task.item / 1024), pixel = (int2)(task.item % 8, task.item / 8 % 8);
-    tcl_ray ray = tcl_make_ray(tcl_point_at((int3)0, eye), (float3)((convert_float2(8 * tile) - 60.5f) / 128, -1));
+    int2 tile = (int2)(task.item / 64 % 16, task.item / 1024);
+    int2 pixel = (int2)(task.item % 8, task.item / 8 % 8);
+    float3 middle = (float3)((convert_float2(8 * tile) - 60.5f) / 128, -1);
+    tcl_ray ray = tcl_make_ray(tcl_point_at((int3)0, eye), middle);
     ray.spread = spread;
     if (with_beam) ray.t_min = tcl_beam(&task, &ray, (float3)0, (float3)(3.5f / 128, 3.5f / 128, 0));
     ray.direction.xy += (convert_float2(pixel) - 3.5f) / 128;

@@ -27,7 +27,7 @@ def info(path: SceneArgument, as_json: JsonOption = False) -> None:
     def point(values: list[float]) -> str:
         return f"({', '.join(f'{value:.10g}' for value in values)})"
 
-    low, high = scene.voxel_bounds
+    (low, high), size = scene.voxel_bounds, format_size(scene.treelet_bytes)
     described = [
         f"{name} ({' x '.join([*map(str, dtype.shape), dtype.base.name])}, {scene.merge[name]})"
         for name, dtype in scene.attributes.items()
@@ -41,7 +41,7 @@ def info(path: SceneArgument, as_json: JsonOption = False) -> None:
             "bounds": " to ".join(map(point, scene.bounds.tolist())),
             "up": scene.up,
             "attributes": ", ".join(described) or "none",
-            "treelets": f"{scene.treelet_count:,} of {format_size(scene.treelet_bytes)}, {scene.fill:.1%} full",
+            "treelets": f"{scene.treelet_count:,} of {size}, {scene.fill:.1%} full",
             "file": f"{format_size(scene.file_bytes)}{each}, format {scene.format_version}",
         }
     )

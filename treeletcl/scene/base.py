@@ -103,7 +103,7 @@ class SceneBase:
             return self._stream().cache.pool
 
     def iter_voxels(self, box: Box | ArrayLike | None = None) -> Iterator[Voxels]:
-        """Yield the voxels, or those in a box, in Morton order and at most 2**18 at a time. Needs no device."""
+        """Yield the voxels, or those in a box, in Morton order, 2**18 at most at a time. Needs no device."""
         with self._using():
             header, revision = self._store.header, self.revision
             low, high = header.low, header.high

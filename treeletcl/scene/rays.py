@@ -28,7 +28,7 @@ class RayBatch:
     limit: np.floating[Any]
 
     @classmethod
-    def of(cls, origins: Rays, directions: Rays, t_max: Rays, queue: cl.CommandQueue) -> Self:
+    def of(cls, origins: Any, directions: Any, t_max: Any, queue: cl.CommandQueue) -> Self:
         """Check shapes and types. The values are checked on the device, which is faster."""
         if any(isinstance(given, pyopencl.array.Array) for given in (origins, directions, t_max)):
             return cls._of_device_arrays(origins, directions, t_max, queue)
@@ -49,7 +49,9 @@ class RayBatch:
             for a in (starts, ways)
         )
         return (
-            cls(starts, ways, limits, dtype(np.inf)) if limits.ndim else cls(starts, ways, None, limits[()])
+            cls(starts, ways, limits, dtype(np.inf))
+            if limits.ndim
+            else cls(starts, ways, None, dtype(limits))
         )
 
     @classmethod
@@ -57,12 +59,10 @@ class RayBatch:
         arrays = {"origins": origins, "directions": directions} | ({"t_max": t_max} if np.ndim(t_max) else {})
         for name, array in arrays.items():
             if not isinstance(array, pyopencl.array.Array):
-                raise TypeError(
-                    f"{name} is on the host and other rays' arrays on the device; put all in one place"
-                )
+                raise TypeError(f"{name} is on the host and other arrays on the device; put all in one place")
             if array.context != queue.context:
                 raise ValueError(
-                    f"{name} belongs to another context; make it on scene.queue, or open the scene on its queue"
+                    f"{name} is in another context; make it on scene.queue, or pass its queue to open"
                 )
             if array.dtype != origins.dtype or array.dtype not in (np.float32, np.float64):
                 raise TypeError(

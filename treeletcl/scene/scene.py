@@ -77,7 +77,7 @@ class Scene(Edits):
             yield frame
 
     def to_tree(self, points: ArrayLike) -> Array:
-        """Return world points in the tree space that kernels work in, as float64. An edit may move that space."""
+        """Return world points in the kernels' tree space, as float64. An edit may move that space."""
         header = self._store.header
         tree: Array = (
             as_triples(points, "points") - np.array(header.origin)

@@ -191,7 +191,7 @@ class TreeletCache:
         return wanted.take(np.unique(wanted["page"], return_index=True)[1])
 
     def _load_root(self, fresh_pages: range) -> None:
-        """Follow the store's header. An edit's treelets go up at once, and take over the resident children."""
+        """Follow the store's header. An edit's treelets go up at once, and take over resident children."""
         store, table = self.store(), self.table
         header = store.header
         pages = fresh_pages[-max(table.slot_count // 2, 1) :]

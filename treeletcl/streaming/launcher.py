@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-
 from typing import Any
 
 import numpy as np
@@ -33,7 +32,7 @@ class Launcher:
 
     def __init__(self, cache: TreeletCache) -> None:
         self._cache = cache
-        self._signatures: dict[cl.Kernel, list[bool | str]] = {}
+        self._types: dict[cl.Kernel, list[str | None]] = {}
         self._waiters: list[cl.Buffer | None] = [None, None]
         feedback, device = cache.feedback, cache.queue.device
         self._buffers = _crossings(cache.queue.context), feedback.cells, feedback.counters, feedback.requests
@@ -75,11 +74,12 @@ class Launcher:
 
     def _declare(self, kernel: cl.Kernel, arguments: Sequence[Any]) -> None:
         """PyOpenCL sets a scalar ten times faster once it knows the type."""
-        dtypes = [argument.dtype if isinstance(argument, np.generic) else None for argument in arguments]
-        signature = [dtype is None or dtype.str for dtype in dtypes]
-        if self._signatures.get(kernel) != signature:
-            kernel.set_scalar_arg_dtypes([SCENE, *[None] * (SCENE_ARGUMENT_COUNT - 1), *dtypes])
-            self._signatures[kernel] = signature
+        # Structs go as plain bytes: PyOpenCL's cache confuses two struct types of one size.
+        types = [argument.dtype.str if isinstance(argument, np.generic) else None for argument in arguments]
+        if self._types.get(kernel) != types:
+            every = [SCENE.str, *[None] * (SCENE_ARGUMENT_COUNT - 1), *types]
+            kernel.set_scalar_arg_dtypes([np.dtype(each) if each else None for each in every])
+            self._types[kernel] = types
 
     def _launch(self, kernel: cl.Kernel, first: int, count: int) -> cl.Event:
         size = min(count - first, self._launch_items)

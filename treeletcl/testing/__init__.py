@@ -1,4 +1,4 @@
-"""Fuzzing with Hypothesis, for your own strategies, allocators and eviction policies. Needs ``treeletcl[testing]``."""
+"""Hypothesis machines for your strategies, allocators and eviction policies. Needs ``treeletcl[testing]``."""
 
 try:
     import hypothesis  # noqa: F401

@@ -148,14 +148,14 @@ def fuzz_streaming(
     *,
     examples: int = 20,
 ) -> None:
-    """Run `streaming_machine` now. A fault is raised, with the fewest steps that show it in the error's notes."""
+    """Run `streaming_machine` now. A fault is raised, with the fewest steps that show it in its notes."""
     machine = streaming_machine(eviction, path)
     run_state_machine_as_test(machine, settings=settings(machine.TestCase.settings, max_examples=examples))
 
 
 @functools.cache
 def _small_scene() -> tempfile.TemporaryDirectory[str]:
-    """A floor, a solid block and dust, in some 200 treelets of 1 KiB. The folder goes when the process ends."""
+    """A floor, a solid block and dust, in some 200 treelets of 1 KiB. The folder goes with the process."""
     random = np.random.default_rng(0)
     floor, block = np.argwhere(np.ones((150, 150, 1))), np.argwhere(np.ones((20, 20, 20))) + 30
     coords = np.concatenate([floor, random.integers(0, (150, 150, 80), (3000, 3)), block])
