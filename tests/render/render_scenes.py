@@ -1,6 +1,7 @@
 """Scenes and helpers for the renderer's tests. All have one colour attribute, so they share their kernels."""
 
 import re
+import time
 
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ def settle(renderer, camera, limit=400, **options):
     for _ in range(limit):
         if (frame := renderer.step(camera, **options)).settled:
             return frame
+        time.sleep(0.001)  # The reader needs time, not frames.
     pytest.fail(f"the frame has not settled after {limit} steps: {frame}")
 
 

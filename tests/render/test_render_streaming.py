@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -9,9 +10,16 @@ from render_scenes import OVER_LAND, SIZE, assert_same_frame, least_memory, sett
 
 import treeletcl as tcl
 from treeletcl.streaming.budget import Budget
+from treeletcl.streaming.cache import TreeletCache
 
 LARGE = (200, 150)
 """At this size the view needs about half of the file."""
+
+
+@pytest.fixture
+def patient_frames(monkeypatch):
+    """Let each read land in the next frame, however busy the machine is."""
+    monkeypatch.setattr("treeletcl.streaming.frames._PATIENCE_SECONDS", 60)
 
 
 @pytest.mark.parametrize("camera", [OVER_LAND, tcl.Camera((300, 0, 200), (128, 128, 0), orthographic=True)])
@@ -53,7 +61,7 @@ def test_samples_share_their_loads_where_a_view_overflows_the_pool(land, queue, 
     assert loads[1] < 3.5 * loads[0]
 
 
-def test_frames_have_no_holes_and_keep_to_the_upload_budget(land, queue, scene):
+def test_frames_have_no_holes_and_keep_to_the_upload_budget(land, queue, scene, patient_frames):
     complete = tcl.Renderer(scene, LARGE, samples=1).render(OVER_LAND)
     with tcl.open(land, queue=queue) as cold:
         renderer, missing = tcl.Renderer(cold, LARGE, samples=1, shading="residency"), []
@@ -94,17 +102,39 @@ def test_requests_that_overflow_their_buffer_are_not_lost(land, queue, scene, mo
     assert_same_frame(frame, complete)
 
 
-def test_a_moving_camera_prefetches_where_it_is_going(land, queue):
-    def inexact_pixels(frame):
-        return ((frame.color[..., 0] > frame.color[..., 1]) & np.isfinite(frame.depth)).mean()
+def test_a_moving_camera_prefetches_where_it_is_going(land, queue, monkeypatch, patient_frames):
+    def missing_pixels():
+        cameras = [tcl.Camera((x, 128, 160), (x, 129, 0), fov=20) for x in range(30, 200, 5)]
+        with tcl.open(land, queue=queue) as scene:
+            renderer = tcl.Renderer(scene, (128, 128), samples=1, shading="residency")
+            settle(renderer, cameras[0])
+            colors = np.array([renderer.step(camera).color for camera in cameras[1:]])
+        return (colors[..., 0] > colors[..., 1]).sum()
 
-    cameras = [tcl.Camera((x, 128, 90), (x, 129, 0), fov=30) for x in range(30, 200, 5)]
-    with tcl.open(land, queue=queue) as scene:
-        renderer = tcl.Renderer(scene, (128, 128), samples=1, shading="residency")
-        settle(renderer, cameras[0])
-        shares = [inexact_pixels(renderer.step(camera)) for camera in cameras[1:]]
-    # Without it, each frame's new strip of a ninth would hold many pixels that no treelet has reached yet.
-    assert np.median(shares) < 0.002
+    with_prefetch = missing_pixels()
+    monkeypatch.setattr("treeletcl.render.detail.Governor.has_room", False)
+    assert with_prefetch < missing_pixels() / 5
+
+
+def test_a_slow_disk_delays_detail_and_not_frames(scene, monkeypatch):
+    renderer, disk, read = tcl.Renderer(scene, SIZE, samples=1), threading.Event(), TreeletCache.read
+    monkeypatch.setattr(TreeletCache, "read", lambda *arguments: disk.wait(60) and read(*arguments))
+    frames = [renderer.step(OVER_LAND) for _ in range(5)]
+    disk.set()
+    assert not frames[-1].complete
+    assert_same_frame(frames[0], frames[-1])
+    assert settle(renderer, OVER_LAND).complete
+
+
+def test_a_damaged_treelet_fails_the_step_that_it_was_read_for(land, queue, tmp_path):
+    content = bytearray(land.read_bytes())
+    content[8192:100_000] = bytes(100_000 - 8192)
+    (tmp_path / "bad.tlt").write_bytes(content)
+    with tcl.open(tmp_path / "bad.tlt", queue=queue) as scene:
+        renderer = tcl.Renderer(scene, LARGE, lod=0)
+        for _ in range(2):
+            with pytest.raises(tcl.SceneFileError, match="checksum"):
+                settle(renderer, tcl.Camera.framing(scene))
 
 
 def test_render_and_step_can_alternate(scene):

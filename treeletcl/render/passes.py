@@ -16,7 +16,7 @@ from treeletcl.render.view import DEFINITIONS, SKY_APRON, TILE, VIEW
 from treeletcl.scene import Scene
 from treeletcl.sources import Array
 
-_OPAQUE = np.dtype((np.void, VIEW.itemsize))
+_OPAQUE = np.dtype(VIEW.str)
 """A view as plain bytes. PyOpenCL's cache on disk warns when it meets two structs of one size."""
 _MANAGER_COLORMAPS = {"depth": "gray", "treelet": "labels", "level": "labels", "steps": "magma"}
 _BYTES_A_PIXEL = {"times": 4, "surfaces": 4, "normals": 4, "sunlight": 1, "skylight": 1, "sums": 16}
@@ -97,7 +97,7 @@ class Passes:
     def trace(self, view: Array) -> None:
         """Trace one sample of the view's rows."""
         times, surfaces, normals, sunlight, skylight, _, starts = self._buffers.values()
-        sample, arguments = int(view["sample"]), view.view(_OPAQUE)[()]
+        sample, arguments = int(view["sample"]), view[()]
         self._normals = normals if sample else self.first_normals
         width, height = _extent(view, SKY_APRON + int(view["normal_reach"]))
         # Beams get further once the first sample has loaded what it sees, and then serve all the others.
@@ -115,7 +115,7 @@ class Passes:
     def prefetch(self, view: Array) -> None:
         """Ask for what a view's camera rays need, and draw nothing."""
         count = _item_count(*_extent(view, SKY_APRON + int(view["normal_reach"])))
-        self._trace_camera(count, view.view(_OPAQUE)[()], None, self._table, None, None)
+        self._trace_camera(count, view[()], None, self._table, None, None)
 
     def shade(self, view: Array, keeps: bool, colors: cl.Buffer | None = None) -> None:
         """Shade the traced sample. If it `keeps`, add it to those before. Show them all in `colors`."""
@@ -141,6 +141,6 @@ class Passes:
         )
 
     def _launch(self, kernel: cl.Kernel, view: Array, apron: int, *arguments: Any) -> None:
-        kernel.set_args(view.view(_OPAQUE)[()], *arguments)
+        kernel.set_args(view[()], *arguments)
         size = [side + -side % group for side, group in zip(_extent(view, apron), self._group, strict=True)]
         cl.enqueue_nd_range_kernel(self._queue, kernel, tuple(size), self._group)

@@ -22,7 +22,7 @@ from treeletcl.sizes import Size
 from treeletcl.sources import Array
 
 MAX_PIXELS = 1 << 28
-_STRIP_COUNT, _LEAST_STRIP_ROWS = 12, 48
+_STRIP_COUNT, _LEAST_STRIP_ROWS = 8, 48
 _BAND_SHARE = 0.4
 """A band ends with the strip that brings its loads to this share of the pool."""
 _LOOKAHEAD_FRAMES = 6

@@ -1,5 +1,6 @@
 """Streaming that never waits: one frame's requests are read in the background, and land in a later one."""
 
+from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
@@ -9,6 +10,8 @@ from treeletcl.sources import Array
 from treeletcl.streaming.cache import TreeletCache
 from treeletcl.streaming.table import NONE, WANTED
 
+_PART_BYTES = 1 << 20
+"""A frame uploads the parts that were read meanwhile, so quick frames share a burst of requests."""
 _PATIENCE_SECONDS = 0.0002
 """A read that is this close to done is worth a wait: it saves a frame of coarse detail."""
 
@@ -30,8 +33,10 @@ class FrameStreamer:
     def __init__(self, cache: TreeletCache) -> None:
         self._cache = cache
         self._reader = ThreadPoolExecutor(1, "treeletcl-reader")
-        self._wanted = np.empty(0, WANTED)
-        self._reading: Future[Array] | None = None
+        self._wanted, self._fetched = np.empty(0, WANTED), np.empty((0, 0), np.uint8)
+        self._reads: deque[Future[int]] = deque()
+        """The parts of `_wanted` in order. Each gives the row that it ends at."""
+        self._read_count = self._served_count = 0
         self._last_used = np.zeros(cache.budget.slot_count, np.int64)
         self._frame = 0
         self._header = cache.store().header
@@ -39,15 +44,20 @@ class FrameStreamer:
     def begin(self, upload_bytes: int) -> None:
         """Upload what has been read, within the budget."""
         cache = self._cache
-        if self._reading and wait([self._reading], _PATIENCE_SECONDS).done:
-            reading, self._reading = self._reading, None
+        try:
+            self._collect()
+        except Exception:
+            self._abandon()
             # An edit may have renumbered the pages under the read. The rays will ask again.
-            if self._header is cache.store().header or not reading.exception():
-                fetched = reading.result()
-                rows = cache.table.is_current(self._wanted).nonzero()[0]
-                rows = rows[: upload_bytes // cache.budget.treelet_bytes]
-                fetched = fetched if len(rows) == len(fetched) else fetched[rows]
-                cache.load(self._wanted[rows], self._last_used, self._frame, fetched)
+            if self._header is cache.store().header:
+                raise
+        first = self._served_count
+        self._served_count = end = min(self._read_count, first + upload_bytes // cache.budget.treelet_bytes)
+        if end > first:
+            wanted, fetched = self._wanted[first:end], self._fetched[first:end]
+            if not (is_current := cache.table.is_current(wanted)).all():
+                wanted, fetched = wanted[is_current], fetched[is_current]
+            cache.load(wanted, self._last_used, self._frame, fetched)
         cache.tick()
         self._frame = cache.now
 
@@ -59,20 +69,41 @@ class FrameStreamer:
         used_count = int((self._last_used[: table.resident_count] >= self._frame).sum())
         used_count += int(self._last_used[table.root] < self._frame)
         is_resident = table.find(wanted) != NONE
-        cache.load(wanted[is_resident])
-        count = min(upload_bytes // cache.budget.treelet_bytes, table.slot_count - used_count)
-        if not self._reading and count and not is_resident.all():
-            self._wanted, self._header = wanted[~is_resident][:count], cache.store().header
-            self._reading = self._reader.submit(self._read, self._wanted)
+        if is_resident.any():
+            cache.load(wanted[is_resident])
+        if self._served_count == len(self._wanted):
+            count = min(upload_bytes // cache.budget.treelet_bytes, table.slot_count - used_count)
+            self._start(wanted.take((~is_resident).nonzero()[0][:count]))
         holds_scene = table.slot_count >= cache.store().header.treelet_count
         return Demand(len(wanted), used_count, table.slot_count, holds_scene)
 
     def close(self) -> None:
         """Wait for the read in flight."""
-        self._reader.shutdown()
+        self._reader.shutdown(cancel_futures=True)
 
-    def _read(self, wanted: Array) -> Array:
-        treelets = np.empty((len(wanted), self._cache.budget.treelet_bytes), np.uint8)
-        order = wanted["page"].argsort()
-        self._cache.read(wanted[order], treelets, order)
-        return treelets
+    def _start(self, wanted: Array) -> None:
+        treelet_bytes = self._cache.budget.treelet_bytes
+        fetched, step = np.empty((len(wanted), treelet_bytes), np.uint8), _PART_BYTES // treelet_bytes
+        self._abandon()
+        parts = [slice(first, min(first + step, len(wanted))) for first in range(0, len(wanted), step)]
+        self._reads, self._wanted, self._fetched, self._header = (
+            deque(self._reader.submit(self._read, wanted, fetched, part) for part in parts),
+            wanted,
+            fetched,
+            self._cache.store().header,
+        )
+
+    def _collect(self) -> None:
+        if self._reads:
+            wait([self._reads[-1]], _PATIENCE_SECONDS)
+        while self._reads and self._reads[0].done():
+            self._read_count = self._reads[0].result()
+            self._reads.popleft()
+
+    def _abandon(self) -> None:
+        self._reads, self._wanted, self._read_count, self._served_count = deque(), self._wanted[:0], 0, 0
+
+    def _read(self, wanted: Array, fetched: Array, part: slice) -> int:
+        wanted[part] = wanted[part].take(wanted["page"][part].argsort())
+        self._cache.read(wanted[part], fetched, np.arange(part.start, part.stop))
+        return int(part.stop)
