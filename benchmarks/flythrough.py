@@ -67,13 +67,15 @@ def measure_start(path, cameras, size):
     with path.open("rb") as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     cold = first_frame(path, cameras[0], size)
-    warm = np.median([first_frame(path, cameras[0], size) for _ in range(3)])
+    with tcl.open(path) as scene:
+        views = cameras[0], tcl.Camera.framing(scene)
+    warm = [np.median([first_frame(path, view, size) for _ in range(3)]) for view in views]
     before = resident_mib()
     with open_small(path) as scene:
         renderer = tcl.Renderer(scene, size)
         for camera in cameras[::4]:
             assert renderer.step(camera).color.size
-        return [warm, cold, scene.stats.device_bytes / 2**20, resident_mib() - before]
+        return [*warm, cold, scene.stats.device_bytes / 2**20, resident_mib() - before]
 
 
 def fly(path, cameras, size):
@@ -169,10 +171,10 @@ def main():
     )
     starts = Table(
         "From `open` to a complete frame",
-        "All 8 samples of the flight's first view, with the same pool. Cold is a new process with no "
-        "kernel caches, after the system was told to drop the file's pages. Host memory is what opening "
-        "and a flight add.",
-        ["scene", "warm ms", "cold ms", "pool MiB", "host MiB"],
+        "All 8 samples of the flight's first view, or of `Camera.framing`, with the same pool. "
+        "Cold is a new process with no kernel caches, after the system was told to drop the file's pages. "
+        "Host memory is what opening and a flight add.",
+        ["scene", "warm ms", "warm ms, overview", "cold ms", "pool MiB", "host MiB"],
     )
     viewers = Table(
         "The viewer while it moves",

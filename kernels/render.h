@@ -36,7 +36,10 @@ INLINE float3 across(const view_t *view, float2 from_middle)
     return view->pixel * (from_middle.x * view->right + from_middle.y * view->down);
 }
 
-INLINE float3 pixel_across(const view_t *view, int2 pixel) { return across(view, convert_float2(pixel) - view->center); }
+INLINE float3 pixel_across(const view_t *view, int2 pixel)
+{
+    return across(view, convert_float2(pixel) - view->center);
+}
 
 /* A ray's origin, from the eye's voxel, and its direction. */
 INLINE float3 origin_at(const view_t *view, float3 across)

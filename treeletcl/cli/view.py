@@ -1,5 +1,6 @@
 """``treeletcl view``."""
 
+from contextlib import closing
 from typing import Annotated
 
 import typer
@@ -37,9 +38,10 @@ def view(
             f"--edit needs a scene to save into; make one with: treeletcl build {file} -o FILE.tlt"
         )
     canvas_backend()  # What is missing is told before a long build.
+    # The edits that were made are saved even if drawing fails, so the scene is closed, not left by an error.
     with (
         pictures.scene_file(file, resolution, attribute) as built,
-        tcl.open(built, device_memory, writable=edit) as scene,
+        closing(tcl.open(built, device_memory, writable=edit)) as scene,
     ):
         tcl.Viewer(scene, window, shading=shading, attribute=attribute, colormap=colormap, limits=ends).run()
         # A timer of rendercanvas may outlive Qt's objects, and would complain as the process ends.

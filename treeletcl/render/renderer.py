@@ -86,11 +86,8 @@ class Renderer:
                     is_last = sample + 1 == samples
                     passes.shade(view, not is_last, colors if is_last else None)
                     if progress:
-                        progress(
-                            "rendering",
-                            first * samples + (end - first) * (sample + 1),
-                            self._size[1] * samples,
-                        )
+                        done = first * samples + (end - first) * (sample + 1)
+                        progress("rendering", done, self._size[1] * samples)
             return self._frame(colors, samples, 1.0, is_settled=True)
 
     def step(self, camera: Camera, upload_budget: Size = "8 MiB") -> Frame:
@@ -121,11 +118,9 @@ class Renderer:
             self._passes.shade(view, keeps and sample + 1 < self._style.samples, colors)
             is_settled = keeps and sample + 1 == self._style.samples
             frame = self._frame(colors, sample + 1, coarseness, is_settled)
-            self._kept_count, self._settled = (
-                0 if has_changed else sample + keeps,
-                frame if is_settled else None,
-            )
-            return replace(frame)
+            self._kept_count = 0 if has_changed else sample + keeps
+            self._settled = frame if is_settled else None
+            return replace(frame)  # Each caller gets arrays of its own to write in.
 
     def _restyle(self, style: Style) -> None:
         self._revision, self._info = self.scene.revision, self.scene.info
@@ -164,11 +159,13 @@ class Renderer:
             while first + strip < height:
                 loads = self.scene.stats.loads
                 while end + strip < height and self.scene.stats.loads - loads < slot_count * _BAND_SHARE:
-                    probe["rows"] = end, (end := end + strip)
+                    probe["rows"] = end, end + strip
                     self._passes.prefetch(probe)
+                    end += strip
                 if self.scene.stats.loads - loads < slot_count * _BAND_SHARE:
                     break
-                yield first, (first := end)
+                yield first, end
+                first = end
         yield first, height
 
     def _depth_range(self, camera: Camera) -> tuple[float, float]:

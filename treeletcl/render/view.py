@@ -86,5 +86,5 @@ def choose_sample(view: Array, sample: int, style: Style, up: str, coarseness: f
     view["sun_ray"][:3] = heading(style.sun[0] + off * turn[0], style.sun[1] + off * turn[1], up)
     # Full detail has no width to multiply, so under pressure it starts from a small one.
     view["lod"] = lod = style.lod * coarseness or (coarseness - 1) / 4
-    view["normal_reach"] = min(max(4 * max(lod, view["smooth"]), 12), 48)
+    view["normal_reach"] = min(max(4 * max(lod, float(view["smooth"])), 12), 48)
     view["coarseness"] = coarseness
