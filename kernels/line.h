@@ -58,10 +58,12 @@ TCL_INLINE float3 tcl_exit_times(const tcl_path *path, int3 voxel)
     return (convert_float3(voxel - path->origin) + path->ahead) * path->inverse;
 }
 
-/* The ray's voxel at time `t`. Next to a face, a negative `slack` gives the one before, a positive the one after. */
+/* The ray's voxel at time `t`. Near a face, a negative `slack` gives one before and a positive one after. It grows
+ * with the distance on every axis, as does the gap between the ray and its line of integer slopes. */
 TCL_INLINE int3 tcl_voxel_at(const tcl_path *path, float t, float slack)
 {
-    return path->origin + convert_int3(path->behind + slack + t * (1 + slack) * path->speed);
+    float margin = slack * (1 + t * tcl_greatest(path->speed));
+    return path->origin + convert_int3(max(path->behind + margin + t * path->speed, 0.0f));
 }
 
 /* A node's cells in mirrored space, where the lowest set bit along a ray is the nearest. */

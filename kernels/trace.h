@@ -143,8 +143,10 @@ TCL_INLINE void tcl_enter(const tcl_path *path, const tcl_search *s, tcl_hit *hi
     float3 entries = select((float3)-1.0f, tcl_exit_times(path, s->first - 1), s->first > path->origin);
     float t = tcl_greatest(entries);
     int axis = t < 0 ? -1 : entries.z == t ? 2 : entries.y == t ? 1 : 0;
-    /* A face that the ray all but runs along has a vague time. The other faces bound it. */
-    hit->t = max(min(t, tcl_least(tcl_exit_times(path, s->first | inside))), 0.0f);
+    /* A face that the ray all but runs along has a vague time, which the others bound. Each is moved out by the
+     * gap between the ray and its line, so that a vague one bounds nothing. */
+    float gap = TCL_SLACK / 4 + TCL_SLACK / 64 * tcl_greatest(convert_float3(s->first - path->origin));
+    hit->t = max(min(t, tcl_least(tcl_exit_times(path, s->first | inside) + gap * path->inverse)), 0.0f);
     hit->voxel = (s->first ^ path->flip) & ~inside;
     hit->level = s->shift >> 1;
     hit->normal = ((int3)(0, 1, 2) == axis) & select((int3)-1, (int3)1, path->flip != 0);

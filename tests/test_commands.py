@@ -76,7 +76,7 @@ def test_every_command_has_examples():
 def test_importing_and_listing_voxels_touch_neither_opencl_nor_an_extra(path):
     script = (
         "import sys, treeletcl as tcl; tcl.open(sys.argv[1]).voxels();"
-        "print({'pyopencl', 'laspy', 'pyarrow', 'distributed', 'rendercanvas', 'hypothesis'} & {*sys.modules})"
+        "print({'pyopencl', 'laspy', 'pyarrow', 'dask', 'rendercanvas', 'hypothesis'} & {*sys.modules})"
     )
     assert run("-c", script, path).stdout == "set()\n"
 

@@ -79,6 +79,14 @@ def test_no_ray_slips_through_a_wall_far_away(scene_of):
     assert scene.occluded(origins, corners - origins).all()
 
 
+@pytest.mark.parametrize("slope", [3e-10, 1e-9, 1.4e-9, 2.6e-9])
+def test_rays_that_all_but_run_along_a_face_hit_a_wall_on_time(scene_of, slope):
+    wall = scene_of(tcl.Voxels(np.argwhere(np.ones((1, 8, 8)))))
+    heights = 4 - slope * 1e5 * np.linspace(0.3, 1.7, 200)
+    hits = wall.cast(np.column_stack([np.full(200, -1e5), heights, heights[::-1]]), (1, slope, slope))
+    np.testing.assert_allclose(hits.t, 1e5, rtol=0, atol=1.01)
+
+
 def test_zeros_in_a_direction(scene_of):
     hits = scene_of(ONE).cast([(0.25, 0.75, -3)], [(-0.0, 0, 4)])
     assert (hits.t.tolist(), hits.normal.tolist(), hits.voxel.tolist()) == ([0.75], [[0, 0, -1]], [[0, 0, 0]])

@@ -173,8 +173,13 @@ class _Cutter:
         if size(stop) <= self.room:
             return stop
         earlier = start + bisect_right(range(start + 1, stop), self.room, key=size)
+        if self.first[earlier] < place:
+            # Not even the node at `place` can finish inline, so end on its boundary and leave it to the next.
+            earlier = bisect_right(self.first, place, start, stop) - 1
+            is_worth_it = (stop - earlier) * self.entry_bytes < self.room // 2
+            return earlier if earlier > start and is_worth_it else stop
         wastes_less = self.room - size(earlier) < 2 * self.room - size(stop)
-        return earlier if earlier > start and self.first[earlier] >= place and wastes_less else stop
+        return earlier if earlier > start and wastes_less else stop
 
     def _bytes_before_place(self, place: int) -> int:
         index = bisect_right(self.places, place) - 1
