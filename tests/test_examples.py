@@ -1,6 +1,7 @@
 """Every example runs as a user would run it, in an empty folder."""
 
 import importlib.util
+import os
 import runpy
 import subprocess
 import sys
@@ -17,7 +18,8 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 @pytest.mark.parametrize("example", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
-def test_an_example_runs(example, tmp_path):
+def test_an_example_runs(example, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(tcl.__file__).parents[1]), prepend=os.pathsep)
     if "distributed" in example.read_text(encoding="utf-8") and not importlib.util.find_spec("distributed"):
         pytest.skip("Dask is not installed")
     result = subprocess.run(
