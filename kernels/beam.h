@@ -50,11 +50,11 @@ TCL_INLINE float tcl_beam(tcl_task *task, const tcl_ray *middle, float3 width, f
         float3 low = convert_float3(first - path.origin);
         float3 back_times = (low + size - back) * back_inverse;
         float3 entries = max((low - front) * front_inverse, select((float3)0.0f, back_times, retreats));
-        float t_in = tcl_greatest(entries), t_out = tcl_least(select(back_times, (float3)INFINITY, retreats));
+        float t_in = tcl_greatest(entries), t_out = tcl_least(select(back_times, (float3)FLT_MAX, retreats));
         if (t_in > t_out || t_in >= nearest) continue;
 
         tcl_entry child;
-        if (shift <= 2 * middle->level || size <= max(girth + growth * t_in, 2 * middle->spread * t_out)
+        if (shift <= 2 * middle->level || size <= fmax(girth + growth * t_in, 2 * middle->spread * t_out)
             || tests > TCL_BEAM_TESTS || tcl_is_solid(node)
             || !tcl_child(task, address, node, cell ^ path.cell_flip, &child)) {
             nearest = t_in;
@@ -66,8 +66,8 @@ TCL_INLINE float tcl_beam(tcl_task *task, const tcl_ray *middle, float3 width, f
         node = task->cells[address];
         shift -= 2;
         /* Only the cells that the beam sweeps while it is in this node need a test. */
-        t_out = min(t_out, nearest);
-        float3 from = (back - low + min(t_in * back_speed, t_out * back_speed)) * (4 / size);
+        t_out = fmin(t_out, nearest);
+        float3 from = (back - low + fmin(t_in * back_speed, t_out * back_speed)) * (4 / size);
         float3 to = (front - low + t_out * front_speed) * (4 / size);
         cells = tcl_mirror_mask(tcl_mask(node), path.cell_flip)
                 & tcl_cells_between(convert_int3(clamp(from, 0.0f, 3.0f)), convert_int3(clamp(to, 0.0f, 3.0f)));

@@ -13,9 +13,9 @@ typedef struct {
     float3 offset;
 } tcl_point;
 
-#define TCL_TINY 1e-30f    /* Stands for a zero in a direction, and spares every later test for NaN. */
+#define TCL_TINY 1e-25f    /* Stands for a zero in a direction, so that all times are finite. */
 #define TCL_SLACK 0x1p-20f /* 16 units of rounding: a time and a position from it are off by at most 12. */
-#define TCL_ONE (1 << 30)
+#define TCL_ONE (1 << TCL_FRACTION_BITS)
 
 TCL_INLINE tcl_point tcl_point_at(int3 voxel, float3 offset)
 {

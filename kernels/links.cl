@@ -8,8 +8,7 @@ kernel void collect_requests(global uint4 *cells, global tcl_request *requests, 
     if (get_global_id(0) >= count) return;
     global tcl_request *request = requests + get_global_id(0);
     if (!request->link) return;
-    uint votes = (1u << TCL_FILL_SHIFT) - 1;
-    request->votes = atomic_and((global uint *)(cells + request->link), ~votes) & votes;
+    request->votes = atomic_and((global uint *)(cells + request->link), ~TCL_VOTES) & TCL_VOTES;
     request->distance = cells[request->link].z;
     request->checksum = cells[request->link].w;
 }

@@ -10,7 +10,7 @@
 #if WIDE
 typedef ulong number;
 #define to_real tcl_from_double
-#define is_nan(bits) ((bits) << 1 > 2047UL << 53)
+#define is_nan tcl_is_nan
 #else
 typedef float number;
 #define to_real tcl_from_float
@@ -18,6 +18,11 @@ typedef float number;
 #endif
 
 #define FIELD(type, at, width) ((global type *)(results + (ulong)(at) * stride) + (ulong)task->item * (width))
+/* A step is 3 numbers, or 0 where one origin or direction stands for all. */
+#define RAY_PARAMS                                                                                    \
+    global const number *origins, global const number *directions, global const number *limits,       \
+        number limit, uint origin_step, uint direction_step
+#define RAYS origins, directions, limits, limit, origin_step, direction_step
 #define VALUE_PENDING 2 /* In `hit`, until fetch_values has run. */
 
 /* Read one ray. World times are tree times * voxel_significand * 2**scale. */
@@ -43,6 +48,7 @@ TCL_INLINE bool load_ray(const tcl_task *task, global const number *origin, glob
     *scale = task->scene.voxel_exponent - exponent;
     /* A little too far: `trace` decides, from the very time that the caller is given. */
     ray->t_max = tcl_to_float(to_real(t_max), -*scale) / task->scene.voxel_significand * (1 + TCL_SLACK);
+    if (to_real(t_max).significand < 0) ray->t_max = -1; /* However small it is. */
     return is_valid;
 }
 
@@ -56,13 +62,13 @@ TCL_INLINE number world_time(const tcl_task *task, float t, int scale)
 }
 
 /* Trace this item's ray, and give the world time of its hit. */
-TCL_INLINE tcl_status trace(tcl_task *task, global const number *origins, global const number *directions,
-                            global const number *limits, number limit, tcl_need need, tcl_hit *hit, number *t)
+TCL_INLINE tcl_status trace(tcl_task *task, RAY_PARAMS, tcl_need need, tcl_hit *hit, number *t)
 {
     tcl_ray ray;
     int scale;
     if (limits) limit = limits[task->item];
-    if (!load_ray(task, origins + 3UL * task->item, directions + 3UL * task->item, limit, &ray, &scale)) {
+    ulong item = task->item;
+    if (!load_ray(task, origins + item * origin_step, directions + item * direction_step, limit, &ray, &scale)) {
         tcl_reject(task);
         return TCL_WAIT;
     }
@@ -90,15 +96,14 @@ TCL_INLINE void store_value(const tcl_task *task, global uchar *results, uint st
 }
 
 #ifdef WITH_CAST
-kernel void cast(TCL_PARAMS, global const number *origins, global const number *directions,
-                 global const number *limits, number limit, global uchar *results, uint stride, uint defer_values)
+kernel void cast(TCL_PARAMS, RAY_PARAMS, global uchar *results, uint stride, uint defer_values)
 {
     TCL_BEGIN(own);
     tcl_task *task = &own;
     tcl_hit hit;
     number t;
     tcl_need need = defer_values ? TCL_VALUE_IF_RESIDENT : TCL_VALUE;
-    tcl_status status = trace(task, origins, directions, limits, limit, need, &hit, &t);
+    tcl_status status = trace(task, RAYS, need, &hit, &t);
     if (status == TCL_WAIT) return;
     bool is_hit = status == TCL_HIT;
     *FIELD(uchar, AT_HIT, 1) = is_hit && !hit.value ? VALUE_PENDING : is_hit;
@@ -122,13 +127,12 @@ kernel void fetch_values(TCL_PARAMS, global uchar *results, uint stride)
 #endif
 
 #ifdef WITH_OCCLUDED
-kernel void occluded(TCL_PARAMS, global const number *origins, global const number *directions,
-                     global const number *limits, number limit, global uchar *results, uint stride)
+kernel void occluded(TCL_PARAMS, RAY_PARAMS, global uchar *results, uint stride)
 {
     TCL_BEGIN(task);
     tcl_hit hit;
     number t;
-    tcl_status status = trace(&task, origins, directions, limits, limit, TCL_NO_VALUE, &hit, &t);
+    tcl_status status = trace(&task, RAYS, TCL_NO_VALUE, &hit, &t);
     if (status != TCL_WAIT) results[task.item] = status == TCL_HIT;
 }
 #endif

@@ -38,7 +38,6 @@ typedef struct {
 /* Everything is inlined, so that options fold away and the task stays in registers. */
 #define TCL_INLINE static inline __attribute__((always_inline))
 
-#define TCL_VOTES ((1u << TCL_FILL_SHIFT) - 1)
 #define TCL_ENOUGH_VOTES 4096u /* More would only queue up atomics on one word. */
 
 /* Ask for the treelet of `level` behind a missing link. The link's own word counts the votes, so only

@@ -60,7 +60,7 @@ TCL_INLINE tcl_status tcl_find(tcl_task *task, const tcl_path *path, const tcl_r
 {
     tcl_line line = tcl_line_of(path);
     /* Distances here add up the axes. A cell is fine enough at `reach` times its width. */
-    int reach = min((path->speed.x + path->speed.y + path->speed.z) / ray->spread, 0x1p30f);
+    int reach = fmin((path->speed.x + path->speed.y + path->speed.z) / ray->spread, 0x1p30f);
     int origin_sum = path->origin.x + path->origin.y + path->origin.z;
     int end_sum = ray->t_max == INFINITY ? INT_MAX : end.x + end.y + end.z;
     uint4 unfinished[TCL_MAX_DEPTH]; /* Nodes with cells left to visit: those cells, the address, the shift. */
@@ -180,7 +180,7 @@ TCL_INLINE tcl_status tcl_trace(tcl_task *task, const tcl_ray *ray, tcl_need nee
     int3 high = (int3)(task->scene.last[0], task->scene.last[1], task->scene.last[2]) ^ path.flip;
     int3 first = min(low, high), last = max(low, high);
     float t_start = max(tcl_greatest(tcl_exit_times(&path, first - 1)), max(ray->t_min, 0.0f));
-    float t_end = min(tcl_least(tcl_exit_times(&path, last)), ray->t_max);
+    float t_end = fmin(tcl_least(tcl_exit_times(&path, last)), ray->t_max);
 
     tcl_search s;
     s.missing_link = s.steps = 0;

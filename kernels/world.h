@@ -1,6 +1,18 @@
-/* From world coordinates to tree space and back, to float64 precision with integers alone: many devices have
- * no doubles. A float64 travels as the ulong of its bits.
+/* From world coordinates to tree space and back. Many devices have no doubles, so a float64 travels as the ulong
+ * of its bits, and integers do the work.
+ *
+ * Only a point's voxel is found with doubles where there are any. Rounded as the builder rounds it, a point that
+ * lies on a face, such as 0.3 at a voxel size of 0.1, is then in the very voxel that it built.
  */
+
+#if defined(cl_khr_fp64) && !defined(TCL_NO_DOUBLES)
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#define TCL_WITH_DOUBLES(code) code
+#else
+#undef TCL_NO_DOUBLES
+#define TCL_NO_DOUBLES
+#define TCL_WITH_DOUBLES(code)
+#endif
 
 #define TCL_MAX_DISTANCE (1 << 28) /* From the root's cube, in voxels; farther, a ray's integers overflow. */
 
@@ -8,6 +20,7 @@
 typedef struct {
     long significand;
     int exponent;
+    TCL_WITH_DOUBLES(double value;)
 } tcl_real;
 
 TCL_INLINE tcl_real tcl_real_from_bits(ulong bits, int fraction_bits, int exponent_bits)
@@ -21,8 +34,21 @@ TCL_INLINE tcl_real tcl_real_from_bits(ulong bits, int fraction_bits, int expone
     return real;
 }
 
-TCL_INLINE tcl_real tcl_from_double(ulong bits) { return tcl_real_from_bits(bits, 52, 11); }
-TCL_INLINE tcl_real tcl_from_float(float value) { return tcl_real_from_bits(as_uint(value), 23, 8); }
+TCL_INLINE tcl_real tcl_from_double(ulong bits)
+{
+    tcl_real real = tcl_real_from_bits(bits, 52, 11);
+    TCL_WITH_DOUBLES(real.value = as_double(bits);)
+    return real;
+}
+
+TCL_INLINE tcl_real tcl_from_float(float value)
+{
+    tcl_real real = tcl_real_from_bits(as_uint(value), 23, 8);
+    TCL_WITH_DOUBLES(real.value = value;)
+    return real;
+}
+
+TCL_INLINE bool tcl_is_nan(ulong bits) { return bits << 1 > 2047UL << 53; }
 TCL_INLINE bool tcl_is_finite(tcl_real real) { return real.exponent < 1 << 20; }
 
 /* The nearest float to real * 2**scale; what is too large becomes infinite, and what is too small 0. */
@@ -42,6 +68,24 @@ TCL_INLINE ulong tcl_to_double(float value, int scale)
     return (ulong)exponent << 52 | (ulong)(as_uint(value) & 0x7fffff) << 29;
 }
 
+/* One world coordinate in tree space, with TCL_FRACTION_BITS bits of fraction. LONG_MIN if it is far off. */
+TCL_INLINE long tcl_to_fixed(const tcl_task *task, tcl_real world, int axis)
+{
+#ifdef TCL_NO_DOUBLES
+    /* The unit here is just under 2**-30 voxels. The number may wrap, and so may the corner; their difference is
+     * still right if a rough one says that it is small. */
+    int scale = TCL_FRACTION_BITS - task->scene.voxel_exponent, shift = world.exponent + scale;
+    if (!(fabs(tcl_to_float(world, scale) - task->scene.rough_corner[axis]) < 0x1p60f)) return LONG_MIN;
+    ulong fixed = shift >= 64 ? 0 : shift >= 0 ? (ulong)world.significand << shift : world.significand >> min(-shift, 63);
+    return mul_hi((long)((fixed - task->scene.corner[axis]) << 2), task->scene.voxel_inverse);
+#else
+    double index = (world.value - as_double(task->scene.origin[axis])) / as_double(task->scene.voxel_size);
+    double whole = floor(index), voxel = whole - task->scene.index[axis];
+    if (!(fabs(voxel) < TCL_ONE)) return LONG_MIN;
+    return (long)voxel * TCL_ONE + min((int)((index - whole) * TCL_ONE), TCL_ONE - 1);
+#endif
+}
+
 /* Take a world point to tree space. Returns false if it isn't finite, or is beyond TCL_MAX_DISTANCE. */
 TCL_INLINE bool tcl_to_tree(const tcl_task *task, const tcl_real world[3], tcl_point *point)
 {
@@ -49,17 +93,10 @@ TCL_INLINE bool tcl_to_tree(const tcl_task *task, const tcl_real world[3], tcl_p
     float offset[3];
     bool is_near = true;
     for (int axis = 0; axis < 3; axis++) {
-        /* Fixed point, in a unit just under 2**-30 voxels. It may wrap, and so may the corner; their difference
-         * is still right if a rough one says that it is small. */
-        int scale = TCL_FRACTION_BITS - task->scene.voxel_exponent, shift = world[axis].exponent + scale;
-        long significand = world[axis].significand;
-        ulong fixed = shift >= 64 ? 0 : shift >= 0 ? (ulong)significand << shift : significand >> min(-shift, 63);
-        is_near &= fabs(tcl_to_float(world[axis], scale) - task->scene.rough_corner[axis]) < 0x1p60f;
-        long tree = mul_hi((long)((fixed - task->scene.corner[axis]) << 2), task->scene.voxel_inverse);
-        long whole = tree >> TCL_FRACTION_BITS;
+        long fixed = tcl_to_fixed(task, world[axis], axis), whole = fixed >> TCL_FRACTION_BITS;
         is_near &= whole >= -TCL_MAX_DISTANCE && whole < (1 << 2 * task->scene.depth) + TCL_MAX_DISTANCE;
         voxel[axis] = whole;
-        offset[axis] = min(((int)tree & ((1 << TCL_FRACTION_BITS) - 1)) * 0x1p-30f, 0x1.fffffep-1f);
+        offset[axis] = min((int)(fixed & (TCL_ONE - 1)) * 0x1p-30f, 0x1.fffffep-1f);
     }
     point->voxel = (int3)(voxel[0], voxel[1], voxel[2]);
     point->offset = (float3)(offset[0], offset[1], offset[2]);

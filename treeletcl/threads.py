@@ -14,7 +14,8 @@ CORE_COUNT = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") el
 THREAD_COUNT = min(CORE_COUNT, 8)
 """For work that comes back to Python often, where more threads would only queue for the GIL."""
 
-_Job = tuple[Callable[[], object], SimpleQueue[BaseException | None]]
+_Job = tuple[Callable[[], object], list[BaseException | None], SimpleQueue[None]]
+"""A call, the list for its outcome, and the queue that tells of that."""
 
 
 @functools.cache
@@ -25,22 +26,33 @@ def _crew(process: int) -> tuple[SimpleQueue[_Job], list[threading.Thread]]:
 
 def run_all(calls: Sequence[Callable[[], object]]) -> None:
     """Run some calls at once, the first on this thread. None is still running on return, even by an error."""
+    if len(calls) == 1:
+        calls[0]()
+        return
     jobs, workers = _crew(os.getpid())
-    while len(workers) < min(len(calls), CORE_COUNT + 1) - 1:
+    while len(workers) < min(len(calls) - 1, CORE_COUNT):
         worker = threading.Thread(target=_work, args=[jobs], name="treeletcl", daemon=True)
         worker.start()
         workers.append(worker)
-    results: SimpleQueue[BaseException | None] = SimpleQueue()
-    pending = 0
+    outcomes: list[BaseException | None] = []
+    ended: SimpleQueue[None] = SimpleQueue()
+    started, interrupt = 0, None
     try:
         for call in calls[1:]:
-            jobs.put((call, results))
-            pending += 1
+            job = call, outcomes, ended
+            started += 1  # Python runs no signal handler between these two lines.
+            jobs.put(job)
         calls[0]()
     finally:
-        errors = [error for _ in range(pending) if (error := results.get())]
-    if errors:
-        raise errors[0]
+        while len(outcomes) < started:
+            try:
+                ended.get()
+            except (
+                BaseException
+            ) as error:  # Ctrl-C waits: the others are still writing to the caller's arrays.
+                interrupt = error
+    if failure := interrupt or next(filter(None, outcomes), None):
+        raise failure
 
 
 def in_parts(work: Callable[[slice], object], count: int, least: int) -> None:
@@ -55,10 +67,11 @@ def _work(jobs: SimpleQueue[_Job]) -> None:
         _run(*jobs.get())  # In a call of its own, so that an idle thread holds on to no arrays.
 
 
-def _run(call: Callable[[], object], results: SimpleQueue[BaseException | None]) -> None:
+def _run(call: Callable[[], object], outcomes: list[BaseException | None], ended: SimpleQueue[None]) -> None:
     try:
         call()
     except BaseException as error:
-        results.put(error)
+        outcomes.append(error)
     else:
-        results.put(None)
+        outcomes.append(None)
+    ended.put(None)

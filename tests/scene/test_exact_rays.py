@@ -58,6 +58,27 @@ def test_hits_and_colours_in_a_larger_scene(world, rays):
     assert not hits.attributes["color"][~hits.hit].any()
 
 
+@pytest.fixture(params=["", "#define TCL_NO_DOUBLES\n"], ids=["as the device is", "without doubles"])
+def any_device(request, monkeypatch):
+    layout = queries._layout
+    monkeypatch.setattr(
+        queries,
+        "_layout",
+        lambda *a: dataclasses.replace(layout(*a), source=request.param + layout(*a).source),
+    )
+
+
+@pytest.mark.parametrize("voxel_size", [0.01, 0.1])
+def test_a_cloud_s_own_points_start_inside_their_voxels(scene_of, queue, voxel_size):
+    if "cl_khr_fp64" not in queue.device.extensions:
+        pytest.skip("without doubles, a point on a face may fall on either side")
+    points = np.random.default_rng(4).integers(-3000, 3000, (2000, 3)) / 100
+    hits = scene_of(tcl.Points(points), voxel_size=voxel_size).cast(points, (1, -1, 0))
+    assert not hits.t.any()
+    np.testing.assert_array_equal(hits.voxel, np.floor(points / voxel_size))
+
+
+@pytest.mark.usefixtures("any_device")
 @pytest.mark.parametrize("voxel_size", [0.001, 0.05, 3.0])
 def test_survey_coordinates_keep_their_precision(scene_of, voxel_size):
     random, site = np.random.default_rng(2), np.array([665171.37, 5648340.49, -233.5])
@@ -102,6 +123,11 @@ def test_t_max_is_inclusive_and_may_differ_by_ray(scene_of):
     assert scene_of(ONE).cast(np.tile((0.5, 0.5, -2), (4, 1)), (0, 0, 1), limits).hit.tolist() == [1, 0, 0, 1]
 
 
+def test_a_negative_t_max_misses_however_small(scene_of):
+    hits = scene_of(ONE).cast([(0.5, 0.5, 0.5), (1e12, 5, 5)], [(1, 0, 0), (1e-50, 0, 0)], [-1e-60, np.inf])
+    assert not hits.hit.any()
+
+
 def test_traversal_ends(scene_of):
     assert scene_of(tcl.Voxels([])).cast((70, 0.5, 0.5), (-1, 0, 0)).t.tolist() == [np.inf]
     hits = scene_of(tcl.Voxels([(0, 0, 0), (16, 0, 0), (48, 0, 0)])).cast((70, 0.5, 0.5), (-1, 0, 0))
@@ -119,6 +145,7 @@ def test_a_ray_past_the_step_limit_still_hits(scene_of):
 @pytest.mark.parametrize(
     ("distance", "length"), [(1e9, 1), (1e30, 1), (1e300, 1e10), (4, 1e-200), (4, 1e200)]
 )
+@pytest.mark.usefixtures("any_device")
 def test_extreme_origins_and_lengths(scene_of, distance, length):
     hits = scene_of(ONE).cast(
         [(0.5, 0.5, -distance), (1.5, 0.5, -distance), (0.5, 0.5, distance)], (0, 0, length)
@@ -202,7 +229,9 @@ def test_device_arrays_go_in_and_come_out(world, rays, queue):
             color = {"color": hits.attributes["color"].get()}
             assert_same_hits(expected, dataclasses.replace(hits, **fetched, attributes=color))
             np.testing.assert_array_equal(scene.occluded(*on_device).get(), expected.hit)
-        with pytest.raises(TypeError, match="directions is on the host"):
-            scene.cast(on_device[0], rays[1])
+        from_eye = scene.cast(np.float32([9, 9, 150]), rays[1]).t
+        np.testing.assert_array_equal(scene.cast((9, 9, 150), on_device[1]).t.get(), from_eye)
+        with pytest.raises(TypeError, match="directions holds float32"):
+            scene.cast(pyopencl.array.to_device(queue, rays[0].astype(float)), on_device[1])
         with pytest.raises(ValueError, match="origins is a slice"):
             scene.cast(on_device[0][1:], on_device[1][1:])

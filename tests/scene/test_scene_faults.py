@@ -1,7 +1,9 @@
 import multiprocessing
 import os
 import shutil
+import signal
 import struct
+import threading
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,6 +16,7 @@ from hypothesis import strategies as st
 from reference import assert_same_hits
 
 import treeletcl as tcl
+from treeletcl.streaming import cache, stream
 from treeletcl.streaming.feedback import Feedback
 from treeletcl.streaming.table import PageTable
 from treeletcl.tree.store import Store
@@ -120,6 +123,21 @@ def test_an_interrupted_cast_leaves_the_scene_usable(
         assert_same_hits(expected, scene.cast(*rays))
 
 
+def test_ctrl_c_at_any_moment_leaves_the_scene_usable(world, rays):
+    rays, kept = [array[:40] for array in rays], []
+    with tcl.open(world[0], "20 KiB") as scene:
+        expected = scene.cast(*rays)
+        for delay in np.linspace(0, 0.002, 60):
+            timer = threading.Timer(delay, signal.raise_signal, [signal.SIGINT])
+            try:
+                timer.start()
+                while True:
+                    scene.cast(*rays)
+            except KeyboardInterrupt as interrupt:
+                kept.append(interrupt)  # As an interactive shell does, which keeps half-left blocks alive.
+            assert_same_hits(expected, scene.cast(*rays))
+
+
 def test_rays_that_the_device_has_no_room_for(world, rays, expected, monkeypatch):
     def exhausted(*_):
         raise cl.MemoryError(cl._cl._ErrorRecord(msg="", code=-4, routine="clCreateBuffer"))
@@ -167,3 +185,29 @@ def test_a_forked_child_gets_an_error_not_a_hang(world, rays, expected):
         process.join(60)
         assert process.exitcode == 0
         assert_same_hits(expected, scene.cast(*rays))
+
+
+def test_closing_lets_go_of_the_pool(world, rays):
+    with tcl.open(world[0]) as scene:
+        scene.cast(*rays)
+        buffer = cl.Buffer.from_int_ptr(scene.pool.buffers["treelets"].int_ptr)
+        held = buffer.reference_count
+    assert buffer.reference_count < held
+
+
+def test_a_pool_that_cannot_grow_after_an_edit_stays_as_it_was(copy, monkeypatch):
+    monkeypatch.setattr(stream, "_EDIT_ROOM_BYTES", 0)
+    with tcl.open(copy, writable=True) as scene:
+        scene.lookup([(0, 0, 0)])
+        slot_count, real = scene.stats.slot_count, cache.SlotPool
+
+        def pool(count, *args, **kwargs):
+            if count > slot_count:
+                raise tcl.DeviceError("out of memory")
+            return real(count, *args, **kwargs)
+
+        monkeypatch.setattr(cache, "SlotPool", pool)
+        dust = np.random.default_rng(0).integers(0, 3000, (20_000, 3))
+        scene.set(dust, color=(1, 2, 3))
+        assert scene.lookup(dust).hit.all()
+        assert scene.stats.slot_count == slot_count < scene.info.treelet_count

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from treeletcl.cli.common import JsonOption, examples, print_json, print_rows, progress_bar
+from treeletcl.cli.common import JsonOption, examples, option, print_json, print_rows, progress_bar
 from treeletcl.errors import TreeletError
 from treeletcl.sizes import format_size
 
@@ -25,31 +25,27 @@ EXAMPLES = examples(
 )
 
 
-def _option(text: str, metavar: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, metavar=metavar)
-
-
 def build(
     sources: Annotated[list[Path], typer.Argument(metavar="SOURCE...", help="Files, or folders of tiles.")],
-    output: Annotated[Path, _option("The scene file to write.", "FILE", "--output", "-o")],
-    resolution: Annotated[int | None, _option("Voxels along the longest side.", "N")] = None,
-    voxel_size: Annotated[float | None, _option("A voxel's side, in the source's units.", "LENGTH")] = None,
+    output: Annotated[Path, option("The scene file to write.", "FILE", "--output", "-o")],
+    resolution: Annotated[int | None, option("Voxels along the longest side.", "N")] = None,
+    voxel_size: Annotated[float | None, option("A voxel's side, in the source's units.", "LENGTH")] = None,
     solid: Annotated[bool, typer.Option("--solid", help="Fill closed meshes.")] = False,
     attribute: Annotated[
-        list[str] | None, _option("Also read this attribute, such as intensity. Repeatable.", "NAME")
+        list[str] | None, option("Also read this attribute, such as intensity. Repeatable.", "NAME")
     ] = None,
     columns: Annotated[
-        str | None, _option("A text file's columns, such as x,y,z,_,red,green,blue.", "NAMES")
+        str | None, option("A text file's columns, such as x,y,z,_,red,green,blue.", "NAMES")
     ] = None,
     merge: Annotated[
-        list[str] | None, _option("Merge an attribute by mean, max, min or mode. Repeatable.", "NAME=RULE")
+        list[str] | None, option("Merge an attribute by mean, max, min or mode. Repeatable.", "NAME=RULE")
     ] = None,
-    up: Annotated[str | None, _option("The axis that is up, if not the format's own.", "x|y|z")] = None,
-    treelet_bytes: Annotated[str | None, _option("A power of two from 1KiB to 64KiB.", "SIZE")] = None,
-    memory: Annotated[str, _option("Memory to use, besides 400 MiB.", "SIZE")] = "2GiB",
-    workers: Annotated[int | None, _option("The most threads; by default one a core.", "N")] = None,
-    scratch: Annotated[Path | None, _option("For temporary files; by default the scene's.", "FOLDER")] = None,
-    scheduler: Annotated[str | None, _option("Build on this Dask cluster.", "ADDRESS")] = None,
+    up: Annotated[str | None, option("The axis that is up, if not the format's own.", "x|y|z")] = None,
+    treelet_bytes: Annotated[str | None, option("A power of two from 1KiB to 64KiB.", "SIZE")] = None,
+    memory: Annotated[str, option("Memory to use, besides 400 MiB.", "SIZE")] = "2GiB",
+    workers: Annotated[int | None, option("The most threads; by default one a core.", "N")] = None,
+    scratch: Annotated[Path | None, option("For temporary files; by default the scene's.", "FOLDER")] = None,
+    scheduler: Annotated[str | None, option("Build on this Dask cluster.", "ADDRESS")] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Build a scene from voxel files, meshes or point clouds.

@@ -17,6 +17,11 @@ DeviceMemoryOption = Annotated[
 ]
 
 
+def option(text: str, metavar: str, *names: str) -> Any:
+    """Declare an option that takes a value."""
+    return typer.Option(*names, help=text, metavar=metavar)
+
+
 def examples(*lines: str) -> str:
     """Return an epilog for ``--help``."""
     return "\n\n".join(["Examples:", *lines])

@@ -8,17 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from treeletcl.cli.common import progress_bar
+from treeletcl.cli.common import option, progress_bar
 from treeletcl.sizes import format_size
 
 if TYPE_CHECKING:
     from treeletcl.render.renderer import Renderer
     from treeletcl.scene import Scene
-
-
-def option(text: str, metavar: str, *names: str) -> Any:
-    """Declare an option that takes a value."""
-    return typer.Option(*names, help=text, metavar=metavar)
 
 
 FileArgument = Annotated[Path, typer.Argument(metavar="FILE", help="A scene, or a file that `build` reads.")]

@@ -12,11 +12,12 @@ from treeletcl.cli.common import (
     DeviceMemoryOption,
     JsonOption,
     examples,
+    option,
     print_json,
     print_rows,
     progress_bar,
 )
-from treeletcl.cli.pictures import numbers, option
+from treeletcl.cli.pictures import numbers
 
 EXAMPLES = examples(
     "treeletcl render skull.tlt -o skull.png --device-memory 16MiB",

@@ -8,8 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from treeletcl.cli.common import JsonOption, examples, print_json, progress_bar
-from treeletcl.cli.pictures import option
+from treeletcl.cli.common import JsonOption, examples, option, print_json, progress_bar
 
 EXAMPLES = examples(
     "treeletcl stress -o stress.json --plot stress.png",

@@ -12,9 +12,9 @@ from typing import BinaryIO, Self
 import numpy as np
 
 from treeletcl.edit.copying import Progress, copy_treelets, write_at, write_compact
-from treeletcl.edit.interrupts import uninterrupted
 from treeletcl.errors import SceneFileError
 from treeletcl.files import StrPath, atomic_write
+from treeletcl.interrupts import uninterrupted
 from treeletcl.sources import Array
 from treeletcl.tree.header import COPY_BYTES, DATA_OFFSET, MAX_PAGES, Header
 from treeletcl.tree.layout import checksums

@@ -10,6 +10,7 @@ import numpy as np
 import pyopencl as cl
 
 from treeletcl.device import device_errors
+from treeletcl.interrupts import uninterrupted
 from treeletcl.render.camera import Camera
 from treeletcl.render.detail import Governor
 from treeletcl.render.frame import Frame
@@ -105,7 +106,7 @@ class Renderer:
             ahead = self._ahead(before, camera) if before and is_moving and governor.has_room else None
             if sample == 0:
                 self._passes.start_picture(view)
-            with self.scene.streaming(upload_budget) as streamed:
+            with uninterrupted(), self.scene.streaming(upload_budget) as streamed:
                 self._passes.trace(view)
                 if ahead is not None:
                     self._passes.prefetch(ahead)

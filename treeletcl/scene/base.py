@@ -45,6 +45,8 @@ class SceneBase:
             slots_within(
                 device_memory, store.header.treelet_bytes, MAX_DEPTH if writable else store.header.depth
             )
+        if eviction is not None and (isinstance(eviction, type) or not hasattr(eviction, "rank")):
+            raise TypeError(f"eviction must be an object with a rank method, not {eviction!r}")
         self._store, self.writable = store, writable
         self.closed = False
         self.revision = 0

@@ -11,11 +11,11 @@ from numpy.typing import ArrayLike
 
 from treeletcl.edit import editor
 from treeletcl.edit.copying import save_copy
-from treeletcl.edit.interrupts import uninterrupted
 from treeletcl.edit.rewriting import Mode
 from treeletcl.edit.store import WritableStore
 from treeletcl.errors import SceneError
 from treeletcl.files import StrPath
+from treeletcl.interrupts import uninterrupted
 from treeletcl.scene.base import SceneBase
 from treeletcl.shapes import Box, Sphere
 from treeletcl.sources import Array, Mesh, Points, Voxels, as_attributes

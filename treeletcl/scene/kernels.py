@@ -16,6 +16,10 @@ def as_argument(value: object, name: str) -> object:
         if value.offset or not value.flags.c_contiguous:
             raise ValueError(f"{name} is a slice or a transpose; pass a contiguous array, such as its copy")
         return value.base_data
+    if isinstance(value, np.ndarray) and value.ndim:
+        raise TypeError(f"{name} is a NumPy array; pass pyopencl.array.to_device(scene.queue, array)")
+    if isinstance(value, np.ndarray):
+        return value[()]
     if isinstance(value, int | float) and not isinstance(value, np.generic):
         raise TypeError(f"{name} is a Python number; give its type, as in np.float32({value})")
     return value

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from treeletcl.device import device_errors, kernel_source
 from treeletcl.errors import SceneError
-from treeletcl.scene.rays import RayBatch, Rays
+from treeletcl.scene.rays import RayBatch, Rays, is_on_device
 from treeletcl.scene.results import Hits, Lookup
 from treeletcl.scene.transfers import Transfers
 from treeletcl.sources import as_indices
@@ -34,25 +35,31 @@ class _Rejected(Exception):
     """A kernel has met a ray that is bad, or too far away for it."""
 
 
+@dataclass(frozen=True)
+class _Layout:
+    """A kernel's results, each with its offset and dtype, and the source that writes them there."""
+
+    kernel: str
+    source: str
+    fields: list[tuple[str | int, int, np.dtype[Any]]]
+    item_bytes: int
+
+
 @functools.lru_cache(maxsize=64)
-def _layout(
-    kernel: str, schema: Schema, wide: bool
-) -> tuple[dict[str | int, tuple[int, np.dtype[Any]]], str]:
-    """Return each result's offset and dtype, and the source that writes them there."""
+def _layout(kernel: str, schema: Schema, wide: bool) -> _Layout:
     dtypes: dict[str | int, Any] = {"hit": bool}
-    dtypes |= {index: attribute.dtype for index, attribute in enumerate(schema.attributes)}
-    dtypes |= {"t": np.float64 if wide else np.float32, "voxel": (np.int64, 3), "normal": (np.int8, 3)}
-    fields, offset = {}, 0
+    if kernel != "occluded":
+        dtypes |= {index: attribute.dtype for index, attribute in enumerate(schema.attributes)}
+    if kernel == "cast":
+        dtypes |= {"t": np.float64 if wide else np.float32, "voxel": (np.int64, 3), "normal": (np.int8, 3)}
+    fields, offset = [], 0
     for name, dtype in dtypes.items():
-        fields[name] = offset, np.dtype(dtype)
+        fields.append((name, offset, np.dtype(dtype)))
         offset += np.dtype(dtype).itemsize
-    defines = {f"AT_{name.upper()}": at for name, (at, _) in fields.items() if isinstance(name, str)}
+    defines = {f"AT_{name.upper()}": at for name, at, _ in fields if isinstance(name, str)}
     defines |= {"AT_VALUE": 1, "WIDE": int(wide), f"WITH_{kernel.upper()}": 1}
-    source = "".join(f"#define {name} {value}\n" for name, value in defines.items()) + kernel_source(
-        "queries.cl"
-    )
-    count = {"occluded": 1, "lookup": 1 + len(schema.attributes), "cast": len(fields)}[kernel]
-    return dict(list(fields.items())[:count]), source
+    source = "".join(f"#define {name} {value}\n" for name, value in defines.items())
+    return _Layout(kernel, source + kernel_source("queries.cl"), fields, offset)
 
 
 class Queries:
@@ -73,7 +80,7 @@ class Queries:
 
     def lookup(self, coords: ArrayLike) -> Lookup:
         indices = np.ascontiguousarray(as_indices(coords, "coords"), np.int64)
-        fields = self._run("lookup", False, [indices], [])
+        fields = self._run("lookup", False, len(indices), [indices], [])
         return Lookup(fields["hit"], self._attributes(fields))
 
     def close(self) -> None:
@@ -87,7 +94,8 @@ class Queries:
     def _trace(self, kernel: str, rays: RayBatch) -> Fields:
         def run(rays: RayBatch) -> Fields:
             wide = rays.limit.itemsize == 8
-            return self._run(kernel, wide, [rays.origins, rays.directions, rays.limits], [rays.limit])
+            steps = [np.uint32(3 * (len(array) > 1)) for array in (rays.origins, rays.directions)]
+            return self._run(kernel, wide, rays.count, rays.arrays, [rays.limit, *steps])
 
         try:
             return run(rays)
@@ -103,65 +111,66 @@ class Queries:
         if "t" in fields:
             with np.errstate(over="ignore"):
                 fields["t"] = (fields["t"] + skipped).astype(rays.limit.dtype)
-        if rays.on_device:
+        if any(map(is_on_device, rays.arrays)):
             return {
                 name: pyopencl.array.to_device(self._stream.queue, array) for name, array in fields.items()
             }
         return fields
 
-    def _run(self, name: str, wide: bool, inputs: list[Any], scalars: list[Any]) -> Fields:
-        """Run a kernel on inputs of one row an item, in batches that the device can hold."""
-        stream, count = self._stream, len(inputs[0])
-        stream.refuse_in_frame(f"call {name}")
-        layout, source = _layout(name, self._header().schema, wide)
-        item_bytes = sum(dtype.itemsize for _, dtype in layout.values())
-        on_device = isinstance(inputs[0], pyopencl.array.Array)
+    def _run(self, name: str, wide: bool, count: int, inputs: list[Any], scalars: list[Any]) -> Fields:
+        """Run a kernel on inputs of a row an item, or one for all, in batches that the device can hold."""
+        self._stream.refuse_in_frame(f"call {name}")
+        layout = _layout(name, self._header().schema, wide)
+        on_device = any(map(is_on_device, inputs))
         if not count:
-            empty = functools.partial(pyopencl.array.empty, stream.queue) if on_device else np.empty
-            return {field: empty((0, *dtype.shape), dtype.base) for field, (_, dtype) in layout.items()}
-        most = min(stream.launcher.max_items, self._max_buffer_bytes // item_bytes - self._alignment)
+            empty = functools.partial(pyopencl.array.empty, self._stream.queue) if on_device else np.empty
+            return {field: empty((0, *dtype.shape), dtype.base) for field, _, dtype in layout.fields}
+        most = min(
+            self._stream.launcher.max_items, self._max_buffer_bytes // layout.item_bytes - self._alignment
+        )
         if on_device and count > most:
-            raise ValueError(
-                f"{count} rays are more than this device's buffers hold; give at most {most} a call"
-            )
-        if not on_device and count > (step := min(most, _MAX_BATCH)):
-            parts = [
-                self._run(name, wide, [a if a is None else a[first : first + step] for a in inputs], scalars)
-                for first in range(0, count, step)
-            ]
-            return {field: np.concatenate([part.pop(field) for part in parts]) for field in layout}
+            raise ValueError(f"{count} rays are more than this device's buffers hold; give {most} at most")
+        if on_device or count <= (step := min(most, _MAX_BATCH)):
+            with device_errors(f"running {name}"):
+                return self._run_batch(layout, count, inputs, scalars, on_device)
+        parts = []
+        for first in range(0, count, step):
+            some = [a if a is None or len(a) == 1 else a[first : first + step] for a in inputs]
+            parts.append(self._run(name, wide, min(step, count - first), some, scalars))
+        return {field: np.concatenate([part.pop(field) for part in parts]) for field, _, _ in layout.fields}
 
+    def _run_batch(
+        self, layout: _Layout, count: int, inputs: list[Any], scalars: list[Any], on_device: bool
+    ) -> Fields:
+        stream, transfers = self._stream, self._transfers
+        arguments = [
+            a if a is None else a.base_data if is_on_device(a) else transfers.upload(index, a)
+            for index, a in enumerate(inputs)
+        ]
         stride = count + -count % (self._alignment if on_device else 8)
-        with device_errors(f"running {name}"):
-            if on_device:
-                buffers = [a if a is None else a.base_data for a in inputs]
-                results = cl.Buffer(stream.queue.context, cl.mem_flags.READ_WRITE, stride * item_bytes)
-            else:
-                buffers = [a if a is None else self._transfers.upload(i, a) for i, a in enumerate(inputs)]
-                results = self._transfers.results(stride * item_bytes)
-            output = [results, np.uint32(stride)]
-            is_short = stream.cache.table.slot_count < self._header().treelet_count
-            defers = name == "cast" and is_short and count >= _DEFER_VALUES_FROM
-            options = [np.uint32(defers)] if name == "cast" else []
-            if (
-                stream.run(stream.kernel(source, name), count, [*buffers, *scalars, *output, *options])
-                is not None
-            ):
-                raise _Rejected
-            if defers:
-                stream.run(stream.kernel(source, "fetch_values"), count, output)
-            if on_device:
-                return {
-                    field: pyopencl.array.Array(
-                        stream.queue,
-                        (count, *dtype.shape),
-                        dtype.base,
-                        data=results.get_sub_region(offset * stride, count * dtype.itemsize),
-                    )
-                    for field, (offset, dtype) in layout.items()
-                }
-            block = self._transfers.download(results, stride * item_bytes)
-        return {
-            field: np.ndarray(count, dtype, block, offset * stride)
-            for field, (offset, dtype) in layout.items()
-        }
+        size = stride * layout.item_bytes
+        results = (
+            cl.Buffer(stream.queue.context, cl.mem_flags.READ_WRITE, size)
+            if on_device
+            else transfers.results(size)
+        )
+        output = [results, np.uint32(stride)]
+        arguments += scalars + output
+        defers = False
+        if layout.kernel == "cast":
+            defers = (
+                count >= _DEFER_VALUES_FROM and stream.cache.table.slot_count < self._header().treelet_count
+            )
+            arguments.append(np.uint32(defers))
+        if stream.run(stream.kernel(layout.source, layout.kernel), count, arguments) is not None:
+            raise _Rejected
+        if defers:
+            stream.run(stream.kernel(layout.source, "fetch_values"), count, output)
+        if not on_device:
+            block = transfers.download(results, size)
+            return {field: np.ndarray(count, dtype, block, at * stride) for field, at, dtype in layout.fields}
+        fields: Fields = {}
+        for field, at, dtype in layout.fields:
+            part = results.get_sub_region(at * stride, count * dtype.itemsize)
+            fields[field] = pyopencl.array.Array(stream.queue, (count, *dtype.shape), dtype.base, data=part)
+        return fields

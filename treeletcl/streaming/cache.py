@@ -9,6 +9,7 @@ import pyopencl as cl
 
 from treeletcl.device import device_errors
 from treeletcl.errors import SceneFileError
+from treeletcl.interrupts import uninterrupted
 from treeletcl.pool import SlotPool
 from treeletcl.sources import Array
 from treeletcl.streaming.budget import Budget
@@ -92,7 +93,11 @@ class TreeletCache:
                 self._header = None
             if self._header is not self.store().header:
                 self._load_root(fresh_pages)
-            yield
+            try:
+                yield
+            except BaseException:
+                self.queue.finish()  # A kernel doesn't keep alive the memory that it writes to.
+                raise
             self._is_sound = True
 
     def tick(self) -> None:
@@ -146,7 +151,7 @@ class TreeletCache:
         self.tick()
         placement = self.table.place(wanted, self.now, last_used, before)
         if len(slots := placement.slots):
-            with self.pool.overwrite(slots) as rows:
+            with uninterrupted(), self.pool.overwrite(slots) as rows:
                 if fetched is None:
                     self.read(wanted.take(placement.loaded), rows[STREAM], slots)
                 else:
@@ -171,7 +176,7 @@ class TreeletCache:
         """Fill the free slots, from the root down."""
         parents = np.array([self.table.root])
         while len(parents) and self.table.free_count:
-            with self.pool.overwrite([]) as rows:
+            with uninterrupted(), self.pool.overwrite([]) as rows:
                 wanted = self._children(rows[STREAM], parents, parents)
             self.load(wanted)
             parents = self.table.find(wanted)
@@ -180,6 +185,7 @@ class TreeletCache:
     def close(self) -> None:
         """Wait for the queue, and free the device's memory."""
         self.pool.close()
+        del self.feedback
 
     def _children(self, treelets: Array, rows: Array, slots: Array) -> Array:
         """The distinct treelets that some rows of `treelets`, which are resident in `slots`, link to."""

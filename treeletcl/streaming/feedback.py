@@ -76,7 +76,7 @@ class Feedback:
             self._launch(self._set, len(part), self._changes, len(part), cell_mask, stamp)
 
     def _launch(self, kernel: cl.Kernel, count: int, *arguments: cl.Buffer | int) -> None:
-        kernel(self.queue, (count + -count % _GROUP_SIZE,), (_GROUP_SIZE,), self.cells, *arguments)
+        kernel(self.queue, (count + -count % _GROUP_SIZE,), None, self.cells, *arguments)
 
     def _read(self, buffer: cl.Buffer, count: int, dtype: np.dtype[np.generic], offset: int = 0) -> Array:
         array = np.empty(count, dtype)

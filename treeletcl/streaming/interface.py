@@ -23,6 +23,9 @@ def _words(*names: str) -> list[Any]:
 
 SCENE = np.dtype(
     [
+        # The grid, as the bits of float64 numbers.
+        ("origin", np.uint64, 3),
+        ("voxel_size", np.uint64),
         # The root's corner: as a voxel index, and in the fixed point of world.h, wrapped and rounded.
         ("index", np.int64, 3),
         ("corner", np.uint64, 3),
@@ -46,7 +49,7 @@ WAITER = np.dtype([*_words("item", "stage", "link", "level"), ("cursor", np.int3
 
 _AS_FLOAT = {
     "f2": ("u2", "vload_half(0, (const half *)&bits.number)"),
-    "f8": ("u8", "tcl_to_float(tcl_from_double(bits.number), 0)"),
+    "f8": ("u8", "tcl_is_nan(bits.number) ? NAN : tcl_to_float(tcl_from_double(bits.number), 0)"),
 }
 """Floats that not every device has: the integers that hold their bits, and how those become a float."""
 
@@ -60,6 +63,8 @@ def describe(header: Header, scene: Array) -> None:
         (Fraction(origin) + index * Fraction(header.voxel_size)) // unit
         for origin, index in zip(header.origin, header.corner, strict=True)
     ]
+    grid = np.array([*header.origin, header.voxel_size]).view(np.uint64)
+    scene["origin"], scene["voxel_size"] = grid[:3], grid[3]
     scene["index"] = header.corner
     scene["corner"] = [fixed % 2**64 for fixed in corner]
     scene["rough_corner"] = [float(max(-(2**127), min(fixed, 2**127))) for fixed in corner]

@@ -33,9 +33,9 @@ class Launcher:
     def __init__(self, cache: TreeletCache) -> None:
         self._cache = cache
         self._types: dict[cl.Kernel, list[str | None]] = {}
+        self._groups: dict[cl.Kernel, tuple[int] | None] = {}
         self._waiters: list[cl.Buffer | None] = [None, None]
-        feedback, device = cache.feedback, cache.queue.device
-        self._buffers = _crossings(cache.queue.context), feedback.cells, feedback.counters, feedback.requests
+        self._crossings, device = _crossings(cache.queue.context), cache.queue.device
         # Short launches keep a display driver's watchdog quiet, and Ctrl-C prompt.
         self._launch_items = 1 << 20 if is_cpu(device) else max(1 << 20, device.max_compute_units << 16)
         self._is_profiled = bool(cache.queue.properties & cl.command_queue_properties.PROFILING_ENABLE)
@@ -48,11 +48,12 @@ class Launcher:
             cache.tick()
         scene["approximate"] = approximate
         self._declare(kernel, arguments)
+        buffers = self._crossings, feedback.cells, feedback.counters, feedback.requests
         woken, passes, idle_passes = None, 0, 0
         while count:
             waiters = self._list(passes % 2, count)
             scene["item_count"], scene["resuming"] = count, passes > 0
-            kernel.set_args(scene[()], *self._buffers, woken, waiters, *arguments)
+            kernel.set_args(scene[()], *buffers, woken, waiters, *arguments)
             launches = [self._launch(kernel, first, count) for first in range(0, count, self._launch_items)]
             waiting, advanced, rejected = feedback.take_counts()
             if self._is_profiled:
@@ -72,6 +73,10 @@ class Launcher:
             woken, count, passes = waiters, waiting, passes + 1
         return None
 
+    def close(self) -> None:
+        """Free the lists."""
+        self._waiters = [None, None]
+
     def _declare(self, kernel: cl.Kernel, arguments: Sequence[Any]) -> None:
         """PyOpenCL sets a scalar ten times faster once it knows the type."""
         # Structs go as plain bytes: PyOpenCL's cache confuses two struct types of one size.
@@ -79,12 +84,15 @@ class Launcher:
         if self._types.get(kernel) != types:
             every = [SCENE.str, *[None] * (SCENE_ARGUMENT_COUNT - 1), *types]
             kernel.set_scalar_arg_dtypes([np.dtype(each) if each else None for each in every])
-            self._types[kernel] = types
+            most = kernel.get_work_group_info(
+                cl.kernel_work_group_info.WORK_GROUP_SIZE, self._cache.queue.device
+            )
+            self._types[kernel], self._groups[kernel] = types, (GROUP_SIZE,) if most >= GROUP_SIZE else None
 
     def _launch(self, kernel: cl.Kernel, first: int, count: int) -> cl.Event:
         size = min(count - first, self._launch_items)
         size += -size % GROUP_SIZE
-        return cl.enqueue_nd_range_kernel(self._cache.queue, kernel, (size,), (GROUP_SIZE,), (first,))
+        return cl.enqueue_nd_range_kernel(self._cache.queue, kernel, (size,), self._groups[kernel], (first,))
 
     def _list(self, index: int, count: int) -> cl.Buffer:
         buffer = self._waiters[index]

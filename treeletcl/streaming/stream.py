@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import pyopencl as cl
 
 from treeletcl.device import build_program, device_errors, resolve_queue
+from treeletcl.errors import DeviceError, PoolError
 from treeletcl.streaming.budget import Budget, least_slots, slots_within
 from treeletcl.streaming.cache import Totals, TreeletCache
 from treeletcl.streaming.eviction import EvictionPolicy, LeastRecentlyUsed
@@ -83,11 +84,14 @@ class Stream:
 
     def changed(self, fresh_pages: range) -> None:
         """Follow an edit, in a new pool if the scene has outgrown this one and the budget allows it."""
-        header, budget = self._store().header, self.cache.budget
-        is_cramped = budget.slot_count < min(header.treelet_count, self._most_slots())
-        if is_cramped or budget.treelet_bytes != header.treelet_bytes:
+        slot_count = self.cache.budget.slot_count
+        if slot_count < min(self._store().header.treelet_count, self._most_slots()):
             self.close()
-            self._allocate()
+            try:
+                self._allocate()
+            except (DeviceError, PoolError):
+                self._device_memory = Budget(slot_count, self._store().header.treelet_bytes).total_bytes
+                self._allocate()
         with self.cache.working(fresh_pages):
             pass
 
@@ -95,6 +99,7 @@ class Stream:
         """Free the device's memory."""
         self._frames.close()
         self.cache.close()
+        self.launcher.close()
 
     def _most_slots(self) -> int:
         header, device = self._store().header, self.queue.device

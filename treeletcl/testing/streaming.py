@@ -18,7 +18,7 @@ from treeletcl.sources import Array
 from treeletcl.streaming.budget import Budget, least_slots
 from treeletcl.streaming.cache import STREAM, TreeletCache
 from treeletcl.streaming.eviction import EvictionPolicy, LeastRecentlyUsed
-from treeletcl.tree.layout import FILL_SHIFT, HEADER, LINK, MISSING, remote_links
+from treeletcl.tree.layout import HEADER, LINK, MISSING, VOTES, remote_links
 
 _SEEDS = st.integers(0, 2**16)
 _SIZE = (32, 24)
@@ -107,7 +107,7 @@ def audit(cache: TreeletCache) -> None:
 
     parents, cells, links = remote_links(on_device, slots)
     is_missing = links["target"] >= MISSING
-    assert not (links["target"][is_missing] & (1 << FILL_SHIFT) - 1).any(), "a request is stuck in its link"
+    assert not (links["target"][is_missing] & VOTES).any(), "a request is stuck in its link"
     assert not links["stamp"][is_missing].any(), "a missing link has a stamp"
     parents, cells, links = parents[~is_missing], cells[~is_missing], links[~is_missing]
     targets = parents ^ links["target"] >> table.cell_shift

@@ -44,6 +44,8 @@ MISSING = 1 << 31
 FILL_SHIFT = 24
 FILL_STEPS = 127
 """Bits 24 to 30 of a missing target tell how full that treelet is, which guides edits."""
+VOTES = (1 << FILL_SHIFT) - 1
+"""The bits below count requests on the device, and are zero in a file."""
 
 HEADER_CELL, LINK_CELL = (
     struct.Struct("<" + "".join(cell[index].char for index in range(len(cell.descr))))
@@ -108,6 +110,6 @@ def c_definitions() -> str:
         "MAX_DEPTH": MAX_DEPTH,
         "SOLID": f"{SOLID}u",
         "MISSING": f"{MISSING}u",
-        "FILL_SHIFT": FILL_SHIFT,
+        "VOTES": f"{VOTES}u",
     }
     return "".join(f"#define TCL_{name} {value}\n" for name, value in constants.items())

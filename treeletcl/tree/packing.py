@@ -20,6 +20,7 @@ from treeletcl.tree.layout import (
     MISSING,
     NODE,
     SOLID,
+    VOTES,
     checksums,
 )
 from treeletcl.tree.runs import Link, Run
@@ -135,7 +136,7 @@ def points_at_children(treelet: Array, run: Run) -> bool:
     header = treelet.view(HEADER)[0]
     cell, link_cell = 1, 1 + int(header["node_count"])
     links = treelet.view(LINK)[link_cell : link_cell + header["link_count"]]
-    votes = links["target"][links["distance"] > 0] & (1 << FILL_SHIFT) - 1
+    votes = links["target"][links["distance"] > 0] & VOTES
     if (
         header["stamp"]
         or links["stamp"].any()
