@@ -2,7 +2,7 @@
  *
  * Results share one buffer, one field after another, each with room for `stride` items. The host names each
  * field's place as AT_<FIELD>, in bytes an item, says with WIDE whether the rays are float64, and with
- * WITH_<QUERY> which kernels to build.
+ * WITH_<QUERY> which kernels to build. Item i takes row i * spacing of the input.
  */
 
 #include "treeletcl.h"
@@ -21,8 +21,8 @@ typedef float number;
 /* A step is 3 numbers, or 0 where one origin or direction stands for all. */
 #define RAY_PARAMS                                                                                    \
     global const number *origins, global const number *directions, global const number *limits,       \
-        number limit, uint origin_step, uint direction_step
-#define RAYS origins, directions, limits, limit, origin_step, direction_step
+        number limit, uint origin_step, uint direction_step, uint spacing
+#define RAYS origins, directions, limits, limit, origin_step, direction_step, spacing
 #define VALUE_PENDING 2 /* In `hit`, until fetch_values has run. */
 
 /* Read one ray. World times are tree times * voxel_significand * 2**scale. */
@@ -66,9 +66,9 @@ TCL_INLINE tcl_status trace(tcl_task *task, RAY_PARAMS, tcl_need need, tcl_hit *
 {
     tcl_ray ray;
     int scale;
-    if (limits) limit = limits[task->item];
-    ulong item = task->item;
-    if (!load_ray(task, origins + item * origin_step, directions + item * direction_step, limit, &ray, &scale)) {
+    ulong row = task->item * spacing;
+    if (limits) limit = limits[row];
+    if (!load_ray(task, origins + row * origin_step, directions + row * direction_step, limit, &ray, &scale)) {
         tcl_reject(task);
         return TCL_WAIT;
     }
@@ -138,12 +138,12 @@ kernel void occluded(TCL_PARAMS, RAY_PARAMS, global uchar *results, uint stride)
 #endif
 
 #ifdef WITH_LOOKUP
-kernel void lookup(TCL_PARAMS, global const long *indices, global uchar *results, uint stride)
+kernel void lookup(TCL_PARAMS, global const long *indices, uint spacing, global uchar *results, uint stride)
 {
     TCL_BEGIN(own);
     tcl_task *task = &own;
     tcl_hit hit;
-    tcl_status status = look_up(task, vload3(task->item, indices), &hit);
+    tcl_status status = look_up(task, vload3(task->item * spacing, indices), &hit);
     if (status == TCL_WAIT) return;
     *FIELD(uchar, AT_HIT, 1) = status == TCL_HIT;
     store_value(task, results, stride, status == TCL_HIT ? hit.value : 0);

@@ -26,6 +26,9 @@ __all__ = ["Queries", "Rays"]
 _MAX_BATCH = 1 << 24
 """The more rays are in flight together, the more of them share each load."""
 _DEFER_VALUES_FROM = 1 << 12
+_SCOUTS_FROM = 1 << 16
+_SCOUT_SPACING = 37
+"""A sample of the rays goes first and loads most of what all need, so that few wait at every level."""
 
 Fields = dict[str | int, Any]
 """Result arrays by name; an attribute goes by its index, since its name could be any."""
@@ -155,15 +158,17 @@ class Queries:
             else transfers.results(size)
         )
         output = [results, np.uint32(stride)]
-        arguments += scalars + output
-        defers = False
-        if layout.kernel == "cast":
-            defers = (
-                count >= _DEFER_VALUES_FROM and stream.cache.table.slot_count < self._header().treelet_count
-            )
-            arguments.append(np.uint32(defers))
-        if stream.run(stream.kernel(layout.source, layout.kernel), count, arguments) is not None:
-            raise _Rejected
+        table = stream.cache.table
+        holds_scene = table.slot_count >= self._header().treelet_count
+        defers = layout.kernel == "cast" and count >= _DEFER_VALUES_FROM and not holds_scene
+        options = [np.uint32(defers)] if layout.kernel == "cast" else []
+        has_scouts = (
+            holds_scene and table.resident_count < self._header().treelet_count and count >= _SCOUTS_FROM
+        )
+        for spacing in (_SCOUT_SPACING, 1) if has_scouts else (1,):
+            every = [*arguments, *scalars, np.uint32(spacing), *output, *options]
+            if stream.run(stream.kernel(layout.source, layout.kernel), count // spacing, every) is not None:
+                raise _Rejected
         if defers:
             stream.run(stream.kernel(layout.source, "fetch_values"), count, output)
         if not on_device:
