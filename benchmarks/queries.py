@@ -164,7 +164,9 @@ QUIET = {"check": True, "stdout": subprocess.DEVNULL}
 def main(names: list[str]) -> None:
     queue = resolve_queue()
     tables = against_peers(queue, names) if is_cpu(queue.device) else []
-    publish("queries", [*tables, large_casts(queue, names), loading(queue, names)], queue.device)
+    publish(
+        "queries", [*tables, large_casts(queue, names), loading(queue, [*names, "features"])], queue.device
+    )
 
 
 if __name__ == "__main__":

@@ -84,6 +84,12 @@ def _lidar(path: Path) -> None:
     tcl.build((tcl.Voxels(voxels.coords + shift, **voxels.attributes) for shift in shifts), path)
 
 
+def _features(path: Path) -> None:
+    """A large file from few voxels, to time loading."""
+    coords = terrain(2048)
+    tcl.build(tcl.Voxels(coords, features=np.float32(coords).repeat(8, axis=1)), path)
+
+
 VIEWS = {
     "terrain": View(_colored(terrain), (0, 0, 1300 / 900), (0.5, 0.5, 0.2)),
     "spheres": View(_colored(spheres), (-0.35, -0.15, 0.9)),
@@ -93,14 +99,15 @@ VIEWS = {
     "lidar": View(_lidar, (0, 0, 10.0), (0.4, 0.4, 0)),
 }
 TARGET_SCENES = [name for name in VIEWS if name != "skull 2048"]
+MAKERS = {name: view.make for name, view in VIEWS.items()} | {"features": _features}
 
 
 def scene_file(name: str) -> Path:
-    """Return the file of one of `VIEWS`, building it the first time."""
+    """Return the file of one of `MAKERS`, building it the first time."""
     path = SCRATCH / f"{name}.tlt"
     if not path.exists():
         SCRATCH.mkdir(parents=True, exist_ok=True)
-        VIEWS[name].make(path)
+        MAKERS[name](path)
     return path
 
 

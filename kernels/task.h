@@ -45,24 +45,37 @@ typedef struct {
 TCL_INLINE void tcl_request_link(tcl_task *task, uint link, uint level)
 {
     global uint *target = (global uint *)(task->cells + link);
-    if ((*target & TCL_VOTES) >= TCL_ENOUGH_VOTES) return;
+    uint votes = *target & TCL_VOTES, reserve = task->scene.request_capacity + level;
+    if (votes >= TCL_ENOUGH_VOTES || (!votes && task->requests[reserve].link)) return;
     if (atomic_add(target, clamp(task->weight, 1u, 16u)) & TCL_VOTES) return;
     uint index = atomic_inc(&task->feedback->request_count);
     if (index >= task->scene.request_capacity) {
         /* The list is full, so the link must be free to ask again. One request of each level always gets
          * through, because progress depends on the deepest being served. */
         atomic_and(target, ~TCL_VOTES);
-        index = task->scene.request_capacity + level;
+        index = reserve;
     }
     atomic_xchg(&task->requests[index].link, link);
     atomic_xchg(&task->requests[index].level, level);
+}
+
+#define TCL_DONE UINT_MAX /* As a waiter's level. */
+
+/* An item's place in the list of those that wait. Handing out new places makes all items queue for one counter,
+ * so most passes leave each where it is, and only tell the host that some remain. */
+TCL_INLINE global tcl_waiter *tcl_waiting_place(tcl_task *task)
+{
+    if (!task->scene.in_place)
+        return task->waiters + min(atomic_inc(&task->feedback->waiter_count), task->scene.item_count - 1);
+    if (!task->feedback->waiter_count) atomic_or(&task->feedback->waiter_count, 1u);
+    return task->waiters + get_global_id(0);
 }
 
 /* Have the host run this item again, once `link` is served. Link 0 is no link. */
 TCL_INLINE void tcl_wait(tcl_task *task, int3 cursor, uint link, uint level, bool advanced)
 {
     tcl_waiter waiter = {task->item, task->stage, link, level, {cursor.x, cursor.y, cursor.z}};
-    task->waiters[atomic_inc(&task->feedback->waiter_count)] = waiter;
+    *tcl_waiting_place(task) = waiter;
     if (advanced && !task->feedback->advanced) atomic_or(&task->feedback->advanced, 1u);
 }
 
@@ -84,14 +97,19 @@ TCL_INLINE bool tcl_begin(tcl_task *task, global const tcl_waiter *woken)
     if (!task->resumed) return true;
 
     tcl_waiter waiter = woken[id];
+    if (waiter.level == TCL_DONE) return false;
     task->item = waiter.item;
     task->stage = waiter.stage;
     task->cursor = (int3)(waiter.cursor[0], waiter.cursor[1], waiter.cursor[2]);
     /* Most items wait for several passes. They skip the descent while their link is missing, unless its
      * slot has just been given to another treelet, which the slot's header tells. */
     bool is_same_treelet = task->cells[waiter.link & ~task->scene.cell_mask].w != task->scene.stamp;
-    if (!waiter.link || !is_same_treelet || !(task->cells[waiter.link].x & TCL_MISSING)) return true;
+    if (!waiter.link || !is_same_treelet || !(task->cells[waiter.link].x & TCL_MISSING)) {
+        if (task->scene.in_place) task->waiters[id].level = TCL_DONE; /* Unless it waits again. */
+        return true;
+    }
     tcl_request_link(task, waiter.link, waiter.level);
-    tcl_wait(task, task->cursor, waiter.link, waiter.level, false);
+    global tcl_waiter *place = tcl_waiting_place(task);
+    if (!task->scene.in_place) *place = waiter;
     return false;
 }

@@ -24,7 +24,7 @@ class Budget:
     @property
     def request_capacity(self) -> int:
         """How many requests one pass can list. One more for each level is kept in reserve."""
-        return min(self.slot_count, 1 << 16)
+        return min(self.slot_count * max(self.treelet_bytes >> 11, 1), 1 << 17)
 
     @property
     def feedback_bytes(self) -> int:
@@ -36,7 +36,7 @@ class Budget:
 
     @property
     def change_bytes(self) -> int:
-        return CHANGE_BYTES * self.request_capacity
+        return CHANGE_BYTES * min(self.slot_count, 1 << 16)
 
     @property
     def total_bytes(self) -> int:

@@ -38,7 +38,7 @@ SCENE = np.dtype(
         ("last", np.int32, 3),
         ("depth", np.int32),
         *_words("root", "cell_shift", "cell_mask", "last_cell", "request_capacity"),
-        *_words("stamp", "link_stamp", "item_count", "resuming", "approximate"),
+        *_words("stamp", "link_stamp", "item_count", "resuming", "approximate", "in_place"),
     ],
     align=True,
 )

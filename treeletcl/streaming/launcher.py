@@ -19,6 +19,9 @@ GROUP_SIZE = 64
 SCENE_ARGUMENT_COUNT = 7
 """How many parameters ``TCL_PARAMS`` declares."""
 _MAX_IDLE_PASSES = 4 * MAX_DEPTH
+_IN_PLACE_FROM = 1 << 12
+_COMPACT_EVERY = 8
+"""A long list of waiting items drops those that are done only every so many passes."""
 
 
 @functools.lru_cache(maxsize=8)
@@ -51,8 +54,9 @@ class Launcher:
         buffers = self._crossings, feedback.cells, feedback.counters, feedback.requests
         woken, passes, idle_passes = None, 0, 0
         while count:
-            waiters = self._list(passes % 2, count)
-            scene["item_count"], scene["resuming"] = count, passes > 0
+            in_place = count >= _IN_PLACE_FROM and passes % _COMPACT_EVERY != 0
+            waiters = woken if in_place else self._other_list(woken, count)
+            scene["item_count"], scene["resuming"], scene["in_place"] = count, passes > 0, in_place
             kernel.set_args(scene[()], *buffers, woken, waiters, *arguments)
             launches = [self._launch(kernel, first, count) for first in range(0, count, self._launch_items)]
             waiting, advanced, rejected = feedback.take_counts()
@@ -62,6 +66,7 @@ class Launcher:
             if rejected:
                 feedback.take_requests()
                 return ~rejected & 0xFFFFFFFF
+            waiting = count if in_place and waiting else waiting
             idle_passes = 0 if advanced or waiting < count else idle_passes + 1
             if idle_passes > _MAX_IDLE_PASSES or waiting > count:
                 raise SceneError(
@@ -94,7 +99,8 @@ class Launcher:
         size += -size % GROUP_SIZE
         return cl.enqueue_nd_range_kernel(self._cache.queue, kernel, (size,), self._groups[kernel], (first,))
 
-    def _list(self, index: int, count: int) -> cl.Buffer:
+    def _other_list(self, woken: cl.Buffer | None, count: int) -> cl.Buffer:
+        index = int(woken is not None and woken is self._waiters[0])
         buffer = self._waiters[index]
         if buffer is None or buffer.size < count * WAITER.itemsize:
             self._waiters[index] = None
