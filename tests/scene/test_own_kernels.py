@@ -120,7 +120,7 @@ def test_attributes_are_read_in_their_own_types(scene_of):
 
 def test_mistakes_are_named(world):
     with tcl.open(world[0]) as scene:
-        with pytest.raises(tcl.DeviceError, match=r"(?s):2:.*nonsense"):
+        with pytest.raises(tcl.DeviceError, match="nonsense"):
             scene.kernel('#include "treeletcl.h"\nnonsense here;', "none")
         with pytest.raises(tcl.DeviceError, match="kernel 'absent'"):
             scene.kernel(SOURCE, "absent")

@@ -10,7 +10,7 @@ import pyopencl as cl
 from treeletcl.device import is_cpu
 from treeletcl.errors import SceneError
 from treeletcl.streaming.cache import TreeletCache
-from treeletcl.streaming.interface import SCENE, WAITER
+from treeletcl.streaming.interface import WAITER
 from treeletcl.streaming.lines import crossing_table
 from treeletcl.tree.layout import MAX_DEPTH
 
@@ -35,7 +35,7 @@ class Launcher:
 
     def __init__(self, cache: TreeletCache) -> None:
         self._cache = cache
-        self._types: dict[cl.Kernel, list[str | None]] = {}
+        self._types: dict[cl.Kernel, list[type]] = {}
         self._groups: dict[cl.Kernel, tuple[int] | None] = {}
         self._waiters: list[cl.Buffer | None] = [None, None]
         self._crossings, device = _crossings(cache.queue.context), cache.queue.device
@@ -84,11 +84,12 @@ class Launcher:
 
     def _declare(self, kernel: cl.Kernel, arguments: Sequence[Any]) -> None:
         """PyOpenCL sets a scalar ten times faster once it knows the type."""
-        # Structs go as plain bytes: PyOpenCL's cache confuses two struct types of one size.
-        types = [argument.dtype.str if isinstance(argument, np.generic) else None for argument in arguments]
+        types = list(map(type, arguments))
         if self._types.get(kernel) != types:
-            every = [SCENE.str, *[None] * (SCENE_ARGUMENT_COUNT - 1), *types]
-            kernel.set_scalar_arg_dtypes([np.dtype(each) if each else None for each in every])
+            # Structs go as plain bytes: PyOpenCL's cache confuses two struct types of one size.
+            every = [self._cache.scene[()], *[None] * (SCENE_ARGUMENT_COUNT - 1), *arguments]
+            dtypes = [np.dtype(each.dtype.str) if isinstance(each, np.generic) else None for each in every]
+            kernel.set_scalar_arg_dtypes(dtypes)
             most = kernel.get_work_group_info(
                 cl.kernel_work_group_info.WORK_GROUP_SIZE, self._cache.queue.device
             )

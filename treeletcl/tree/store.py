@@ -1,5 +1,6 @@
 """Reading a scene file: its header at once, and its treelets, checked, as they are asked for."""
 
+import bisect
 import itertools
 import os
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from treeletcl.tree.layout import checksums
 from treeletcl.tree.packing import MalformedTreelet, unpack
 from treeletcl.tree.runs import Link, Run
 
-_READ_BYTES = 1 << 20
+_READ_BYTES = 1 << 21
 """Long reads go in pieces, so that each is still in the cache when its checksums are taken."""
 
 
@@ -83,23 +84,24 @@ class Store:
         """
         if len(pages) and (pages.min() < 0 or pages.max() >= self.header.page_count):
             raise SceneFileError(f"{self.path} is malformed: a link leads outside the file")
-        step = _READ_BYTES // self.header.treelet_bytes
-        scratch = np.empty((min(step, len(pages)), self.header.treelet_bytes), np.uint8)
-        for first in range(0, len(pages), step):
-            part = slice(first, first + step)
-            some = pages[part]
-            places = rows[part]
-            is_direct = (places[1:] - places[:-1] == 1).all()
-            block = out[places[0] : places[-1] + 1] if is_direct else scratch[: len(some)]
-            edges = [0, *((some[1:] - some[:-1] != 1).nonzero()[0] + 1).tolist(), len(some)]
-            for start, stop in itertools.pairwise(edges):
-                self.read_unchecked(some.item(start), block[start:stop])
-            if (wrong := checksums(block) != expected[part]).any():
-                raise SceneFileError(
-                    f"{self.path} is damaged: treelet {some[wrong.argmax()]} fails its checksum"
-                )
+        # The loop makes as few NumPy calls as it can: with several threads here, each may queue for the GIL.
+        count, step = len(pages), _READ_BYTES // self.header.treelet_bytes
+        page_breaks, row_breaks = (((a[1:] - a[:-1] != 1).nonzero()[0] + 1).tolist() for a in (pages, rows))
+        found = np.empty(count, np.uint32)
+        scratch = np.empty((min(step, count) if row_breaks else 0, self.header.treelet_bytes), np.uint8)
+        for first in range(0, count, step):
+            stop = min(first + step, count)
+            is_direct = not _between(row_breaks, first, stop)
+            block = (out[rows.item(first) :] if is_direct else scratch)[: stop - first]
+            for start, end in itertools.pairwise([first, *_between(page_breaks, first, stop), stop]):
+                self.read_unchecked(pages.item(start), block[start - first : end - first])
+            found[first:stop] = checksums(block)
             if not is_direct:
-                out[places] = block
+                out[rows[first:stop]] = block
+        if (wrong := found != expected).any():
+            raise SceneFileError(
+                f"{self.path} is damaged: treelet {pages[wrong.argmax()]} fails its checksum"
+            )
 
     def read_unchecked(self, page: int, block: Array) -> None:
         """Fill the rows of `block` with the pages from `page` on."""
@@ -130,3 +132,7 @@ class Store:
         """Return pieces of one level with each link replaced by its run."""
         treelets = iter(self.treelets([piece for piece in pieces if isinstance(piece, Link)]))
         return [p if isinstance(p, Run) else self.unpack(next(treelets), p, level) for p in pieces]
+
+
+def _between(numbers: list[int], low: int, high: int) -> list[int]:
+    return numbers[bisect.bisect_right(numbers, low) : bisect.bisect_left(numbers, high)]
