@@ -3,9 +3,11 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import typer
+from PIL import Image
 
 import treeletcl as tcl
 from treeletcl.cli import app
@@ -111,3 +113,28 @@ def test_oclgrind_finds_nothing_in_the_queries_even_on_malformed_trees(tmp_path)
         "-c", OCLGRIND_PASS, tmp_path / "a.tlt", prefix=["oclgrind"], PYOPENCL_CTX=None, PYTHONPATH=paths
     )
     assert (result.stderr, result.stdout) == ("", "Oclgrind\n")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "build -o b.obj a.obj",
+        "render a.obj -o skin.png",
+        "stress --scene a.tlt -o a.tlt",
+        "demo --scene skin.png -o skin.png",
+    ],
+)
+def test_no_command_replaces_the_user_s_data(path, monkeypatch, command):
+    monkeypatch.chdir(path.parent)
+    Image.new("RGB", (1, 1)).save("skin.png")
+    Path("a.mtl").write_text("newmtl skin\nmap_Kd skin.png\n")
+    for name in ("a.obj", "b.obj"):
+        Path(name).write_text("mtllib a.mtl\nusemtl skin\nv 0 0 0\nv 1 0 0\nv 0 1 0\nvt 0 0\nf 1/1 2/1 3/1\n")
+    before = {file: file.read_bytes() for file in path.parent.iterdir()}
+    result = run("-m", "treeletcl", *command.split())
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert {file: file.read_bytes() for file in path.parent.iterdir()} == before
+
+
+def test_version():
+    assert run("-m", "treeletcl", "--version").stdout == f"treeletcl {tcl.__version__}\n"

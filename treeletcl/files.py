@@ -26,7 +26,11 @@ def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
         raise OSError(f"cannot write {path}: it is not a regular file")
     temporary = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.tmp")
     try:
-        with temporary.open("x+b") as file:
+        try:
+            file = temporary.open("x+b")
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+        with file:
             yield file
             file.flush()
             os.fsync(file.fileno())

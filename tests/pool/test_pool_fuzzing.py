@@ -88,3 +88,12 @@ def test_a_planted_fault_is_caught_and_shrunk(fault, error, message):
     steps = [line for line in lines if line.startswith("state.") and not line.startswith(plumbing)]
     # An example is generated with up to 50 steps.
     assert 1 <= len(steps) <= 7, steps
+
+
+def test_an_allocator_that_breaks_past_a_word_of_slots_is_caught():
+    class Wrapping(LowestFirst):
+        def allocate(self, count):
+            return super().allocate(count) % 256
+
+    with pytest.raises(PoolError, match="allocator"):
+        fuzz_pool(allocator=Wrapping)

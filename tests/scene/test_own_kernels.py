@@ -122,7 +122,7 @@ def test_mistakes_are_named(world):
     with tcl.open(world[0]) as scene:
         with pytest.raises(tcl.DeviceError, match="nonsense"):
             scene.kernel('#include "treeletcl.h"\nnonsense here;', "none")
-        with pytest.raises(tcl.DeviceError, match="kernel 'absent'"):
+        with pytest.raises(ValueError, match=r"no kernel 'absent'; it has .*fan"):
             scene.kernel(SOURCE, "absent")
         kernel = scene.kernel(SOURCE, "there_and_back")
         points = pyopencl.array.to_device(scene.queue, np.array([(0, 0, 0), (np.nan, 0, 0)]))

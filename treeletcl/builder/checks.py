@@ -7,6 +7,7 @@ import shutil
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 
 from treeletcl.builder.grid import MAX_EXTENT, Grid
 from treeletcl.builder.intake import Content
@@ -50,6 +51,16 @@ def check_arguments(
         raise ValueError(f"up is {up!r}; it must be 'x', 'y' or 'z'")
     if executor is not None and not hasattr(executor, "submit"):
         raise TypeError(f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}")
+
+
+def check_output(path: Path) -> None:
+    """Refuse to replace data, as ``build -o tiles/*.laz`` would with the scene's name left out."""
+    from treeletcl.readers import FORMATS
+
+    if path.suffix.lower() in FORMATS and path.is_file():
+        raise ValueError(
+            f"{path} is one of the sources, or a file of their kind; write the scene to a .tlt file"
+        )
 
 
 def check_content(

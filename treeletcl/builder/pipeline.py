@@ -13,7 +13,7 @@ import numpy as np
 
 from treeletcl.builder import keys as keying
 from treeletcl.builder.assembly import Assembler, Recipe, Subtrees, grow_batch
-from treeletcl.builder.checks import check_arguments, check_content, explaining_full_disks
+from treeletcl.builder.checks import check_arguments, check_content, check_output, explaining_full_disks
 from treeletcl.builder.grid import Grid, choose_grid
 from treeletcl.builder.intake import Content, Options, Source, read_sources
 from treeletcl.builder.interior import find_interior
@@ -102,6 +102,7 @@ def build(
     """
     started = time.perf_counter()
     check_arguments(resolution, voxel_size, merge, up, workers, executor)
+    check_output(Path(path))
     resolution, voxel_size = resolution and int(resolution), voxel_size and float(voxel_size)
     if treelet_bytes is not None:
         treelet_bytes = choose_treelet_bytes(parse_size(treelet_bytes, "treelet_bytes"), 0)

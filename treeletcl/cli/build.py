@@ -1,8 +1,5 @@
 """``treeletcl build``."""
 
-import signal
-import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -56,7 +53,7 @@ def build(
 
     if not all("=" in rule for rule in merge or []):
         raise ValueError("--merge takes NAME=RULE, such as intensity=max")
-    with _stopping_cleanly(), _cluster(scheduler) as executor, progress_bar() as progress:
+    with _cluster(scheduler) as executor, progress_bar() as progress:
         report = pipeline.build(
             sources,
             output,
@@ -87,18 +84,6 @@ def build(
         "points dropped": report.dropped_count and f"{report.dropped_count:,} not finite",
     }
     print_rows({label: value for label, value in rows.items() if value})
-
-
-@contextmanager
-def _stopping_cleanly() -> Iterator[None]:
-    """Print warnings in one line, and clean up after a request to terminate as after Ctrl-C."""
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
-            yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
 
 
 @contextmanager

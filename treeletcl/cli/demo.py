@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated
 
 from treeletcl.cli import pictures
-from treeletcl.cli.common import JsonOption, examples, print_json, print_rows, progress_bar
+from treeletcl.cli.common import JsonOption, examples, option, print_json, print_rows, progress_bar
 
 EXAMPLES = examples(
     "treeletcl demo",
@@ -22,9 +22,7 @@ def demo(
     output: pictures.OutputOption = Path("demo.png"),
     size: pictures.SizeOption = "1280x720",
     samples: pictures.SamplesOption = 8,
-    keep: Annotated[
-        Path | None, pictures.option("Keep the landscape in this file.", "FILE", "--scene")
-    ] = None,
+    keep: Annotated[Path | None, option("Keep the landscape in this file.", "FILE", "--scene")] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Build a landscape, and render it through a pool a tenth of its size."""
@@ -34,7 +32,7 @@ def demo(
     from treeletcl.builder.landscape import landscape
     from treeletcl.device import resolve_queue
 
-    pictures.check_output(output)
+    pictures.check_output(output, keep)
     width, height = pictures.frame_size(size)
     style, queue = tcl.Style(samples=samples, smooth=2.6, sun=(-76, 23), haze=2.1 * _SIDE), resolve_queue()
     camera = tcl.Camera(np.multiply(_EYE, _SIDE), np.multiply(_TARGET, _SIDE), fov=32)

@@ -47,13 +47,20 @@ def frame_size(text: str) -> tuple[int, int]:
     return int(width), int(height)
 
 
-def check_output(path: Path) -> None:
-    """Refuse a picture that could not be written, before the work of making it."""
+def check_output(path: Path, source: Path | None = None) -> None:
+    """Refuse a picture that could not be written, or would replace what it is made from, before the work."""
     from treeletcl.render.frame import image_format
 
     image_format(path)
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
+    inputs = [source] if source else []
+    if source and source.is_file() and path.exists() and not is_scene(source):
+        from treeletcl.readers import open_source
+
+        inputs += open_source(source).companions
+    if path.resolve() in map(Path.resolve, inputs):
+        raise ValueError(f"the picture is made from {path}; write it to another file")
 
 
 def is_scene(path: Path) -> bool:

@@ -1,5 +1,6 @@
 """``treeletcl render``."""
 
+import math
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,7 +24,7 @@ EXAMPLES = examples(
     "treeletcl render skull.tlt -o skull.png --device-memory 16MiB",
     "treeletcl render scan.laz -o map.png --attribute intensity --orthographic --azimuth 0 --elevation 90",
     "treeletcl render castle.tlt -o castle.webp --turntable 48 --size 800x600",
-    "treeletcl render city.tlt -o flight/####.png --path cameras.json --frames 240",
+    "treeletcl render city.tlt -o 'flight-####.png' --path cameras.json --frames 240",
 )
 
 
@@ -79,7 +80,11 @@ def render(
         raise ValueError("--frames goes with --path; a turntable's frames are given as --turntable N")
     if any(count is not None and count < 1 for count in (turntable, frames)):
         raise ValueError("--turntable and --frames need at least 1 frame")
-    pictures.check_output(output)
+    if not all(map(math.isfinite, (azimuth or 0, elevation))):
+        raise ValueError("--azimuth and --elevation must be finite")
+    if (colormap or limits) and not attribute:
+        raise ValueError("--colormap and --limits go with --attribute, which may be height")
+    pictures.check_output(output, file)
     width, height = pictures.frame_size(size)
     style = tcl.Style(
         shading=shading,

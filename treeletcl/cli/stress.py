@@ -2,7 +2,11 @@
 
 import pkgutil
 import runpy
+import sys
 import tempfile
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -55,12 +59,12 @@ def stress(
     patterns = pattern or [*PATTERNS, "trace"]
     if soak is not None and (dirty or pattern or scene or plot or len(slot_bytes or ()) > 1):
         raise ValueError("--soak takes one --slot-bytes, and no --dirty, --pattern, --scene or --plot")
-    if plot and plot.suffix.lower() != ".png":
-        raise ValueError(f"--plot is {plot}; give a name that ends in .png")
-    for path in filter(None, (output, plot)):
-        if not path.parent.is_dir():
+    for name, path, suffix in (("--output", output, ".json"), ("--plot", plot, ".png")):
+        if path and path.suffix.lower() != suffix:
+            raise ValueError(f"{name} is {path}; give a name that ends in {suffix}")
+        if path and not path.parent.is_dir():
             raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
-    with progress_bar() as progress:
+    with _showing_own_faults(), progress_bar() as progress:
         if soak is not None:
             report = run_soak(soak, strategies, slot_bytes=(slot_bytes or ["4096"])[0], progress=progress)
         else:
@@ -85,10 +89,27 @@ def stress(
         raise typer.Exit(1)
 
 
+@contextmanager
+def _showing_own_faults() -> Iterator[None]:
+    """An error inside the user's strategy needs its traceback, unlike a mistake on the command line."""
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if frame.f_code.co_name == "upload" and not frame.f_globals.get("__name__", "").startswith(
+                "treeletcl."
+            ):
+                raise RuntimeError(f"{frame.f_code.co_qualname} failed") from error
+        raise
+
+
 def _load_strategy(name: str) -> Any:
     home, colon, attribute = name.rpartition(":")
+    if name.endswith(".py"):
+        raise ValueError(f"--strategy is {name}; name the class too, as in {name}:MyStrategy")
     if not colon:
         return name
+    sys.path.append(str(Path(home).parent if home.endswith(".py") else Path.cwd()))
     try:
         found = runpy.run_path(home).get(attribute) if home.endswith(".py") else pkgutil.resolve_name(name)
     except (ImportError, AttributeError) as error:

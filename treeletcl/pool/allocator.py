@@ -47,6 +47,8 @@ class Ledger:
     """Knows which slots are allocated, and checks both caller and allocator. Errors change nothing."""
 
     def __init__(self, slot_count: int, allocator: AllocatorFactory = LowestFirst) -> None:
+        if not callable(allocator):
+            raise TypeError(f"allocator must be a class that takes the slot count, not {allocator!r}")
         self.allocated = np.zeros(slot_count, bool)
         self.free_count = slot_count
         self._allocator = allocator(slot_count)

@@ -26,7 +26,7 @@ def image_format(path: StrPath) -> str:
     suffix = Path(path).suffix.lower()
     name = "PNG" if suffix == ".png" else Image.registered_extensions().get(suffix)
     if name is None or (name != "PNG" and name not in Image.SAVE):
-        raise ValueError(f"cannot tell a picture format from the name {path}; end it in .png, .jpg or .webp")
+        raise ValueError(f"cannot tell a picture format from the name {path}; use .png, .jpg, .webp or .gif")
     return name
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pyopencl as cl
 
-from treeletcl.device import build_program, device_errors, resolve_queue
+from treeletcl.device import build_program, resolve_queue
 from treeletcl.errors import DeviceError, PoolError
 from treeletcl.streaming.budget import Budget, least_slots, slots_within
 from treeletcl.streaming.cache import Totals, TreeletCache
@@ -52,8 +52,9 @@ class Stream:
         schema = self._store().header.schema
         if (key := (source, name, schema)) not in self._kernels:
             program = build_program(self.queue.context, source, headers(schema))
-            with device_errors(f"looking for the kernel {name!r}"):
-                self._kernels[key] = cl.Kernel(program, name)
+            if name not in (names := program.kernel_names.split(";")):
+                raise ValueError(f"the source has no kernel {name!r}; it has {', '.join(names) or 'none'}")
+            self._kernels[key] = cl.Kernel(program, name)
         return self._kernels[key]
 
     def run(self, kernel: cl.Kernel, count: int, arguments: Sequence[object]) -> int | None:

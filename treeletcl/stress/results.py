@@ -63,7 +63,9 @@ class StressReport:
 
     def table(self) -> str:
         """Return the results as text."""
-        verdict = f"{self.wrong_bytes:,} WRONG BYTES" if self.wrong_bytes else "Every byte was right."
+        verdict = "Every byte was right."
+        if self.wrong_bytes:
+            verdict = f"{self.wrong_bytes:,} WRONG BYTES. treeletcl.testing.fuzz_pool can find out why."
         return "\n\n".join(
             [self.device, *(self._case_table() if self.cases else self._soak_table()), verdict]
         )
@@ -93,7 +95,8 @@ class StressReport:
             rows.append([pattern, format_size(slot_bytes), f"{count:,}", bus, *times, *chosen])
         caption = (
             "Microseconds from flush() until the device has two streams of the dirty slots.\n"
-            "The bus column is one contiguous pinned copy of as many bytes."
+            "The bus column is one contiguous pinned copy of as many bytes.\n"
+            "zero_copy can beat it, because its only copy is in write()."
         )
         return [caption, _aligned(rows)]
 

@@ -25,10 +25,11 @@ from treeletcl.testing.strict import StrictBus
 
 Device = Literal["strict", "real"] | cl.CommandQueue
 
-_MAX_SLOTS = 20
+# Most pools are small, so that steps meet in the same slots. The others pass the word sizes of a bitmap.
+_SLOT_COUNTS = st.integers(1, 20) | st.integers(1, 20).map(lambda n: n if n <= 10 else 2 ** (n // 2) + n)
 _HOLD_SECONDS = 0.003
 # Slots are drawn as positions among those that suit a rule, so that every draw is valid and shrinks well.
-_PICKS = st.lists(st.integers(0, _MAX_SLOTS - 1), min_size=1, max_size=8)
+_PICKS = st.lists(st.integers(-10, 19), min_size=1, max_size=8)
 _STREAM = st.integers(0, 2)
 _SOME_STREAMS = st.none() | _STREAM
 
@@ -59,7 +60,7 @@ class PoolMachine(RuleBasedStateMachine):
         self.random = np.random.default_rng(0)
 
     @initialize(
-        slot_count=st.integers(1, _MAX_SLOTS),
+        slot_count=_SLOT_COUNTS,
         slot_bytes=st.sampled_from([(16,), (16, 48), (3, 8), (32, 4, 16)]),
         kernels_store=st.sampled_from([True, True, False]),
         staging_bytes=st.sampled_from([4096, 160, 0]),
@@ -121,7 +122,7 @@ class PoolMachine(RuleBasedStateMachine):
     def free(self, picks: list[int], allocate: int) -> None:
         slots = _pick(self.allocated, picks)
         self.pool.free(slots)
-        self.allocated = [slot for slot in self.allocated if slot not in slots]
+        self.allocated = sorted(set(self.allocated) - set(slots))
         for key in itertools.product(self.streams, slots):
             self.dirty.pop(key, None)
             self.on_device.pop(key, None)
@@ -129,6 +130,12 @@ class PoolMachine(RuleBasedStateMachine):
             _expect_refusal(lambda: self.pool.free(self.allocated[:1] + slots[:1]))
             _expect_refusal(lambda: self.pool.mark_dirty(self.allocated[:1] + slots[:1]))
         self.allocate(allocate)
+
+    @rule(step=st.integers(1, 5))
+    def refill(self, step: int) -> None:
+        """Free slots all over the pool, and then take every free one."""
+        self.free(list(range(0, len(self.allocated), step)), 0)
+        self.allocate(self.pool.slot_count - len(self.allocated))
 
     @rule(picks=_PICKS, only=_SOME_STREAMS, flushes=st.integers(0, 3))
     def write(self, picks: list[int], only: int | None, flushes: int) -> None:
@@ -173,10 +180,12 @@ class PoolMachine(RuleBasedStateMachine):
     def flush(self, budget: int | None, hold: bool) -> None:
         """With `hold`, the upload waits behind a gate while the next steps run."""
         waiting = self._dirty_slots()
+        # Users' own PyOpenCL calls may drop an event, which blocks with the GIL: no gate could open.
+        hold &= isinstance(self.bus, StrictBus) or isinstance(type(self).upload, str)
         report = self.pool.flush(budget=budget, wait_for=[self._gate()] if hold else None)
         sent = waiting[: report.slot_count]
         assert sent == waiting or (budget is not None and sent), f"{report} left some of {waiting} dirty"
-        moved = {key: self.dirty.pop(key) for key in list(self.dirty) if key[1] in sent}
+        moved = {key: self.dirty.pop(key) for key in list(self.dirty) if sent and key[1] <= sent[-1]}
         self.on_device |= moved
         assert report.bytes_sent - report.gap_bytes == sum(map(len, moved.values())), report
         assert report.slots_left == len(waiting) - len(sent), report
