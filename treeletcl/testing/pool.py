@@ -26,7 +26,9 @@ from treeletcl.testing.strict import StrictBus
 Device = Literal["strict", "real"] | cl.CommandQueue
 
 # Most pools are small, so that steps meet in the same slots. The others pass the word sizes of a bitmap.
-_SLOT_COUNTS = st.integers(1, 20) | st.integers(1, 20).map(lambda n: n if n <= 10 else 2 ** (n // 2) + n)
+_SMALL_POOL = 20
+_SMALL_COUNTS = st.integers(1, _SMALL_POOL)
+_SLOT_COUNTS = _SMALL_COUNTS | _SMALL_COUNTS.map(lambda n: n if n <= 10 else 2 ** (n // 2) + n)
 _HOLD_SECONDS = 0.003
 # Slots are drawn as positions among those that suit a rule, so that every draw is valid and shrinks well.
 _PICKS = st.lists(st.integers(-10, 19), min_size=1, max_size=8)
@@ -82,6 +84,7 @@ class PoolMachine(RuleBasedStateMachine):
             self.bus = StrictBus(unified=unified, pulls=pulls)
         else:
             self.bus = OpenCLBus(resolve_queue(None if kind.device == "real" else kind.device))
+            slot_count = min(slot_count, _SMALL_POOL)  # Here each command takes real time.
         self.streams = dict(zip("abc", slot_bytes, strict=False))
         self.kernels_store, self.staging_bytes = kernels_store, staging_bytes
         self.pool = SlotPool(
