@@ -1,3 +1,4 @@
+import dataclasses
 import multiprocessing
 import os
 import shutil
@@ -19,6 +20,7 @@ import treeletcl as tcl
 from treeletcl.streaming import cache, stream
 from treeletcl.streaming.feedback import Feedback
 from treeletcl.streaming.table import PageTable
+from treeletcl.tree.header import Header
 from treeletcl.tree.store import Store
 
 
@@ -49,6 +51,11 @@ def test_a_flipped_bit_never_gives_a_wrong_hit(
             assert "fails its checksum" in str(error)  # noqa: PT017
 
 
+def rewritten(data, root):
+    header = Header.decode(data[:4096])
+    return 2 * dataclasses.replace(header, root=root(header)).encode() + data[8192:]
+
+
 def newer(data):
     body = data[:8] + struct.pack("<I", 2) + data[12:4092]
     return 2 * (body + struct.pack("<I", zlib.crc32(body))) + data[8192:]
@@ -62,6 +69,7 @@ def newer(data):
         (lambda data: data[:100], "truncated"),
         (lambda data: data[:-1], "truncated"),
         (lambda data: data[:40] + bytes(8000) + data[8040:], "header fails its checksum"),
+        (lambda data: rewritten(data, lambda h: h.root._replace(fill=2**64)), "malformed header"),
         (newer, "has format 2, and this release reads 1"),
     ],
 )

@@ -7,7 +7,7 @@ import zlib
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
-from treeletcl.tree.layout import MAX_DEPTH, choose_treelet_bytes
+from treeletcl.tree.layout import FILL_STEPS, MAX_DEPTH, choose_treelet_bytes
 from treeletcl.tree.runs import Link
 from treeletcl.tree.schema import Schema
 
@@ -99,7 +99,7 @@ class Header:
             and all(
                 abs(corner) <= MAX_INDEX
                 and corner <= low <= high <= corner + 4**self.depth
-                and math.isfinite(at)
+                and math.isfinite(abs(at) + max(-low, high, high - low) * self.voxel_size)
                 for corner, low, high, at in axes
             )
             and 0 < self.voxel_size < math.inf
@@ -107,6 +107,8 @@ class Header:
             and 0 <= self.root.page < self.page_count <= MAX_PAGES
             and 0 <= self.root.checksum < 2**32
             and self.root.entry_count == 1
+            and 0 <= self.root.fill <= FILL_STEPS
+            and 0 <= self.generation < 2**63
             and 0 < self.treelet_count <= self.page_count
             and 0 < self.used_bytes <= self.treelet_count * self.treelet_bytes
             and 0 <= self.voxel_count <= 64**self.depth
