@@ -66,11 +66,9 @@ class NanoGrid:
         nanovdb().release(self._handle)
 
 
-def trace(
-    scene: tcl.Scene, origins: Array, directions: Array, tiled: bool, source: str = ""
-) -> tuple[float, Array]:
+def trace(scene: tcl.Scene, origins: Array, directions: Array, tiled: bool) -> tuple[float, Array]:
     """Return the kernel seconds of the fastest run, and each ray's time. Tiles get the beam pre-pass."""
-    source = source or (HERE / "rays.cl").read_text(encoding="utf-8")
+    source = (HERE / "rays.cl").read_text(encoding="utf-8")
     beams, nearest, count = scene.kernel(source, "beams"), scene.kernel(source, "nearest"), len(origins)
     rays = [pyopencl.array.to_device(scene.queue, array) for array in (origins, directions)]
     starts, times = (pyopencl.array.empty(scene.queue, size, np.float32) for size in (count // 64 + 1, count))

@@ -7,13 +7,18 @@ import functools
 import itertools
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
+from typing import TypeVar
 
 CORE_COUNT = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 THREAD_COUNT = min(CORE_COUNT, 8)
 """For work that comes back to Python often, where more threads would only queue for the GIL."""
 
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 _Job = tuple[Callable[[], object], list[BaseException | None], SimpleQueue[None]]
 """A call, the list for its outcome, and the queue that tells of that."""
 
@@ -60,6 +65,18 @@ def in_parts(work: Callable[[slice], object], count: int, least: int) -> None:
     part_count = max(min(THREAD_COUNT, count // max(least, 1)), 1)
     edges = [count * index // part_count for index in range(part_count + 1)]
     run_all([functools.partial(work, slice(*span)) for span in itertools.pairwise(edges)])
+
+
+def in_parallel(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
+    """Like ``map``, on threads that run only a few items ahead."""
+    pending: deque[Future[_Result]] = deque()
+    with ThreadPoolExecutor(THREAD_COUNT) as pool:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > THREAD_COUNT:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
 
 
 def _work(jobs: SimpleQueue[_Job]) -> None:

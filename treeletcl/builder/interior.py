@@ -16,6 +16,7 @@ from treeletcl.builder.scratch import OnDisk, Scratch, Stored, mapped
 from treeletcl.builder.shards import Shard, load, slices_between
 from treeletcl.sources import Array
 from treeletcl.tree import morton
+from treeletcl.tree.morton import group_masks
 from treeletcl.tree.runs import Run, concatenate, solid_cubes
 from treeletcl.tree.schema import Schema, group_sizes, group_starts
 
@@ -49,7 +50,7 @@ class Interior:
         starts = group_starts(keys >> 6)
         parent_keys = keys[starts] >> 6
         corners = column_keys(morton.decode(parent_keys)) << 2 * run.level + 2
-        masks = np.bitwise_or.reduceat(np.uint64(1) << (keys & 63).astype(np.uint8), starts)
+        masks = group_masks(keys, starts)
         found = []
         for start in range(0, len(masks), _NODES_AT_ONCE):
             parent, cell = morton.occupied_cells(~masks[start : start + _NODES_AT_ONCE])

@@ -2,15 +2,13 @@
 
 import math
 import operator
-from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 from PIL import Image
 
 from treeletcl.sources import Array, Voxels
-from treeletcl.threads import THREAD_COUNT
+from treeletcl.threads import in_parallel
 
 _TILE = 512
 _HALO = 2
@@ -35,14 +33,7 @@ def landscape(size: int = 2048, seed: int = 0) -> Iterator[Voxels]:
         raise ValueError(f"size is {size}; a landscape needs at least 8")
     land = _Land(size, seed)
     corners = [(x, y) for x in range(0, size, _TILE) for y in range(0, size, _TILE)]
-    with ThreadPoolExecutor(THREAD_COUNT) as executor:
-        ahead: deque[Future[Voxels]] = deque()
-        for corner in corners:
-            ahead.append(executor.submit(land.tile, *corner))
-            if len(ahead) > THREAD_COUNT:
-                yield ahead.popleft().result()
-        while ahead:
-            yield ahead.popleft().result()
+    yield from in_parallel(lambda corner: land.tile(*corner), corners)
 
 
 def _enlarge(field: Array, box: tuple[float, float, float, float], shape: tuple[int, ...]) -> Array:

@@ -141,8 +141,8 @@ def build(
         item_count=content.item_count,
         dropped_count=content.dropped_count,
         treelet_count=header.treelet_count,
-        fill=header.used_bytes / (header.treelet_count * header.treelet_bytes),
-        file_bytes=DATA_OFFSET + header.page_count * header.treelet_bytes,
+        fill=header.fill,
+        file_bytes=header.file_bytes,
         seconds=time.perf_counter() - started,
     )
 

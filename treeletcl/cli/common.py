@@ -22,6 +22,12 @@ def option(text: str, metavar: str, *names: str) -> Any:
     return typer.Option(*names, help=text, metavar=metavar)
 
 
+def check_folder(path: Path) -> None:
+    """Refuse an output whose folder is missing, before the work of making it."""
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
+
+
 def examples(*lines: str) -> str:
     """Return an epilog for ``--help``."""
     return "\n\n".join(["Examples:", *lines])

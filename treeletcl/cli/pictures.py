@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from treeletcl.cli.common import option, progress_bar
+from treeletcl.cli.common import check_folder, option, progress_bar
 from treeletcl.sizes import format_size
 
 if TYPE_CHECKING:
@@ -52,8 +52,7 @@ def check_output(path: Path, source: Path | None = None) -> None:
     from treeletcl.render.frame import image_format
 
     image_format(path)
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
+    check_folder(path)
     inputs = [source] if source else []
     if source and source.is_file() and path.exists() and not is_scene(source):
         from treeletcl.readers import open_source

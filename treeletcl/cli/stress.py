@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
-from treeletcl.cli.common import JsonOption, examples, option, print_json, progress_bar
+from treeletcl.cli.common import JsonOption, check_folder, examples, option, print_json, progress_bar
 
 EXAMPLES = examples(
     "treeletcl stress -o stress.json --plot stress.png",
@@ -62,8 +62,8 @@ def stress(
     for name, path, suffix in (("--output", output, ".json"), ("--plot", plot, ".png")):
         if path and path.suffix.lower() != suffix:
             raise ValueError(f"{name} is {path}; give a name that ends in {suffix}")
-        if path and not path.parent.is_dir():
-            raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
+        if path:
+            check_folder(path)
     with _showing_own_faults(), progress_bar() as progress:
         if soak is not None:
             report = run_soak(soak, strategies, slot_bytes=(slot_bytes or ["4096"])[0], progress=progress)

@@ -14,8 +14,9 @@ import numpy as np
 from treeletcl.readers import meshes
 from treeletcl.readers.colors import brightest, color_depth, to_rgb
 from treeletcl.readers.reading import Reading, Request
-from treeletcl.readers.words import Words, blocks, in_parallel
+from treeletcl.readers.words import Words, blocks
 from treeletcl.sources import Array, Mesh, Points
+from treeletcl.threads import in_parallel
 
 _MAP_OPTION = re.compile(rb"-([ost])((?:\s+[-+.\deE]+(?=\s)){1,3})\s+|-mm\s+\S+\s+\S+\s+|-\w+\s+\S+\s+")
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from treeletcl.readers.meshes import runs
 from treeletcl.sources import Array
+from treeletcl.threads import in_parallel
 
 MAX_HEADER_BYTES = 1 << 20
 TYPES = dict(
@@ -213,7 +214,7 @@ class _TextBody(_Body):
     """An ASCII body, turned into a binary one in which every value is a float64."""
 
     def __init__(self, file: BinaryIO) -> None:
-        from treeletcl.readers.words import Words, blocks, in_parallel
+        from treeletcl.readers.words import Words, blocks
 
         def parse(block: bytes) -> bytes:
             words = Words(block)

@@ -8,6 +8,7 @@ import numpy as np
 
 from treeletcl.readers.reading import Reading, Request
 from treeletcl.sources import Array, Mesh
+from treeletcl.threads import in_parallel
 
 _HEADER_BYTES = 84
 _FACET = np.dtype([("normal", "<f4", 3), ("corners", "<f4", (3, 3)), ("color", "<u2")])
@@ -55,7 +56,7 @@ def _face_colors(header: bytes, words: Array) -> Array | None:
 
 
 def _read_ascii(path: Path) -> Iterator[Mesh]:
-    from treeletcl.readers.words import Words, blocks, in_parallel
+    from treeletcl.readers.words import Words, blocks
 
     def parse(block: bytes) -> tuple[Array, int, bytes]:
         words = Words(block)

@@ -27,8 +27,9 @@ from treeletcl.readers.text_layout import (
     records,
     split,
 )
-from treeletcl.readers.words import Words, blocks, in_parallel
+from treeletcl.readers.words import Words, blocks
 from treeletcl.sources import Array
+from treeletcl.threads import in_parallel
 
 _TOTALS = re.compile(rb'(?:^|[\r\n])[;\t|, "]{0,40}(?:(?:grand |sub)?totals?|sum|average):?"?[;\t|, ]', re.I)
 

@@ -3,22 +3,16 @@
 Arrays cross to Arrow and back as plain buffers, because its other conversions import pandas.
 """
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, BinaryIO, TypeVar
+from collections.abc import Iterator
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
 
 from treeletcl.sources import Array
-from treeletcl.threads import THREAD_COUNT
 
 BLOCK_BYTES = 1 << 20
 MAX_LINE_BYTES = 16 << 20
-
-_Item = TypeVar("_Item")
-_Result = TypeVar("_Result")
 
 
 def blocks(file: BinaryIO) -> Iterator[bytes]:
@@ -37,18 +31,6 @@ def blocks(file: BinaryIO) -> Iterator[bytes]:
             yield block
     if rest:
         yield rest
-
-
-def in_parallel(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
-    """Like ``map``, on threads that run only a few items ahead."""
-    pending: deque[Future[_Result]] = deque()
-    with ThreadPoolExecutor(THREAD_COUNT) as pool:
-        for item in items:
-            pending.append(pool.submit(work, item))
-            if len(pending) > THREAD_COUNT:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
 
 
 def _to_floats(strings: Any) -> Array:

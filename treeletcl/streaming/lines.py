@@ -9,14 +9,14 @@ SLOPE_BITS = 6
 PLACE_BITS = 6
 
 
-def crossing_table(slope_bits: int = SLOPE_BITS, place_bits: int = PLACE_BITS) -> Array:
+def crossing_table() -> Array:
     """Return a mask of cells for each plane (xy, xz, yz), range of slopes and range of places.
 
     Seen in a plane, a line with slope `a` that crosses a node at place `u` crosses its cell (i, j) at
     ``4 u - i + a (i + j - 3)``, if that lies in [0, 1). A mask has every cell for which it may.
     """
-    slopes = np.linspace(0, 1, (1 << slope_bits) + 1)[:, None, None]
-    places = np.linspace(0, 1, (1 << place_bits) + 1)[:, None]
+    slopes = np.linspace(0, 1, (1 << SLOPE_BITS) + 1)[:, None, None]
+    places = np.linspace(0, 1, (1 << PLACE_BITS) + 1)[:, None]
     planes = []
     for i, j in CELL_OFFSETS.T[[[0, 1], [0, 2], [1, 2]]]:
         tilt = slopes * (i + j - 3) - i

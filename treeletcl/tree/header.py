@@ -56,6 +56,16 @@ class Header:
     used_bytes: int
     voxel_count: int
 
+    @property
+    def file_bytes(self) -> int:
+        """Where the last page ends."""
+        return DATA_OFFSET + self.page_count * self.treelet_bytes
+
+    @property
+    def fill(self) -> float:
+        """The share of the treelets' bytes that isn't padding."""
+        return self.used_bytes / (self.treelet_count * self.treelet_bytes)
+
     def encode(self) -> bytes:
         """Return one copy of the header, as stored."""
         content = {f.name: getattr(self, f.name) for f in fields(self)} | {"schema": self.schema.to_json()}

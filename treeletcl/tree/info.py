@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from treeletcl.sources import Array
-from treeletcl.tree.header import DATA_OFFSET, VERSION, Header
+from treeletcl.tree.header import VERSION, Header
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,8 +49,8 @@ class SceneInfo:
             merge={a.name: a.merge for a in header.schema.attributes},
             treelet_count=header.treelet_count,
             treelet_bytes=header.treelet_bytes,
-            fill=header.used_bytes / (header.treelet_count * header.treelet_bytes),
+            fill=header.fill,
             depth=header.depth,
             corner=np.array(header.corner),
-            file_bytes=DATA_OFFSET + header.page_count * header.treelet_bytes,
+            file_bytes=header.file_bytes,
         )

@@ -37,6 +37,12 @@ def _look_up(coords: Array) -> Array:
     return keys
 
 
+def group_masks(keys: Array, starts: Array) -> Array:
+    """Return the mask of each group of siblings, from their keys and where the groups start."""
+    masks: Array = np.bitwise_or.reduceat(np.uint64(1) << (keys & 63).astype(np.uint8), starts)
+    return masks
+
+
 def occupied_cells(masks: Array) -> tuple[Array, Array]:
     """Return, for every set bit in order, which mask it is in and which cell it stands for."""
     bits = (

@@ -10,6 +10,7 @@ import numpy as np
 
 from treeletcl.sources import Array
 from treeletcl.tree.layout import FULL_MASK
+from treeletcl.tree.morton import group_masks
 from treeletcl.tree.schema import Schema, group_sizes, group_starts
 
 
@@ -151,7 +152,7 @@ def parents(children: Run, keys: Array, schema: Schema) -> tuple[Run, Array]:
     """Return the nodes one level up, and their keys, for entries with the given sorted, distinct keys."""
     parent_keys = keys >> 6
     starts = group_starts(parent_keys)
-    masks = np.bitwise_or.reduceat(np.uint64(1) << (keys & 63).astype(np.uint8), starts)
+    masks = group_masks(keys, starts)
     values, solid = summarize(children, starts, schema)
     level = children.level + 1
     if solid.all():

@@ -69,10 +69,7 @@ class Store:
         if newer or not intact:
             raise SceneFileError(f"{self.path} {(newer or copies)[0]}")
         header = max(intact, key=lambda copy: copy.generation)
-        size, needed = (
-            os.fstat(self.file.fileno()).st_size,
-            DATA_OFFSET + header.page_count * header.treelet_bytes,
-        )
+        size, needed = os.fstat(self.file.fileno()).st_size, header.file_bytes
         if size < needed:
             raise SceneFileError(f"{self.path} is truncated: it has {size:,} of its {needed:,} bytes")
         return header
