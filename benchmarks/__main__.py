@@ -15,7 +15,18 @@ from pathlib import Path
 
 from benchmarks.report import RESULTS, Table
 
-NAMES = ["rays", "queries", "flythrough", "uploads", "building", "formats", "editing", "soak", "treelets"]
+NAMES = [
+    "rays",
+    "queries",
+    "flythrough",
+    "uploads",
+    "building",
+    "formats",
+    "editing",
+    "calls",
+    "soak",
+    "treelets",
+]
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 SECTION = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 

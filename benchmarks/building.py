@@ -8,12 +8,10 @@ import ctypes
 import math
 import multiprocessing
 import os
-import re
 import subprocess
 import sys
 import tempfile
-import timeit
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -22,16 +20,12 @@ import numpy as np
 
 import treeletcl as tcl
 from benchmarks import scenes
-from benchmarks.report import SAMPLES, SCRATCH, Table, median_seconds, publish
+from benchmarks.report import SAMPLES, SCRATCH, Table, best_seconds, publish, resident_mib, run_command
 from treeletcl.readers import open_source
 from treeletcl.sources import Array
 
 PEERS = Path(__file__).parent / "peers"
 CHUNK = 1_000_000
-
-
-def best_seconds(work: Callable[[], object], repeats: int = 3) -> float:
-    return min(timeit.repeat(work, number=1, repeat=repeats))
 
 
 def land(count: int, side: float, seed: int = 0) -> tcl.Points:
@@ -117,7 +111,7 @@ def against_nanovdb(folder: Path) -> Table:
         color = scenes.colors(coords)
         words = np.pad(color, ((0, 0), (0, 1))).view(np.uint32)
         ours = best_seconds(partial(tcl.build, tcl.Voxels(coords, color=color), folder / "scene.tlt"))
-        theirs = best_seconds(partial(peer.build, coords, words, len(coords)), 2)
+        theirs = best_seconds(partial(peer.build, coords, words, len(coords)))
         table.rows.append([name, len(coords), 1e3 * ours, 1e3 * theirs, theirs / ours])
     return table
 
@@ -134,8 +128,7 @@ def stream(count: int, crowded: bool) -> Iterator[tcl.Points]:
 def build_stream(path: Path, count: int, crowded: bool, memory: str) -> tuple[tcl.BuildReport, float]:
     """Run in a new process, so that the peak, in MiB, is this build's."""
     report = tcl.build(stream(count, crowded), path, voxel_size=1, memory=memory)
-    peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    return report, int(peak[1]) / 1024
+    return report, resident_mib()
 
 
 def out_of_core(folder: Path, huge: bool) -> Table:
@@ -163,7 +156,7 @@ def out_of_core(folder: Path, huge: bool) -> Table:
 
 def command_line(folder: Path) -> Table:
     table = Table(
-        "`treeletcl build`", "The whole process, with its start-up. Medians.", ["Arguments", "Seconds"]
+        "`treeletcl build`", "The whole process, with its start-up. Best runs.", ["Arguments", "Seconds"]
     )
     for arguments in [
         "vox/study.vox",
@@ -177,17 +170,9 @@ def command_line(folder: Path) -> Table:
     ]:
         name, *options = arguments.split()
         if (SAMPLES / name).exists():
-            line = [
-                sys.executable,
-                "-m",
-                "treeletcl",
-                "build",
-                SAMPLES / name,
-                "-o",
-                folder / "s.tlt",
-                *options,
-            ]
-            seconds = median_seconds(partial(subprocess.run, line, check=True, capture_output=True), 3)
+            seconds = best_seconds(
+                partial(run_command, "build", SAMPLES / name, "-o", folder / "s.tlt", *options)
+            )
             table.rows.append([f"`{arguments}`", seconds])
     return table
 

@@ -9,8 +9,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import timeit
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -19,21 +17,13 @@ import numpy as np
 
 import treeletcl as tcl
 from benchmarks.format_files import FILES, terrain
-from benchmarks.report import SCRATCH, Table, publish
+from benchmarks.report import SCRATCH, Table, best_seconds, publish, run_command
 from treeletcl.readers import open_source
 from treeletcl.writers import WRITERS
 
 SIZES = {"5 k": 5_000, "500 k": 500_000, "5 M": 5_000_000}
 PEER_SIZE = "500 k"
 PEER_SCRIPT = Path(__file__).parent / "peers" / "read_file.py"
-
-
-def best_seconds(work: Callable[[], object]) -> float:
-    """Return the best of three runs, or of fewer once they have taken two seconds."""
-    times: list[float] = []
-    while len(times) < 3 and sum(times) < 2:
-        times.append(timeit.timeit(work, number=1))
-    return min(times)
 
 
 def read(path: Path) -> int:
@@ -65,8 +55,7 @@ def peer_seconds(path: Path) -> dict[str, float]:
 
 
 def command_seconds(*arguments: object) -> float:
-    command = [sys.executable, "-m", "treeletcl", *map(str, arguments)]
-    return best_seconds(partial(subprocess.run, command, check=True, capture_output=True))
+    return best_seconds(partial(run_command, *arguments))
 
 
 def source_tables(folder: Path) -> list[Table]:

@@ -2,8 +2,12 @@
 
 import json
 import os
+import re
 import statistics
+import subprocess
+import sys
 import time
+import timeit
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -48,6 +52,32 @@ def median_seconds(work: Callable[[], object], repeats: int = 5) -> float:
         work()
         times.append(time.perf_counter() - start)
     return statistics.median(times[1:])
+
+
+def best_seconds(work: Callable[[], object], after: Callable[[], object] = lambda: None) -> float:
+    """Return the best of three runs, or of fewer once they have taken two seconds. `after` is not timed."""
+    times: list[float] = []
+    while len(times) < 3 and sum(times) < 2:
+        times.append(timeit.timeit(work, number=1))
+        after()
+    return min(times)
+
+
+def resident_mib(status: str | None = None) -> float:
+    """Return the peak of this process's resident memory, or that in the text of another's status."""
+    return int(re.findall(r"VmHWM:\s*(\d+)", status or Path("/proc/self/status").read_text())[0]) / 1024
+
+
+def run_command(*arguments: object) -> float:
+    """Run ``treeletcl`` in a new process, and return its peak memory in MiB."""
+    # The system's own figure for a child would count this process's memory too.
+    script = (
+        "import atexit; atexit.register(lambda: print(open('/proc/self/status').read()));"
+        "from treeletcl.cli import main; main()"
+    )
+    return resident_mib(
+        subprocess.check_output([sys.executable, "-c", script, *map(str, arguments)], text=True)
+    )
 
 
 def publish(name: str, tables: list[Table], device: cl.Device | None = None) -> None:
