@@ -6,11 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
-import typer
+from click.testing import CliRunner
 from PIL import Image
 
 import treeletcl as tcl
-from treeletcl.cli import app
+from treeletcl.cli import COMMANDS, app
 
 
 def run(*arguments, prefix=(), **environment):
@@ -57,22 +57,17 @@ def test_with_no_device_the_error_says_what_to_install(path):
     assert "treeletcl[cpu]" in result.stderr
 
 
-def test_every_command_has_examples():
-    commands = typer.main.get_command(app).commands
-    assert commands.keys() >= {
-        "demo",
-        "build",
-        "info",
-        "verify",
-        "render",
-        "view",
-        "export",
-        "stress",
-        "devices",
-    }
-    assert [
-        name for name, command in commands.items() if f"treeletcl {name}" not in (command.epilog or "")
-    ] == []
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_command_is_listed_and_has_examples(name):
+    assert f"\n  {name} " in CliRunner().invoke(app, ["--help"]).output
+    assert f"treeletcl {name}" in CliRunner().invoke(app, [name, "--help"]).output.partition("Examples:")[2]
+
+
+def test_info_loads_only_what_it_needs(path):
+    result = run("-X", "importtime", "-m", "treeletcl", "info", path)
+    loaded = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "numpy" in loaded
+    assert not loaded & {"pyopencl", "rich", "PIL", "treeletcl.cli.pictures", "treeletcl.builder"}
 
 
 def test_importing_and_listing_voxels_touch_neither_opencl_nor_an_extra(path):

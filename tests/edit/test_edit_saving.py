@@ -12,8 +12,8 @@ import time
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from edit_models import build_hills, check, contents, edit_both, saved_contents
-from typer.testing import CliRunner
 
 import treeletcl as tcl
 from treeletcl.cli import app

@@ -2,7 +2,6 @@
 
 import math
 import os
-import secrets
 import shutil
 import threading
 import weakref
@@ -73,7 +72,7 @@ class Scratch:
     """A hidden folder in `parent`, and `room` bytes of memory. A copy in another process has no room."""
 
     def __init__(self, parent: Path, room: int, name: str | None = None) -> None:
-        self.folder = parent / (name or f".treeletcl-{secrets.token_hex(8)}.tmp")
+        self.folder = parent / (name or f".treeletcl-{os.urandom(8).hex()}.tmp")
         self.room = room
         self._closed = False
         self._lock = threading.RLock()
@@ -113,7 +112,7 @@ class Scratch:
 
     def new_path(self) -> Path:
         """Return a name that no task has used, not even an earlier try of this one."""
-        return self.folder / secrets.token_hex(12)
+        return self.folder / os.urandom(12).hex()
 
     def _give_back(self, byte_count: int) -> None:
         with self._lock:

@@ -1,51 +1,45 @@
 """The ``treeletcl`` command. Each module here is one command, and imports its work only when it runs."""
 
+import atexit
+import gc
+import importlib
+import os
 import signal
 import sys
 import warnings
-from typing import Annotated
 
-import typer
+import click
 
 from treeletcl import __version__
-from treeletcl.cli import build, compact, demo, devices, export, info, render, stress, verify, view
+from treeletcl.cli.parameters import Command
 from treeletcl.errors import TreeletError
 
-app = typer.Typer(
-    help="Build, inspect and render sparse voxel scenes larger than device memory.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-app.command(epilog=demo.EXAMPLES)(demo.demo)
-app.command(epilog=build.EXAMPLES)(build.build)
-app.command(epilog=render.EXAMPLES)(render.render)
-app.command(epilog=view.EXAMPLES)(view.view)
-app.command(epilog=compact.EXAMPLES)(compact.compact)
-app.command(epilog=export.EXAMPLES)(export.export)
-app.command(epilog=info.EXAMPLES)(info.info)
-app.command(epilog=verify.EXAMPLES)(verify.verify)
-app.command(epilog=stress.EXAMPLES)(stress.stress)
-app.command(epilog=devices.EXAMPLES)(devices.devices)
+COMMANDS = ["demo", "build", "render", "view", "compact", "export", "info", "verify", "stress", "devices"]
+"""Each is a module here, with a function of its name and `EXAMPLES`."""
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        print(f"treeletcl {__version__}")
-        raise typer.Exit
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return COMMANDS
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        module = importlib.import_module(f"{__name__}.{cmd_name}")
+        return Command(getattr(module, cmd_name), module.EXAMPLES)
 
 
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
-    ] = False,
-) -> None:
-    pass
+@click.group(cls=_Commands, context_settings={"max_content_width": 120})
+@click.version_option(__version__, message="treeletcl %(version)s", help="Print the version.")
+def app() -> None:
+    """Build, inspect and render sparse voxel scenes larger than device memory."""
 
 
 def main() -> None:
     """Run a command. A user's mistake ends in one line, not a traceback."""
+    # No command needs the threads that NumPy's BLAS starts and lets spin, nor a search for cycles at the end.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    atexit.register(gc.freeze)
     # A request to terminate cleans up as Ctrl-C does.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)

@@ -6,9 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
-from treeletcl.cli.common import JsonOption, examples, option, print_json, print_rows, progress_bar
+from treeletcl.cli.common import JsonOption, examples, print_json, print_rows, progress_bar
+from treeletcl.cli.parameters import argument, option
 from treeletcl.errors import TreeletError
 from treeletcl.sizes import format_size
 
@@ -23,11 +22,11 @@ EXAMPLES = examples(
 
 
 def build(
-    sources: Annotated[list[Path], typer.Argument(metavar="SOURCE...", help="Files, or folders of tiles.")],
+    sources: Annotated[list[Path], argument("Files, or folders of tiles.", "SOURCE...")],
     output: Annotated[Path, option("The scene file to write.", "FILE", "--output", "-o")],
     resolution: Annotated[int | None, option("Voxels along the longest side.", "N")] = None,
     voxel_size: Annotated[float | None, option("A voxel's side, in the source's units.", "LENGTH")] = None,
-    solid: Annotated[bool, typer.Option("--solid", help="Fill closed meshes.")] = False,
+    solid: Annotated[bool, option("Fill closed meshes.")] = False,
     attribute: Annotated[
         list[str] | None, option("Also read this attribute, such as intensity. Repeatable.", "NAME")
     ] = None,

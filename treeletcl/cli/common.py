@@ -7,19 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from treeletcl.cli.parameters import argument, option
 
-SceneArgument = Annotated[Path, typer.Argument(metavar="FILE", help="A scene file (.tlt).")]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
-DeviceMemoryOption = Annotated[
-    str | None,
-    typer.Option(metavar="SIZE", help="Device memory for the scene, such as 256MiB.", show_default=False),
-]
-
-
-def option(text: str, metavar: str, *names: str) -> Any:
-    """Declare an option that takes a value."""
-    return typer.Option(*names, help=text, metavar=metavar)
+SceneArgument = Annotated[Path, argument("A scene file (.tlt).", "FILE")]
+JsonOption = Annotated[bool, option("Print the report as JSON.", None, "--json")]
+DeviceMemoryOption = Annotated[str | None, option("Device memory for the scene, such as 256MiB.", "SIZE")]
 
 
 def check_folder(path: Path) -> None:
@@ -29,8 +21,8 @@ def check_folder(path: Path) -> None:
 
 
 def examples(*lines: str) -> str:
-    """Return an epilog for ``--help``."""
-    return "\n\n".join(["Examples:", *lines])
+    """Return an epilog for ``--help``. The backspace keeps its lines as they are."""
+    return "\n  ".join(["\b\nExamples:", *lines])
 
 
 def print_json(report: Any) -> None:

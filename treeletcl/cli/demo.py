@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Annotated
 
 from treeletcl.cli import pictures
-from treeletcl.cli.common import JsonOption, examples, option, print_json, print_rows, progress_bar
+from treeletcl.cli.common import JsonOption, examples, print_json, print_rows, progress_bar
+from treeletcl.cli.parameters import option
 
 EXAMPLES = examples(
     "treeletcl demo",

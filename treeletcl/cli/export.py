@@ -3,9 +3,8 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from treeletcl.cli.common import JsonOption, SceneArgument, examples, print_json, progress_bar
+from treeletcl.cli.parameters import option
 from treeletcl.sizes import format_size
 
 EXAMPLES = examples(
@@ -16,14 +15,12 @@ EXAMPLES = examples(
 
 def export(
     scene: SceneArgument,
-    output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write: .ply, .vox or .npz.")
-    ],
+    output: Annotated[Path, option("The file to write: .ply, .vox or .npz.", "FILE", "--output", "-o")],
     box: Annotated[
         tuple[float, float, float, float, float, float] | None,
-        typer.Option(
-            metavar="X0 Y0 Z0 X1 Y1 Z1",
-            help="Only the voxels whose centres lie between two corners, in world coordinates.",
+        option(
+            "Only the voxels whose centres lie between two corners, in world coordinates.",
+            "X0 Y0 Z0 X1 Y1 Z1",
         ),
     ] = None,
     as_json: JsonOption = False,

@@ -6,9 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
-from treeletcl.cli.common import check_folder, option, progress_bar
+from treeletcl.cli.common import check_folder, progress_bar
+from treeletcl.cli.parameters import argument, option
 from treeletcl.sizes import format_size
 
 if TYPE_CHECKING:
@@ -16,7 +15,7 @@ if TYPE_CHECKING:
     from treeletcl.scene import Scene
 
 
-FileArgument = Annotated[Path, typer.Argument(metavar="FILE", help="A scene, or a file that `build` reads.")]
+FileArgument = Annotated[Path, argument("A scene, or a file that `build` reads.", "FILE")]
 OutputOption = Annotated[Path, option("The picture to write.", "FILE", "--output", "-o")]
 SizeOption = Annotated[str, option("The picture's width and height.", "WxH")]
 SamplesOption = Annotated[int, option("Rays that each pixel averages.", "N")]

@@ -6,18 +6,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 from treeletcl.cli import pictures
 from treeletcl.cli.common import (
     DeviceMemoryOption,
     JsonOption,
     examples,
-    option,
     print_json,
     print_rows,
     progress_bar,
 )
+from treeletcl.cli.parameters import option
 from treeletcl.cli.pictures import numbers
 
 EXAMPLES = examples(
@@ -40,7 +38,7 @@ def render(
     eye: Annotated[str | None, option("The camera's place, in place of those angles.", "X,Y,Z")] = None,
     target: Annotated[str | None, option("What it looks at; by default the middle.", "X,Y,Z")] = None,
     fov: Annotated[float, option("The angle across the shorter side.", "DEGREES")] = 30,
-    orthographic: Annotated[bool, typer.Option("--orthographic", help="Use parallel rays.")] = False,
+    orthographic: Annotated[bool, option("Use parallel rays.")] = False,
     turntable: Annotated[int | None, option("Go once round the scene in this many frames.", "N")] = None,
     path: Annotated[Path | None, option("Fly through this JSON list of cameras.", "FILE")] = None,
     frames: Annotated[int | None, option("Frames along the path; by default one a camera.", "N")] = None,

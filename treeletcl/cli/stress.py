@@ -10,9 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
-from treeletcl.cli.common import JsonOption, check_folder, examples, option, print_json, progress_bar
+from treeletcl.cli.common import JsonOption, check_folder, examples, print_json, progress_bar
+from treeletcl.cli.parameters import option
 
 EXAMPLES = examples(
     "treeletcl stress -o stress.json --plot stress.png",
@@ -39,7 +38,7 @@ def stress(
     scene: Annotated[
         Path | None, option("The scene to record the trace from. Default: a small landscape.", "FILE")
     ] = None,
-    repeats: Annotated[int, typer.Option(metavar="N", min=1, help="Timed flushes for each figure.")] = 7,
+    repeats: Annotated[int, option("Timed flushes for each figure.", "N")] = 7,
     soak: Annotated[
         float | None, option("Instead of timing, use each strategy at random for so long in all.", "SECONDS")
     ] = None,
@@ -86,7 +85,7 @@ def stress(
     if plot:
         report.save_plot(plot)
     if report.wrong_bytes:
-        raise typer.Exit(1)
+        sys.exit(1)
 
 
 @contextmanager

@@ -3,10 +3,9 @@
 from contextlib import closing
 from typing import Annotated
 
-import typer
-
 from treeletcl.cli import pictures
 from treeletcl.cli.common import DeviceMemoryOption, examples
+from treeletcl.cli.parameters import option
 
 EXAMPLES = examples(
     "treeletcl view city.tlt --device-memory 512MiB",
@@ -18,7 +17,7 @@ EXAMPLES = examples(
 def view(
     file: pictures.FileArgument,
     size: pictures.SizeOption = "1280x720",
-    edit: Annotated[bool, typer.Option("--edit", help="Dig, build and paint. Closing saves.")] = False,
+    edit: Annotated[bool, option("Dig, build and paint. Closing saves.")] = False,
     shading: pictures.ShadingOption = "lit",
     attribute: pictures.AttributeOption = None,
     colormap: pictures.ColormapOption = None,
