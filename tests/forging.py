@@ -35,12 +35,19 @@ def succeeds(call):
     return True
 
 
+def _unpack(store):
+    """Open the first treelets of each level, as an edit does."""
+    pieces = [store.header.root]
+    for level in range(store.header.depth, -1, -1):
+        pieces = [child for run in store.runs(pieces[:50], level) for child in run.children]
+
+
 def exercise(path, ray_count=200, device=True):
     """Return whether a file verifies, and whether each use of it worked. Only TreeletErrors are caught."""
     origins, targets = np.random.default_rng(0).uniform(0, 1, (2, ray_count, 3))
     with tcl.open(path, "24 KiB") as scene:
         low, high = scene.info.bounds
-        calls = [lambda: list(itertools.islice(scene.iter_voxels(), 3))]
+        calls = [lambda: list(itertools.islice(scene.iter_voxels(), 3)), lambda: _unpack(scene._store)]
         if device:
             calls += [
                 lambda: scene.cast(low + origins * (high - low), (targets - origins) * (high - low)),

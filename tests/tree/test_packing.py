@@ -1,13 +1,17 @@
 import numpy as np
 import pytest
+from forging import forge
 from hypothesis import given
 from hypothesis import strategies as st
 from trees import write_scene
 
 import treeletcl as tcl
 from benchmarks.scenes import colors, spheres, terrain
+from treeletcl.scene import base
 from treeletcl.sizes import format_size, parse_size
-from treeletcl.tree.layout import checksums
+from treeletcl.tree import checking, walk
+from treeletcl.tree.header import DATA_OFFSET
+from treeletcl.tree.layout import HEADER, LINK, NODE, checksums
 
 
 def as_dict(coords, values):
@@ -34,6 +38,52 @@ def test_voxels_come_back_whole_and_by_box(tmp_path_factory, seed, side, count, 
             found = scene.voxels(box)
             assert len(found) == len(coords[rows])
             assert as_dict(found.coords, found.attributes["value"]) == as_dict(coords[rows], values[rows])
+
+
+@pytest.fixture(scope="module")
+def mixed():
+    """Dust, a dense block and solid slabs."""
+    dust = np.random.default_rng(0).integers(0, 300, (3000, 3))
+    coords = np.unique(np.concatenate([dust, np.argwhere(np.ones((50, 40, 37)))]), axis=0)
+    return coords, np.where(coords[:, 0] < 20, coords.sum(axis=1), coords[:, 2] // 18).astype(np.uint16)
+
+
+@pytest.mark.parametrize("box", [None, ((3, -9, 17), (290, 33, 200))])
+def test_small_batches_give_the_same_voxels_in_the_same_order(tmp_path, monkeypatch, mixed, box):
+    coords, values = mixed
+    inside = ((coords >= box[0]) & (coords < box[1])).all(axis=1) if box else slice(None)
+    with tcl.open(write_scene(tmp_path / "a.tlt", coords, value=values)) as scene:
+        whole = scene.voxels(box)
+        monkeypatch.setattr(walk, "_BATCH_BYTES", 2048)
+        monkeypatch.setattr(walk, "_BATCH_ENTRIES", 100)
+        monkeypatch.setattr(checking, "_BATCH_BYTES", 2048)
+        monkeypatch.setattr(base, "_FIRST_BYTES", 1000)
+        found = scene.voxels(box)
+        assert tcl.verify(scene.path).voxel_count == len(coords)
+    assert np.array_equal(found.coords, whole.coords)
+    assert as_dict(found.coords, found.attributes["value"]) == as_dict(coords[inside], values[inside])
+
+
+def test_verify_sees_any_change_to_a_treelets_structure_but_its_masks_and_fills(tmp_path, mixed):
+    path, random = write_scene(tmp_path / "a.tlt", mixed[0], value=mixed[1]), np.random.default_rng(1)
+    pages = np.fromfile(path, np.uint8, offset=DATA_OFFSET).reshape(-1, 1024)
+    for back in [0, 1, *random.integers(len(pages), size=150)]:
+        treelet = pages[-1 - back]
+        header = treelet.view(HEADER)[0]
+        node_count, link_count = int(header["node_count"]), int(header["link_count"])
+        # The last word of a link is its checksum, which `forge` mends, and the first holds the fill.
+        kinds = [(0, 0, 128)] + [(1 + random.integers(node_count or 1), 8 * NODE.fields["first"][1], 128)] * (
+            node_count > 0
+        )
+        if link_count:
+            cell = 1 + node_count + random.integers(link_count)
+            kinds += [(cell, 0, 24), (cell, 31, 8 * LINK.fields["checksum"][1])]
+        for cell, *bits in kinds:
+            word, bit = divmod(128 * cell + random.integers(*bits), 32)
+            changed = int(treelet.view("<u4")[word]) ^ 1 << int(bit)
+            (tmp_path / "b.tlt").write_bytes(forge(path, [(back, word, changed)]))
+            with pytest.raises(tcl.SceneFileError, match=r"malformed|damaged"):
+                tcl.verify(tmp_path / "b.tlt")
 
 
 @pytest.mark.parametrize("treelet_bytes", [1024, 8192, 65536])

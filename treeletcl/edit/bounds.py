@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from treeletcl.edit import cells
 from treeletcl.sources import Array
+from treeletcl.tree import cells
 from treeletcl.tree.header import MAX_INDEX, Header, Index
 from treeletcl.tree.layout import MAX_DEPTH
 from treeletcl.tree.morton import occupied_cells

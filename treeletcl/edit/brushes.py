@@ -11,19 +11,14 @@ from typing import Protocol, Self
 
 import numpy as np
 
-from treeletcl.edit import cells
 from treeletcl.shapes import Box, Sphere
 from treeletcl.sources import Array
-from treeletcl.tree import morton
+from treeletcl.tree import cells, morton
 from treeletcl.tree.header import Header
 from treeletcl.tree.schema import group_starts
 
 _FAR = 2**61
 _PLACES = np.arange(4)
-_NIBBLE_BITS = (1 << _PLACES).astype(np.uint8)
-_SLAB_SETS = (cells.SLABS @ (np.arange(16) >> _PLACES[:, None] & 1).astype(np.uint64)).ravel()
-"""For each axis and each of the 16 sets of places along it, the cells that lie there."""
-_AXIS_OFFSETS = np.arange(3) * 16
 _LEVEL_KEYS = 64 ** np.arange(morton.KEY_DEPTH)
 
 
@@ -72,10 +67,11 @@ class Ball:
         bounds: Array = self.nearest + edges.astype(np.int64)
         return bounds
 
-    def masks(self, lows: Array, size: int) -> tuple[Array, Array]:
-        """Return the cells with all voxels inside, and those with any. `lows` is (node, axis, place)."""
-        first = lows - self.nearest[:, None]
-        offset = self.offset[:, None]
+    def masks(self, corners: Array, size: int) -> tuple[Array, Array]:
+        """Return the cells of nodes at some corners with all voxels inside, and those with any."""
+        # By axis, place and node: with the nodes last, NumPy's inner loops are long.
+        first = np.add(corners.T[:, None], (_PLACES * size - self.nearest[:, None])[..., None], order="C")
+        offset = self.offset[:, None, None]
         if size == 1:
             inside = self._within(first - offset)
             return inside, inside
@@ -84,8 +80,7 @@ class Ball:
         return self._within(farthest), self._within(np.minimum(np.maximum(first, 0), last) - offset)
 
     def _within(self, distances: Array) -> Array:
-        # With the nodes along the last axis, NumPy's inner loops are long.
-        x, y, z = np.square(distances.transpose(1, 2, 0), order="C")
+        x, y, z = np.square(distances, out=distances)
         inside = (z[:, None] + y)[:, :, None] + x <= self.radius * self.radius
         return cells.to_masks(inside.reshape(64, -1).T)
 
@@ -113,13 +108,11 @@ class ShapeBrush:
 
     def masks(self, level: int, nodes: Array) -> tuple[Array, Array]:
         size = 4 ** (level - 1)
-        lows = nodes[:, :, None] + _PLACES * size
-        low, high = self.low[:, None], self.high[:, None]
-        covered = touched = _product((lows > low - size) & (lows < high))
+        covered = touched = cells.touching(nodes, level, self.low, self.high)
         if level > 1:
-            covered = _product((lows >= low) & (lows <= high - size))
+            covered = cells.touching(nodes, level, self.low + (size - 1), self.high - (size - 1))
         if self.ball:
-            inside, near = self.ball.masks(lows, size)
+            inside, near = self.ball.masks(nodes, size)
             covered, touched = covered & inside, touched & near
         return covered, touched & ~covered
 
@@ -151,13 +144,6 @@ class ShapeBrush:
                 aligned_levels = ((place & -place).bit_length() - 1) // 2 if place else 30
                 total += math.prod(sides) / side / 16 ** (aligned_levels + 1) / 2
         return total
-
-
-def _product(flags: Array) -> Array:
-    """Return the cells whose places are flagged on all three axes. `flags` is (node, axis, place)."""
-    x, y, z = _SLAB_SETS.take(flags.view(np.uint8) @ _NIBBLE_BITS + _AXIS_OFFSETS).T
-    masks: Array = x & y & z
-    return masks
 
 
 @dataclass(frozen=True)

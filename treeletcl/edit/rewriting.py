@@ -13,11 +13,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treeletcl.edit import cells
 from treeletcl.edit.brushes import Brush
 from treeletcl.edit.opening import Opener
 from treeletcl.sources import Array
-from treeletcl.tree.runs import Link, Run, concatenate, piece_places, select, solid_cubes, split, summarize
+from treeletcl.tree import cells
+from treeletcl.tree.runs import (
+    Link,
+    Run,
+    concatenate,
+    piece_places,
+    select,
+    solid_cubes,
+    split,
+    stretches,
+    summarize,
+    take,
+)
 
 BATCH_BYTES = 1 << 25
 """The most treelet bytes that one pass opens on a level, and the most cells that it lists, in bytes."""
@@ -183,7 +194,7 @@ class Rewriter:
         rows = old.rows.take(node) + cells.ranks(sets[1].take(node), spots & 63)
         inherited = solid_cubes(level - 1, nodes.values.take(active, axis=0))
         sources = np.where(stored, rows, node + old.run.entry_count)
-        children = _take(concatenate([old.run, inherited]), sources)
+        children = take(concatenate([old.run, inherited]), sources)
 
         if self.mode is not Mode.CARVE and len(at := written.nonzero()[0]):
             new = self.brush.values
@@ -193,7 +204,7 @@ class Rewriter:
             self._write(children.values, at, new)
         below = old.run.children
         if len(at := deeper.nonzero()[0]):
-            touched = _take(children, at)
+            touched = take(children, at)
             np.multiply(touched.masks, present.take(at), out=touched.masks)
             parents = handles.take(active.take(node.take(at)), axis=0)
             changed = self._rewrite(
@@ -207,7 +218,7 @@ class Rewriter:
 
         if not alive.all():
             flags[0][spots] = alive
-            children = _take(children, alive.nonzero()[0])
+            children = take(children, alive.nonzero()[0])
         masks = cells.to_masks(flags[0])
         counts = np.bitwise_count(masks).astype(np.int64)
         starts = counts.cumsum() - counts
@@ -243,13 +254,6 @@ def _check_size(byte_count: int) -> None:
         raise TooLarge(byte_count / BATCH_BYTES)
 
 
-def _take(run: Run, rows: Array) -> Run:
-    values = run.values.take(rows, axis=0)
-    if not run.level:
-        return Run(0, values)
-    return Run(run.level, values, run.masks.take(rows), run.solid.take(rows), run.children)
-
-
 def _put_rows(values: Array, rows: Array, new: Array) -> None:
     """Do ``values[rows] = new``, moving each row in one piece, which is several times as fast."""
     if width := values.shape[1]:
@@ -266,13 +270,15 @@ def _splice(
     lengths[:-1:2], lengths[-1] = old.rows, old.run.entry_count
     lengths[::2] -= sources[::2]
     lengths[1::2] = counts
-    stops = lengths.cumsum()
-    rows = (sources - stops + lengths).repeat(lengths)
-    rows += np.arange(len(rows))
-    both = _take(concatenate([old.run, new]), rows)
-    run = Run(both.level, both.values, both.masks, both.solid, below)
+    both = concatenate([old.run, new])
+    run = Run(both.level, stretches(both.values, sources, lengths), children=below)
+    if run.level:
+        run.masks, run.solid = (
+            stretches(both.masks, sources, lengths),
+            stretches(both.solid, sources, lengths),
+        )
 
     stretch = 2 * old.nodes_before
-    edges = old.entries_before + (stops - lengths - sources).take(stretch)
+    edges = old.entries_before + (lengths.cumsum() - lengths - sources).take(stretch)
     parts = split(run, edges.tolist())
     return [piece for pair in itertools.zip_longest(parts, old.links) for piece in pair if piece is not None]

@@ -1,5 +1,6 @@
 """An open scene's file and device, and the calls that need no rays."""
 
+import math
 import os
 import threading
 from collections.abc import Iterator, Sequence
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
 
     from treeletcl.pool import SlotPool
     from treeletcl.streaming.stream import Stream
+
+_FIRST_BYTES = 1 << 27
 
 
 class SceneBase:
@@ -124,13 +127,24 @@ class SceneBase:
     def voxels(self, box: Box | ArrayLike | None = None) -> Voxels:
         """Return the voxels, or those in a box of world coordinates, in Morton order. Needs no device."""
         with self._using():
-            schema = self._store.header.schema
-            chunks = [Voxels(np.empty((0, 3), np.int64), **schema.unpack(schema.pack({}, 0)))]
-            chunks += self.iter_voxels(box)
-        attributes = {
-            name: np.concatenate([c.attributes[name] for c in chunks]) for name in chunks[0].attributes
-        }
-        return Voxels(np.concatenate([chunk.coords for chunk in chunks]), **attributes)
+            header = self._store.header
+            # Room takes memory only once it is written, and `resize` remaps large arrays without a copy.
+            room = header.voxel_count
+            if box is not None:
+                sides = np.diff(_as_box(box).indices(header.origin, header.voxel_size), axis=0)[0]
+                room = min(room, math.prod(sides.tolist()), _FIRST_BYTES // (24 + header.schema.value_bytes))
+            coords, count = np.empty((room, 3), np.int64), 0
+            attributes = {a.name: np.empty(room, a.dtype) for a in header.schema.attributes}
+            arrays = [coords, *attributes.values()]
+            for chunk in self.iter_voxels(box):
+                start, count = count, count + len(chunk)
+                for array, part in zip(arrays, [chunk.coords, *chunk.attributes.values()], strict=True):
+                    if count > len(array):
+                        array.resize((count + count // 16, *array.shape[1:]), refcheck=False)
+                    array[start:count] = part
+        for array in arrays:
+            array.resize((count, *array.shape[1:]), refcheck=False)
+        return Voxels(coords, **attributes)
 
     def close(self) -> None:
         """Free the device's memory and close the file. Closing again does nothing."""

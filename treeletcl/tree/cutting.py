@@ -38,11 +38,7 @@ class Cut:
     children: list["Cut | Link"]
     inline: bool
     byte_count: int
-
-    @property
-    def entry_count(self) -> int:
-        """How many entries the cut has on its own level."""
-        return self.stop - self.start
+    entry_count: int
 
 
 def cut(run: Run, treelet_bytes: int, open_link: OpenLink | None = None) -> list[Cut]:
@@ -83,29 +79,37 @@ class _Cutter:
         self.open_link = open_link
         self.entry_bytes = entry_bytes(run)
         self.byte_count = run.entry_count * self.entry_bytes
+        self.bytes_before: Callable[[int], int] = self.entry_bytes.__mul__
+        """The bytes of the entries before one, with everything in memory below them."""
         if not run.level:
             return
-        pieces = joined(run.children)
-        self.first = run.first_child.data
-        self.places = piece_places(pieces)
-        self.pieces = [p if isinstance(p, Link) else _Cutter(p, room, open_link) for p in pieces]
-        self._measure()
-        self.byte_count += self.piece_bytes[-1]
+        first, size = run.first_child.data, self.entry_bytes
+        places = piece_places(runs := joined(run.children))
+        pieces = [p if isinstance(p, Link) else _Cutter(p, room, open_link) for p in runs]
+        piece_bytes = _bytes_before_each(pieces)
+        self.first, self.places, self.pieces, self.piece_bytes = first, places, pieces, piece_bytes
+        self.byte_count += piece_bytes[-1]
 
-    def _measure(self) -> None:
-        sizes = [CELL_BYTES if isinstance(p, Link) else p.byte_count for p in self.pieces]
-        self.piece_bytes = [0, *itertools.accumulate(sizes)]
+        # Closures that leave out `self` are quick to call, and make no cycle that would keep the arrays.
+        def before_place(place: int) -> int:
+            index = bisect_right(places, place) - 1
+            if not (inside := place - places[index]):
+                return piece_bytes[index]
+            piece = pieces[index]
+            return piece_bytes[index] + (
+                CELL_BYTES if isinstance(piece, Link) else piece.bytes_before(inside)
+            )
 
-    def bytes_before(self, entry: int) -> int:
-        """The bytes of the entries before this one, with everything in memory below them."""
-        below = self._bytes_before_place(self.first[entry]) if self.run.level else 0
-        return entry * self.entry_bytes + below
+        below = (
+            pieces[0].bytes_before if len(pieces) == 1 and isinstance(pieces[0], _Cutter) else before_place
+        )
+        self.bytes_before = lambda entry: entry * size + below(first[entry])
 
     def take(self, start: int, stop: int) -> Cut:
         """Fill one treelet from `start`, going no further than `stop`."""
         if not self.run.level:
             stop = min(stop, start + self.room // self.entry_bytes)
-            return Cut(self.run, start, stop, [], False, (stop - start) * self.entry_bytes)
+            return Cut(self.run, start, stop, [], False, (stop - start) * self.entry_bytes, stop - start)
         children: list[Cut | Link] = []
         place = self.first[start]
         while True:
@@ -128,15 +132,15 @@ class _Cutter:
         assert stop > start, "choose_treelet_bytes leaves room for one node and its links"
         size = (stop - start) * self.entry_bytes + len(children) * CELL_BYTES
         if children and isinstance(last := children[-1], Cut) and size + last.byte_count <= self.room:
-            return Cut(self.run, start, stop, children, True, size + last.byte_count)
-        return Cut(self.run, start, stop, children, False, size)
+            return Cut(self.run, start, stop, children, True, size + last.byte_count, stop - start)
+        return Cut(self.run, start, stop, children, False, size, stop - start)
 
     def _open(self, link: Link, place: int) -> None:
         if self.open_link is None:
             raise CutThroughLink(link)
         run = self.open_link(link, self.run.level - 1)
         self.pieces[bisect_right(self.places, place) - 1] = _Cutter(run, self.room, self.open_link)
-        self._measure()
+        self.piece_bytes[:] = _bytes_before_each(self.pieces)
 
     def _most(self, start: int, link_count: int) -> int:
         return start + (self.room - link_count * CELL_BYTES) // self.entry_bytes
@@ -158,17 +162,19 @@ class _Cutter:
 
     def _give_back(self, start: int, stop: int, place: int, link_count: int) -> int:
         """Where the children from `place` on can't fill a treelet, stop early enough to hold them inline."""
-        end, index = self.first[stop], bisect_right(self.places, place) - 1
-        if end > self.places[index + 1] or isinstance(self.pieces[index], Link):
+        first, index = self.first, bisect_right(self.places, place) - 1
+        piece, offset = self.pieces[index], self.places[index]
+        if first[stop] > self.places[index + 1] or isinstance(piece, Link):
             return stop
-        done = self._bytes_before_place(place)
-        if self._bytes_before_place(end) - done >= self.room:
+        before, entry_bytes = piece.bytes_before, self.entry_bytes
+        done = before(place - offset)
+        if before(first[stop] - offset) - done >= self.room:
             return stop
         links = (link_count + self.run.level) * CELL_BYTES  # Each inline level needs one more.
 
         def size(entry: int) -> int:
-            below = max(self._bytes_before_place(self.first[entry]) - done, 0)
-            return (entry - start) * self.entry_bytes + links + below
+            below = before(first[entry] - offset) - done if first[entry] > place else 0
+            return (entry - start) * entry_bytes + links + below
 
         if size(stop) <= self.room:
             return stop
@@ -181,12 +187,6 @@ class _Cutter:
         wastes_less = self.room - size(earlier) < 2 * self.room - size(stop)
         return earlier if earlier > start and wastes_less else stop
 
-    def _bytes_before_place(self, place: int) -> int:
-        index = bisect_right(self.places, place) - 1
-        inside = place - self.places[index]
-        if not inside:
-            return self.piece_bytes[index]
-        piece = self.pieces[index]
-        return self.piece_bytes[index] + (
-            CELL_BYTES if isinstance(piece, Link) else piece.bytes_before(inside)
-        )
+
+def _bytes_before_each(pieces: Sequence[_Cutter | Link]) -> list[int]:
+    return [0, *itertools.accumulate([CELL_BYTES if isinstance(p, Link) else p.byte_count for p in pieces])]

@@ -45,9 +45,11 @@ def group_masks(keys: Array, starts: Array) -> Array:
 
 def occupied_cells(masks: Array) -> tuple[Array, Array]:
     """Return, for every set bit in order, which mask it is in and which cell it stands for."""
-    bits = (
-        np.unpackbits(np.ascontiguousarray(masks).view(np.uint8), bitorder="little").view(bool).nonzero()[0]
-    )
+    # Empty bytes go first, since `nonzero` is many times slower where under a tenth of the flags are set.
+    octets = np.ascontiguousarray(masks).view(np.uint8)
+    used = (octets != 0).nonzero()[0]
+    bits = np.unpackbits(octets.take(used), bitorder="little").view(bool).nonzero()[0]
+    bits = (used << 3).take(bits >> 3) | bits & 7
     return bits >> 6, bits & 63
 
 

@@ -1,7 +1,8 @@
 """Runs to treelet bytes, and back."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import cast
 
@@ -13,17 +14,14 @@ from treeletcl.tree.layout import (
     CELL_BYTES,
     FILL_SHIFT,
     FILL_STEPS,
-    HEADER,
     HEADER_CELL,
-    LINK,
     LINK_CELL,
     MISSING,
-    NODE,
     SOLID,
-    VOTES,
     checksums,
 )
 from treeletcl.tree.runs import Link, Run
+from treeletcl.tree.schema import group_sizes
 
 
 @dataclass(frozen=True)
@@ -49,17 +47,23 @@ def pack(run: Run, treelet_bytes: int, first_page: int = 0, open_link: OpenLink 
     generations = [[_layers(top) for top in cut(run, treelet_bytes, open_link)]]
     while below := [_layers(c) for layers in generations[-1] for c in _remote(layers) if isinstance(c, Cut)]:
         generations.append(below)
+    nodes = _nodes(itertools.chain.from_iterable(generations))
     treelets = np.zeros((sum(map(len, generations)), treelet_bytes), np.uint8)
     links: list[Link] = []
     row = used_bytes = 0
     for generation in reversed(generations):
-        block, page, children = treelets[row : row + len(generation)], first_page + row, iter(links)
-        used = [_write(block[i], page + i, layers, children) for i, layers in enumerate(generation)]
-        links = [
-            Link(page + i, checksum, generation[i][0].entry_count, used[i] * FILL_STEPS // treelet_bytes)
-            for i, checksum in enumerate(checksums(block).tolist())
-        ]
-        row, used_bytes = row + len(generation), used_bytes + sum(used)
+        out, children, fills = treelets.data.cast("B"), iter(links), []
+        for index, layers in enumerate(generation, row):
+            content = _content(layers, first_page + index, nodes, children)
+            out[index * treelet_bytes : index * treelet_bytes + len(content)] = content
+            fills.append(len(content) * FILL_STEPS // treelet_bytes)
+            used_bytes += len(content)
+        sums, counts = (
+            checksums(treelets[row : row + len(generation)]),
+            (top.entry_count for top, *_ in generation),
+        )
+        links = list(map(Link, itertools.count(first_page + row), sums.tolist(), counts, fills))
+        row += len(generation)
     return Packed(treelets, links, used_bytes)
 
 
@@ -75,51 +79,55 @@ def _remote(layers: Sequence[Cut]) -> list[Cut | Link]:
     return [child for layer in layers for child in layer.children[: len(layer.children) - layer.inline]]
 
 
-def _write(treelet: Array, page: int, layers: list[Cut], written: Iterator[Link]) -> int:
-    """Fill one treelet, and return the bytes used. `written` gives the links to the cuts below, in order."""
-    node_count = sum(layer.entry_count for layer in layers if layer.run.level)
-    links: list[bytes] = []
+def pointers(run: Run, starts: Array, cells: Array) -> Array:
+    """Return each node's `first` and `link` as one number, for links in `cells` that begin at `starts`."""
+    if not len(starts):
+        return np.zeros(run.entry_count, np.int64)
+    first = run.first_child[:-1]
+    words: Array = ((cells << 16) - starts).repeat(group_sizes(first.searchsorted(starts), len(first)))
+    words += first
+    words[run.solid] = SOLID
+    return words
+
+
+def _nodes(treelets: Iterable[list[Cut]]) -> dict[Run, Array]:
+    """Return the nodes of each run as they are stored. They are made a run at a time, not a treelet."""
+    links: dict[Run, list[tuple[int, int]]] = defaultdict(list)
+    for layers in treelets:
+        cell = 1 + sum([layer.entry_count for layer in layers if layer.run.level])
+        for layer in layers:
+            if layer.run.level:
+                own, place = links[layer.run], layer.run.first_child.item(layer.start)
+                for child in layer.children:
+                    own.append((place, cell))
+                    place, cell = place + child.entry_count, cell + 1
+    nodes = {run: np.empty((run.entry_count, 2), np.uint64) for run in links}
+    for run, words in nodes.items():
+        table = np.array(sorted(links[run]), np.int64).reshape(-1, 2)
+        words[:, 0], words[:, 1] = run.masks, pointers(run, table[:, 0], table[:, 1])
+    return nodes
+
+
+def _content(layers: list[Cut], page: int, nodes: dict[Run, Array], written: Iterator[Link]) -> bytes:
+    """Return one treelet without its padding. `written` gives the links to the cuts below, in order."""
+    cells, links, values = [], [], []
     entry = 1
     for layer in layers:
-        if layer.run.level:
-            nodes, span = (
-                treelet.view(NODE)[entry : entry + layer.entry_count],
-                slice(layer.start, layer.stop),
-            )
-            _write_nodes(nodes, layer.run, span, layer.children, 1 + node_count + len(links))
+        run, rows = layer.run, slice(layer.start, layer.stop)
+        values.append(run.values[rows].tobytes())
+        if not run.level:
+            break
+        cells.append(nodes[run][rows].tobytes())
         entry += layer.entry_count
-        for child in _remote([layer]):
+        for child in layer.children[:-1] if layer.inline else layer.children:
             to = child if isinstance(child, Link) else next(written)
-            links.append(
-                LINK_CELL.pack(
-                    MISSING | to.fill << FILL_SHIFT, to.entry_count, 0, page - to.page, to.checksum
-                )
-            )
+            target = MISSING | to.fill << FILL_SHIFT
+            links.append(LINK_CELL.pack(target, to.entry_count, 0, page - to.page, to.checksum))
         if layer.inline:
             links.append(LINK_CELL.pack(entry, layer.children[-1].entry_count, 0, 0, 0))
-    top, link_offset = layers[0], (1 + node_count) * CELL_BYTES
-    value_offset, used = link_offset + len(links) * CELL_BYTES, CELL_BYTES + top.byte_count
-    HEADER_CELL.pack_into(
-        treelet.data, 0, value_offset, top.run.level, top.entry_count, node_count, len(links), 0
-    )
-    values = [layer.run.values[layer.start : layer.stop].tobytes() for layer in layers]
-    treelet.data[link_offset:used] = b"".join(links + values)
-    return used
-
-
-def _write_nodes(
-    nodes: Array, run: Run, span: slice, children: Sequence[Cut | Run | Link], link_cell: int
-) -> None:
-    nodes["mask"] = run.masks[span]
-    if not children:
-        return
-    first = run.first_child[span]
-    counts = (child.entry_count for child in children[:-1])
-    places = np.array(list(itertools.accumulate(counts, initial=first.item(0))))
-    link = places.searchsorted(first, "right") - 1
-    has_children = ~run.solid[span]
-    nodes["first"] = (first - places.take(link)) * has_children
-    nodes["link"] = (link + link_cell) * has_children
+    top, value_offset = layers[0], (entry + len(links)) * CELL_BYTES
+    header = HEADER_CELL.pack(value_offset, top.run.level, top.entry_count, entry - 1, len(links), 0)
+    return b"".join([header, *cells, *links, *values])
 
 
 def used_bytes(treelet: Array, run: Run) -> int:
@@ -129,31 +137,6 @@ def used_bytes(treelet: Array, run: Run) -> int:
         run = last
         used += run.values.size
     return used
-
-
-def points_at_children(treelet: Array, run: Run) -> bool:
-    """Whether the nodes and links of a treelet, which kernels follow, agree with what `unpack` made."""
-    header = treelet.view(HEADER)[0]
-    cell, link_cell = 1, 1 + int(header["node_count"])
-    links = treelet.view(LINK)[link_cell : link_cell + header["link_count"]]
-    votes = links["target"][links["distance"] > 0] & VOTES
-    if (
-        header["stamp"]
-        or links["stamp"].any()
-        or votes.any()
-        or (links["target"][links["distance"] > 0] < MISSING).any()
-    ):
-        return False
-    while run.level:
-        expected = np.zeros(run.entry_count, NODE)
-        _write_nodes(expected, run, slice(run.entry_count), run.children, link_cell)
-        if expected.tobytes() != treelet.view(NODE)[cell : cell + run.entry_count].tobytes():
-            return False
-        cell, link_cell = cell + run.entry_count, link_cell + len(run.children)
-        if not run.children or not isinstance(inline := run.children[-1], Run):
-            break
-        run = inline
-    return link_cell == 1 + int(header["node_count"]) + int(header["link_count"])
 
 
 def unpack(treelet: Array, link: Link, level: int, value_bytes: int) -> Run:
@@ -166,25 +149,30 @@ def unpack(treelet: Array, link: Link, level: int, value_bytes: int) -> Run:
         )
     if value_offset != link_offset + link_count * CELL_BYTES or value_offset > len(treelet):
         raise MalformedTreelet("its nodes and links overrun it")
-    all_nodes = treelet[:link_offset].view(NODE)
-    links = LINK_CELL.iter_unpack(treelet[link_offset:value_offset].tobytes())
+    links = LINK_CELL.iter_unpack(treelet.data[link_offset:value_offset])
+    if level:
+        # These are the fields of NODE, whose own views take several times as long to make.
+        masks = np.ndarray(node_count, "<u8", treelet, CELL_BYTES, CELL_BYTES)
+        solid = np.logical_not(np.ndarray(node_count, "<u2", treelet, CELL_BYTES + 10, CELL_BYTES))
+        child_counts = np.bitwise_count(masks)
+        child_counts[solid] = 0
 
     # Each run is the last child of the one before.
     top: list[Run | Link] = []
     siblings, entry = top, 1
     while count:
         offset = value_offset + (entry - 1) * value_bytes
-        if offset + count * value_bytes > len(treelet) or (level and entry + count > len(all_nodes)):
+        if offset + count * value_bytes > len(treelet) or (level and entry + count > 1 + node_count):
             raise MalformedTreelet("its entries overrun it")
-        values = treelet[offset : offset + count * value_bytes].reshape(count, value_bytes)
+        values = np.ndarray((count, value_bytes), np.uint8, treelet, offset)
         if not level:
             siblings.append(Run(0, values))
             break
-        nodes = all_nodes[entry : entry + count]
+        rows = slice(entry - 1, entry - 1 + count)
         children: list[Run | Link] = []
-        siblings.append(run := Run(level, values, nodes["mask"], nodes["link"] == SOLID, children))
+        siblings.append(Run(level, values, masks[rows], solid[rows], children))
         siblings, entry, level, count = children, entry + count, level - 1, 0
-        needed = run.first_child.item(-1)
+        needed = sum(child_counts[rows].tobytes())
         while needed and (cell := next(links, None)):
             target, child_count, _, distance, checksum = cell
             needed -= child_count

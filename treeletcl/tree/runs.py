@@ -13,6 +13,10 @@ from treeletcl.tree.layout import FULL_MASK
 from treeletcl.tree.morton import group_masks
 from treeletcl.tree.schema import Schema, group_sizes, group_starts
 
+_LONG_STRETCH = 48
+"""From so many rows on, a slice costs less than their indices."""
+_NO_MASKS, _NO_FLAGS = np.empty(0, np.uint64), np.empty(0, bool)
+
 
 class Link(NamedTuple):
     """A run that is packed in the treelet at `page`, which is `fill` / FILL_STEPS full."""
@@ -33,8 +37,8 @@ class Run:
 
     level: int
     values: Array
-    masks: Array = field(default_factory=lambda: np.empty(0, np.uint64))
-    solid: Array = field(default_factory=lambda: np.empty(0, bool))
+    masks: Array = field(default_factory=lambda: _NO_MASKS)
+    solid: Array = field(default_factory=lambda: _NO_FLAGS)
     children: Sequence["Run | Link"] = ()
     _first_child: Array | None = field(default=None, init=False, repr=False)
 
@@ -118,6 +122,27 @@ def solid_cubes(level: int, values: Array) -> Run:
     if level == 0:
         return Run(0, values)
     return Run(level, values, np.full(len(values), FULL_MASK), np.ones(len(values), bool))
+
+
+def take(run: Run, rows: Array | slice) -> Run:
+    """Return some entries. They keep the children of all."""
+    values = run.values[rows] if isinstance(rows, slice) else run.values.take(rows, axis=0)
+    if not run.level:
+        return Run(0, values)
+    return Run(run.level, values, run.masks[rows], run.solid[rows], run.children)
+
+
+def stretches(array: Array, starts: Array, sizes: Array) -> Array:
+    """Return `sizes` rows from each of `starts` on, one stretch after another."""
+    stops = sizes.cumsum()
+    if len(stops) and stops[-1] > _LONG_STRETCH * len(stops):
+        return np.concatenate(
+            [array[a:b] for a, b in zip(starts.tolist(), (starts + sizes).tolist(), strict=True)]
+        )
+    rows = (starts - stops + sizes).repeat(sizes)
+    rows += np.arange(len(rows))
+    taken: Array = array.take(rows, axis=0)
+    return taken
 
 
 def select(run: Run, keep: Array) -> Run:

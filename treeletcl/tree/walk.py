@@ -1,99 +1,80 @@
 """Listing a scene's voxels on the host, in Morton order and bounded memory."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from treeletcl.sources import Array
+from treeletcl.tree import cells
 from treeletcl.tree.header import Index
 from treeletcl.tree.morton import CELL_OFFSETS, occupied_cells
-from treeletcl.tree.runs import Link, Run, concatenate, solid_cubes
+from treeletcl.tree.runs import Run, concatenate, solid_cubes, take
+from treeletcl.tree.spans import Spans, read_level
 from treeletcl.tree.store import Store
 
-_BATCH_BYTES = 1 << 25
-"""The most treelet bytes that one level holds open at a time."""
-_BATCH_NODES = 1 << 12
+_BATCH_BYTES = 1 << 22
+"""About the most bytes of treelets or of values that one level takes at a time."""
+_BATCH_ENTRIES = 1 << 16
 
 
-@dataclass(frozen=True)
-class _Entries:
-    """Entries of one level: their lowest voxels, and their places among `pieces`.
+class _Entries(NamedTuple):
+    """Entries of one level, their lowest voxels, and the places of their first children among `below`."""
 
-    Inside solid nodes no entries are stored. There the place is -1 and `inherited` has the value.
-    """
-
-    level: int
+    run: Run
     coords: Array
-    places: Array
-    inherited: Array | None
-    pieces: Sequence[Run | Link]
+    first: Array
+    below: Spans
 
 
 def walk(store: Store, low: Index, high: Index) -> Iterator[tuple[Array, Array]]:
     """Yield the indices and packed values of the voxels from `low` up to `high`, 2**18 at most at a time."""
     header = store.header
-    root = _Entries(header.depth, np.array([header.corner]), np.zeros(1, np.int64), None, [header.root])
-    bounds = (
-        None if all(np.less_equal(low, header.low) & np.greater_equal(high, header.high)) else (low, high)
-    )
+    is_whole = all(np.less_equal(low, header.low) & np.greater_equal(high, header.high))
+    most_entries = min(_BATCH_ENTRIES, _BATCH_BYTES // max(header.schema.value_bytes, 1))
+    most_spans = _BATCH_BYTES // header.treelet_bytes
 
-    def visit(entries: _Entries, batch: slice) -> Iterator[tuple[Array, Array]]:
-        run, rows = _fetch(store, entries, batch)
-        if not entries.level:
-            yield entries.coords[batch], run.values.take(rows, axis=0)
+    def visit(entries: _Entries) -> Iterator[tuple[Array, Array]]:
+        run, coords, first, below = entries
+        if not run.level:
+            yield coords, run.values
             return
-        children = _children(run, rows, entries.coords[batch], bounds)
-        for part in _batches(children, header.treelet_bytes):
-            yield from visit(children, part)
+        wanted = run.masks if is_whole else run.masks & cells.touching(coords, run.level, low, high)
+        totals = np.bitwise_count(wanted).cumsum(dtype=np.int64)
+        cuts = {
+            *totals.searchsorted(np.arange(0, totals[-1], most_entries), "right").tolist(),
+            *first.searchsorted(below.size.cumsum()[most_spans::most_spans]).tolist(),
+        }
+        for part in itertools.starmap(slice, itertools.pairwise(sorted({*cuts, len(totals)}))):
+            if wanted[part].any():
+                nodes = _Entries(take(run, part), coords[part], first[part], below)
+                yield from visit(_children(store, nodes, wanted[part]))
 
-    return visit(root, slice(None))
-
-
-def _batches(entries: _Entries, treelet_bytes: int) -> Iterator[slice]:
-    count = len(entries.places)
-    cuts = [np.arange(0, count, _BATCH_NODES if entries.level else 64 * _BATCH_NODES), np.array([count])]
-    step = _BATCH_BYTES // treelet_bytes
-    if len(entries.pieces) > step:
-        cuts.append(np.maximum.accumulate(entries.places).searchsorted(_places(entries.pieces)[step::step]))
-    edges = np.unique(np.concatenate(cuts)).tolist()
-    return map(slice, edges, edges[1:])
+    root = read_level(store, Spans.of(header.root), header.depth)
+    yield from visit(_Entries(root.run, np.array([header.corner]), np.zeros(1, np.int64), root.below))
 
 
-def _places(pieces: Sequence[Run | Link]) -> Array:
-    return np.cumsum([0, *(piece.entry_count for piece in pieces)])
+def _children(store: Store, nodes: _Entries, wanted: Array) -> _Entries:
+    """Read the entries of the wanted cells. Those of a solid node are cubes of its own value."""
+    run, first, spans = nodes.run, nodes.first, nodes.below
+    stored, stops = run.masks * ~run.solid, spans.size.cumsum()
+    starts = stops - spans.size
+    is_needed = first.searchsorted(stops) > (first + np.bitwise_count(stored)).searchsorted(starts, "right")
+    found = read_level(store, spans.pick(is_needed.nonzero()[0]), run.level - 1)
+    # Where each node's children start among those that were read.
+    skipped = np.zeros(len(first) + 1, np.int64)
+    np.add.at(skipped, first.searchsorted(stops), spans.size * ~is_needed)
+    bases = first - skipped[:-1].cumsum()
 
-
-def _fetch(store: Store, entries: _Entries, batch: slice) -> tuple[Run, Array]:
-    """Read the treelets that hold a batch; return them as one run, and each entry's row in it."""
-    places = entries.places[batch]
-    stored = places if entries.inherited is None else places[places >= 0]
-    edges = _places(entries.pieces)
-    wanted = np.diff(stored.searchsorted(edges))
-    needed = wanted.nonzero()[0]
-    runs = store.runs([entries.pieces[index] for index in needed.tolist()], entries.level)
-    skipped = np.cumsum(np.diff(edges) * (wanted == 0))
-    rows = stored - np.repeat(skipped, wanted)
-    if entries.inherited is None:
-        return concatenate(runs), rows
-    filled = places < 0
-    all_rows = filled.cumsum() + (sum(run.entry_count for run in runs) - 1)
-    all_rows[~filled] = rows
-    return concatenate([*runs, solid_cubes(entries.level, entries.inherited[batch][filled])]), all_rows
-
-
-def _children(run: Run, rows: Array, coords: Array, bounds: tuple[Index, Index] | None) -> _Entries:
-    masks, solid, size = run.masks[rows], run.solid[rows], 4 ** (run.level - 1)
-    parent, cell = occupied_cells(masks)
-    counts = np.bitwise_count(masks).astype(np.int64)
-    places = np.arange(len(cell)) + (run.first_child[rows] - (counts.cumsum() - counts)).take(parent)
-    coords = coords.take(parent, axis=0)
-    coords += (CELL_OFFSETS * size).take(cell, axis=0)
-    if bounds:
-        inside = ((coords + size > bounds[0]) & (coords < bounds[1])).all(axis=1)
-        coords, places, parent = coords[inside], places[inside], parent[inside]
-    inherited = None
-    if solid.any():
-        places[solid.take(parent)] = -1
-        inherited = run.values[rows].take(parent, axis=0)
-    return _Entries(run.level - 1, coords, places, inherited, run.children)
+    parent, cell = occupied_cells(wanted)
+    coords = nodes.coords.take(parent, axis=0)
+    coords += (CELL_OFFSETS << 2 * (run.level - 1)).take(cell, axis=0)
+    ranks, source, rows = cells.ranks(stored.take(parent), cell), found.run, bases
+    if len(solid := run.solid.nonzero()[0]):
+        source = concatenate([source, solid_cubes(source.level, run.values.take(solid, axis=0))])
+        rows = bases.copy()
+        rows[solid] = np.arange(found.run.entry_count, source.entry_count)
+    if source.level:
+        first = found.run.first_child.take(bases.take(parent) + ranks)
+    return _Entries(take(source, rows.take(parent) + ranks), coords, first, found.below)
