@@ -8,6 +8,8 @@ from numpy.typing import ArrayLike, NDArray
 
 Array = NDArray[Any]
 
+_FOLD = 512
+
 
 def as_triples(values: ArrayLike, name: str) -> Array:
     """Return `values` as an (n, 3) array of real numbers, without a copy where it is one already."""
@@ -62,6 +64,20 @@ def as_attributes(attributes: dict[str, ArrayLike | None], count: int) -> dict[s
             raise ValueError(f"attribute {name!r} has shape {array.shape}; it needs {count} rows")
         arrays[name] = array
     return arrays
+
+
+def bounds_of(triples: Array) -> Array:
+    """Return the least and the greatest value of each column, as int64 or float64; NaN where one is NaN."""
+    lows = highs = triples
+    if len(triples) > _FOLD and triples.flags.c_contiguous:
+        # NumPy reduces long rows many times as fast as rows of three.
+        rest = len(triples) % _FOLD
+        folded = triples[rest:].reshape(-1, 3 * _FOLD)
+        lows, highs = (
+            np.vstack([triples[:rest], f(folded, axis=0).reshape(-1, 3)]) for f in (np.min, np.max)
+        )
+    bounds = [[column.min() for column in lows.T], [column.max() for column in highs.T]]
+    return np.array(bounds, np.float64 if triples.dtype.kind == "f" else np.int64)
 
 
 def is_filled(cells: Array) -> Array:

@@ -60,6 +60,7 @@ def random_edit(random):
 @pytest.mark.parametrize("seed", range(3))
 def test_random_edits_give_the_tree_of_a_fresh_build(scene, model, seed, batch_bytes, monkeypatch):
     monkeypatch.setattr(rewriting, "BATCH_BYTES", batch_bytes)
+    monkeypatch.setattr("treeletcl.edit.brushes._MOST_VOXELS", batch_bytes >> 10)
     random = np.random.default_rng([seed, batch_bytes])
     for step in range(60):
         call, where, attributes = random_edit(random)

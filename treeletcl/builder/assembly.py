@@ -6,13 +6,13 @@ from typing import BinaryIO
 
 import numpy as np
 
-from treeletcl.builder import keys as keying
 from treeletcl.builder.interior import Interior
 from treeletcl.builder.merging import merge_records
 from treeletcl.builder.partition import Batch, Cube
 from treeletcl.builder.scratch import Scratch, Stored, discard
 from treeletcl.builder.shards import Slice
 from treeletcl.sources import Array
+from treeletcl.tree import keys as keying
 from treeletcl.tree.packing import pack
 from treeletcl.tree.runs import Link, Run, concatenate, parents, solid_cubes
 from treeletcl.tree.schema import Schema

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treeletcl.builder import keys as keying
 from treeletcl.builder.pieces import MeshPiece, Piece
 from treeletcl.builder.scratch import mapped
 from treeletcl.sources import Array
+from treeletcl.tree import keys as keying
 from treeletcl.tree.layout import MAX_DEPTH
 from treeletcl.tree.schema import group_starts
 

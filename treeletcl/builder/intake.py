@@ -17,7 +17,6 @@ from treeletcl.builder.pieces import (
     SLIVER_POWER,
     MeshPiece,
     Piece,
-    bounds_of,
     corners_of,
     projected_areas,
     sides_of,
@@ -25,7 +24,7 @@ from treeletcl.builder.pieces import (
 from treeletcl.builder.scratch import Scratch, Stored
 from treeletcl.builder.workers import Progress, Workers
 from treeletcl.files import StrPath
-from treeletcl.sources import Array, Chunk, Mesh, Voxels
+from treeletcl.sources import Array, Chunk, Mesh, Voxels, bounds_of
 
 Source = StrPath | Chunk | Iterable["Source"]
 

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from treeletcl.builder import keys as keying
 from treeletcl.builder.grid import Grid
 from treeletcl.builder.scratch import OnDisk, Scratch, Stored, mapped
 from treeletcl.builder.shards import Shard, load, slices_between
 from treeletcl.sources import Array
+from treeletcl.tree import keys as keying
 from treeletcl.tree import morton
 from treeletcl.tree.morton import group_masks
 from treeletcl.tree.runs import Run, concatenate, solid_cubes

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from treeletcl.builder import keys as keying
 from treeletcl.builder.shards import Slice, load
 from treeletcl.sources import Array
+from treeletcl.tree import keys as keying
 from treeletcl.tree.schema import Schema, group_starts
 
 
@@ -18,18 +18,16 @@ def merge_records(slices: Sequence[Slice], schema: Schema, limit: int) -> tuple[
     if voxels:
         if _count(voxels) > limit:
             voxels = [voxels[-1]._replace(start=voxels[-1].stop - 1)]
-        layers.append(_last_of_each(*load(voxels)))
-    return layers[0] if len(layers) == 1 else _last_of_each(*map(np.concatenate, zip(*layers, strict=True)))
+        layers.append(keying.last_of_each(*load(voxels)))
+    return (
+        layers[0]
+        if len(layers) == 1
+        else keying.last_of_each(*map(np.concatenate, zip(*layers, strict=True)))
+    )
 
 
 def _count(slices: Sequence[Slice]) -> int:
     return sum(stop - start for _, start, stop in slices)
-
-
-def _last_of_each(keys: Array, values: Array) -> tuple[Array, Array]:
-    keys, values = keying.sort(keys, values)
-    is_last = np.append(keys[1:] != keys[:-1], True)
-    return (keys, values) if is_last.all() else (keys.compress(is_last), values.compress(is_last, axis=0))
 
 
 def _merge_samples(slices: Sequence[Slice], schema: Schema, limit: int) -> tuple[Array, Array]:

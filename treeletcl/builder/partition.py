@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from treeletcl.builder import keys as keying
 from treeletcl.builder.grid import Grid
 from treeletcl.builder.interior import Interior
 from treeletcl.builder.shards import Shard
 from treeletcl.sources import Array
+from treeletcl.tree import keys as keying
 from treeletcl.tree.morton import CELL_OFFSETS
 
 

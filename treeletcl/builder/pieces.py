@@ -12,8 +12,6 @@ from treeletcl.sources import Array
 SLIVER_POWER = math.log2(3)
 """Halving a thin triangle's long edges makes three, so its work grows with this power of its length."""
 
-_FOLD = 512
-
 
 @dataclass(frozen=True, eq=False)
 class Piece:
@@ -51,20 +49,6 @@ class MeshPiece:
     def has_color(self) -> bool:
         """Whether anything colours it."""
         return bool(self.arrays.keys() & {"color", "face_color", "texture"})
-
-
-def bounds_of(triples: Array) -> Array:
-    """Return the least and the greatest value of each column, as int64 or float64; NaN where one is NaN."""
-    lows = highs = triples
-    if len(triples) > _FOLD and triples.flags.c_contiguous:
-        # NumPy reduces long rows many times as fast as rows of three.
-        rest = len(triples) % _FOLD
-        folded = triples[rest:].reshape(-1, 3 * _FOLD)
-        lows, highs = (
-            np.vstack([triples[:rest], f(folded, axis=0).reshape(-1, 3)]) for f in (np.min, np.max)
-        )
-    bounds = [[column.min() for column in lows.T], [column.max() for column in highs.T]]
-    return np.array(bounds, np.float64 if triples.dtype.kind == "f" else np.int64)
 
 
 def corners_of(per_vertex: Array, faces: Array) -> Array:

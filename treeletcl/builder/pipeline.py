@@ -11,7 +11,6 @@ from typing import BinaryIO
 
 import numpy as np
 
-from treeletcl.builder import keys as keying
 from treeletcl.builder.assembly import Assembler, Recipe, Subtrees, grow_batch
 from treeletcl.builder.checks import check_arguments, check_content, check_output, explaining_full_disks
 from treeletcl.builder.grid import Grid, choose_grid
@@ -26,6 +25,7 @@ from treeletcl.builder.workers import Progress, Workers
 from treeletcl.files import StrPath, atomic_write
 from treeletcl.sizes import Size, parse_size
 from treeletcl.threads import CORE_COUNT
+from treeletcl.tree import keys as keying
 from treeletcl.tree.header import DATA_OFFSET, Header
 from treeletcl.tree.layout import choose_treelet_bytes
 from treeletcl.tree.runs import Link, empty_root

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treeletcl.builder import keys as keying
 from treeletcl.builder.grid import Grid
 from treeletcl.builder.pieces import MeshPiece, Piece
 from treeletcl.builder.scratch import Scratch, Stored, mapped, read_into
 from treeletcl.sources import Array
+from treeletcl.tree import keys as keying
 from treeletcl.tree.schema import Schema
 
 _TABLE_CELLS = 1 << 20

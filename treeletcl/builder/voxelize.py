@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from treeletcl.builder import keys as keying
 from treeletcl.builder.grid import VOXEL_UNITS, Grid
 from treeletcl.builder.interior import column_keys
 from treeletcl.builder.pieces import sides_of
@@ -15,6 +14,7 @@ from treeletcl.builder.shards import Shard, make_shard, pack_values
 from treeletcl.builder.triangles import FRACTION_BITS, Triangles, rim_hash
 from treeletcl.device import build_program, device_errors, kernel_source, resolve_queue
 from treeletcl.sources import Array
+from treeletcl.tree import keys as keying
 from treeletcl.tree.schema import Schema
 
 _UNIT_BITS = VOXEL_UNITS.bit_length() - 1

@@ -14,12 +14,14 @@ import numpy as np
 from treeletcl.shapes import Box, Sphere
 from treeletcl.sources import Array
 from treeletcl.tree import cells, morton
+from treeletcl.tree import keys as keying
 from treeletcl.tree.header import Header
 from treeletcl.tree.schema import group_starts
 
 _FAR = 2**61
 _PLACES = np.arange(4)
-_LEVEL_KEYS = 64 ** np.arange(morton.KEY_DEPTH)
+_MOST_VOXELS = 1 << 17
+"""In one brush. With more, the arrays of a pass no longer stay in the cache."""
 
 
 class Brush(Protocol):
@@ -148,46 +150,38 @@ class ShapeBrush:
 
 @dataclass(frozen=True)
 class VoxelBrush:
-    """Single voxels in the tree's order. A handle counts among the brush's own nodes of a level.
-
-    `keys` has a row for every KEY_DEPTH levels, the lowest first.
-    """
+    """Single voxels in the tree's order. A handle counts among the brush's own nodes of a level."""
 
     depth: int
     keys: Array
     values: Array
 
     @classmethod
-    def of(cls, offsets: Array, values: Array, depth: int) -> Self:
-        """Sort voxels, given from the root's corner. Of repeated ones the last wins."""
-        bits = 2 * morton.KEY_DEPTH
-        if depth <= morton.KEY_DEPTH:
-            keys = morton.encode(offsets)[None]
-            order = keys[0].argsort()
-        else:
-            keys = np.array([morton.encode(offsets & (1 << bits) - 1), morton.encode(offsets >> bits)])
-            order = np.lexsort(keys)
-        keys = keys.take(order, axis=1)
-        if (repeated := (keys[:, 1:] == keys[:, :-1]).all(axis=0)).any():
-            starts = group_starts(np.append(0, np.cumsum(~repeated)))
-            keys, order = keys.take(starts, axis=1), np.maximum.reduceat(order, starts)
-        return cls(depth, keys, values if len(values) == 1 else values.take(order, axis=0))
+    def parts(cls, offsets: Array, values: Array, depth: int) -> list[Self]:
+        """Sort voxels, given from the root's corner, into brushes. Of repeated ones the last wins."""
+        keys, shared = keying.encode(offsets, depth), len(values) == 1
+        keys, own = keying.last_of_each(keys, np.empty((len(keys), 0), np.uint8) if shared else values)
+        whole = cls(depth, keys, values if shared else own)
+        return [
+            whole._part(slice(start, start + _MOST_VOXELS)) for start in range(0, len(keys), _MOST_VOXELS)
+        ]
+
+    def _part(self, rows: slice) -> Self:
+        return type(self)(
+            self.depth, self.keys[rows], self.values if len(self.values) == 1 else self.values[rows]
+        )
 
     @cached_property
     def _levels(self) -> list[tuple[Array, Array]]:
         """For each level from 1 up, the nodes' masks and the handles of their first children."""
-        # A voxel starts a node on every level below the one where its path parts from the voxel's before it.
-        parting = np.full(self.keys.shape[1], self.depth + 1, np.uint8)
-        for word, keys in enumerate(self.keys):
-            level = _LEVEL_KEYS.searchsorted(keys[1:] ^ keys[:-1], "right")
-            parting[1:] = np.where(level, level + word * morton.KEY_DEPTH, parting[1:]) if word else level
-        keys, levels = self.keys, []
+        keys, upper_keys = keying.narrow(self.keys)
+        levels = []
         for level in range(self.depth):
-            word, digit = divmod(level, morton.KEY_DEPTH)
-            starts = (parting > level + 1).nonzero()[0]
-            bits = cells.BITS.take(keys[word] >> 6 * digit & 63)
-            levels.append((np.bitwise_or.reduceat(bits, starts), starts))
-            keys, parting = keys.take(starts, axis=1), parting.take(starts)
+            if upper_keys is not None and level == keying.LOWER_DEPTH:
+                keys = upper_keys[keys]
+            starts = group_starts(parent_keys := keys >> 6)
+            levels.append((morton.group_masks(keys, starts), starts))
+            keys = parent_keys.take(starts)
         return levels
 
     def root(self) -> Array:
@@ -203,11 +197,5 @@ class VoxelBrush:
         return handles
 
     def halves(self) -> list[Self]:
-        middle = self.keys.shape[1] // 2
-        if not middle:
-            return [self]
-        shared = len(self.values) == 1
-        return [
-            replace(self, keys=self.keys[:, half], values=self.values if shared else self.values[half])
-            for half in (slice(middle), slice(middle, None))
-        ]
+        middle = len(self.keys) // 2
+        return [self._part(slice(middle)), self._part(slice(middle, None))] if middle else [self]

@@ -5,7 +5,7 @@ The steps work on a draft of the store, so the scene changes in one assignment a
 
 import math
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +19,7 @@ from treeletcl.edit.store import WritableStore
 from treeletcl.errors import SceneFileError
 from treeletcl.shapes import Box, Sphere
 from treeletcl.sizes import format_size
-from treeletcl.sources import Array
+from treeletcl.sources import Array, bounds_of
 from treeletcl.tree.header import Header, Index
 from treeletcl.tree.layout import CELL_BYTES
 from treeletcl.tree.packing import pack
@@ -50,10 +50,9 @@ def edit(store: WritableStore, mode: Mode, region: Region, attributes: Mapping[s
 
     if mode is Mode.FILL:
         _make_room(draft, low, high)
-    brush = _brush(draft.header, region, low, high, ball, packed)
-    if mode is Mode.FILL and isinstance(brush, ShapeBrush):
-        _check_space(store, brush)
-    if brush:
+    for brush in _brushes(draft.header, region, low, high, ball, packed):
+        if mode is Mode.FILL and isinstance(brush, ShapeBrush):
+            _check_space(store, brush)
         _apply(draft, brush, mode, values.columns(schema, attributes) if mode is Mode.PAINT else None)
     if draft.header.voxel_count != before.voxel_count:
         _tighten(draft, before, low, high, filled_out=mode is Mode.FILL and ball is None)
@@ -73,7 +72,8 @@ def _extent(region: Region, header: Header) -> tuple[Index, Index, Ball | None]:
         return _index(low), _index(high), ball
     if not len(region):
         return header.low, header.low, None
-    return _index(axis.min() for axis in region.T), _index(int(axis.max()) + 1 for axis in region.T), None
+    lowest, highest = bounds_of(region).tolist()
+    return _index(lowest), _index(place + 1 for place in highest), None
 
 
 def _overlap(low: Index, high: Index, other_low: Index, other_high: Index) -> bool:
@@ -85,18 +85,18 @@ def _within_root(header: Header, low: Index, high: Index) -> bool:
     return all(c <= a and b <= c + size for a, b, c in zip(low, high, header.corner, strict=True))
 
 
-def _brush(
+def _brushes(
     header: Header, region: Region, low: Index, high: Index, ball: Ball | None, packed: Array
-) -> Brush | None:
-    """Return the part of a region that lies in the root, if any."""
+) -> Sequence[Brush]:
+    """Return the part of a region that lies in the root."""
     corner, size = np.array(header.corner), 4**header.depth
     if not isinstance(region, np.ndarray):
-        return ShapeBrush(corner, np.maximum(low, corner), np.minimum(high, corner + size), ball, packed)
-    offsets = region - corner
+        return [ShapeBrush(corner, np.maximum(low, corner), np.minimum(high, corner + size), ball, packed)]
+    offsets = np.subtract(region.T, corner[:, None], order="C").T
     if not _within_root(header, low, high):
         inside = ((offsets >= 0) & (offsets < size)).all(axis=1)
         offsets, packed = offsets[inside], packed[inside] if len(packed) > 1 else packed
-    return VoxelBrush.of(offsets, packed, header.depth) if len(offsets) else None
+    return VoxelBrush.parts(offsets, packed, header.depth) if len(offsets) else []
 
 
 def _check_space(store: WritableStore, brush: ShapeBrush) -> None:

@@ -17,6 +17,7 @@ from treeletcl.edit.brushes import Brush
 from treeletcl.edit.opening import Opener
 from treeletcl.sources import Array
 from treeletcl.tree import cells
+from treeletcl.tree.morton import occupied_cells
 from treeletcl.tree.runs import (
     Link,
     Run,
@@ -186,12 +187,10 @@ class Rewriter:
         )
         old = self._open(nodes.children, level - 1, first, first + old_counts)
 
-        flags = cells.to_flags(sets)
-        spots = flags[0].nonzero()[0]
-        stored, deeper, written, alive, present = flags[1:].take(spots, axis=1)
-        node = spots >> 6
+        node, cell = occupied_cells(masks := sets[0])
+        stored, deeper, written, alive, present = cells.holds(sets[1:], node, cell)
         # A child that isn't stored starts as a cube of its parent's value, at the row where it would go in.
-        rows = old.rows.take(node) + cells.ranks(sets[1].take(node), spots & 63)
+        rows = old.rows.take(node) + cells.ranks(sets[1].take(node), cell)
         inherited = solid_cubes(level - 1, nodes.values.take(active, axis=0))
         sources = np.where(stored, rows, node + old.run.entry_count)
         children = take(concatenate([old.run, inherited]), sources)
@@ -200,7 +199,7 @@ class Rewriter:
             new = self.brush.values
             if len(new) > 1:
                 parents = handles.take(active.take(node.take(at)), axis=0)
-                new = new.take(self.brush.children(level, parents, spots.take(at) & 63), axis=0)
+                new = new.take(self.brush.children(level, parents, cell.take(at)), axis=0)
             self._write(children.values, at, new)
         below = old.run.children
         if len(at := deeper.nonzero()[0]):
@@ -210,16 +209,15 @@ class Rewriter:
             changed = self._rewrite(
                 touched,
                 old.run.first_child.take(rows.take(at)),
-                self.brush.children(level, parents, spots.take(at) & 63),
+                self.brush.children(level, parents, cell.take(at)),
             )
             _put_rows(children.values, at, changed.values)
             children.masks[at], children.solid[at], below = changed.masks, changed.solid, changed.children
             alive &= children.masks != 0
 
         if not alive.all():
-            flags[0][spots] = alive
+            np.subtract.at(masks, node, cells.BITS.take(cell) * ~alive)
             children = take(children, alive.nonzero()[0])
-        masks = cells.to_masks(flags[0])
         counts = np.bitwise_count(masks).astype(np.int64)
         starts = counts.cumsum() - counts
         kept = counts.nonzero()[0]

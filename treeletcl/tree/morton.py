@@ -39,7 +39,7 @@ def _look_up(coords: Array) -> Array:
 
 def group_masks(keys: Array, starts: Array) -> Array:
     """Return the mask of each group of siblings, from their keys and where the groups start."""
-    masks: Array = np.bitwise_or.reduceat(np.uint64(1) << (keys & 63).astype(np.uint8), starts)
+    masks: Array = np.bitwise_or.reduceat(np.uint64(1) << (keys & 63).view(np.uint64), starts)
     return masks
 
 

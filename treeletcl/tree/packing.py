@@ -20,7 +20,7 @@ from treeletcl.tree.layout import (
     SOLID,
     checksums,
 )
-from treeletcl.tree.runs import Link, Run
+from treeletcl.tree.runs import Link, Run, piece_places
 from treeletcl.tree.schema import group_sizes
 
 
@@ -92,19 +92,22 @@ def pointers(run: Run, starts: Array, cells: Array) -> Array:
 
 def _nodes(treelets: Iterable[list[Cut]]) -> dict[Run, Array]:
     """Return the nodes of each run as they are stored. They are made a run at a time, not a treelet."""
-    links: dict[Run, list[tuple[int, int]]] = defaultdict(list)
+    link_cells: dict[Run, list[tuple[int, int, Cut]]] = defaultdict(list)
     for layers in treelets:
         cell = 1 + sum([layer.entry_count for layer in layers if layer.run.level])
         for layer in layers:
             if layer.run.level:
-                own, place = links[layer.run], layer.run.first_child.item(layer.start)
-                for child in layer.children:
-                    own.append((place, cell))
-                    place, cell = place + child.entry_count, cell + 1
-    nodes = {run: np.empty((run.entry_count, 2), np.uint64) for run in links}
+                link_cells[layer.run].append((layer.start, cell, layer))
+                cell += len(layer.children)
+    nodes = {run: np.empty((run.entry_count, 2), np.uint64) for run in link_cells}
     for run, words in nodes.items():
-        table = np.array(sorted(links[run]), np.int64).reshape(-1, 2)
-        words[:, 0], words[:, 1] = run.masks, pointers(run, table[:, 0], table[:, 1])
+        children: list[Cut | Link] = []
+        cells: list[int] = []
+        for _, cell, layer in sorted(link_cells[run]):
+            children += layer.children
+            cells += range(cell, cell + len(layer.children))
+        starts = np.array(piece_places(children)[:-1])
+        words[:, 0], words[:, 1] = run.masks, pointers(run, starts, np.array(cells))
     return nodes
 
 

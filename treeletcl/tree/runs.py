@@ -4,7 +4,7 @@ import itertools
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from treeletcl.sources import Array
 from treeletcl.tree.layout import FULL_MASK
 from treeletcl.tree.morton import group_masks
 from treeletcl.tree.schema import Schema, group_sizes, group_starts
+
+if TYPE_CHECKING:
+    from treeletcl.tree.cutting import Cut
 
 _LONG_STRETCH = 48
 """From so many rows on, a slice costs less than their indices."""
@@ -74,7 +77,7 @@ class Run:
         return self.own_voxel_count() + sum(c.voxel_count() for c in self.children if isinstance(c, Run))
 
 
-def piece_places(pieces: Sequence[Run | Link]) -> list[int]:
+def piece_places(pieces: Sequence["Run | Link | Cut"]) -> list[int]:
     """Return how many entries come before each piece; then their total."""
     return [0, *itertools.accumulate([piece.entry_count for piece in pieces])]
 

@@ -24,7 +24,7 @@ def encode(coords: Array, depth: int) -> Array:
 
 
 def narrow(keys: Array) -> tuple[Array, Array | None]:
-    """Return up to 2**21 sorted keys as int64. Of wide ones, the upper part is then an index into a table."""
+    """Return sorted keys as int64. The upper parts of wide ones, 2**21 at most, become places in a table."""
     if keys.dtype.kind != "c":
         return keys, None
     starts = group_starts(keys.real)
@@ -56,6 +56,13 @@ def sort(keys: Array, values: Array) -> tuple[Array, Array]:
         for shift in range(0, int(word.max()).bit_length(), digit_bits):
             order = order.take(_sort_digits(word.take(order) >> shift & (1 << digit_bits) - 1, index_bits))
     return keys.take(order), values.take(order, axis=0)
+
+
+def last_of_each(keys: Array, values: Array) -> tuple[Array, Array]:
+    """Sort as `sort` does, and keep only the last of equal keys."""
+    keys, values = sort(keys, values)
+    is_last = np.append(keys[1:] != keys[:-1], True)
+    return (keys, values) if is_last.all() else (keys.compress(is_last), values.compress(is_last, axis=0))
 
 
 def _sort_digits(digits: Array, index_bits: int) -> Array:
