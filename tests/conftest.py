@@ -2,10 +2,11 @@ import json
 import os
 from pathlib import Path
 
+import pyopencl as cl
 import pytest
 from hypothesis import HealthCheck, settings
 
-from treeletcl.device import resolve_queue
+from treeletcl.device import build_program, resolve_queue
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
@@ -34,3 +35,20 @@ def manifest(samples):
     """Each sample's figures from an independent reader, by file name."""
     rows = map(json.loads, (samples / "manifest.jsonl").read_text(encoding="utf-8").splitlines())
     return {row["file"]: row["truth"] for row in rows}
+
+
+@pytest.fixture(scope="session")
+def keep_busy(queue):
+    """A call that leaves a kernel of some milliseconds running on `queue`. Drivers treat a gate otherwise."""
+    source = """kernel void spin(global uint *word) {
+        uint x = *word;
+        for (uint i = 0; i < 1 << 21; i++) x = x * x + i;
+        *word = x;
+    }"""
+    kernel, word = cl.Kernel(build_program(queue.context, source), "spin"), cl.Buffer(queue.context, 0, 4)
+
+    def keep_busy():
+        kernel(queue, (1,), None, word)
+        queue.flush()
+
+    return keep_busy

@@ -299,3 +299,26 @@ def test_a_layout_that_differs_on_the_device_is_refused(queue):
 def test_the_examples_run(example, printed, capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / f"{example}.py"), run_name="__main__")
     assert printed in capsys.readouterr().out
+
+
+@every_strategy
+@pytest.mark.parametrize("staging_bytes", [0, "1 MiB"])
+@pytest.mark.parametrize("call", ["write", "mark_dirty"])
+def test_flushes_behind_a_running_kernel_each_send_their_own_rows(
+    queue, keep_busy, upload, staging_bytes, call
+):
+    with full_pool(queue, upload, 512, staging_bytes=staging_bytes) as pool:
+        everything, expected = np.arange(512), rows(512)
+        pool.write(everything, a=expected)
+        pool.flush().event.wait()
+        if upload != "zero_copy" and not pool.shares_memory:
+            cl.enqueue_copy(queue, pool.buffers["a"], np.zeros_like(expected))
+        keep_busy()
+        for slots in everything.reshape(-1, 4).T:
+            if call == "write":
+                expected[slots] = rows(128)
+                pool.write(slots, a=expected[slots])
+            else:
+                pool.mark_dirty(slots)
+            pool.flush()
+        np.testing.assert_array_equal(on_device(pool), expected)

@@ -99,7 +99,7 @@ class Storage:
         if self.shared:
             self.unmap()
         elif not self._maps:
-            self._map()
+            self._map(upload)
         elif upload is not None and self._lent:
             self._upload, self._lent = upload, False
         self.bus.submit()
@@ -140,13 +140,14 @@ class Storage:
         if len(slots):
             self.bus.wait(self.bus.barrier())
 
-    def _map(self) -> None:
+    def _map(self, upload: Event | None = None) -> None:
+        # NVIDIA's driver ends a map of host memory while earlier kernels are still reading that memory.
+        self._upload = None if self.shared else upload or self.bus.barrier()
         maps = []
         for buffer in self._host_buffers:
             array, self._mapping = self.bus.map(buffer, 0, buffer.size)
             maps.append(array)
-        # The maps are behind every command that reads the host copy.
-        self._maps, self._upload = maps, None
+        self._maps = maps
 
 
 def _pack(sizes: dict[str | None, int], limit: int) -> tuple[dict[str | None, tuple[int, int]], list[int]]:
