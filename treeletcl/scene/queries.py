@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from treeletcl.device import device_errors, kernel_source
 from treeletcl.errors import SceneError
-from treeletcl.scene.rays import RayBatch, Rays, is_on_device
+from treeletcl.scene.rays import RayBatch, Rays
 from treeletcl.scene.results import Hits, Lookup
 from treeletcl.scene.transfers import Transfers
 from treeletcl.sources import as_indices
@@ -29,6 +29,8 @@ _DEFER_VALUES_FROM = 1 << 12
 _SCOUTS_FROM = 1 << 16
 _SCOUT_SPACING = 37
 """A sample of the rays goes first and loads most of what all need, so that few wait at every level."""
+_STEPS = np.uint32(0), np.uint32(3)
+"""The numbers from one ray's origin or direction to the next, where one stands for all and where not."""
 
 Fields = dict[str | int, Any]
 """Result arrays by name; an attribute goes by its index, since its name could be any."""
@@ -83,7 +85,7 @@ class Queries:
 
     def lookup(self, coords: ArrayLike) -> Lookup:
         indices = np.ascontiguousarray(as_indices(coords, "coords"), np.int64)
-        fields = self._run("lookup", False, len(indices), [indices], [])
+        fields = self._run("lookup", False, len(indices), [indices], [], on_device=False)
         return Lookup(fields["hit"], self._attributes(fields))
 
     def close(self) -> None:
@@ -95,18 +97,13 @@ class Queries:
         }
 
     def _trace(self, kernel: str, rays: RayBatch) -> Fields:
-        def run(rays: RayBatch) -> Fields:
-            wide = rays.limit.itemsize == 8
-            steps = [np.uint32(3 * (len(array) > 1)) for array in (rays.origins, rays.directions)]
-            return self._run(kernel, wide, rays.count, rays.arrays, [rays.limit, *steps])
-
         try:
-            return run(rays)
+            return self._run_rays(kernel, rays)
         except _Rejected:
             pass
         near, skipped = rays.brought_near(SceneInfo.of(self._header()))
         try:
-            fields = run(near)
+            fields = self._run_rays(kernel, near)
         except _Rejected:
             raise SceneError(
                 "The scene lies too far from the origin for float64 rays to tell its voxels apart"
@@ -114,17 +111,24 @@ class Queries:
         if "t" in fields:
             with np.errstate(over="ignore"):
                 fields["t"] = (fields["t"] + skipped).astype(rays.limit.dtype)
-        if any(map(is_on_device, rays.arrays)):
+        if rays.on_device:
             return {
                 name: pyopencl.array.to_device(self._stream.queue, array) for name, array in fields.items()
             }
         return fields
 
-    def _run(self, name: str, wide: bool, count: int, inputs: list[Any], scalars: list[Any]) -> Fields:
+    def _run_rays(self, kernel: str, rays: RayBatch) -> Fields:
+        scalars = [rays.limit, _STEPS[len(rays.origins) > 1], _STEPS[len(rays.directions) > 1]]
+        return self._run(
+            kernel, rays.limit.itemsize == 8, rays.ray_count, rays.arrays, scalars, rays.on_device
+        )
+
+    def _run(
+        self, name: str, wide: bool, count: int, inputs: list[Any], scalars: list[Any], on_device: bool
+    ) -> Fields:
         """Run a kernel on inputs of a row an item, or one for all, in batches that the device can hold."""
         self._stream.refuse_in_frame(f"call {name}")
         layout = _layout(name, self._header().schema, wide)
-        on_device = any(map(is_on_device, inputs))
         if not count:
             empty = functools.partial(pyopencl.array.empty, self._stream.queue) if on_device else np.empty
             return {field: empty((0, *dtype.shape), dtype.base) for field, _, dtype in layout.fields}
@@ -139,7 +143,7 @@ class Queries:
         parts = []
         for first in range(0, count, step):
             some = [a if a is None or len(a) == 1 else a[first : first + step] for a in inputs]
-            parts.append(self._run(name, wide, min(step, count - first), some, scalars))
+            parts.append(self._run(name, wide, min(step, count - first), some, scalars, on_device))
         return {field: np.concatenate([part.pop(field) for part in parts]) for field, _, _ in layout.fields}
 
     def _run_batch(
@@ -147,7 +151,7 @@ class Queries:
     ) -> Fields:
         stream, transfers = self._stream, self._transfers
         arguments = [
-            a if a is None else a.base_data if is_on_device(a) else transfers.upload(index, a)
+            a if a is None else transfers.upload(index, a) if isinstance(a, np.ndarray) else a.base_data
             for index, a in enumerate(inputs)
         ]
         stride = count + -count % (self._alignment if on_device else 8)

@@ -1,47 +1,44 @@
 """Checking the rays that callers give."""
 
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyopencl as cl
-import pyopencl.array
 from numpy.typing import ArrayLike
+from pyopencl.array import Array as DeviceArray
 
 from treeletcl.scene.kernels import as_argument
 from treeletcl.sources import Array, as_triples
 from treeletcl.tree.info import SceneInfo
 
-Rays = ArrayLike | pyopencl.array.Array
+Rays = ArrayLike | DeviceArray
 
 _NEAR_VOXELS = 2**27
 """Within this distance of a scene's bounds, TCL_MAX_DISTANCE holds."""
+_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+_NO_LIMIT: dict[np.dtype[Any], np.floating[Any]] = {
+    _FLOAT32: np.float32(np.inf),
+    _FLOAT64: np.float64(np.inf),
+}
 
 
-def is_on_device(array: object) -> bool:
-    """Whether an array is PyOpenCL's."""
-    return isinstance(array, pyopencl.array.Array)
-
-
-@dataclass(frozen=True)
-class RayBatch:
+class RayBatch(NamedTuple):
     """Contiguous arrays of one float type, with a row a ray or one for all. `limits` overrides `limit`."""
 
-    count: int
+    ray_count: int
     origins: Any
     directions: Any
     limits: Any
     limit: np.floating[Any]
+    on_device: bool
+    """Whether any of the arrays is PyOpenCL's."""
 
     @classmethod
     def of(cls, origins: Any, directions: Any, t_max: Any, queue: cl.CommandQueue) -> Self:
         """Check shapes and types. The values are checked on the device, which is faster."""
-        given = {"origins": origins, "directions": directions, "t_max": t_max}
-        on_device = {name: array for name, array in given.items() if is_on_device(array)}
-        origins, directions = (
-            _device_triples(array, name) if name in on_device else as_triples(array, name)
-            for name, array in (("origins", origins), ("directions", directions))
-        )
+        given = ("origins", origins), ("directions", directions), ("t_max", t_max)
+        on_device = {name: array for name, array in given if isinstance(array, DeviceArray)}
+        origins, directions = _triples(origins, "origins"), _triples(directions, "directions")
         count = len(directions) if len(origins) == 1 else len(origins)
         if len(directions) not in (1, count):
             raise ValueError(
@@ -52,18 +49,17 @@ class RayBatch:
             raise TypeError(f"t_max must hold real numbers, not {limits.dtype}")
         if limits.shape not in ((), (count,)):
             raise ValueError(f"t_max must be one number or have shape ({count},), not {limits.shape}")
-        deciding = on_device.values() or (origins, directions)
-        dtype = np.float32 if all(array.dtype == np.float32 for array in deciding) else np.float64
+        deciding = [array.dtype for array in on_device.values()] or [origins.dtype, directions.dtype]
+        dtype = _FLOAT32 if deciding.count(_FLOAT32) == len(deciding) else _FLOAT64
         for name, array in on_device.items():
             _accept(array, name, dtype, queue)
-        with np.errstate(over="ignore"):
-            origins, directions, limits = (
-                array if is_on_device(array) else array.astype(dtype, order="C", copy=False)
-                for array in (origins, directions, limits)
-            )
+        origins, directions = _converted(origins, dtype), _converted(directions, dtype)
+        if t_max is np.inf:
+            return cls(count, origins, directions, None, _NO_LIMIT[dtype], bool(on_device))
+        limits = _converted(limits, dtype)
         if limits.shape:
-            return cls(count, origins, directions, limits, dtype(np.inf))
-        return cls(count, origins, directions, None, dtype(_on_host(limits)))
+            return cls(count, origins, directions, limits, _NO_LIMIT[dtype], bool(on_device))
+        return cls(count, origins, directions, None, dtype.type(_on_host(limits)), bool(on_device))
 
     @property
     def arrays(self) -> list[Any]:
@@ -74,8 +70,10 @@ class RayBatch:
 
         A kernel has rejected one of the rays. If that is for a bad value, this raises and names it.
         """
-        origins, directions = (np.broadcast_to(_on_host(a), (self.count, 3)).copy() for a in self.arrays[:2])
-        limits = np.full(self.count, _on_host(self.limit if self.limits is None else self.limits))
+        origins, directions = (
+            np.broadcast_to(_on_host(a), (self.ray_count, 3)).copy() for a in self.arrays[:2]
+        )
+        limits = np.full(self.ray_count, _on_host(self.limit if self.limits is None else self.limits))
         for name, values, is_bad, fault in (
             ("origins", origins, ~np.isfinite(origins).all(axis=1), "is not finite"),
             ("directions", directions, ~np.isfinite(directions).all(axis=1), "is not finite (NaN or inf)"),
@@ -90,7 +88,7 @@ class RayBatch:
             far: Array = ~((points > info.bounds[0] - reach) & (points < info.bounds[1] + reach)).all(axis=1)
             return far
 
-        far, skipped = is_far(origins), np.zeros(self.count)
+        far, skipped = is_far(origins), np.zeros(self.ray_count)
         margin = 16 * info.voxel_size
         faces = np.where(directions[far] > 0, info.bounds[0] - margin, info.bounds[1] + margin)
         with np.errstate(all="ignore"):
@@ -102,20 +100,29 @@ class RayBatch:
             limits -= skipped
         misses = is_far(origins) | np.isinf(skipped)
         origins[misses], limits[misses], skipped[misses] = info.bounds[0], -1, 0
-        return RayBatch(self.count, origins, directions, limits, np.float64(np.inf)), skipped
+        return RayBatch(self.ray_count, origins, directions, limits, _NO_LIMIT[_FLOAT64], False), skipped
 
 
 def _on_host(array: Any) -> Array:
-    return np.asarray(array.get() if is_on_device(array) else array, np.float64)
+    return np.asarray(array.get() if isinstance(array, DeviceArray) else array, np.float64)
 
 
-def _device_triples(array: Any, name: str) -> Any:
+def _triples(array: Any, name: str) -> Any:
+    if not isinstance(array, DeviceArray):
+        return as_triples(array, name)
     if array.shape[-1:] != (3,) or array.ndim > 2:
         raise ValueError(f"{name} must have shape (n, 3), not {array.shape}")
-    return array if array.ndim == 2 else array.reshape(1, 3)
+    return array if array.ndim == 2 else array[None]
 
 
-def _accept(array: pyopencl.array.Array, name: str, dtype: type, queue: cl.CommandQueue) -> None:
+def _converted(array: Any, dtype: np.dtype[Any]) -> Any:
+    if array.dtype == dtype and array.flags.c_contiguous:
+        return array
+    with np.errstate(over="ignore"):
+        return array.astype(dtype, order="C")
+
+
+def _accept(array: DeviceArray, name: str, dtype: np.dtype[Any], queue: cl.CommandQueue) -> None:
     """Check an array on the device, and have the queue wait for whatever still fills it."""
     if array.context != queue.context:
         raise ValueError(f"{name} is in another context; make it on scene.queue, or pass its queue to open")
