@@ -30,12 +30,12 @@ from treeletcl.scene import open as open
 from treeletcl.scene.kernels import SceneKernel as SceneKernel
 from treeletcl.scene.results import Hits as Hits
 from treeletcl.scene.results import Lookup as Lookup
-from treeletcl.scene.results import SceneStats as SceneStats
 from treeletcl.shapes import Box as Box
 from treeletcl.shapes import Sphere as Sphere
 from treeletcl.streaming.eviction import Candidates as Candidates
 from treeletcl.streaming.eviction import EvictionPolicy as EvictionPolicy
 from treeletcl.streaming.eviction import LeastRecentlyUsed as LeastRecentlyUsed
+from treeletcl.streaming.stats import SceneStats as SceneStats
 from treeletcl.tree.checking import VerifyReport as VerifyReport
 from treeletcl.tree.checking import verify as verify
 from treeletcl.tree.info import SceneInfo as SceneInfo

@@ -1,16 +1,18 @@
-"""Choosing an OpenCL device, and building programs for it."""
+"""Choosing an OpenCL device, building programs for it, and mapping its buffers."""
 
 import functools
 import importlib.metadata
 import os
 import re
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pyopencl as cl
+from numpy.typing import NDArray
 
 from treeletcl.errors import DeviceError
 
@@ -20,6 +22,8 @@ _INSTALL_ADVICE = (
 )
 _PROBE = "kernel void probe(global uint *word) { *word = popcount(*word); }"
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]([\w.]+)[">]', re.MULTILINE)
+_BYTE = np.dtype(np.uint8)
+_enqueue_map: Any = cl.enqueue_map_buffer  # PyOpenCL's stubs give it the wrong result.
 
 _opencl_process: int | None = None
 
@@ -105,6 +109,28 @@ def is_cpu(device: cl.Device) -> bool:
     return bool(device.type & cl.device_type.CPU) and not device.type & cl.device_type.GPU
 
 
+def map_bytes(
+    queue: cl.CommandQueue, buffer: cl.Buffer, offset: int, size: int, *, invalidate: bool = False
+) -> tuple[NDArray[np.uint8], cl.Event]:
+    """Map a region, usable once the event has ended, until `unmap_bytes` or until the array is dropped."""
+    flags = cl.map_flags.WRITE_INVALIDATE_REGION if invalidate else cl.map_flags.READ | cl.map_flags.WRITE
+    array, event = _enqueue_map(queue, buffer, flags, offset, (size,), _BYTE, is_blocking=False)
+    return array, event
+
+
+def unmap_bytes(queue: cl.CommandQueue, array: Any) -> cl.Event:
+    """Give back an array from `map_bytes`."""
+    event: cl.Event = array.base.release(queue)
+    return event
+
+
+def pinned_array(queue: cl.CommandQueue, size: int) -> NDArray[np.uint8]:
+    """Return host memory that a GPU copies at the speed of the bus. Waits for the queue."""
+    array, event = map_bytes(queue, cl.Buffer(queue.context, cl.mem_flags.ALLOC_HOST_PTR, size), 0, size)
+    event.wait()
+    return array
+
+
 def kernel_source(name: str) -> str:
     """Return the text of a file in ``kernels/``."""
     return (_kernel_folder() / name).read_text(encoding="utf-8")
@@ -139,15 +165,22 @@ def build_program(context: cl.Context, source: str, headers: Mapping[str, str] |
         return _build(context, paste(source, "source"))
 
 
-@contextmanager
-def device_errors(doing: str) -> Iterator[None]:
-    """Turn PyOpenCL's errors into a `DeviceError` that says what was being done."""
-    try:
-        yield
-    except cl.MemoryError as error:
-        raise DeviceError(f"The device ran out of memory while {doing}; ask for less ({error})") from error
-    except cl.Error as error:
-        raise DeviceError(f"OpenCL failed while {doing}: {error}") from error
+class device_errors:
+    """Turns PyOpenCL's errors into a `DeviceError` that says what was being done."""
+
+    def __init__(self, doing: str) -> None:
+        self._doing = doing
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, cl.MemoryError):
+            raise DeviceError(
+                f"The device ran out of memory while {self._doing}; ask for less ({error})"
+            ) from error
+        if isinstance(error, cl.Error):
+            raise DeviceError(f"OpenCL failed while {self._doing}: {error}") from error
 
 
 @functools.lru_cache(maxsize=64)

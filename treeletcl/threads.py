@@ -60,9 +60,14 @@ def run_all(calls: Sequence[Callable[[], object]]) -> None:
         raise failure
 
 
+def share_count(count: int, least: int) -> int:
+    """Return how many threads can share `count` items, if each is to get `least`."""
+    return max(min(THREAD_COUNT, count // max(least, 1)), 1)
+
+
 def in_parts(work: Callable[[slice], object], count: int, least: int) -> None:
     """Call `work` on parts of ``range(count)`` at once, each at least `least` long."""
-    part_count = max(min(THREAD_COUNT, count // max(least, 1)), 1)
+    part_count = share_count(count, least)
     edges = [count * index // part_count for index in range(part_count + 1)]
     run_all([functools.partial(work, slice(*span)) for span in itertools.pairwise(edges)])
 

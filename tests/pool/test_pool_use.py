@@ -302,6 +302,23 @@ def test_the_examples_run(example, printed, capsys):
 
 
 @every_strategy
+def test_a_lazy_pool_allocates_its_host_copy_when_it_is_first_needed(upload, monkeypatch):
+    bus, data = StrictBus(), rows(3)
+    with full_pool(bus, upload, lazy=True) as pool:
+        with monkeypatch.context() as patch:
+            patch.setattr(bus, "host_buffer", None)
+            bus.write(pool.buffers["a"], 0, data[:2])
+            assert pool.flush().slot_count == 0
+            np.testing.assert_array_equal(pool.read([0, 1], "a"), data[:2])
+        pool.mark_dirty([1])
+        pool.flush()
+        pool.write([2], a=data[2:])
+        pool.flush()
+        data[1] *= upload == "zero_copy"
+        np.testing.assert_array_equal(pool.read([0, 1, 2], "a"), data)
+
+
+@every_strategy
 @pytest.mark.parametrize("staging_bytes", [0, "1 MiB"])
 @pytest.mark.parametrize("call", ["write", "mark_dirty"])
 def test_flushes_behind_a_running_kernel_each_send_their_own_rows(

@@ -10,7 +10,7 @@ from render_scenes import OVER_LAND, SIZE, assert_same_frame, least_memory, sett
 
 import treeletcl as tcl
 from treeletcl.streaming.budget import Budget
-from treeletcl.streaming.cache import TreeletCache
+from treeletcl.streaming.frames import FrameStreamer
 
 LARGE = (200, 150)
 """At this size the view needs about half of the file."""
@@ -117,8 +117,8 @@ def test_a_moving_camera_prefetches_where_it_is_going(land, queue, monkeypatch, 
 
 
 def test_a_slow_disk_delays_detail_and_not_frames(scene, monkeypatch):
-    renderer, disk, read = tcl.Renderer(scene, SIZE, samples=1), threading.Event(), TreeletCache.read
-    monkeypatch.setattr(TreeletCache, "read", lambda *arguments: disk.wait(60) and read(*arguments))
+    renderer, disk, read = tcl.Renderer(scene, SIZE, samples=1), threading.Event(), FrameStreamer._read
+    monkeypatch.setattr(FrameStreamer, "_read", lambda *arguments: disk.wait(60) and read(*arguments))
     frames = [renderer.step(OVER_LAND) for _ in range(5)]
     disk.set()
     assert not frames[-1].complete

@@ -79,7 +79,7 @@ class _Copier:
         if depth < 0 or self.read_count > header.treelet_count:
             raise SceneFileError(f"{self.store.path} is malformed: its links don't form a tree")
         treelets = np.empty((len(pages), header.treelet_bytes), np.uint8)
-        self.store.read(pages, expected, treelets, np.arange(len(pages)))
+        self.store.read(pages, expected, treelets)
         rows, cells, links = remote_links(treelets, np.arange(len(pages)))
         children, sums = pages[rows] - links["distance"], links["checksum"]
         moved = (children >= self.first_moved).nonzero()[0]

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
+from treeletcl.device import map_bytes, pinned_array, unmap_bytes
 from treeletcl.errors import PoolError
 from treeletcl.pool.aligned import Bytes
 from treeletcl.pool.bus import Buffer, Bus, Cost, Event, Place, SlotCopy
@@ -21,13 +22,22 @@ _MAX_KEPT_EVENTS = 1 << 18
 _SPIN_SECONDS = 1e-3
 _FLAGS = cl.mem_flags
 _STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
-_BYTE = np.dtype(np.uint8)
-_enqueue_map: Any = cl.enqueue_map_buffer  # PyOpenCL's stubs give it the wrong result.
 
 
 @functools.cache
 def _costs(device: cl.Device) -> dict[str, Cost]:
     return {}
+
+
+def host_buffer(context: cl.Context, size: int) -> cl.Buffer:
+    """Allocate host memory that kernels can read."""
+    if _is_nvidia(context.devices[0]):
+        return create_host_buffer(context, size)
+    return cl.Buffer(context, _FLAGS.READ_WRITE | _FLAGS.ALLOC_HOST_PTR, size)
+
+
+def _is_nvidia(device: cl.Device) -> bool:
+    return "cl_nv_create_buffer" in device.extensions
 
 
 class OpenCLBus(Bus):
@@ -36,9 +46,10 @@ class OpenCLBus(Bus):
     def __init__(self, queue: cl.CommandQueue) -> None:
         self.queue = queue
         self._context, self._device = queue.context, queue.device
-        self._nvidia = "cl_nv_create_buffer" in self._device.extensions
         self.unified = bool(self._device.host_unified_memory)
-        self.pulls = self._nvidia or self.unified or "Advanced Micro Devices" in self._device.vendor
+        self.pulls = (
+            _is_nvidia(self._device) or self.unified or "Advanced Micro Devices" in self._device.vendor
+        )
         self.max_buffer_bytes = self._device.max_mem_alloc_size
         self.memory_bytes = self._device.global_mem_size
         self.costs = _costs(self._device)
@@ -62,9 +73,7 @@ class OpenCLBus(Bus):
         return buffer
 
     def host_buffer(self, size: int) -> Buffer:
-        if self._nvidia:
-            return self._zeroed(create_host_buffer(self._context, size))
-        return self._zeroed(cl.Buffer(self._context, _FLAGS.READ_WRITE | _FLAGS.ALLOC_HOST_PTR, size))
+        return self._zeroed(host_buffer(self._context, size))
 
     def shared_buffer(self, memory: Bytes) -> Buffer:
         buffer = cl.Buffer(self._context, _FLAGS.READ_WRITE | _FLAGS.USE_HOST_PTR, hostbuf=memory)
@@ -73,8 +82,7 @@ class OpenCLBus(Bus):
         return buffer
 
     def pinned_array(self, size: int) -> Bytes:
-        buffer = self.host_buffer(size)
-        array: Bytes = _enqueue_map(self._side_queue, buffer, cl.map_flags.WRITE, 0, (size,), _BYTE)[0]
+        array = pinned_array(self._side_queue, size)
         self._pinned.append(array)
         return array
 
@@ -87,15 +95,14 @@ class OpenCLBus(Bus):
         return self._keep(cl.enqueue_copy(self.queue, array, buffer, src_offset=offset, is_blocking=False))
 
     def map(self, buffer: Buffer, offset: int, size: int, *, invalidate: bool = False) -> tuple[Bytes, Event]:
-        flags = cl.map_flags.WRITE_INVALIDATE_REGION if invalidate else cl.map_flags.READ | cl.map_flags.WRITE
-        array, event = _enqueue_map(self.queue, buffer, flags, offset, (size,), _BYTE, is_blocking=False)
+        array, event = map_bytes(self.queue, buffer, offset, size, invalidate=invalidate)
         self._maps[id(array)] = array
         return array, self._keep(event)
 
     def unmap(self, array: Bytes) -> Event:
         if id(array) not in self._maps:
             raise PoolError("unmap was given an array that is not mapped")
-        return self._keep(self._maps.pop(id(array)).base.release(self.queue))
+        return self._keep(unmap_bytes(self.queue, self._maps.pop(id(array))))
 
     def unmap_all(self) -> None:
         for array in list(self._maps.values()):
@@ -144,7 +151,7 @@ class OpenCLBus(Bus):
         # A pending kernel keeps neither its buffers nor their host memory alive.
         self.queue.finish()
         while self._pinned:
-            self._pinned.pop().base.release().wait()
+            unmap_bytes(self._side_queue, self._pinned.pop()).wait()
         self._events, self._buffers, self._copier = [], [], SlotCopier(self.queue)
         self._submitted.clear()
         self.device_bytes = self._submitted_count = 0

@@ -71,6 +71,7 @@ class SlotPool:
     or an `UploadStrategy` class; `allocator` is an `Allocator` class. `staging_bytes` bounds the device
     memory that a strategy may add. ``kernels_store=False`` promises that kernels only read the pool, which
     lets flushes bridge gaps. `adopt` gives arrays from `aligned_zeros` to use as the streams' memory.
+    A `lazy` pool allocates its host copy only when that is first needed, so never if kernels fill it.
 
     Threads may share a pool; its calls take turns.
     """
@@ -86,6 +87,7 @@ class SlotPool:
         staging_bytes: Size = "16 MiB",
         kernels_store: bool = True,
         adopt: Mapping[str, NDArray[Any]] | None = None,
+        lazy: bool = False,
     ) -> None:
         self.slot_count = operator.index(slot_count)
         if self.slot_count < 1:
@@ -117,7 +119,7 @@ class SlotPool:
         with device_errors("allocating a pool"), contextlib.ExitStack() as on_failure:
             on_failure.callback(self._close)
             shared = self._shared_memory(adopt or {}) if isinstance(strategy, ZeroCopy) else None
-            self._storage = Storage(bus, self.slot_count, dict(self.slot_bytes), shared)
+            self._storage = Storage(bus, self.slot_count, dict(self.slot_bytes), shared, lazy)
             on_failure.pop_all()
         self._flusher = Flusher(self._storage, strategy, staging, bridges=not kernels_store)
         self.shares_memory = bool(shared) and bus.unified

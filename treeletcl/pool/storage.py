@@ -1,5 +1,6 @@
 """A pool's memory: a device buffer for each stream, and the host copy that callers store into."""
 
+import functools
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -22,34 +23,43 @@ class Storage:
     """
 
     def __init__(
-        self, bus: Bus, slot_count: int, slot_bytes: dict[str, int], shared: Mapping[str, Bytes] | None = None
+        self,
+        bus: Bus,
+        slot_count: int,
+        slot_bytes: dict[str, int],
+        shared: Mapping[str, Bytes] | None = None,
+        lazy: bool = False,
     ) -> None:
         self.bus, self.slot_count, self.slot_bytes, self.shared = bus, slot_count, slot_bytes, shared
         sizes: dict[str | None, int] = {name: slot_count * size for name, size in slot_bytes.items()}
+        self._host_buffers: list[Buffer] = []
         if shared:
             self.buffers = {name: bus.shared_buffer(shared[name]) for name in slot_bytes}
-            self._host_buffers = list(self.buffers.values())
+            self._host_buffers += self.buffers.values()
             self._homes = {name: (index, 0) for index, name in enumerate(sizes)}
         else:
             self.buffers = {name: bus.device_buffer(sizes[name]) for name in slot_bytes}
-            self._homes, ends = _pack(sizes | {None: 4 * slot_count}, bus.max_buffer_bytes)
-            self._host_buffers = [bus.host_buffer(end) for end in ends]
-        self.places = {
-            name: Place(self._host_buffers[i], offset) for name, (i, offset) in self._homes.items()
-        }
+            self._homes, self._host_sizes = _pack(sizes | {None: 4 * slot_count}, bus.max_buffer_bytes)
         self._maps: list[Bytes] = []
         self._mapping: Event | None = None
         self._queued_store: Event | None = None
         self._upload: Event | None = None
         self._lent = False
-        self.rest()
-        if not shared:
+        if not shared and not lazy:
             # Lets an idle queue finish the first map, without waiting for a busy one.
             self.readable(0.001)
+        self.rest()
+
+    @functools.cached_property
+    def places(self) -> dict[str | None, Place]:
+        """Where commands find the host copy."""
+        self._allocate_host()
+        return {name: Place(self._host_buffers[i], offset) for name, (i, offset) in self._homes.items()}
 
     def readable(self, seconds: float | None = None) -> bool:
         """Make `rows` usable, unless that takes longer than `seconds`."""
         if not self._maps:
+            self._allocate_host()
             self._map()
         if self._mapping is not None:
             if not self.bus.wait(self._mapping, seconds):
@@ -139,6 +149,9 @@ class Storage:
             command(self.buffers[stream], start, flat[start:stop])
         if len(slots):
             self.bus.wait(self.bus.barrier())
+
+    def _allocate_host(self) -> None:
+        self._host_buffers = self._host_buffers or [self.bus.host_buffer(size) for size in self._host_sizes]
 
     def _map(self, upload: Event | None = None) -> None:
         # NVIDIA's driver ends a map of host memory while earlier kernels are still reading that memory.

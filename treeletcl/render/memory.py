@@ -8,7 +8,7 @@ import numpy as np
 import pyopencl as cl
 import pyopencl.tools
 
-from treeletcl.device import device_errors, is_cpu
+from treeletcl.device import device_errors, is_cpu, pinned_array
 from treeletcl.sources import Array
 
 _MOST_PINNED = 6
@@ -47,9 +47,7 @@ class FrameMemory:
         if self._idle:
             pinned = self._idle.pop()
         elif self._pinned_count < self._most_pinned:
-            buffer = cl.Buffer(self.queue.context, cl.mem_flags.ALLOC_HOST_PTR, size)
-            flags = cast(cl.map_flags, cl.map_flags.READ | cl.map_flags.WRITE)
-            pinned = cl.enqueue_map_buffer(self.queue, buffer, flags, 0, (size,), np.dtype(np.uint8))[0]
+            pinned = pinned_array(self.queue, size)
             self._pinned_count += 1
         else:
             return np.empty(size, np.uint8)

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -13,11 +13,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from treeletcl.errors import SceneError
-from treeletcl.scene.results import SceneStats
 from treeletcl.shapes import Box
 from treeletcl.sources import Voxels
 from treeletcl.streaming.budget import slots_within
 from treeletcl.streaming.eviction import EvictionPolicy
+from treeletcl.streaming.stats import SceneStats
 from treeletcl.tree.info import SceneInfo
 from treeletcl.tree.layout import MAX_DEPTH
 from treeletcl.tree.store import Store
@@ -86,10 +86,10 @@ class SceneBase:
         if (stream := self._opened_stream) is None:
             return SceneStats()
         if self.closed:
-            return SceneStats(**asdict(stream.totals))
+            return replace(stream.totals)
         table = stream.cache.table
-        return SceneStats(
-            **asdict(stream.totals),
+        return replace(
+            stream.totals,
             device_bytes=stream.cache.device_bytes,
             slot_count=table.slot_count,
             resident_count=table.resident_count,

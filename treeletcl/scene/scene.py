@@ -51,9 +51,7 @@ class Scene(Edits):
         with self._using():
             stream = self._stream()
             stream.refuse_in_frame("preload")
-            with stream.cache.working():
-                stream.cache.preload()
-                stream.queue.finish()
+            stream.cache.preload()
 
     def kernel(self, source: str, name: str) -> "SceneKernel":
         """Build a kernel of your own that includes ``treeletcl.h``. See docs/kernels.md."""

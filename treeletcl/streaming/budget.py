@@ -22,9 +22,14 @@ class Budget:
     treelet_bytes: int
 
     @property
+    def cell_shift(self) -> int:
+        """A cell's address, shifted by this, is its slot."""
+        return (self.treelet_bytes // CELL_BYTES).bit_length() - 1
+
+    @property
     def request_capacity(self) -> int:
-        """How many requests one pass can list. One more for each level is kept in reserve."""
-        return min(self.slot_count * max(self.treelet_bytes >> 11, 1), 1 << 17)
+        """How many requests one pass can list: enough to fill the pool. Each level has a spare one."""
+        return max(self.slot_count, min(self.slot_count * (self.treelet_bytes >> 11), 1 << 17))
 
     @property
     def feedback_bytes(self) -> int:

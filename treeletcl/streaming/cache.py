@@ -2,39 +2,26 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import numpy as np
 import pyopencl as cl
 
 from treeletcl.device import device_errors
 from treeletcl.errors import SceneFileError
-from treeletcl.interrupts import uninterrupted
-from treeletcl.pool import SlotPool
 from treeletcl.sources import Array
 from treeletcl.streaming.budget import Budget
 from treeletcl.streaming.eviction import EvictionPolicy
 from treeletcl.streaming.feedback import Feedback
 from treeletcl.streaming.interface import SCENE, describe
+from treeletcl.streaming.loading import Loader
+from treeletcl.streaming.stats import SceneStats
 from treeletcl.streaming.table import NONE, WANTED, PageTable, Placement
-from treeletcl.threads import in_parts
 from treeletcl.tree.header import Header
 from treeletcl.tree.layout import CELL_BYTES, HEADER, checksums, remote_links
 from treeletcl.tree.store import Store
 
-STREAM = "treelets"
-_THREAD_BYTES = 1 << 20
-
-
-@dataclass
-class Totals:
-    """Running counts, which outlive a cache."""
-
-    loads: int = 0
-    evictions: int = 0
-    bytes_uploaded: int = 0
-    passes: int = 0
-    kernel_seconds: float = 0.0
+_SHARE_A_PASS = 5
+"""A pass replaces one in so many treelets. Less takes more passes; more evicts what rays are about to use."""
 
 
 class TreeletCache:
@@ -51,17 +38,15 @@ class TreeletCache:
         queue: cl.CommandQueue,
         upload: str,
         policy: EvictionPolicy,
-        totals: Totals,
+        totals: SceneStats,
     ) -> None:
         self.store, self.budget, self.queue, self.totals, self._policy = store, budget, queue, totals, policy
-        self.pool = SlotPool(
-            budget.slot_count, {STREAM: budget.treelet_bytes}, queue, upload, staging_bytes=0
-        )
-        self.pool.allocate(budget.slot_count)
+        self._loader = Loader(budget, queue, upload)
+        self.pool = self._loader.pool
         with device_errors("allocating the page table"):
-            self.feedback = Feedback(queue, self.pool.buffers[STREAM], budget)
+            self.feedback = Feedback(queue, self._loader.cells, budget)
         cells = budget.treelet_bytes // CELL_BYTES
-        self.table = PageTable(budget.slot_count, cells.bit_length() - 1, policy)
+        self.table = PageTable(budget.slot_count, budget.cell_shift, policy)
         self.scene = np.zeros((), SCENE)
         """The kernels' first argument."""
         self.scene["cell_shift"], self.scene["cell_mask"] = self.table.cell_shift, cells - 1
@@ -83,16 +68,17 @@ class TreeletCache:
         )
 
     @contextmanager
-    def working(self, fresh_pages: range = range(0)) -> Iterator[None]:
+    def working(self, fresh_pages: range = range(0), preloads: bool = False) -> Iterator[None]:
         """Surround all use. Whatever an error or an interrupt left half done, the next use starts afresh."""
         with device_errors("tracing a scene"):
             was_sound, self._is_sound = self._is_sound, False
             if not was_sound:
-                self.feedback.clear()
-                self.table = PageTable(self.budget.slot_count, self.table.cell_shift, self._policy)
-                self._header = None
-            if self._header is not self.store().header:
-                self._load_root(fresh_pages)
+                self._empty()
+            if self._header is not (header := self.store().header):
+                if not (preloads and self._load_file()):
+                    self._load_root(fresh_pages)
+                describe(header, self.scene)
+                self.scene["root"], self._header = self.table.root << self.table.cell_shift | 1, header
             try:
                 yield
             except BaseException:
@@ -111,29 +97,29 @@ class TreeletCache:
         used: Array = np.maximum(self.now - age.astype(np.int64), self.table.loaded_at)
         return used
 
-    def requests(self) -> Array:
-        """Take the requests of the last pass, as distinct `WANTED` treelets with the most votes first."""
+    def requests(self) -> tuple[Array, Array]:
+        """Take the requests of the last pass, as `WANTED` treelets in file order, and their votes."""
         requests = self.feedback.take_requests()
-        wanted = self.table.wanted(*(requests[name] for name in ("link", "distance", "checksum", "level")))
-        distinct = np.unique(wanted["page"], return_index=True)[1]
-        distinct = distinct[np.argsort(-requests["votes"][distinct].astype(np.int64), kind="stable")]
-        return wanted.take(distinct)
+        wanted, rows = self.table.wanted(requests["link"], requests, requests["level"])
+        return wanted, requests["votes"][rows]
 
     def serve(self) -> None:
-        """Load what the last pass asked for, or the most wanted part of it, and start the next pass.
+        """Load what the last pass asked for, or a part of it, and start the next pass.
 
-        The deepest request is always served. The ray that made it either moves on or asks for something
-        deeper still, so every few passes some ray advances, however small the pool.
+        The part is the first in the file, where neighbours lie together and children before their parents,
+        so the rays of one region finish before those of the next begin. The deepest request is always
+        served. The ray that made it either moves on or asks for something deeper still, so every few passes
+        some ray advances, however small the pool.
         """
-        wanted = self.requests()
-        if len(wanted) <= self.table.free_count:
+        wanted, table = self.requests()[0], self.table
+        if len(wanted) <= table.free_count:
             self.load(wanted)
             return
         deepest = int(wanted["level"].argmin())
         wanted[[0, deepest]] = wanted[[deepest, 0]]
         last_used = self.last_used()
-        # Less would take more passes, and more would evict what waiting rays are about to use.
-        some = wanted[: max(self.table.free_count, self.table.slot_count // 6, 1)]
+        last_used[wanted["parent"]] = self.now  # Rays that wait there enter nothing, and leave no stamp.
+        some = wanted[: max(table.free_count, table.slot_count // _SHARE_A_PASS, 1)]
         if not len(self.load(some, last_used).changes):
             self.load(wanted[:1], last_used)
 
@@ -146,58 +132,68 @@ class TreeletCache:
     ) -> Placement:
         """Upload and link the wanted treelets that fit, and start the next pass. See `PageTable.place`.
 
-        `fetched` has their bytes, a row each, if they were read already.
+        `fetched` has their bytes, a row each, if they were read and checked already.
         """
         self.tick()
         placement = self.table.place(wanted, self.now, last_used, before)
-        if len(slots := placement.slots):
-            with uninterrupted(), self.pool.overwrite(slots) as rows:
-                if fetched is None:
-                    self.read(wanted.take(placement.loaded), rows[STREAM], slots)
-                else:
-                    rows[STREAM][slots] = fetched[placement.loaded]
-            self.pool.flush()
-        self.feedback.set_links(placement.changes, self.now & 0xFFFFFFFF)
-        self.totals.loads += len(slots)
-        self.totals.bytes_uploaded += len(slots) * self.budget.treelet_bytes
+        slots, table = placement.slots, self.table
+        if len(slots) and fetched is not None:
+            self._loader.write(fetched, placement.loaded, slots)
+        elif len(slots):
+            self._loader.read(self.store(), table.page[slots], slots)
+            if (damaged := self.feedback.first_damaged(slots, table.checksum[slots])) is not None:
+                raise self.store().damaged(table.page[damaged])
+        self._link(placement.changes, len(slots))
         self.totals.evictions += placement.eviction_count
         return placement
 
-    def read(self, wanted: Array, out: Array, rows: Array) -> None:
-        """Read wanted treelets, best sorted by page, into rows of `out`. Any thread may call it."""
-        store, pages, expected = self.store(), wanted["page"], wanted["checksum"]
-        in_parts(
-            lambda part: store.read(pages[part], expected[part], out, rows[part]),
-            len(wanted),
-            _THREAD_BYTES // self.budget.treelet_bytes,
-        )
-
     def preload(self) -> None:
         """Fill the free slots, from the root down."""
-        parents = np.array([self.table.root])
-        while len(parents) and self.table.free_count:
-            with uninterrupted(), self.pool.overwrite([]) as rows:
-                wanted = self._children(rows[STREAM], parents, parents)
-            self.load(wanted)
-            parents = self.table.find(wanted)
-            parents = parents[(parents != NONE) & (wanted["level"] > 0)]
+        loads_when_done = self.totals.loads + self.store().header.treelet_count
+        with self.working(preloads=True):
+            table = self.table
+            parents = np.array([table.root] if self.totals.loads < loads_when_done else [])
+            while len(parents) and table.free_count:
+                links = self.feedback.children(parents)
+                wanted = self.table.wanted(links["link"], links, links["level"])[0]
+                self.load(wanted)
+                parents = self.table.find(wanted.compress(wanted["level"] > 0))
+                parents = parents[parents != NONE]
+            self.queue.finish()
 
     def close(self) -> None:
         """Wait for the queue, and free the device's memory."""
-        self.pool.close()
+        self._loader.close()
         del self.feedback
 
-    def _children(self, treelets: Array, rows: Array, slots: Array) -> Array:
-        """The distinct treelets that some rows of `treelets`, which are resident in `slots`, link to."""
-        index, cell, links = remote_links(treelets, rows)
-        # Links out of an inline run lead deeper than this, but here the level only guides eviction.
-        levels = self.table.level[slots][index] - 1
-        addresses = slots[index] << self.table.cell_shift | cell
-        wanted = self.table.wanted(addresses, links["distance"], links["checksum"], levels)
-        return wanted.take(np.unique(wanted["page"], return_index=True)[1])
+    def _empty(self) -> None:
+        self.feedback.clear()
+        self.table = PageTable(self.budget.slot_count, self.budget.cell_shift, self._policy)
+        self._header = None
+
+    def _link(self, changes: Array, load_count: int) -> None:
+        self.feedback.set_links(changes, self.now & 0xFFFFFFFF)
+        self.totals.loads += load_count
+        self.totals.bytes_uploaded += load_count * self.budget.treelet_bytes
+
+    def _load_file(self) -> bool:
+        """Load the whole file in one go, if it holds nothing but its tree, and an empty pool has room."""
+        header, table = self.store().header, self.table
+        count = header.page_count
+        if table.resident_count or not count == header.treelet_count <= table.slot_count:
+            return False
+        self.tick()
+        slots = np.arange(count)
+        self._loader.read(self.store(), slots, slots)
+        changes = table.hold_file(header, self.feedback.children(slots), self.now)
+        if changes is None or self.feedback.first_damaged(slots, table.checksum[:count]) is not None:
+            self._empty()  # Loading from the root down will tell which treelet is at fault.
+            return False
+        self._link(changes, count)
+        return True
 
     def _load_root(self, fresh_pages: range) -> None:
-        """Follow the store's header. An edit's treelets go up at once, and take over resident children."""
+        """Load the header's root. An edit's treelets go up with it, and take over resident children."""
         store, table = self.store(), self.table
         header = store.header
         pages = fresh_pages[-max(table.slot_count // 2, 1) :]
@@ -218,8 +214,8 @@ class TreeletCache:
         if table.root == NONE or table.checksum[table.root] != header.root.checksum:
             raise SceneFileError(f"{store.path} is damaged: its root fails its checksum")
         rows = (slots != NONE).nonzero()[0]
-        children = self._children(treelets, rows, slots[rows])
+        index, cells, links = remote_links(treelets, rows)
+        parents = slots[rows[index]]
+        addresses, levels = parents << table.cell_shift | cells, table.level[parents] - 1
+        children = table.wanted(addresses, links, levels)[0]
         self.load(children[table.find(children) != NONE])
-        describe(header, self.scene)
-        self.scene["root"] = table.root << table.cell_shift | 1
-        self._header = header

@@ -64,7 +64,8 @@ class FrameStreamer:
     def end(self, upload_bytes: int) -> Demand:
         """Take the frame's requests, and start reading the most wanted."""
         cache, table = self._cache, self._cache.table
-        wanted = cache.requests()
+        wanted, votes = cache.requests()
+        wanted = wanted.take(np.argsort(-votes.astype(np.int64), kind="stable"))
         self._last_used = cache.last_used()
         used_count = int((self._last_used[: table.resident_count] >= self._frame).sum())
         used_count += int(self._last_used[table.root] < self._frame)
@@ -105,5 +106,5 @@ class FrameStreamer:
 
     def _read(self, wanted: Array, fetched: Array, part: slice) -> int:
         wanted[part] = wanted[part].take(wanted["page"][part].argsort())
-        self._cache.read(wanted[part], fetched, np.arange(part.start, part.stop))
+        self._cache.store().read(wanted["page"][part], wanted["checksum"][part], fetched[part])
         return int(part.stop)

@@ -9,11 +9,12 @@ import pyopencl as cl
 from treeletcl.device import build_program, resolve_queue
 from treeletcl.errors import DeviceError, PoolError
 from treeletcl.streaming.budget import Budget, least_slots, slots_within
-from treeletcl.streaming.cache import Totals, TreeletCache
+from treeletcl.streaming.cache import TreeletCache
 from treeletcl.streaming.eviction import EvictionPolicy, LeastRecentlyUsed
 from treeletcl.streaming.frames import Demand, FrameStreamer
 from treeletcl.streaming.interface import headers
 from treeletcl.streaming.launcher import Launcher
+from treeletcl.streaming.stats import SceneStats
 from treeletcl.tree.store import Store
 
 DEFAULT_DEVICE_BYTES = 1 << 30
@@ -40,7 +41,8 @@ class Stream:
         grows: bool,
     ) -> None:
         self.queue = resolve_queue(queue)
-        self.totals = Totals()
+        self.totals = SceneStats()
+        """The running counts, which outlive a cache."""
         self._store, self._device_memory, self._upload, self._grows = store, device_memory, upload, grows
         self._policy = policy or LeastRecentlyUsed()
         self._kernels: dict[tuple[object, ...], cl.Kernel] = {}

@@ -6,6 +6,7 @@ import numpy as np
 
 from treeletcl.sources import Array
 from treeletcl.streaming.eviction import Candidates, EvictionPolicy
+from treeletcl.tree.header import Header
 from treeletcl.tree.layout import MISSING
 
 NONE = -1
@@ -49,15 +50,30 @@ class PageTable:
         """How many slots were never used. They are the highest."""
         return self.slot_count - self.resident_count
 
-    def wanted(self, links: Array, distances: Array, checksums: Array, levels: Array) -> Array:
-        """Describe the treelets behind links of resident ones."""
-        wanted = np.empty(len(links), WANTED)
-        wanted["parent"] = parents = links >> self.cell_shift
-        wanted["parent_loaded_at"] = self.loaded_at[parents]
+    def wanted(self, addresses: Array, links: Array, levels: Array) -> tuple[Array, Array]:
+        """Describe the distinct treelets behind links of resident ones, in file order.
+
+        `links` has a `distance` and a `checksum` for each address. Also returns each treelet's index in it.
+        """
+        distances = links["distance"]
         # A link must lead backwards, or the tree could hold a cycle. The file refuses page -1.
-        wanted["page"] = np.where(distances > 0, np.maximum(self.page[parents] - distances, NONE), NONE)
-        wanted["checksum"], wanted["level"], wanted["link"] = checksums, levels, links
-        return wanted
+        pages = np.where(
+            distances > 0, np.maximum(self.page[addresses >> self.cell_shift] - distances, NONE), NONE
+        )
+        order = pages.argsort()
+        pages, is_first = pages[order], np.ones(len(order), bool)
+        is_first[1:] = pages[1:] != pages[:-1]
+        order = order[is_first]
+        wanted = np.empty(len(order), WANTED)
+        wanted["page"], wanted["checksum"], wanted["level"] = (
+            pages[is_first],
+            links["checksum"][order],
+            levels[order],
+        )
+        wanted["link"] = addresses[order]
+        wanted["parent"] = parents = wanted["link"] >> self.cell_shift
+        wanted["parent_loaded_at"] = self.loaded_at[parents]
+        return wanted, order
 
     def is_current(self, wanted: Array) -> Array:
         """Whether each wanted treelet's parent is still in its slot."""
@@ -107,6 +123,25 @@ class PageTable:
         for name in ("page", "checksum", "level", "link", "parent"):
             getattr(self, name)[slots] = placed[name]
         return Placement(loaded, new_slots, changes, len(victims))
+
+    def hold_file(self, header: Header, requests: Array, now: int) -> Array | None:
+        """Note, in an empty table, a file whose page p is in slot p. `requests` has all its links.
+
+        Returns the changes that link it or, unless the pages form one tree under the last, None.
+        """
+        root, count, links = header.root.page, header.page_count, requests["link"].astype(np.int64)
+        parents, slots = links >> self.cell_shift, np.arange(count, dtype=np.int32)
+        pages = parents - requests["distance"]
+        if root != count - 1 or not np.array_equal(np.sort(pages), slots[:root]):
+            return None
+        self.page[:count], self.loaded_at[:count] = slots, now
+        self.link[pages], self.parent[pages] = links, parents
+        self.checksum[pages], self.level[pages] = requests["checksum"], requests["level"]
+        self.checksum[root], self.level[root], self.parent[root] = header.root.checksum, header.depth, NONE
+        self.root, self.resident_count, self._slot_of_page = root, count, slots
+        changes = np.empty((root, 2), np.uint32)
+        changes[:, 0], changes[:, 1] = links, pages << self.cell_shift | 1
+        return changes
 
     def _victims(self, count: int, keep: Array, last_used: Array, before: float) -> Array:
         resident = slice(self.resident_count)

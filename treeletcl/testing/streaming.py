@@ -16,8 +16,9 @@ import treeletcl as tcl
 from treeletcl.files import StrPath
 from treeletcl.sources import Array
 from treeletcl.streaming.budget import Budget, least_slots
-from treeletcl.streaming.cache import STREAM, TreeletCache
+from treeletcl.streaming.cache import TreeletCache
 from treeletcl.streaming.eviction import EvictionPolicy, LeastRecentlyUsed
+from treeletcl.streaming.loading import STREAM
 from treeletcl.tree.layout import HEADER, LINK, MISSING, VOTES, remote_links
 
 _SEEDS = st.integers(0, 2**16)
@@ -103,7 +104,7 @@ def audit(cache: TreeletCache) -> None:
         np.empty((len(slots), cache.budget.treelet_bytes), "u1"),
     )
     assert len(np.unique(table.page[slots])) == len(slots), "a treelet has two slots"
-    cache.store().read(table.page[slots], table.checksum[slots], in_file, slots)
+    cache.store().read(table.page[slots], table.checksum[slots], in_file)
 
     parents, cells, links = remote_links(on_device, slots)
     is_missing = links["target"] >= MISSING

@@ -62,7 +62,7 @@ def _splitmix64(count: int) -> Array:
     return keys
 
 
-_KEYS = _splitmix64(MAX_TREELET_BYTES // 4 + 1)
+CHECKSUM_KEYS = _splitmix64(MAX_TREELET_BYTES // 4 + 1)
 
 
 def checksums(treelets: Array) -> Array:
@@ -72,7 +72,8 @@ def checksums(treelets: Array) -> Array:
     batch in one NumPy call that releases the GIL.
     """
     words = treelets.view("<u4")
-    sums: Array = (np.einsum("ij,j->i", words, _KEYS[1 : 1 + words.shape[1]]) + _KEYS[0]) >> 32
+    keys = CHECKSUM_KEYS[: 1 + words.shape[1]]
+    sums: Array = (np.einsum("ij,j->i", words, keys[1:]) + keys[0]) >> 32
     return sums.astype(np.uint32)
 
 

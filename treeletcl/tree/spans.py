@@ -63,7 +63,7 @@ def read_level(store: Store, spans: Spans, level: int) -> Level:
     treelet_bytes, width = store.header.treelet_bytes, store.header.schema.value_bytes
     rows = np.arange(len(spans.page))
     treelets = np.empty((len(rows), treelet_bytes), np.uint8)
-    store.read(spans.page, spans.checksum, treelets, rows)
+    store.read(spans.page, spans.checksum, treelets)
     headers, cells = (
         np.ndarray(len(rows), HEADER, treelets, strides=treelet_bytes),
         treelets.reshape(-1, CELL_BYTES),

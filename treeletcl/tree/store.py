@@ -1,7 +1,5 @@
 """Reading a scene file: its header at once, and its treelets, checked, as they are asked for."""
 
-import bisect
-import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -74,31 +72,30 @@ class Store:
             raise SceneFileError(f"{self.path} is truncated: it has {size:,} of its {needed:,} bytes")
         return header
 
-    def read(self, pages: Array, expected: Array, out: Array, rows: Array) -> None:
-        """Read each of `pages` into its row of `out`, and check it against its `expected` checksum.
+    def read(self, pages: Array, expected: Array, out: Array) -> None:
+        """Read `pages` into the rows of `out`, and check them against their `expected` checksums."""
+        step = _READ_BYTES // self.header.treelet_bytes
+        for first in range(0, len(pages), step):
+            some, block = pages[first : first + step], out[first : first + step]
+            self.gather(some, block, np.arange(len(some)))
+            if (wrong := checksums(block) != expected[first : first + step]).any():
+                raise self.damaged(some[wrong.argmax()])
 
-        Pages that follow each other in the file take one system call.
-        """
-        if len(pages) and (pages.min() < 0 or pages.max() >= self.header.page_count):
+    def gather(self, pages: Array, out: Array, rows: Array) -> None:
+        """Read some pages into their rows of `out`, unchecked. Those that follow each other take one call."""
+        if pages.min() < 0 or pages.max() >= self.header.page_count:
             raise SceneFileError(f"{self.path} is malformed: a link leads outside the file")
-        # The loop makes as few NumPy calls as it can: with several threads here, each may queue for the GIL.
-        count, step = len(pages), _READ_BYTES // self.header.treelet_bytes
-        page_breaks, row_breaks = (((a[1:] - a[:-1] != 1).nonzero()[0] + 1).tolist() for a in (pages, rows))
-        found = np.empty(count, np.uint32)
-        scratch = np.empty((min(step, count) if row_breaks else 0, self.header.treelet_bytes), np.uint8)
-        for first in range(0, count, step):
-            stop = min(first + step, count)
-            is_direct = not _between(row_breaks, first, stop)
-            block = (out[rows.item(first) :] if is_direct else scratch)[: stop - first]
-            for start, end in itertools.pairwise([first, *_between(page_breaks, first, stop), stop]):
-                self.read_unchecked(pages.item(start), block[start - first : end - first])
-            found[first:stop] = checksums(block)
-            if not is_direct:
-                out[rows[first:stop]] = block
-        if (wrong := found != expected).any():
-            raise SceneFileError(
-                f"{self.path} is damaged: treelet {pages[wrong.argmax()]} fails its checksum"
-            )
+        is_edge = np.ones(len(pages) + 1, bool)
+        is_edge[1:-1] = (pages[1:] - pages[:-1] != 1) | (rows[1:] - rows[:-1] != 1)
+        firsts, lasts = is_edge[:-1], is_edge[1:]
+        for page, first, last in zip(
+            pages[firsts].tolist(), rows[firsts].tolist(), rows[lasts].tolist(), strict=True
+        ):
+            self.read_unchecked(page, out[first : last + 1])
+
+    def damaged(self, page: int) -> SceneFileError:
+        """Return the error for a treelet that fails its checksum."""
+        return SceneFileError(f"{self.path} is damaged: treelet {page} fails its checksum")
 
     def read_unchecked(self, page: int, block: Array) -> None:
         """Fill the rows of `block` with the pages from `page` on."""
@@ -115,7 +112,7 @@ class Store:
         """Return the checked bytes behind links, one row each."""
         out = np.empty((len(links), self.header.treelet_bytes), np.uint8)
         table = np.array(links, np.int64).reshape(-1, len(Link._fields))
-        self.read(table[:, 0], table[:, 1], out, np.arange(len(links)))
+        self.read(table[:, 0], table[:, 1], out)
         return out
 
     def unpack(self, treelet: Array, link: Link, level: int) -> Run:
@@ -129,7 +126,3 @@ class Store:
         """Return pieces of one level with each link replaced by its run."""
         treelets = iter(self.treelets([piece for piece in pieces if isinstance(piece, Link)]))
         return [p if isinstance(p, Run) else self.unpack(next(treelets), p, level) for p in pieces]
-
-
-def _between(numbers: list[int], low: int, high: int) -> list[int]:
-    return numbers[bisect.bisect_right(numbers, low) : bisect.bisect_left(numbers, high)]
