@@ -4,13 +4,47 @@
 // a voxel, and voxel i is the closed range from i * UNITS to (i + 1) * UNITS - 1. No edge spans more than
 // 2**23 units along an axis, so a product of two differences stays within 2**46.
 //
-// A work-item takes one row of one triangle. Each kernel runs twice: with `emit` off it stores how many
-// records its row has in `places`, and with it on it writes them from `places` onwards.
+// A work-item takes a stretch of the triangles' rows. Records come out in any order.
 
 #include "voxelize_constants.h"
 
 #define UNITS (1L << UNIT_BITS)
 #define WEIGHT_BITS 15
+#define HELD_RECORDS 64
+
+// Records go out in bunches, so that few atomics are needed. `total` also counts those beyond `capacity`.
+typedef struct {
+    global int *total, *voxels;
+    global uchar *values;
+    int capacity, count;
+    int4 held[HELD_RECORDS];
+} Output;
+
+void start_output(Output *out, global int *total, int capacity, global int *voxels, global uchar *values)
+{
+    out->total = total;
+    out->capacity = capacity;
+    out->voxels = voxels;
+    out->values = values;
+    out->count = 0;
+}
+
+void flush(Output *out)
+{
+    int place = atomic_add(out->total, out->count);
+    for (int i = 0; i < min(out->count, out->capacity - place); i++) {
+        vstore3(out->held[i].xyz, place + i, out->voxels);
+        vstore3(as_uchar4(out->held[i].w).xyz, place + i, out->values);
+    }
+    out->count = 0;
+}
+
+void put(Output *out, long3 voxel, uchar3 value)
+{
+    out->held[out->count++] = (int4)(convert_int3(voxel), as_int((uchar4)(value, 0)));
+    if (out->count == HELD_RECORDS)
+        flush(out);
+}
 
 // A corner of a triangle: x, y, z; red, green, blue; and its column and row in the texture.
 // The last five count in 1 / 2**FRACTION_BITS.
@@ -167,16 +201,9 @@ Tests tests_of(long3 u, long3 v, long3 w, long3 areas, long3 normal)
 // A voxel touches a triangle if it touches its box, its plane, and its outline seen along each axis.
 // The axes are turned to (u, v, w), with w nearest the normal, so that a column has at most three voxels.
 // A `width` of 0 means that the triangles have no colour.
-kernel void surface(global const long *triangles, int triangle_count, global const int2 *rows, int row_count,
-                    int emit, global int *places, global int *voxels, global uchar *colors,
-                    global const uchar *texture, int width, int height)
+void surface_rows(const Corner *corners, int2 rows, global const uchar *texture, int width, int height,
+                  Output *out)
 {
-    int item = get_global_id(0);
-    if (item >= row_count)
-        return;
-    Corner corners[3];
-    for (int corner = 0; corner < 3; corner++)
-        corners[corner] = load_corner(triangles, triangle_count, rows[item].x, corner, emit && width);
     long3 p0 = corners[0].s012, p1 = corners[1].s012, p2 = corners[2].s012;
     long3 areas = cross_product(p1 - p0, p2 - p0), normal = plane_normal(p1 - p0, p2 - p0, areas);
     long3 size = convert_long3(abs(normal));
@@ -191,54 +218,41 @@ kernel void surface(global const long *triangles, int triangle_count, global con
     Edges outline = edges_of(u, v, areas.z);
     Tests tests = tests_of(u, v, w, areas, normal);
 
-    long i = rows[item].y, last_layer = greatest(w) >> UNIT_BITS;
-    long2 range = (long2)(1, 0);
-    if (i <= greatest(u) >> UNIT_BITS)
-        range = row_range(widened(outline), i * UNITS, 0, greatest(v) >> UNIT_BITS);
-    ulong8 in_row = tests.offset + tests.per_i * (ulong)i;
-    float2 slope = -convert_float2(normal.xy) / (float)normal.z;
+    Edges wide = widened(outline);
+    long last_layer = greatest(w) >> UNIT_BITS;
+    float2 slope = -(float2)((float)normal.x, (float)normal.y) / (float)normal.z;
     float spread = (fabs(slope.x) + fabs(slope.y)) / 2 + 1.0f / 64;
 
-    int place = emit ? places[item] : 0;
-    for (long j = range.x; j <= range.y; j++) {
-        // Floats only propose four layers to test; their error is far below the 1 / 64 in `spread`.
-        long2 center = (long2)(i, j) * UNITS + UNITS / 2;
-        float2 rise = slope * convert_float2(center - p0.xy);
-        long first = max((long)(((float)p0.z + rise.x + rise.y) / UNITS - spread), 0L);
-        ulong8 values = in_row + tests.per_j * (ulong)j + tests.per_k * (ulong)first;
-        uint touched = 0;
-        for (int layer = 0; layer < 4; layer++, values += tests.per_k)
-            touched |= (!any(as_long8(values)) & (first + layer <= last_layer)) << layer;
-        if (!emit) {
-            place += popcount(touched);
-            continue;
-        }
-        uchar3 color = 0;
-        if (width) {
-            Corner point = blend(corners, weights_nearest(outline, u, v, center.x, center.y));
-            color = color_at(point, texture, width, height);
-        }
-        for (; touched; touched &= touched - 1, place++) {
-            long3 cell = (long3)(i, j, first + 31 - clz(touched & -touched));
-            vstore3(convert_int3(base + rotated(cell, (3 - turns) % 3)), place, voxels);
-            vstore3(color, place, colors);
+    for (long i = rows.x; i < rows.y && i <= greatest(u) >> UNIT_BITS; i++) {
+        long2 range = row_range(wide, i * UNITS, 0, greatest(v) >> UNIT_BITS);
+        ulong8 in_row = tests.offset + tests.per_i * (ulong)i;
+        for (long j = range.x; j <= range.y; j++) {
+            // Floats only propose four layers to test; their error is far below the 1 / 64 in `spread`.
+            // They go by way of int, since Intel's runtime converts a long in a library call.
+            long2 center = (long2)(i, j) * UNITS + UNITS / 2;
+            float rise = slope.x * (int)(center.x - p0.x) + slope.y * (int)(center.y - p0.y);
+            long first = max((int)(((int)p0.z + rise) / UNITS - spread), 0);
+            ulong8 values = in_row + tests.per_j * (ulong)j + tests.per_k * (ulong)first;
+            uint touched = 0;
+            for (int layer = 0; layer < 4; layer++, values += tests.per_k)
+                touched |= (!any(as_long8(values)) & (first + layer <= last_layer)) << layer;
+            uchar3 color = 0;
+            if (width) {
+                Corner point = blend(corners, weights_nearest(outline, u, v, center.x, center.y));
+                color = color_at(point, texture, width, height);
+            }
+            for (; touched; touched &= touched - 1) {
+                long3 cell = (long3)(i, j, first + 31 - clz(touched & -touched));
+                put(out, base + rotated(cell, (3 - turns) % 3), color);
+            }
         }
     }
-    if (!emit)
-        places[item] = place;
 }
 
 // For each column whose centre line crosses the triangle: the first voxel whose centre is above the
 // crossing, and whether the triangle faces up.
-kernel void crossings(global const long *triangles, int triangle_count, global const int2 *rows,
-                      int row_count, int emit, global int *places, global int *voxels, global uchar *faces_up)
+void crossing_rows(const Corner *corners, int2 rows, Output *out)
 {
-    int item = get_global_id(0);
-    if (item >= row_count)
-        return;
-    Corner corners[3];
-    for (int corner = 0; corner < 3; corner++)
-        corners[corner] = load_corner(triangles, triangle_count, rows[item].x, corner, false);
     long3 p0 = corners[0].s012, p1 = corners[1].s012, p2 = corners[2].s012;
     long3 base = min(p0, min(p1, p2)) >> UNIT_BITS;
     long3 x = (long3)(p0.x, p1.x, p2.x) - base.x * UNITS, y = (long3)(p0.y, p1.y, p2.y) - base.y * UNITS;
@@ -248,16 +262,35 @@ kernel void crossings(global const long *triangles, int triangle_count, global c
     // A true comparison of vectors is -1.
     owned.offset += (outline.along < 0) | ((outline.along == 0) & (outline.across < 0));
 
-    long i = rows[item].y, center = i * UNITS + UNITS / 2;
-    long2 range = area ? row_range(owned, center, UNITS / 2, greatest(y) >> UNIT_BITS) : (long2)(1, 0);
-    if (!emit) {
-        places[item] = range.y - range.x + 1;
-        return;
+    for (long i = rows.x; area && i < rows.y; i++) {
+        long center = i * UNITS + UNITS / 2;
+        long2 range = row_range(owned, center, UNITS / 2, greatest(y) >> UNIT_BITS);
+        for (long j = range.x; j <= range.y; j++) {
+            long z = blend(corners, weights_inside(edge_values(outline, center, j * UNITS + UNITS / 2))).z;
+            put(out, (long3)(base.x + i, base.y + j, (z + UNITS / 2) >> UNIT_BITS), (uchar3)(area > 0));
+        }
     }
-    int place = places[item];
-    for (long j = range.x; j <= range.y; j++, place++) {
-        long z = blend(corners, weights_inside(edge_values(outline, center, j * UNITS + UNITS / 2))).z;
-        vstore3(convert_int3((long3)(base.x + i, base.y + j, (z + UNITS / 2) >> UNIT_BITS)), place, voxels);
-        faces_up[place] = area > 0;
+}
+
+// `first_rows` counts the rows before each triangle, and then all. Each work-item takes `step` of them,
+// the first of which lies in its one of `first_triangles`.
+kernel void voxelize(global const long *triangles, int triangle_count, global const int *first_rows,
+                     global const int *first_triangles, int step, global const uchar *texture, int width,
+                     int height, int crossings, global int *total, int capacity, global int *voxels,
+                     global uchar *values)
+{
+    Output out;
+    start_output(&out, total, capacity, voxels, values);
+    int start = get_global_id(0) * step, triangle = first_triangles[get_global_id(0)];
+    for (; triangle < triangle_count && first_rows[triangle] < start + step; triangle++) {
+        Corner corners[3];
+        for (int corner = 0; corner < 3; corner++)
+            corners[corner] = load_corner(triangles, triangle_count, triangle, corner, width && !crossings);
+        int2 rows = (int2)(max(start, first_rows[triangle]), min(start + step, first_rows[triangle + 1]));
+        if (crossings)
+            crossing_rows(corners, rows - first_rows[triangle], &out);
+        else
+            surface_rows(corners, rows - first_rows[triangle], texture, width, height, &out);
     }
+    flush(&out);
 }

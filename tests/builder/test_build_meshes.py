@@ -68,6 +68,13 @@ def test_voxels_are_half_open(out, numbers, steps):
     assert as_set(voxels(out)[0]) == as_set(cells[touches(triangle, cells, 0, 1 - 2.0**-20)])
 
 
+def test_triangles_that_touch_far_more_voxels_than_their_size_suggests(out):
+    corners = cells_in((0, 0, 0), (4, 4, 4)) * 3
+    triangles = corners[:, None] + np.array([(2, -1, -0.9), (-1, 2, -0.9), (-1, -1, 2.1)]) / 50
+    assert tcl.build(soup(triangles), out, voxel_size=1).voxel_count == 7 * len(triangles)
+    assert_conservative(voxels(out)[0], triangles, cells_in((-2, -2, -2), (12, 12, 12)))
+
+
 @given(st.integers(0, 2**32), st.sampled_from([0.3, 3, 20]), st.sampled_from([1, 1e-3, 0]))
 def test_random_triangles_far_from_the_origin(out, seed, size, thickness):
     triangles = np.random.default_rng(seed).random((3, 3, 3)) * size

@@ -16,6 +16,7 @@ from treeletcl.builder.shards import Shard, load, slices_between
 from treeletcl.sources import Array
 from treeletcl.tree import keys as keying
 from treeletcl.tree import morton
+from treeletcl.tree.cells import BITS
 from treeletcl.tree.morton import group_masks
 from treeletcl.tree.runs import Run, concatenate, solid_cubes
 from treeletcl.tree.schema import Schema, group_sizes, group_starts
@@ -50,19 +51,22 @@ class Interior:
         starts = group_starts(keys >> 6)
         parent_keys = keys[starts] >> 6
         corners = column_keys(morton.decode(parent_keys)) << 2 * run.level + 2
-        masks = group_masks(keys, starts)
-        found = []
-        for start in range(0, len(masks), _NODES_AT_ONCE):
-            parent, cell = morton.occupied_cells(~masks[start : start + _NODES_AT_ONCE])
+        # No border lies between empty cells, so the lowest of each stack of them stands for all.
+        empty = ~group_masks(keys, starts)
+        lowest, filled = empty & ~(empty << 16), np.zeros(len(empty), np.uint64)
+        for start in range(0, len(empty), _NODES_AT_ONCE):
+            parent, cell = morton.occupied_cells(lowest[start : start + _NODES_AT_ONCE])
             parent += start
             inside = self._contains(
                 corners.take(parent) + (_CELL_KEYS << 2 * run.level).take(cell), run.level
             )
-            found.append((parent << 6 | cell)[inside])
-        added = np.concatenate(found)
-        values = schema.merge(run.values, starts).take(added >> 6, axis=0)
+            np.add.at(filled, parent, BITS.take(cell) * inside)
+        for _ in range(3):
+            filled |= filled << 16 & empty
+        parent, cell = morton.occupied_cells(filled)
+        values = schema.merge(run.values, starts).take(parent, axis=0)
         both = concatenate([run, solid_cubes(run.level, values)])
-        keys = np.append(keys, parent_keys.take(added >> 6) << 6 | added & 63)
+        keys = np.append(keys, parent_keys.take(parent) << 6 | cell)
         order = keys.argsort(kind="stable")
         nodes = (both.masks[order], both.solid[order]) if run.level else (both.masks, both.solid)
         return Run(run.level, both.values.take(order, axis=0), *nodes, both.children), keys[order]

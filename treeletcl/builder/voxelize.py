@@ -1,7 +1,6 @@
 """Triangles to records, on an OpenCL device."""
 
 import threading
-from typing import Any
 
 import numpy as np
 import pyopencl as cl
@@ -20,6 +19,7 @@ from treeletcl.tree.schema import Schema
 _UNIT_BITS = VOXEL_UNITS.bit_length() - 1
 _CONSTANTS = f"#define UNIT_BITS {_UNIT_BITS}\n#define FRACTION_BITS {FRACTION_BITS}\n"
 _GROUP_ITEMS = 64
+_WORK_ITEMS = 1 << 12
 _WHITE = np.full((1, 1, 3), 255, np.uint8)
 
 _device_lock = threading.Lock()
@@ -32,73 +32,67 @@ def voxelize(
     """Return the voxels that triangles touch and, with `solid`, their crossings and their rim's hash."""
     surface = crossings = None
     with device_errors("voxelizing a mesh"):
-        launcher = _Launcher(corners := triangles.corners[:])
-        has_color = len(corners) > 3
-        texture = _WHITE if triangles.texture is None else mapped(triangles.texture)
-        height, width = np.int32(texture.shape[0]), np.int32(texture.shape[1] * has_color)
-        with _device_lock:
-            coords, colors = launcher.run("surface", 3, launcher.upload(texture), width, height)
+        launcher = _Launcher(corners := triangles.corners[:], triangles)
+        coords, colors = launcher.run(crossings=False)
         if len(coords):
-            own = {"color": colors} if has_color else {}
+            own = {"color": colors} if len(corners) > 3 else {}
             values = pack_values(schema, own, len(coords))
             surface = make_shard(keying.encode(coords, grid.depth), values, frozenset(own), False, scratch)
         if solid:
-            with _device_lock:
-                coords, faces_up = launcher.run("crossings", 1)
+            coords, faces_up = launcher.run(crossings=True)
             if len(coords):
-                crossings = make_shard(column_keys(coords), faces_up, frozenset(), False, scratch)
+                crossings = make_shard(column_keys(coords), faces_up[:, :1], frozenset(), False, scratch)
     return surface, crossings, rim_hash(corners) if solid else 0
 
 
 class _Launcher:
-    """Runs kernels that take a work-item for each row of each triangle."""
+    """Runs the kernel over the rows of some triangles."""
 
-    def __init__(self, corners: Array) -> None:
+    def __init__(self, corners: Array, triangles: Triangles) -> None:
         with _device_lock:
             self._queue = resolve_queue()
             headers = {"voxelize_constants.h": _CONSTANTS}
-            self._program = build_program(self._queue.context, kernel_source("voxelize.cl"), headers)
+            program = build_program(self._queue.context, kernel_source("voxelize.cl"), headers)
+            self._kernel = cl.Kernel(program, "voxelize")
         # The kernel chooses the axis of the rows, so each triangle gets enough for its longest.
-        counts = sides_of(corners[:3] >> _UNIT_BITS).max(axis=0) + 1
-        rows = np.empty((counts.sum(), 2), np.int32)
-        rows[:, 0] = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
-        rows[:, 1] = np.arange(len(rows)) - np.repeat(counts.cumsum() - counts, counts)
-        self._row_count = len(rows)
-        self._inputs = (self.upload(corners), np.int32(len(counts)), self.upload(rows), np.int32(len(rows)))
+        first_rows = np.zeros(corners.shape[2] + 1, np.int32)
+        np.cumsum(sides_of(corners[:3] >> _UNIT_BITS).max(axis=0) + 1, out=first_rows[1:])
+        step = -(-int(first_rows[-1]) // _WORK_ITEMS)
+        self._size = -(-int(first_rows[-1]) // (step * _GROUP_ITEMS)) * _GROUP_ITEMS
+        first_triangles = first_rows.searchsorted(np.arange(self._size, dtype=np.int32) * step, "right") - 1
+        texture = _WHITE if triangles.texture is None else mapped(triangles.texture)
+        self._capacity = triangles.record_count * 5 // 4
+        self._inputs: tuple[cl.Buffer | np.int32, ...] = (
+            self._buffer(corners),
+            np.int32(corners.shape[2]),
+            self._buffer(first_rows),
+            self._buffer(first_triangles.astype(np.int32)),
+            np.int32(step),
+            self._buffer(texture),
+            np.int32(texture.shape[1] * (len(corners) > 3)),
+            np.int32(texture.shape[0]),
+        )
 
-    def upload(self, array: Array) -> cl.Buffer:
+    def run(self, crossings: bool) -> tuple[Array, Array]:
+        """Return the records' voxels, and three bytes of value for each. If they overflow, run again."""
+        capacity, total = np.int32(self._capacity), np.zeros(1, np.int32)
+        counter = self._buffer(total)
+        outputs = [
+            cl.Buffer(self._queue.context, cl.mem_flags.READ_WRITE, size * self._capacity) for size in (12, 3)
+        ]
+        with _device_lock:
+            self._kernel.set_args(*self._inputs, np.int32(crossings), counter, capacity, *outputs)
+            cl.enqueue_nd_range_kernel(self._queue, self._kernel, (self._size,), (_GROUP_ITEMS,))
+            cl.enqueue_copy(self._queue, total, counter)
+            if total[0] <= capacity:
+                coords, values = np.empty((total[0], 3), np.int32), np.empty((total[0], 3), np.uint8)
+                if total[0]:
+                    cl.enqueue_copy(self._queue, coords, outputs[0])
+                    cl.enqueue_copy(self._queue, values, outputs[1])
+                return coords, values
+        self._capacity = total.item()
+        return self.run(crossings)
+
+    def _buffer(self, array: Array) -> cl.Buffer:
         flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
         return cl.Buffer(self._queue.context, flags, hostbuf=np.ascontiguousarray(array))
-
-    def run(self, name: str, value_bytes: int, *arguments: Any) -> tuple[Array, Array]:
-        """Count a kernel's records, then return their voxels and values."""
-        kernel = cl.Kernel(self._program, name)
-        size = (-(-self._row_count // _GROUP_ITEMS) * _GROUP_ITEMS,)
-
-        def launch(emit: bool, places: cl.Buffer, *outputs: cl.Buffer | None) -> None:
-            kernel(
-                self._queue,
-                size,
-                (_GROUP_ITEMS,),
-                *self._inputs,
-                np.int32(emit),
-                places,
-                *outputs,
-                *arguments,
-            )
-
-        counts = np.empty(self._row_count, np.int32)
-        places = self._output(counts)
-        launch(False, places, None, None)
-        cl.enqueue_copy(self._queue, counts, places)
-        ends = counts.cumsum(dtype=np.int32)
-        coords, values = np.empty((ends[-1], 3), np.int32), np.empty((ends[-1], value_bytes), np.uint8)
-        if len(coords):
-            places, outputs = self.upload(ends - counts), (self._output(coords), self._output(values))
-            launch(True, places, *outputs)
-            cl.enqueue_copy(self._queue, coords, outputs[0])
-            cl.enqueue_copy(self._queue, values, outputs[1])
-        return coords, values
-
-    def _output(self, like: Array) -> cl.Buffer:
-        return cl.Buffer(self._queue.context, cl.mem_flags.READ_WRITE, like.nbytes)
