@@ -23,6 +23,7 @@ from treeletcl.builder.shards import Shard, common_schema, group_pieces, slices_
 from treeletcl.builder.triangles import expected_records, triangle_jobs
 from treeletcl.builder.workers import Progress, Workers
 from treeletcl.files import StrPath, atomic_write
+from treeletcl.heap import keep_freed_memory
 from treeletcl.sizes import Size, parse_size
 from treeletcl.threads import CORE_COUNT
 from treeletcl.tree import keys as keying
@@ -101,6 +102,7 @@ def build(
     progress: called with a stage's name, the work done and its total or None, from any thread.
     """
     started = time.perf_counter()
+    keep_freed_memory()
     check_arguments(resolution, voxel_size, merge, up, workers, executor)
     check_output(Path(path))
     resolution, voxel_size = resolution and int(resolution), voxel_size and float(voxel_size)

@@ -17,6 +17,7 @@ from treeletcl.edit.opening import Opener
 from treeletcl.edit.rewriting import Mode, Rewriter, TooLarge
 from treeletcl.edit.store import WritableStore
 from treeletcl.errors import SceneFileError
+from treeletcl.heap import keep_freed_memory
 from treeletcl.shapes import Box, Sphere
 from treeletcl.sizes import format_size
 from treeletcl.sources import Array, bounds_of
@@ -34,6 +35,7 @@ def edit(store: WritableStore, mode: Mode, region: Region, attributes: Mapping[s
 
     `attributes` holds a row for each voxel listed, or one row for a shape.
     """
+    keep_freed_memory()
     before, draft = store.header, store.draft()
     if not before.voxel_count and mode is Mode.FILL:
         draft.header = replace(before, schema=values.extended(before, attributes))

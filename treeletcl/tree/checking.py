@@ -7,6 +7,7 @@ import numpy as np
 
 from treeletcl.errors import SceneFileError
 from treeletcl.files import StrPath
+from treeletcl.heap import keep_freed_memory
 from treeletcl.tree.header import BadHeader
 from treeletcl.tree.layout import VOTES
 from treeletcl.tree.packing import pointers
@@ -30,6 +31,7 @@ def verify(path: StrPath, *, progress: Callable[[str, int, int | None], None] | 
 
     Raises `SceneFileError`, naming the first fault. Needs no device.
     """
+    keep_freed_memory()
     with Store(path) as store:
         header = store.header
         for copy in store.header_copies():

@@ -1,6 +1,7 @@
 """A tree, or a part of one, in memory: runs of entries, with links where treelets stay on disk."""
 
 import itertools
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -162,7 +163,7 @@ def summarize(children: Run, starts: Array, schema: Schema) -> tuple[Array, Arra
     if not count:
         return children.values, np.empty(0, bool)
     breaks = np.zeros(count, bool)
-    for column in children.values.T:
+    for column in children.values.view(f"u{math.gcd(schema.value_bytes, 8)}").T:
         breaks[1:] |= column[1:] != column[:-1]
     breaks[starts] = False
     if children.level:

@@ -10,6 +10,7 @@ import numpy as np
 from treeletcl.sources import Array
 
 _MANY_GROUPS = 1 << 8
+_FEW_COMPONENTS = 4
 _GROUPS_AT_ONCE = 1 << 15
 """So few that the arrays between steps stay in the cache."""
 _MOST_LABEL_BYTES = 1 << 20
@@ -45,6 +46,8 @@ def _divide(sums: Array, sizes: Array | int, dtype: np.dtype[Any]) -> Array:
 
 def _mean(values: Array, starts: Array) -> Array:
     sizes, sum_type = group_sizes(starts, len(values)), _sum_type(values)
+    if len(starts) >= _MANY_GROUPS and values.shape[1] > _FEW_COMPONENTS:
+        return _mean_by_size(np.ascontiguousarray(values), starts, sizes)
     if sum_type is np.float64 or len(starts) < _MANY_GROUPS:
         return _divide(np.add.reduceat(values, starts, dtype=sum_type), sizes[:, None], values.dtype)
     # `reduceat` pays for each group and component; a running total only for each item.
@@ -57,6 +60,15 @@ def _mean(values: Array, starts: Array) -> Array:
         found = totals.cumsum(dtype=totals.dtype, out=totals).take(edges)
         out[:] = _divide(found[1:] - found[:-1], divisors, values.dtype)
     return means.T
+
+
+def _mean_by_size(values: Array, starts: Array, sizes: Array) -> Array:
+    """Groups of one size add up whole rows at a time, which pays where rows are wide."""
+    means, order = np.empty((len(starts), values.shape[1]), values.dtype), sizes.argsort()
+    for groups in np.split(order, group_starts(sizes.take(order))[1:]):
+        rows = values.take(starts.take(groups) + np.arange(sizes[groups[0]])[:, None], axis=0)
+        means[groups] = _divide(rows.sum(axis=0, dtype=_sum_type(values)), len(rows), values.dtype)
+    return means
 
 
 def _codes(values: Array) -> tuple[Array, Array | None]:
@@ -236,7 +248,7 @@ def _copy(source: Array, target: Array) -> None:
     """Copy between (n, components) arrays. NumPy is slow along short rows, so long arrays go by column."""
     if (
         len(target) < _MANY_GROUPS
-        or target.shape[1] > 4
+        or target.shape[1] > _FEW_COMPONENTS
         or (source.flags.forc and source.strides == target.strides)
     ):
         target[...] = source

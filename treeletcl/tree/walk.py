@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from treeletcl.heap import keep_freed_memory
 from treeletcl.sources import Array
 from treeletcl.tree import cells
 from treeletcl.tree.header import Index
@@ -30,6 +31,7 @@ class _Entries(NamedTuple):
 
 def walk(store: Store, low: Index, high: Index) -> Iterator[tuple[Array, Array]]:
     """Yield the indices and packed values of the voxels from `low` up to `high`, 2**18 at most at a time."""
+    keep_freed_memory()
     header = store.header
     is_whole = all(np.less_equal(low, header.low) & np.greater_equal(high, header.high))
     most_entries = min(_BATCH_ENTRIES, _BATCH_BYTES // max(header.schema.value_bytes, 1))
