@@ -11,6 +11,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -178,6 +179,7 @@ def command_line(folder: Path) -> Table:
 
 
 def main() -> None:
+    warnings.filterwarnings("ignore", "the points lie far apart")
     SCRATCH.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=SCRATCH) as name:
         folder = Path(name)

@@ -6,6 +6,7 @@ With a word, only the rows whose names contain it are run, and nothing is kept.
 import ctypes
 import sys
 import tempfile
+import warnings
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -166,6 +167,7 @@ def table(
 
 
 def main(word: str = "") -> None:
+    warnings.filterwarnings("ignore", "the points lie far apart")
     SCRATCH.mkdir(parents=True, exist_ok=True)
     added = "Memory is the most that the call adds, its result included."
     tables = [

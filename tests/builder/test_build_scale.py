@@ -47,6 +47,7 @@ def in_chunks(kind, coords, attributes, size):
 
 @pytest.mark.parametrize("extent", [100.0, 2.0**27])
 @pytest.mark.parametrize("kind", [tcl.Points, tcl.Voxels])
+@pytest.mark.filterwarnings("ignore:the points lie far apart")
 def test_partitions_change_no_voxel_and_no_coarser_level(tmp_path, request, kind, extent):
     positions, attributes = clustered(20_000, extent)
     coords = positions if kind is tcl.Points else np.floor(positions)
@@ -126,6 +127,7 @@ def test_any_executor_gives_the_same_file(tmp_path, tiles, kind):
 
 
 @pytest.mark.usefixtures("small_parts")
+@pytest.mark.filterwarnings("ignore:the points lie far apart")
 def test_a_dask_cluster_survives_a_killed_worker(tmp_path, tiles):
     distributed = pytest.importorskip("distributed")
     options = {"voxel_size": 0.01, "treelet_bytes": 1024}

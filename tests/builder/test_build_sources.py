@@ -2,8 +2,10 @@
 
 import collections
 import math
+import re
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -140,6 +142,30 @@ def test_the_chosen_resolution_leaves_a_scanned_surface_few_holes(out, strays, c
     assert report.voxel_count > 0.75 * (30 / report.voxel_size) ** 2 > count / 10
     chunks = (tcl.Points(part) for part in np.array_split(np.vstack([positions, *strays]), 77))
     assert tcl.build(chunks, out, memory=0).resolution == report.resolution
+
+
+@pytest.mark.parametrize("count", [5000, 300_000])
+@pytest.mark.parametrize("fineness", [5, 16, 300])
+def test_voxels_far_finer_than_the_points_spacing_draw_a_size_that_fits(out, count, fineness):
+    cloud = tcl.Points(np.random.default_rng(0).random((count, 3)) * (count**0.5, count**0.5, 0))
+    with pytest.warns(UserWarning, match="pictures will look faint") as caught:
+        tcl.build(cloud, out, voxel_size=1 / fineness)
+    size = float(re.search(r"voxel size of about (\S+),", str(caught[0].message))[1])
+    with warnings.catch_warnings(action="error"):
+        assert 1.5 < count / tcl.build(cloud, out, voxel_size=size).voxel_count < 4
+        tcl.build(cloud, out, voxel_size=0.5)
+        tcl.build(tcl.Voxels(np.int64(cloud.positions * fineness)), out, voxel_size=1)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int32, np.float32])
+def test_wide_attributes_are_averaged(out, dtype):
+    random = np.random.default_rng(0)
+    cells, values = random.integers(0, 12, (9000, 3)), (random.random((9000, 7)) * 200).astype(dtype)
+    tcl.build(tcl.Points(cells + 0.5, wide=values), out, voxel_size=1, merge={"wide": "mean"})
+    found = as_dict(out, "wide")
+    for cell in cells[:300]:
+        expected = values[(cells == cell).all(axis=1)].mean(axis=0, dtype=np.float64)
+        assert np.allclose(found[*cell], expected if dtype is np.float32 else np.floor(expected + 0.5))
 
 
 @pytest.mark.parametrize("options", [{"voxel_size": 1}, {"resolution": 2}])

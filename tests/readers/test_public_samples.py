@@ -57,6 +57,7 @@ def test_meshes_have_their_area_and_build_to_their_box(samples, manifest, tmp_pa
 
 
 @pytest.mark.parametrize("folder", ["ply_points", "las", "text"])
+@pytest.mark.filterwarnings("ignore:the points lie far apart")
 def test_clouds_keep_every_point_and_build_to_its_voxel(samples, manifest, tmp_path, folder):
     for path, truth in each(samples, manifest, folder):
         positions, attributes = items(path)

@@ -35,11 +35,15 @@ class Recipe:
 
 @dataclass(frozen=True, eq=False)
 class Subtrees:
-    """Sibling entries at `cells`. Once packed, `run` has no children, and `links` count from page 0."""
+    """Sibling entries at `cells`. Once packed, `run` has no children, and `links` count from page 0.
+
+    `entry_counts` tells how many voxels a batch had, and how many nodes on each level above.
+    """
 
     run: Run
     cells: Array
     voxel_count: int
+    entry_counts: Sequence[int] = ()
     links: Sequence[Link] = ()
     treelets: Stored | None = None
     used_bytes: int = 0
@@ -50,19 +54,20 @@ def grow_batch(recipe: Recipe, job: tuple[Batch, Sequence[Slice]]) -> Subtrees:
     batch, slices = job
     keys, values = merge_records(slices, recipe.schema, recipe.limit)
     keys, upper_keys = keying.narrow(keys)
-    run = Run(0, values)
+    run, counts = Run(0, values), [len(keys)]
     while run.level < batch.level:
         if recipe.interior:
             run, keys = recipe.interior.fill_siblings(run, keys, recipe.schema)
         run, keys = parents(run, keys, recipe.schema)
+        counts.append(len(keys))
         if upper_keys is not None and run.level == keying.LOWER_DEPTH:
             keys = upper_keys[keys]
     if _byte_count(run) < _LEAST_TREELETS * recipe.treelet_bytes:
-        return Subtrees(run, keys & 63, run.voxel_count())
+        return Subtrees(run, keys & 63, run.voxel_count(), counts)
     packed = pack(run, recipe.treelet_bytes)
     treelets = recipe.scratch.keep(packed.treelets) if recipe.scratch else packed.treelets
     top = Run(run.level, run.values, run.masks, run.solid)
-    return Subtrees(top, keys & 63, run.voxel_count(), packed.links, treelets, packed.used_bytes)
+    return Subtrees(top, keys & 63, run.voxel_count(), counts, packed.links, treelets, packed.used_bytes)
 
 
 def _byte_count(piece: Run | Link) -> int:

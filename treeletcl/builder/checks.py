@@ -18,7 +18,12 @@ from treeletcl.builder.triangles import expected_records
 from treeletcl.errors import SceneFileError
 from treeletcl.files import StrPath
 from treeletcl.sizes import format_size
+from treeletcl.sources import Array
 from treeletcl.tree.schema import MERGE_RULES, Schema
+
+_LEAST_CLOUD_VOXELS = 1000
+_LEAST_VOXELS_A_LEAF = 2
+"""With fewer among a leaf's 4 x 4 x 4 cells, a surface is over nine tenths holes."""
 
 
 def check_arguments(
@@ -85,6 +90,21 @@ def check_content(
             f"the meshes would make about {record_count:.2g} voxels, which need {format_size(needed)} of "
             f"temporary files; {store.folder.parent} has {format_size(free)} free. Use larger voxels"
         )
+
+
+def check_spacing(entry_counts: Array, voxel_size: float) -> None:
+    """Warn of a cloud whose voxels lie so far apart that most of its surface is holes."""
+    voxels_a_node = entry_counts[0] / entry_counts.clip(1)
+    if entry_counts[0] < _LEAST_CLOUD_VOXELS or voxels_a_node[1] >= _LEAST_VOXELS_A_LEAF:
+        return
+    # On a surface, a node with a few points tells how large a voxel must be to hold two.
+    level = int((voxels_a_node >= 3).argmax())
+    fitting = voxel_size * 4**level * math.sqrt(2 / voxels_a_node[level])
+    warnings.warn(
+        f"the points lie far apart for a voxel size of {voxel_size:.3g}, so pictures will look faint and "
+        f"most rays will pass through; give a voxel size of about {fitting:.2g}, or let the build choose one",
+        stacklevel=3,
+    )
 
 
 @contextmanager

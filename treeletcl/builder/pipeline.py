@@ -12,7 +12,13 @@ from typing import BinaryIO
 import numpy as np
 
 from treeletcl.builder.assembly import Assembler, Recipe, Subtrees, grow_batch
-from treeletcl.builder.checks import check_arguments, check_content, check_output, explaining_full_disks
+from treeletcl.builder.checks import (
+    check_arguments,
+    check_content,
+    check_output,
+    check_spacing,
+    explaining_full_disks,
+)
 from treeletcl.builder.grid import Grid, choose_grid
 from treeletcl.builder.intake import Content, Options, Source, read_sources
 from treeletcl.builder.interior import find_interior
@@ -25,6 +31,7 @@ from treeletcl.builder.workers import Progress, Workers
 from treeletcl.files import StrPath, atomic_write
 from treeletcl.heap import keep_freed_memory
 from treeletcl.sizes import Size, parse_size
+from treeletcl.sources import Array
 from treeletcl.threads import CORE_COUNT
 from treeletcl.tree import keys as keying
 from treeletcl.tree.header import DATA_OFFSET, Header
@@ -122,6 +129,7 @@ def build(
         schema = common_schema(content.pieces, merge)
         grid = choose_grid(content.pieces, content.placements, resolution, voxel_size)
         check_content(content, grid, schema, resolution, solid, store)
+        is_cloud = all(isinstance(piece, Piece) and piece.kind == "points" for piece in content.pieces)
         header = _blank_header(grid, schema, treelet_bytes, up or content.up or "z")
         fitting = max(share // pool.count, _TASK_BYTES) // (64 + 4 * schema.value_bytes)
         shards, crossings = _make_shards(content, grid, schema, solid, fitting, store, pool, progress)
@@ -129,8 +137,10 @@ def build(
         interior = find_interior(crossings, grid, limit, store)
         recipe = Recipe(schema, header.treelet_bytes, limit, interior, None if pool.share_memory else store)
         ahead_bytes = min(share // 8, _AHEAD_BYTES) if pool.share_memory else 0
-        header = _write_scene(file, header, shards, grid, recipe, ahead_bytes, pool, progress)
+        header, entry_counts = _write_scene(file, header, shards, grid, recipe, ahead_bytes, pool, progress)
 
+    if is_cloud and (resolution or voxel_size):
+        check_spacing(entry_counts, grid.voxel_size)
     x, y, z = (grid.high - grid.low).tolist()
     return BuildReport(
         path=Path(path),
@@ -234,8 +244,10 @@ def _write_scene(
     ahead_bytes: int,
     pool: Workers,
     progress: Progress,
-) -> Header:
+) -> tuple[Header, Array]:
+    """Return the header, and about how many entries each level has."""
     file.seek(DATA_OFFSET)
+    entry_counts = np.zeros(grid.depth + 1, np.int64)
     assembler = Assembler(file, recipe)
     root = empty_root(recipe.schema)
     if shards:
@@ -248,6 +260,7 @@ def _write_scene(
             jobs = zip(batches, slices_between(shards, edges, ahead_bytes), strict=True)
             for (batch, _), subtrees in pool.map(partial(grow_batch, recipe), jobs):
                 progress("Packing", done := done + batch.record_count, total)
+                entry_counts[: len(subtrees.entry_counts)] += subtrees.entry_counts
                 yield subtrees
 
         root = assembler.join(cube, grown())
@@ -262,4 +275,4 @@ def _write_scene(
     )
     file.seek(0)
     file.write(2 * header.encode())
-    return header
+    return header, entry_counts
