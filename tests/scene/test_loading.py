@@ -1,4 +1,5 @@
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pyopencl as cl
@@ -100,6 +101,13 @@ def test_chunks_are_not_reused_while_the_device_is_busy(queue, keep_busy, either
         loader.write(treelets, np.arange(400), slots)
         np.testing.assert_array_equal(loader.pool.read(slots, loading.STREAM), treelets)
     loader.close()
+
+
+@pytest.mark.parametrize(("run", "delay", "is_slow"), [(1, 0, False), (1, 1e-3, True), (64, 0, True)])
+def test_only_long_or_waiting_reads_are_shared_among_threads(monkeypatch, run, delay, is_slow):
+    pages, clock = np.arange(640) + np.arange(640) // run, [0.0]
+    monkeypatch.setattr(loading, "time", SimpleNamespace(perf_counter=lambda: sum(clock)))
+    assert loading._is_slow(lambda part, out: clock.append(delay), pages, 1024) == is_slow
 
 
 def test_a_gpu_holds_no_host_copy_of_a_scene(world, rays, expected, queue, monkeypatch):

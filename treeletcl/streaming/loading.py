@@ -12,7 +12,7 @@ from treeletcl.pool import SlotPool, staging
 from treeletcl.pool.bus import Place, SlotCopy
 from treeletcl.pool.copier import SlotCopier
 from treeletcl.pool.opencl import OpenCLBus
-from treeletcl.pool.ranges import count_ranges
+from treeletcl.pool.ranges import count_ranges, runs_in_order
 from treeletcl.sources import Array
 from treeletcl.streaming.budget import Budget
 from treeletcl.threads import in_parts
@@ -24,8 +24,8 @@ _LONG_READ_BYTES = 1 << 16
 _TRIAL_READS = 8
 _CACHED_READ_SECONDS = 20e-6
 
-Fill = Callable[[slice, Array, Array], None]
-"""Puts a part of some treelets into the given rows of an array."""
+Fill = Callable[[slice, Array], None]
+"""Fills the rows of an array with a part of some treelets."""
 
 
 class Loader:
@@ -45,14 +45,13 @@ class Loader:
 
     def read(self, store: Store, pages: Array, slots: Array) -> None:
         """Send sorted pages to sorted slots. They are yet to be checked."""
-        least = _THREAD_BYTES // store.header.treelet_bytes
-        if len(pages) >= 2 * least and not _are_slow(store, pages):
-            least = len(pages)
-        self._send(slots, lambda part, out, rows: store.gather(pages[part], out, rows), least)
+        fill, size = store.reader(pages), store.header.treelet_bytes
+        is_shared = len(pages) * size >= 2 * _THREAD_BYTES and _is_slow(fill, pages, size)
+        self._send(slots, fill, _THREAD_BYTES // size if is_shared else len(slots))
 
     def write(self, treelets: Array, chosen: Array, slots: Array) -> None:
         """Send the chosen rows of `treelets` to sorted slots."""
-        self._send(slots, lambda part, out, rows: out.__setitem__(rows, treelets[chosen[part]]), len(slots))
+        self._send(slots, lambda part, out: np.copyto(out, treelets[chosen[part]]), len(slots))
 
     def close(self) -> None:
         """Wait for the queue, and free the device's memory."""
@@ -61,18 +60,27 @@ class Loader:
 
     def _send(self, slots: Array, fill: Fill, least: int) -> None:
         """Fill slots, on threads that get `least` of them or more."""
-        pool = self.pool
-        if not self._stages:
-            with uninterrupted(), pool.overwrite(slots) as host:
-                in_parts(lambda part: fill(part, host[STREAM], slots[part]), len(slots), least)
-            pool.flush()
+        if self._stages:
+            self._stage(slots, fill, least)
             return
-        size, queue = pool.slot_bytes[STREAM], pool.queue
+
+        def fill_runs(part: slice) -> None:
+            row = part.start
+            for start, stop in runs_in_order(slots[part]).tolist():
+                fill(slice(row, row + stop - start), host[STREAM][start:stop])
+                row += stop - start
+
+        with uninterrupted(), self.pool.overwrite(slots) as host:
+            in_parts(fill_runs, len(slots), least)
+        self.pool.flush()
+
+    def _stage(self, slots: Array, fill: Fill, least: int) -> None:
+        size, queue, trace = self.pool.slot_bytes[STREAM], self.pool.queue, self.pool.trace
 
         def move(chunk: staging.Chunk, part: slice) -> None:
             some = slots[part]
             treelets = np.ndarray((len(some), size), np.uint8, chunk.array)
-            fill(part, treelets, np.arange(len(some)))
+            fill(part, treelets)
             if some.item(-1) - some.item(0) == len(some) - 1:
                 cl.enqueue_copy(queue, self.cells, treelets, dst_offset=some.item(0) * size)
                 return
@@ -84,8 +92,8 @@ class Loader:
                 self._copier.launch([copy], Place(buffer, listed), len(some), packed=True)
 
         staging.in_chunks(queue, move, len(slots), size + 4, least)
-        if pool.trace is not None:
-            pool.trace.append(slots.copy())
+        if trace is not None:
+            trace.append(slots.copy())
 
 
 def _can_stage(queue: cl.CommandQueue) -> bool:
@@ -93,11 +101,12 @@ def _can_stage(queue: cl.CommandQueue) -> bool:
     return bus.pulls and not bus.unified
 
 
-def _are_slow(store: Store, pages: Array) -> bool:
+def _is_slow(read: Fill, pages: Array, size: int) -> bool:
     """Whether reads are long, or wait for a disk. With quick ones, threads would only queue for the GIL."""
-    size = store.header.treelet_bytes
     if len(pages) * size >= count_ranges(pages) * _LONG_READ_BYTES:
         return True
-    trial, started = pages[:: max(len(pages) // _TRIAL_READS, 1)], time.perf_counter()
-    store.gather(trial, np.empty((1, size), np.uint8), np.zeros_like(trial))
+    trial = range(0, len(pages), max(len(pages) // _TRIAL_READS, 1))
+    row, started = np.empty((1, size), np.uint8), time.perf_counter()
+    for index in trial:
+        read(slice(index, index + 1), row)
     return time.perf_counter() - started > len(trial) * _CACHED_READ_SECONDS

@@ -1,7 +1,9 @@
 """Reading a scene file: its header at once, and its treelets, checked, as they are asked for."""
 
+import bisect
+import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import BinaryIO, Self
 
@@ -74,24 +76,30 @@ class Store:
 
     def read(self, pages: Array, expected: Array, out: Array) -> None:
         """Read `pages` into the rows of `out`, and check them against their `expected` checksums."""
-        step = _READ_BYTES // self.header.treelet_bytes
+        read, step = self.reader(pages), _READ_BYTES // self.header.treelet_bytes
         for first in range(0, len(pages), step):
-            some, block = pages[first : first + step], out[first : first + step]
-            self.gather(some, block, np.arange(len(some)))
-            if (wrong := checksums(block) != expected[first : first + step]).any():
-                raise self.damaged(some[wrong.argmax()])
+            part = slice(first, min(first + step, len(pages)))
+            read(part, out[part])
+            if (wrong := checksums(out[part]) != expected[part]).any():
+                raise self.damaged(pages[first + wrong.argmax()])
 
-    def gather(self, pages: Array, out: Array, rows: Array) -> None:
-        """Read some pages into their rows of `out`, unchecked. Those that follow each other take one call."""
-        if pages.min() < 0 or pages.max() >= self.header.page_count:
+    def reader(self, pages: Array) -> Callable[[slice, Array], None]:
+        """Return a call that fills the rows of an array with a part of `pages`, unchecked.
+
+        Pages that follow each other in the file take one system call. The call does no arithmetic in NumPy:
+        with several threads in it, each operation would queue for the GIL.
+        """
+        if len(pages) and (pages.min() < 0 or pages.max() >= self.header.page_count):
             raise SceneFileError(f"{self.path} is malformed: a link leads outside the file")
-        is_edge = np.ones(len(pages) + 1, bool)
-        is_edge[1:-1] = (pages[1:] - pages[:-1] != 1) | (rows[1:] - rows[:-1] != 1)
-        firsts, lasts = is_edge[:-1], is_edge[1:]
-        for page, first, last in zip(
-            pages[firsts].tolist(), rows[firsts].tolist(), rows[lasts].tolist(), strict=True
-        ):
-            self.read_unchecked(page, out[first : last + 1])
+        breaks = ((pages[1:] - pages[:-1] != 1).nonzero()[0] + 1).tolist()
+
+        def read(part: slice, out: Array) -> None:
+            first, end = part.start, part.stop
+            inner = breaks[bisect.bisect_right(breaks, first) : bisect.bisect_left(breaks, end)]
+            for start, stop in itertools.pairwise([first, *inner, end]):
+                self.read_unchecked(pages.item(start), out[start - first : stop - first])
+
+        return read
 
     def damaged(self, page: int) -> SceneFileError:
         """Return the error for a treelet that fails its checksum."""
