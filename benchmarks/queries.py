@@ -5,11 +5,12 @@ Embree needs Open3D (``pip install open3d-cpu``); without it that column is left
 
 import importlib.util
 import statistics
-import subprocess
 import sys
 import time
+import timeit
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pyopencl as cl
@@ -17,7 +18,7 @@ import pyopencl.array
 
 import treeletcl as tcl
 from benchmarks.rays import NanoGrid
-from benchmarks.report import Table, median_seconds, publish
+from benchmarks.report import Table, best_seconds, median_seconds, publish, run_command
 from benchmarks.scenes import TARGET_SCENES, VIEWS, camera_rays, scattered_rays, scene_file
 from treeletcl.device import is_cpu, resolve_queue
 from treeletcl.sources import Array
@@ -119,11 +120,21 @@ def large_casts(queue: cl.CommandQueue, names: list[str]) -> Table:
     return table
 
 
+def preload_rate(path: Path, queue: cl.CommandQueue, queried: bool) -> float:
+    with tcl.open(path, queue=queue) as scene:
+        if queried:
+            scene.lookup([(0, 0, 0)])
+        before, seconds = scene.stats.bytes_uploaded, timeit.timeit(scene.preload, number=1)
+        return (scene.stats.bytes_uploaded - before) / seconds / 1e9
+
+
 def loading(queue: cl.CommandQueue, names: list[str]) -> Table:
     table = Table(
         "Opening and loading",
         "With the file in the page cache and the device up. `preload` reads, checks, uploads and links every "
-        "treelet. `open` is with a pool of 16 MiB, allocated, and includes closing.",
+        "treelet: in the file's order into an empty pool, and level by level after a query. It is the best "
+        "of three, which leaves out what a process pays once: building kernels and pinning the chunks that "
+        "loads pass through. `open` is with the default budget, its pool allocated, and includes closing.",
         [
             "Scene",
             "File, MB",
@@ -131,34 +142,24 @@ def loading(queue: cl.CommandQueue, names: list[str]) -> Table:
             "Fill, %",
             "`open`, ms",
             "`preload`, GB/s",
+            "`preload` after a query, GB/s",
             "`voxels`, M/s",
             "`treeletcl info`, ms",
             "`treeletcl verify`, s",
         ],
     )
     for name in names:
-        path, rates = scene_file(name), []
-        for _ in range(3):
-            with tcl.open(path, queue=queue) as scene:
-                start = time.perf_counter()
-                scene.preload()
-                rates.append(scene.stats.bytes_uploaded / (time.perf_counter() - start) / 1e9)
+        path = scene_file(name)
+        rates = [max(preload_rate(path, queue, queried) for _ in range(3)) for queried in (False, True)]
         with tcl.open(path) as scene:
             start, info = time.perf_counter(), scene.info
             listing = sum(map(len, scene.iter_voxels())) / (time.perf_counter() - start) / 1e6
-        opening = median_seconds(lambda path=path: tcl.open(path, "16 MiB", queue).close())
-        commands = [
-            median_seconds(
-                partial(subprocess.run, [sys.executable, "-m", "treeletcl", command, path], **QUIET), count
-            )
-            for command, count in (("info", 3), ("verify", 1))
-        ]
+        opening = median_seconds(lambda path=path: tcl.open(path, queue=queue).close())
+        describing = best_seconds(partial(run_command, "info", path))
+        verifying = timeit.timeit(partial(run_command, "verify", path), number=1)
         size = [info.file_bytes / 1e6, info.file_bytes / info.voxel_count, 100 * info.fill]
-        table.rows.append([name, *size, opening * 1e3, max(rates), listing, commands[0] * 1e3, commands[1]])
+        table.rows.append([name, *size, opening * 1e3, *rates, listing, describing * 1e3, verifying])
     return table
-
-
-QUIET = {"check": True, "stdout": subprocess.DEVNULL}
 
 
 def main(names: list[str]) -> None:

@@ -148,8 +148,9 @@ def auto_table(queue):
         "flush alone, is divided by that of the fastest fixed strategy. Geometric means and worst cases.",
         ["pattern", "write and flush", "worst", "flush alone", "worst"],
     )
-    # Nobody would choose a write a slot, nor zero copy on a device that has to copy.
-    slow = ["per_slot"] if queue.device.host_unified_memory else ["per_slot", "zero_copy"]
+    # These never come near the best, and would take most of the run.
+    slow = ["per_slot"] if queue.device.host_unified_memory else ["per_slot", "zero_copy", "mapped"]
+    table.method += f" Left out as too slow: {', '.join(slow)}."
     names = [name for name in tcl.UPLOAD_STRATEGIES if name not in slow]
     grids = [run_stress(order, repeats=7, queue=queue).grid() for order in (names, names[::-1])]
     ratios = {}
