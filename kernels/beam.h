@@ -2,13 +2,59 @@
  * treelet counts as filled. Rays that start there, by their t_min, give exactly the same answers, sooner.
  */
 
-#define TCL_BEAM_TESTS 64 /* After these a beam goes no deeper: the longest beam holds up the whole launch. */
+#define TCL_BEAM_TESTS 28 /* After these a beam goes no deeper: the longest beam holds up the whole launch. */
 
-/* The cells of a node from `low` to `high`, inclusive. */
-TCL_INLINE ulong tcl_cells_between(int3 low, int3 high)
+/* A beam is a box that moves and grows, in mirrored space. Places count from the voxel of its origin. */
+typedef struct {
+    float3 middle, width, opening;
+    float3 front_inverse, back_inverse; /* Of the speeds of its faces. */
+    int3 retreats;                      /* Where it grows faster than it moves. */
+    float3 slopes;                      /* Of its middle, in the planes xy, xz and yz. */
+    uint3 rows;
+} tcl_box;
+
+TCL_INLINE tcl_box tcl_box_of(const tcl_path *path, float3 width, float3 opening)
 {
-    uint x = (2u << high.x) - (1u << low.x), y = (16u << 4 * high.y) - (1u << 4 * low.y);
-    return (x * 0x1111 & y) * 0x0001000100010001UL & (~0UL << 16 * low.z) & (~0UL >> (48 - 16 * high.z));
+    tcl_box box;
+    box.middle = path->behind;
+    /* These margins dwarf all rounding, the beam's own and its rays'. */
+    box.width = width + 0x1p-8f;
+    box.opening = opening + 0x1p-16f * tcl_greatest(path->speed);
+    float3 back_speed = path->speed - box.opening;
+    box.retreats = back_speed < TCL_TINY;
+    box.front_inverse = tcl_reciprocals(path->speed + box.opening);
+    box.back_inverse = tcl_reciprocals(select(back_speed, min(back_speed, -TCL_TINY), box.retreats));
+    box.slopes = path->speed.xxy * tcl_reciprocals(path->speed.xxy + path->speed.yzz);
+    uint3 slopes = convert_uint3(box.slopes * TCL_ONE);
+    box.rows = (uint3)(tcl_row(0, slopes.x), tcl_row(1, slopes.y), tcl_row(2, slopes.z));
+    return box;
+}
+
+/* When the box first and last touches the cube from `low`. It misses if the first is the later. */
+TCL_INLINE float2 tcl_touch_times(const tcl_box *box, float3 low, float size)
+{
+    float3 front = (low - (box->middle + box->width)) * box->front_inverse;
+    float3 back = (low + size - (box->middle - box->width)) * box->back_inverse;
+    return (float2)(tcl_greatest(max(front, select((float3)0.0f, back, box->retreats))),
+                    tcl_least(select(back, (float3)FLT_MAX, box->retreats)));
+}
+
+/* The cells of that cube which the box may touch up to time `t`: in each plane, those between two lines. */
+TCL_INLINE ulong tcl_swept_cells(const tcl_task *task, const tcl_box *box, float3 low, float size, float t)
+{
+    float3 from = box->middle - low, radius = box->width + t * box->opening;
+    float3 places = (from.xxy - (from.xxy + from.yzz) * box->slopes) * tcl_reciprocal(size) + box->slopes;
+    float3 reach = (radius.xxy + (radius.yzz - radius.xxy) * box->slopes) * tcl_reciprocal(size);
+    const float scale = (1 << TCL_PLACE_BITS) - 0x1p-12f;
+    uint3 least = box->rows + convert_uint3(clamp(places - reach, 0.0f, 1.0f) * scale);
+    uint3 most = box->rows + convert_uint3(clamp(places + reach, 0.0f, 1.0f) * scale);
+    return tcl_table_cells(task, TCL_CROSSED_OR_ABOVE, least) & tcl_table_cells(task, TCL_CROSSED_OR_BELOW, most);
+}
+
+/* The cells whose x and y are no lower than those of `cell`. */
+TCL_INLINE ulong tcl_cells_from(uint cell)
+{
+    return ((0xf << (cell & 3) & 0xf) * 0x1111 & 0xffff << (cell & 12)) * 0x0001000100010001UL;
 }
 
 /* Return a t_min for every ray whose origin is within `width` of the middle ray's on each axis, whose direction
@@ -16,60 +62,36 @@ TCL_INLINE ulong tcl_cells_between(int3 low, int3 high)
 TCL_INLINE float tcl_beam(tcl_task *task, const tcl_ray *middle, float3 width, float3 opening)
 {
     tcl_path path = tcl_mirror(task, middle->origin, middle->direction);
-    float3 speed = fabs(middle->direction);
-    float fastest = tcl_greatest(speed);
-    if (32 * middle->spread > fastest - tcl_greatest(opening)) return 0.0f;
-    /* The beam is a box that moves and grows. These margins dwarf all rounding, its own and its rays'. */
-    width += 0x1p-8f;
-    opening += 0x1p-16f * fastest;
-    float3 front = path.behind + width, front_speed = speed + opening, front_inverse = 1.0f / front_speed;
-    float3 back = path.behind - width, back_speed = speed - opening;
-    int3 retreats = back_speed < TCL_TINY;
-    float3 back_inverse = 1.0f / select(back_speed, min(back_speed, -TCL_TINY), retreats);
-    float girth = 2 * tcl_greatest(width), growth = 2 * tcl_greatest(opening);
+    if (32 * middle->spread > tcl_greatest(path.speed) - tcl_greatest(opening)) return 0.0f;
+    tcl_box box = tcl_box_of(&path, width, opening);
+    float girth = 2 * tcl_greatest(box.width), growth = 2 * tcl_greatest(box.opening), nearest = INFINITY;
 
-    uint ancestors[TCL_MAX_DEPTH];
-    ulong untested[TCL_MAX_DEPTH];
-    int root_shift = 2 * task->scene.depth - 2, shift = root_shift;
-    int3 first = 0;
-    uint address = task->scene.root;
-    uint4 node = task->cells[address];
-    ulong cells = tcl_mirror_mask(tcl_mask(node), path.cell_flip);
-    float nearest = INFINITY;
-    for (int tests = 0;; tests++) {
-        while (!cells) {
-            if (shift == root_shift) return nearest;
-            shift += 2;
-            cells = untested[shift >> 1];
-            address = ancestors[shift >> 1];
-            node = task->cells[address];
-        }
-        uint cell = tcl_take_nearest(&cells);
-        first = (first & -(4 << shift)) | as_int3(tcl_cell_offset(cell)) << shift;
-        float size = 1 << shift;
-        float3 low = convert_float3(first - path.origin);
-        float3 back_times = (low + size - back) * back_inverse;
-        float3 entries = max((low - front) * front_inverse, select((float3)0.0f, back_times, retreats));
-        float t_in = tcl_greatest(entries), t_out = tcl_least(select(back_times, (float3)FLT_MAX, retreats));
-        if (t_in > t_out || t_in >= nearest) continue;
+    uint4 unfinished[TCL_MAX_DEPTH];
+    tcl_walk walk;
+    tcl_entry child;
+    tcl_begin_walk(task, path.cell_flip, unfinished, &walk);
+    float3 low = convert_float3(-path.origin);
+    float size = 1 << walk.shift;
+    float2 times = tcl_touch_times(&box, low, size);
+    if (times.x > times.y) return INFINITY;
+    tcl_go_down(task, &walk, tcl_root(task), tcl_swept_cells(task, &box, low, size, times.y));
 
-        tcl_entry child;
-        if (shift <= 2 * middle->level || size <= fmax(girth + growth * t_in, 2 * middle->spread * t_out)
-            || tests > TCL_BEAM_TESTS || tcl_is_solid(node)
-            || !tcl_child(task, address, node, cell ^ path.cell_flip, &child)) {
-            nearest = t_in;
-            continue;
+    for (int tests = 0; !tcl_is_over(&walk); tests++) {
+        tcl_take_next(task, &walk);
+        low = convert_float3(tcl_lowest_voxel(&walk) - path.origin);
+        size = 1 << walk.shift;
+        times = tcl_touch_times(&box, low, size);
+        if (times.x <= times.y && times.x < nearest) {
+            bool is_fine = walk.shift <= 2 * middle->level
+                           || size <= fmax(girth + growth * times.x, 2 * middle->spread * times.y);
+            if (!is_fine && tests <= TCL_BEAM_TESTS && tcl_look_below(task, &walk, &child) && !child.filled) {
+                tcl_go_down(task, &walk, child, tcl_swept_cells(task, &box, low, size, fmin(times.y, nearest)));
+                continue;
+            }
+            nearest = times.x;
         }
-        untested[shift >> 1] = cells;
-        ancestors[shift >> 1] = address;
-        address = tcl_node_address(task, child);
-        node = task->cells[address];
-        shift -= 2;
-        /* Only the cells that the beam sweeps while it is in this node need a test. */
-        t_out = fmin(t_out, nearest);
-        float3 from = (back - low + fmin(t_in * back_speed, t_out * back_speed)) * (4 / size);
-        float3 to = (front - low + t_out * front_speed) * (4 / size);
-        cells = tcl_mirror_mask(tcl_mask(node), path.cell_flip)
-                & tcl_cells_between(convert_int3(clamp(from, 0.0f, 3.0f)), convert_int3(clamp(to, 0.0f, 3.0f)));
+        /* A box that moves up all axes reaches no cell sooner than one below it. */
+        if (times.x >= nearest && !any(box.retreats)) walk.cells &= ~tcl_cells_from(walk.cell);
     }
+    return nearest;
 }

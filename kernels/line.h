@@ -24,6 +24,7 @@ TCL_INLINE tcl_point tcl_point_at(int3 voxel, float3 offset)
     return point;
 }
 
+TCL_INLINE int tcl_sum(int3 v) { return v.x + v.y + v.z; }
 TCL_INLINE float tcl_least(float3 v) { return min(min(v.x, v.y), v.z); }
 TCL_INLINE float tcl_greatest(float3 v) { return max(max(v.x, v.y), v.z); }
 
@@ -48,7 +49,7 @@ TCL_INLINE tcl_path tcl_mirror(const tcl_task *task, tcl_point origin, float3 di
     path.behind = select(origin.offset, 1.0f - origin.offset, is_negative);
     path.ahead = select(1.0f - origin.offset, origin.offset, is_negative);
     path.speed = max(fabs(direction), TCL_TINY);
-    path.inverse = 1.0f / path.speed;
+    path.inverse = tcl_reciprocals(path.speed);
     return path;
 }
 
@@ -63,25 +64,30 @@ TCL_INLINE float3 tcl_exit_times(const tcl_path *path, int3 voxel)
 TCL_INLINE int3 tcl_voxel_at(const tcl_path *path, float t, float slack)
 {
     float margin = slack * (1 + t * tcl_greatest(path->speed));
-    return path->origin + convert_int3(max(path->behind + margin + t * path->speed, 0.0f));
+    return path->origin + convert_int3(clamp(path->behind + margin + t * path->speed, 0.0f, 0x1p29f));
 }
 
-/* A node's cells in mirrored space, where the lowest set bit along a ray is the nearest. */
-TCL_INLINE ulong tcl_mirror_mask(ulong mask, uint cell_flip)
+/* The table has three parts: the cells that a line may cross, and those and all others on either side of it. */
+enum { TCL_CROSSED, TCL_CROSSED_OR_ABOVE, TCL_CROSSED_OR_BELOW };
+
+/* Where a part of the table has a plane and a slope. The places follow. */
+TCL_INLINE uint tcl_row(uint plane, uint slope)
 {
-    uint2 halves = as_uint2(mask);
-#define TCL_SWAP(low, width) halves = (halves << width & ~low) | (halves >> width & low)
-    if (cell_flip & 1) TCL_SWAP(0x55555555u, 1), TCL_SWAP(0x33333333u, 2);
-    if (cell_flip & 4) TCL_SWAP(0x0f0f0f0fu, 4), TCL_SWAP(0x00ff00ffu, 8);
-    if (cell_flip & 16) halves = rotate(halves.yx, (uint2)16);
-    return as_ulong(halves);
+    return (plane << TCL_SLOPE_BITS | min(slope, TCL_ONE - 1u) >> (30 - TCL_SLOPE_BITS)) << TCL_PLACE_BITS;
+}
+
+/* The cells that a part of the table has in all three planes. */
+TCL_INLINE ulong tcl_table_cells(const tcl_task *task, uint part, uint3 index)
+{
+    global const ulong *table = task->crossings + tcl_row(3 * part, 0);
+    return table[index.x] & table[index.y] & table[index.z];
 }
 
 /* The line as seen in the plane of two axes, u and v. Unsigned numbers here wrap, and are right in the end. */
 typedef struct {
     ulong at_zero;
-    uint per_u, per_v;
-    uint row; /* Where the table has this plane and slope. */
+    uint slope;
+    uint row;
 } tcl_shadow;
 
 typedef struct {
@@ -91,16 +97,15 @@ typedef struct {
 TCL_INLINE tcl_shadow tcl_project(uint plane, int2 origin, uint2 offset, float2 speed)
 {
     /* The slope is speed.x / (speed.x + speed.y). Its remainder gives the bits that a float lacks. */
-    float inverse = 1.0f / (speed.x + speed.y), rough = speed.x * inverse;
+    float inverse = tcl_reciprocal(speed.x + speed.y), rough = speed.x * inverse;
     float remainder = fma(-rough, speed.y, fma(-rough, speed.x, speed.x));
     uint slope = clamp((int)(rough * TCL_ONE) + convert_int_rte(remainder * inverse * TCL_ONE), 0, TCL_ONE);
     uint rest = TCL_ONE - slope;
     tcl_shadow shadow;
-    shadow.per_u = -rest;
-    shadow.per_v = slope;
+    shadow.slope = slope;
     shadow.at_zero = ((long)((ulong)offset.x * rest - (ulong)offset.y * slope) >> 30)
                      + (long)origin.x * (int)rest - (long)origin.y * (int)slope;
-    shadow.row = (plane << TCL_SLOPE_BITS | min(slope, TCL_ONE - 1u) >> (30 - TCL_SLOPE_BITS)) << TCL_PLACE_BITS;
+    shadow.row = tcl_row(plane, slope);
     return shadow;
 }
 
@@ -118,7 +123,8 @@ TCL_INLINE tcl_line tcl_line_of(const tcl_path *path)
 
 TCL_INLINE uint tcl_place(tcl_shadow shadow, uint u, uint v, uint shift)
 {
-    return (uint)(shadow.at_zero >> shift) + u * shadow.per_u + (v + 1) * shadow.per_v;
+    uint at_zero = tcl_shift_down(shadow.at_zero, shift);
+    return tcl_multiply_add(u + v + 1, shadow.slope, tcl_multiply_add(u, -TCL_ONE, at_zero));
 }
 
 /* The places of a cube near the line: the one `at` so many cubes of 2**shift voxels from the corner. */
@@ -133,6 +139,6 @@ TCL_INLINE bool tcl_crosses(uint3 places) { return (places.x | places.y | places
 /* For a node that the line crosses: all its cells that the line crosses, and a few that it narrowly misses. */
 TCL_INLINE ulong tcl_crossings(const tcl_task *task, const tcl_line *line, uint3 places)
 {
-    uint3 index = (uint3)(line->xy.row, line->xz.row, line->yz.row) + (places >> (30 - TCL_PLACE_BITS));
-    return task->crossings[index.x] & task->crossings[index.y] & task->crossings[index.z];
+    uint3 rows = (uint3)(line->xy.row, line->xz.row, line->yz.row);
+    return tcl_table_cells(task, TCL_CROSSED, rows + (places >> (30 - TCL_PLACE_BITS)));
 }

@@ -42,123 +42,112 @@ TCL_INLINE tcl_ray tcl_make_ray(tcl_point origin, float3 direction)
     return ray;
 }
 
-/* What a search found: the cell of 2**shift voxels an axis from voxel `first`, in the node at `address`. */
+/* Where a ray goes no further. Distances here add up the axes. */
 typedef struct {
-    int3 first;
-    uint shift;
-    uint cell;
-    uint address;
-    uint4 node;
-    uint missing_link;
-    uint steps;
-} tcl_search;
+    int level;
+    bool spreads;
+    int reach; /* A cell is fine enough at this many times its width. */
+    int origin_sum, end_sum;
+} tcl_limits;
 
-/* Find the first cell on the line, from voxel `start` on, that is filled or whose treelet is missing. It ends
- * at voxel `end`. */
-TCL_INLINE tcl_status tcl_find(tcl_task *task, const tcl_path *path, const tcl_ray *ray, int3 start, int3 end,
-                               tcl_search *s)
+TCL_INLINE tcl_limits tcl_limits_of(const tcl_path *path, const tcl_ray *ray, int3 end)
 {
-    tcl_line line = tcl_line_of(path);
-    /* Distances here add up the axes. A cell is fine enough at `reach` times its width. */
     int reach = fmin((path->speed.x + path->speed.y + path->speed.z) / ray->spread, 0x1p30f);
-    int origin_sum = path->origin.x + path->origin.y + path->origin.z;
-    int end_sum = ray->t_max == INFINITY ? INT_MAX : end.x + end.y + end.z;
-    uint4 unfinished[TCL_MAX_DEPTH]; /* Nodes with cells left to visit: those cells, the address, the shift. */
-    uint unfinished_count = 0;
-
-    /* The cube in hand lies `at` so many cubes of 2**shift voxels from the corner. */
-    uint3 at = 0;
-    uint shift = 2 * task->scene.depth, cell = 0, address = task->scene.root, steps = 0;
-    uint4 node = task->cells[address];
-    uint3 places = tcl_places(&line, at, shift);
-    ulong cells = 0;
-    bool is_crossed = tcl_crosses(places);
-    uint start_cell = 0; /* Equals `cell` for as long as the search goes straight down towards the start. */
-    tcl_status status = TCL_MISS;
-    while (true) {
-        if (is_crossed) {
-            /* Enter the node: list its occupied cells along the line, less those before the start. */
-            cells = tcl_mirror_mask(tcl_mask(node), path->cell_flip) & tcl_crossings(task, &line, places);
-            if (cell == start_cell) {
-                uint3 within = as_uint3(start) >> (shift - 2) & 3;
-                start_cell = within.x | within.y << 2 | within.z << 4;
-                cells &= ~0UL << start_cell;
-            } else {
-                start_cell = 64;
-            }
-            at <<= 2;
-            shift -= 2;
-            steps++;
-        }
-        if (!cells) {
-            if (!unfinished_count) break;
-            uint4 above = unfinished[--unfinished_count];
-            cells = tcl_mask(above);
-            start_cell = 64;
-            address = above.z;
-            at >>= above.w - shift;
-            shift = above.w;
-            node = task->cells[address];
-        }
-
-        /* Take the nearest cell, and go down into it if the line really crosses it. */
-        cell = tcl_take_nearest(&cells);
-        at = (at & ~3u) | tcl_cell_offset(cell);
-        places = tcl_places(&line, at, shift);
-        is_crossed = tcl_crosses(places);
-        if (!is_crossed) continue;
-        int sum = (at.x + at.y + at.z) << shift;
-        bool is_fine = shift <= 2 * ray->level || (ray->spread > 0 && (sum - origin_sum) >> shift >= reach);
-        if (is_fine || sum > end_sum || steps > TCL_STEP_LIMIT) {
-            status = is_fine ? TCL_HIT : TCL_WAIT;
-            break;
-        }
-        if (cells) unfinished[unfinished_count++] = (uint4)(as_uint2(cells), address, shift);
-        if (tcl_is_solid(node)) {
-            node.xy = (uint2)UINT_MAX; /* All cells inside it are occupied. */
-            continue;
-        }
-        tcl_entry child;
-        if (!tcl_child(task, address, node, cell ^ path->cell_flip, &child)) {
-            s->missing_link = child.link;
-            status = TCL_HIT;
-            break;
-        }
-        address = tcl_node_address(task, child);
-        node = task->cells[address];
-    }
-    s->first = as_int3(at << shift);
-    s->shift = shift;
-    s->cell = cell;
-    s->address = address;
-    s->node = node;
-    s->steps = steps;
-    return ray->t_max != INFINITY && any(s->first > end) ? TCL_MISS : status;
+    int end_sum = ray->t_max == INFINITY ? INT_MAX : tcl_sum(min(end, 1 << 2 * TCL_MAX_DEPTH));
+    tcl_limits limits = {ray->level, ray->spread > 0, reach, tcl_sum(path->origin), end_sum};
+    return limits;
 }
 
-/* Fill in when and where the ray enters the cell that a search found. */
-TCL_INLINE void tcl_enter(const tcl_path *path, const tcl_search *s, tcl_hit *hit)
+TCL_INLINE int tcl_distance_sum(const tcl_walk *walk) { return tcl_sum(as_int3(walk->at)) << walk->shift; }
+
+TCL_INLINE bool tcl_is_fine(const tcl_limits *limits, const tcl_walk *walk)
 {
-    int inside = (1 << s->shift) - 1;
-    float3 entries = select((float3)-1.0f, tcl_exit_times(path, s->first - 1), s->first > path->origin);
+    return walk->shift <= 2 * limits->level
+           || (limits->spreads && (tcl_distance_sum(walk) - limits->origin_sum) >> walk->shift >= limits->reach);
+}
+
+/* Find a voxel of the scene's bounds that is not past the ray's first one there. Returns false if it has none. */
+TCL_INLINE bool tcl_find_start(const tcl_task *task, const tcl_path *path, const tcl_ray *ray, int3 *start)
+{
+    int3 low = (int3)(task->scene.low[0], task->scene.low[1], task->scene.low[2]);
+    int3 high = (int3)(task->scene.last[0], task->scene.last[1], task->scene.last[2]);
+    float t = max(ray->t_min, 0.0f);
+    *start = tcl_voxel_at(path, t, -TCL_SLACK);
+    uint3 within = as_uint3((*start ^ path->flip) - low), extent = as_uint3(high - low);
+    if (within.x <= extent.x && within.y <= extent.y && within.z <= extent.z) return t <= ray->t_max;
+
+    int3 first = min(low ^ path->flip, high ^ path->flip), last = max(low ^ path->flip, high ^ path->flip);
+    t = max(t, tcl_greatest(tcl_exit_times(path, first - 1)));
+    *start = max(first, tcl_voxel_at(path, t, -TCL_SLACK));
+    return t <= fmin(tcl_least(tcl_exit_times(path, last)), ray->t_max) && all(path->origin <= last);
+}
+
+/* Walk to the first cell on the line, from voxel `start` on, that is filled or lies behind a missing link. */
+TCL_INLINE tcl_status tcl_find(tcl_task *task, const tcl_path *path, const tcl_limits *limits, int3 start,
+                               tcl_walk *walk, uint *missing_link)
+{
+    tcl_line line = tcl_line_of(path);
+    uint3 places = tcl_places(&line, walk->at, walk->shift);
+    if (!tcl_crosses(places)) return TCL_MISS;
+    tcl_go_down(task, walk, tcl_root(task), tcl_crossings(task, &line, places));
+
+    /* Go straight down towards the start, and drop the cells before it. Whatever stops that is left to the next
+     * loop: with a single way out, the rays of a GPU's warp begin that one together. */
+    tcl_entry child;
+    ulong from_start;
+    while (true) {
+        tcl_take_cell_at(walk, start);
+        from_start = walk->cells >> walk->cell;
+        places = tcl_places(&line, walk->at, walk->shift);
+        if (!tcl_blend(0, from_start, 1) || !tcl_crosses(places) || tcl_is_fine(limits, walk)) break;
+        if (!tcl_look_below(task, walk, &child)) break;
+        walk->cells = (from_start & ~1UL) << walk->cell;
+        tcl_go_down(task, walk, child, tcl_crossings(task, &line, places));
+    }
+    walk->cells = from_start << walk->cell;
+
+    /* Take the nearest cell, and go down into it if the line really crosses it. */
+    while (true) {
+        if (tcl_is_over(walk)) return TCL_MISS;
+        tcl_take_next(task, walk);
+        places = tcl_places(&line, walk->at, walk->shift);
+        if (!tcl_crosses(places)) continue;
+        if (tcl_is_fine(limits, walk) || tcl_distance_sum(walk) > limits->end_sum || walk->steps > TCL_STEP_LIMIT)
+            break;
+        if (!tcl_look_below(task, walk, &child)) {
+            *missing_link = child.link;
+            break;
+        }
+        tcl_go_down(task, walk, child, tcl_crossings(task, &line, places));
+    }
+    return *missing_link || tcl_is_fine(limits, walk) ? TCL_HIT : TCL_WAIT;
+}
+
+/* Fill in when and where the ray enters the cell in hand. */
+TCL_INLINE void tcl_enter(const tcl_path *path, const tcl_walk *walk, tcl_hit *hit)
+{
+    int size = 1 << walk->shift;
+    int3 first = tcl_lowest_voxel(walk), between = first - 1 - path->origin;
+    float3 distances = convert_float3(between) + path->ahead;
+    float3 entries = select(distances * path->inverse, (float3)-1.0f, between);
     float t = tcl_greatest(entries);
     int axis = t < 0 ? -1 : entries.z == t ? 2 : entries.y == t ? 1 : 0;
     /* A face that the ray all but runs along has a vague time, which the others bound. Each is moved out by the
      * gap between the ray and its line, so that a vague one bounds nothing. */
-    float gap = TCL_SLACK / 4 + TCL_SLACK / 64 * tcl_greatest(convert_float3(s->first - path->origin));
-    hit->t = max(min(t, tcl_least(tcl_exit_times(path, s->first | inside) + gap * path->inverse)), 0.0f);
-    hit->voxel = (s->first ^ path->flip) & ~inside;
-    hit->level = s->shift >> 1;
+    float gap = TCL_SLACK / 4 + TCL_SLACK / 64 * max(tcl_greatest(distances), 0.0f);
+    hit->t = max(min(t, tcl_least((convert_float3(between + size) + path->ahead + gap) * path->inverse)), 0.0f);
+    hit->voxel = (first ^ path->flip) & -size;
+    hit->level = walk->shift >> 1;
     hit->normal = ((int3)(0, 1, 2) == axis) & select((int3)-1, (int3)1, path->flip != 0);
 }
 
 /* Point the hit at its cell's value, or at its node's where that is missing. */
-TCL_INLINE void tcl_fetch_value(tcl_task *task, const tcl_path *path, tcl_need need, tcl_search *s, tcl_hit *hit)
+TCL_INLINE void tcl_fetch_value(tcl_task *task, const tcl_walk *walk, tcl_need need, tcl_hit *hit, uint *missing_link)
 {
-    tcl_entry entry = {s->address, 0, 0}, child;
-    if (TCL_VALUE_BYTES && !s->missing_link && !tcl_is_solid(s->node)) {
-        if (tcl_child(task, s->address, s->node, s->cell ^ path->cell_flip, &child)) entry = child;
-        else if (need == TCL_VALUE) s->missing_link = child.link;
+    tcl_entry entry = {walk->address, 1, 0, 0}, child;
+    if (TCL_VALUE_BYTES && !*missing_link) {
+        if (tcl_look_below(task, walk, &child)) entry = child;
+        else if (need == TCL_VALUE) *missing_link = child.link;
         else return;
     }
     hit->value = tcl_entry_value(task, entry);
@@ -168,47 +157,44 @@ TCL_INLINE void tcl_fetch_value(tcl_task *task, const tcl_path *path, tcl_need n
  * there, and its first trace must then be of the same ray. */
 TCL_INLINE tcl_status tcl_trace(tcl_task *task, const tcl_ray *ray, tcl_need need, tcl_hit *hit)
 {
+    bool is_resumed = task->resumed;
+    task->resumed = false;
     hit->steps = 0;
     hit->value = 0;
     hit->exact = true;
-    if (ray->t_min == INFINITY) {
-        task->resumed = false;
-        return TCL_MISS;
-    }
+    if (ray->t_min == INFINITY) return TCL_MISS;
     tcl_path path = tcl_mirror(task, ray->origin, ray->direction);
-    int3 low = (int3)(task->scene.low[0], task->scene.low[1], task->scene.low[2]) ^ path.flip;
-    int3 high = (int3)(task->scene.last[0], task->scene.last[1], task->scene.last[2]) ^ path.flip;
-    int3 first = min(low, high), last = max(low, high);
-    float t_start = max(tcl_greatest(tcl_exit_times(&path, first - 1)), max(ray->t_min, 0.0f));
-    float t_end = fmin(tcl_least(tcl_exit_times(&path, last)), ray->t_max);
+    int3 start = task->cursor, end = tcl_voxel_at(&path, ray->t_max, TCL_SLACK);
+    tcl_limits limits = tcl_limits_of(&path, ray, end);
 
-    tcl_search s;
-    s.missing_link = s.steps = 0;
+    uint4 unfinished[TCL_MAX_DEPTH];
+    tcl_walk walk;
+    tcl_begin_walk(task, path.cell_flip, unfinished, &walk);
+    uint missing_link = 0;
     tcl_status status = TCL_MISS;
-    int3 start = task->cursor;
-    if (t_start <= t_end && all(path.origin <= last)) {
-        if (!task->resumed) start = max(first, tcl_voxel_at(&path, t_start, -TCL_SLACK));
-        status = tcl_find(task, &path, ray, start, tcl_voxel_at(&path, t_end, TCL_SLACK), &s);
-    }
-    hit->steps = s.steps;
+    if (is_resumed || tcl_find_start(task, &path, ray, &start))
+        status = tcl_find(task, &path, &limits, start, &walk, &missing_link);
+    hit->steps = walk.steps;
+    int3 first = tcl_lowest_voxel(&walk);
+    if (ray->t_max != INFINITY && any(first > end)) status = TCL_MISS;
+
     if (status == TCL_HIT) {
-        tcl_enter(&path, &s, hit);
-        if (hit->t > ray->t_max && !s.missing_link) status = TCL_MISS;
+        tcl_enter(&path, &walk, hit);
+        if (hit->t > ray->t_max && !missing_link) status = TCL_MISS;
     }
     if (status == TCL_HIT) {
-        hit->slot = s.address >> task->scene.cell_shift;
-        if (need != TCL_NO_VALUE) tcl_fetch_value(task, &path, need, &s, hit);
-        if (s.missing_link) {
-            tcl_request_link(task, s.missing_link, hit->level);
+        hit->slot = walk.address >> task->scene.cell_shift;
+        if (need != TCL_NO_VALUE) tcl_fetch_value(task, &walk, need, hit, &missing_link);
+        if (missing_link) {
+            tcl_request_link(task, missing_link, hit->level);
             if (!task->scene.approximate) status = TCL_WAIT;
         }
     }
-    hit->exact = status == TCL_MISS || !s.missing_link;
+    hit->exact = status == TCL_MISS || !missing_link;
     if (status == TCL_WAIT) {
-        bool has_moved = any((s.first ^ start) >> s.shift != 0);
-        tcl_wait(task, has_moved ? s.first : start, s.missing_link, s.shift >> 1, has_moved || !task->resumed);
+        bool has_moved = any((first ^ start) >> walk.shift != 0);
+        tcl_wait(task, has_moved ? first : start, missing_link, walk.shift >> 1, has_moved || !is_resumed);
     }
-    task->resumed = false;
     return status;
 }
 

@@ -5,7 +5,9 @@
 
 #include "scene.h" /* Made by the host for each scene, as is attributes.h. */
 #include "task.h"
+#include "bits.h"
 #include "nodes.h"
+#include "walk.h"
 #include "line.h"
 #include "trace.h"
 #include "beam.h"

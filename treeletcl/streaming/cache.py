@@ -89,7 +89,7 @@ class TreeletCache:
     def tick(self) -> None:
         """Start a new pass, with a new stamp."""
         self.now += 1
-        self.scene["stamp"], self.scene["link_stamp"] = self.now & 0xFFFFFFFF, self.now % 0xFFFF + 1
+        self.scene["stamp"], self.scene["link_stamp"] = self.now & 0xFFFFFFFF, self.now & 0x7FFF | 0x8000
 
     def last_used(self) -> Array:
         """Return, for each slot, the last pass that entered or loaded it."""
