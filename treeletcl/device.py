@@ -1,6 +1,7 @@
 """Choosing an OpenCL device, building programs for it, and mapping its buffers."""
 
 import functools
+import gc
 import importlib.metadata
 import os
 import re
@@ -44,7 +45,11 @@ class DeviceInfo:
 def check_process() -> None:
     """Refuse OpenCL work in the forked child of a process that had used OpenCL, where it would hang."""
     global _opencl_process
-    _opencl_process = _opencl_process or os.getpid()
+    if _opencl_process is None:
+        _opencl_process = os.getpid()
+        if hasattr(os, "register_at_fork"):
+            # A child that collects its parent's garbage releases OpenCL objects, which can crash it.
+            os.register_at_fork(after_in_child=gc.freeze)
     if _opencl_process != os.getpid():
         raise DeviceError("OpenCL does not survive a fork; use threads, or multiprocessing's 'spawn' method")
 

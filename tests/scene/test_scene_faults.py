@@ -1,10 +1,12 @@
 import dataclasses
+import gc
 import multiprocessing
 import os
 import shutil
 import signal
 import struct
 import threading
+import weakref
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 
@@ -179,6 +181,9 @@ def test_threads_take_turns(world, rays, expected):
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_child_gets_an_error_not_a_hang(world, rays, expected):
     def child():
+        garbage.clear()
+        gc.collect()
+        assert inherited() is not None
         with pytest.raises(tcl.SceneError, match="before a fork"):
             scene.cast(*rays)
         with tcl.open(world[0]) as own:
@@ -187,6 +192,10 @@ def test_a_forked_child_gets_an_error_not_a_hang(world, rays, expected):
                 own.cast(*rays)
         scene.close()
 
+    garbage = [tcl.open(world[0])]
+    garbage[0].cast(*rays)
+    garbage[0].close()
+    inherited = weakref.ref(garbage[0])
     with tcl.open(world[0]) as scene:
         scene.cast(*rays)
         process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
