@@ -96,4 +96,4 @@ def test_an_allocator_that_breaks_past_a_word_of_slots_is_caught():
             return super().allocate(count) % 256
 
     with pytest.raises(PoolError, match="allocator"):
-        fuzz_pool(allocator=Wrapping)
+        fuzz_pool(allocator=Wrapping, examples=1000)
