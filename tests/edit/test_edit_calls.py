@@ -8,6 +8,7 @@ from edit_models import build_empty, build_hills, check, contents, edit_both, sa
 
 import treeletcl as tcl
 from treeletcl.edit import rewriting
+from treeletcl.edit.opening import Opener
 
 RED, BLUE = (200, 30, 30), (30, 30, 200)
 EVERYTHING = tcl.Box([-np.inf] * 3, [np.inf] * 3)
@@ -61,12 +62,25 @@ def random_edit(random):
 def test_random_edits_give_the_tree_of_a_fresh_build(scene, model, seed, batch_bytes, monkeypatch):
     monkeypatch.setattr(rewriting, "BATCH_BYTES", batch_bytes)
     monkeypatch.setattr("treeletcl.edit.brushes._MOST_VOXELS", batch_bytes >> 10)
+    monkeypatch.setattr(rewriting, "_FEW_PIECES", seed)
     random = np.random.default_rng([seed, batch_bytes])
     for step in range(60):
         call, where, attributes = random_edit(random)
         model = edit_both(scene, model, call, where, **attributes)
         if step % 4 == 3:
             check(scene, model)
+
+
+@pytest.mark.parametrize("call", ["fill", "carve", "paint"])
+@pytest.mark.parametrize("shape", [tcl.Box((-9, 7, -20), (70, 150, 17)), tcl.Sphere((50, 60, 0), 37)])
+def test_treelets_that_a_shape_covers_go_unopened_and_are_counted(tmp_path, monkeypatch, call, shape):
+    model = build_hills(path := tmp_path / "wide.tlt", 140)
+    attributes, dropped, drop = {} if call == "carve" else {"color": RED, "label": 3}, [], Opener.drop
+    monkeypatch.setattr(Opener, "drop", lambda *arguments: dropped.append(1) or drop(*arguments))
+    monkeypatch.setattr(rewriting, "_FEW_PIECES", 2)
+    with tcl.open(path, writable=True) as scene:
+        check(scene, edit_both(scene, model, call, shape, **attributes))
+    assert dropped
 
 
 def test_one_voxel_breaks_and_mends_a_solid_cube(scene, model):

@@ -9,7 +9,7 @@ import treeletcl as tcl
 from benchmarks.scenes import colors, spheres, terrain
 from treeletcl.scene import base
 from treeletcl.sizes import format_size, parse_size
-from treeletcl.tree import checking, walk
+from treeletcl.tree import spans, walk
 from treeletcl.tree.header import DATA_OFFSET
 from treeletcl.tree.layout import HEADER, LINK, NODE, checksums
 
@@ -56,7 +56,7 @@ def test_small_batches_give_the_same_voxels_in_the_same_order(tmp_path, monkeypa
         whole = scene.voxels(box)
         monkeypatch.setattr(walk, "_BATCH_BYTES", 2048)
         monkeypatch.setattr(walk, "_BATCH_ENTRIES", 100)
-        monkeypatch.setattr(checking, "_BATCH_BYTES", 2048)
+        monkeypatch.setattr(spans, "_BATCH_BYTES", 2048)
         monkeypatch.setattr(base, "_FIRST_BYTES", 1000)
         found = scene.voxels(box)
         assert tcl.verify(scene.path).voxel_count == len(coords)

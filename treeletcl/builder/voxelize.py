@@ -1,5 +1,6 @@
 """Triangles to records, on an OpenCL device."""
 
+import functools
 import threading
 
 import numpy as np
@@ -45,15 +46,19 @@ def voxelize(
     return surface, crossings, rim_hash(corners) if solid else 0
 
 
+@functools.lru_cache(maxsize=1)
+def _kernel(context: cl.Context) -> cl.Kernel:
+    program = build_program(context, kernel_source("voxelize.cl"), {"voxelize_constants.h": _CONSTANTS})
+    return cl.Kernel(program, "voxelize")
+
+
 class _Launcher:
     """Runs the kernel over the rows of some triangles."""
 
     def __init__(self, corners: Array, triangles: Triangles) -> None:
         with _device_lock:
             self._queue = resolve_queue()
-            headers = {"voxelize_constants.h": _CONSTANTS}
-            program = build_program(self._queue.context, kernel_source("voxelize.cl"), headers)
-            self._kernel = cl.Kernel(program, "voxelize")
+            self._kernel = _kernel(self._queue.context)
         # The kernel chooses the axis of the rows, so each triangle gets enough for its longest.
         first_rows = np.zeros(corners.shape[2] + 1, np.int32)
         np.cumsum(sides_of(corners[:3] >> _UNIT_BITS).max(axis=0) + 1, out=first_rows[1:])

@@ -4,10 +4,13 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from treeletcl.tree.cutting import entry_bytes, joined
 from treeletcl.tree.layout import CELL_BYTES, FILL_STEPS
 from treeletcl.tree.packing import used_bytes
 from treeletcl.tree.runs import Link, Run
+from treeletcl.tree.spans import Spans, Totals
 from treeletcl.tree.store import Store
 
 _REACH = 3
@@ -26,6 +29,7 @@ class Opener:
     used_bytes: int = 0
     _sizes: set[tuple[int, int]] = field(default_factory=set)
     """The level and entry count of each run as it was opened."""
+    _dropped: dict[int, list[Link]] = field(default_factory=dict)
 
     def runs(self, pieces: Sequence[Run | Link], level: int) -> list[Run]:
         """Return pieces of one level with each link replaced by its run."""
@@ -41,6 +45,24 @@ class Opener:
         self.treelet_count += len(links)
         runs = iter(opened)
         return [piece if isinstance(piece, Run) else next(runs) for piece in pieces]
+
+    def drop(self, links: list[Link], level: int) -> Run:
+        """Return empty entries in the place of those behind links, which leave with all below them."""
+        self._dropped.setdefault(level, []).extend(links)
+        count = sum(link.entry_count for link in links)
+        values = self.store.header.schema.pack({}, count)
+        return (
+            Run(level, values, np.zeros(count, np.uint64), np.ones(count, bool)) if level else Run(0, values)
+        )
+
+    def count_dropped(self) -> int:
+        """Count in the treelets that were dropped, and return their voxels."""
+        totals = Totals()
+        for level, links in self._dropped.items():
+            totals.add(self.store, Spans.of(links), level)
+        self.treelet_count += totals.treelet_count
+        self.used_bytes += totals.used_bytes
+        return totals.voxel_count
 
     def run(self, piece: Run | Link, level: int) -> Run:
         """Return one piece as a run."""

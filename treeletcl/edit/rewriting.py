@@ -9,7 +9,7 @@ import itertools
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -34,6 +34,8 @@ from treeletcl.tree.runs import (
 BATCH_BYTES = 1 << 25
 """The most treelet bytes that one pass opens on a level, and the most cells that it lists, in bytes."""
 _VOXEL_BYTES, _NODE_BYTES = 16, 512
+_FEW_PIECES = 16
+"""So few are opened sooner than they are sorted out."""
 
 
 class Mode(enum.Enum):
@@ -76,7 +78,9 @@ class Rewriter:
 
     def rewrite(self, root: Run) -> Run:
         """Return the root after the edit, with links to all that it left alone."""
-        return self._rewrite(root, np.zeros(1, np.int64), self.brush.root())
+        root = self._rewrite(root, np.zeros(1, np.int64), self.brush.root())
+        self.voxel_change -= self.opener.count_dropped()
+        return root
 
     def _rewrite(self, nodes: Run, first: Array, handles: Array) -> Run:
         """Return touched nodes after the edit. One that doesn't exist, before or after, has an empty mask.
@@ -93,7 +97,7 @@ class Rewriter:
         if self.mode is not Mode.FILL:
             covered, crossed = covered & masks, crossed & masks
         stored = masks * ~nodes.solid
-        # A covered subtree is visited too: to paint it, or to count what goes.
+        # A covered subtree is visited too: to paint it, or to count what goes, until whole links can go.
         deeper = crossed | covered & stored if level > 1 else crossed
         written = covered & ~deeper
         if self.mode is Mode.FILL:
@@ -185,7 +189,7 @@ class Rewriter:
         _check_size(
             int(listed_counts.sum()) * (schema.value_bytes + (_NODE_BYTES if level > 1 else _VOXEL_BYTES))
         )
-        old = self._open(nodes.children, level - 1, first, first + old_counts)
+        old = self._open(nodes.children, level - 1, first, first + old_counts, result.solid.take(active))
 
         node, cell = occupied_cells(masks := sets[0])
         stored, deeper, written, alive, present = cells.holds(sets[1:], node, cell)
@@ -229,22 +233,44 @@ class Rewriter:
         counts[kept] *= ~solid
         return _splice(old, old_counts, children, starts, counts, below)
 
-    def _open(self, pieces: Sequence[Run | Link], level: int, first: Array, stop: Array) -> _Opened:
-        """Open the links that hold any of the entries from each `first` up to its `stop`."""
+    def _open(
+        self, pieces: Sequence[Run | Link], level: int, first: Array, stop: Array, settled: Array
+    ) -> _Opened:
+        """Open the links that hold any of the entries from each `first` up to its `stop`.
+
+        The entries of the nodes that are `settled` all go.
+        """
         places = np.array(piece_places(pieces))
         before = stop.searchsorted(places[:-1], "right")
         wanted = (first.searchsorted(places[1:]) > before).tolist()
         closed = [i for i, piece in enumerate(pieces) if not wanted[i] and isinstance(piece, Link)]
         links = [piece for piece in map(pieces.__getitem__, closed) if isinstance(piece, Link)]
         _check_size((len(pieces) - len(links)) * self.opener.store.header.treelet_bytes)
-        opened = [piece for i, piece in enumerate(pieces) if wanted[i] or isinstance(piece, Run)]
-        runs = self.opener.runs(opened, level) or [
-            solid_cubes(level, self.opener.store.header.schema.pack({}, 0))
-        ]
         skipped = np.array(piece_places(links))
         starts = places.take(closed)
         rows = first - skipped.take(starts.searchsorted(first))
+        opened = [piece for i, piece in enumerate(pieces) if wanted[i] or isinstance(piece, Run)]
+        if len(opened) > _FEW_PIECES and settled.any():
+            opened = self._drop(opened, level, rows, (stop - first) * settled)
+        runs = self.opener.runs(opened, level) or [
+            solid_cubes(level, self.opener.store.header.schema.pack({}, 0))
+        ]
         return _Opened(concatenate(runs), rows, links, starts - skipped[:-1], before.take(closed))
+
+    def _drop(self, pieces: list[Run | Link], level: int, rows: Array, counts: Array) -> list[Run | Link]:
+        """Spare opening the links whose entries all go. `counts` entries go from each of `rows` on."""
+        places = np.array(piece_places(pieces))
+        last = (rows.searchsorted(places, "right") - 1).clip(0)
+        gone = counts.cumsum().take(last) - (rows.take(last) + counts.take(last) - places).clip(
+            0, counts.take(last)
+        )
+        all_go = (np.diff(gone) == np.diff(places)).tolist()
+        result: list[Run | Link] = []
+        pairs = zip(pieces, all_go, strict=True)
+        for goes, group in itertools.groupby(pairs, lambda pair: pair[1] and isinstance(pair[0], Link)):
+            some = [piece for piece, _ in group]
+            result += [self.opener.drop(cast(list[Link], some), level)] if goes else some
+        return result
 
 
 def _check_size(byte_count: int) -> None:

@@ -20,7 +20,7 @@ from treeletcl.tree.layout import (
     SOLID,
     checksums,
 )
-from treeletcl.tree.runs import Link, Run, piece_places
+from treeletcl.tree.runs import Link, Run
 from treeletcl.tree.schema import group_sizes
 
 
@@ -79,11 +79,11 @@ def _remote(layers: Sequence[Cut]) -> list[Cut | Link]:
     return [child for layer in layers for child in layer.children[: len(layer.children) - layer.inline]]
 
 
-def pointers(run: Run, starts: Array, cells: Array) -> Array:
-    """Return each node's `first` and `link` as one number, for links in `cells` that begin at `starts`."""
-    if not len(starts):
+def pointers(run: Run, sizes: Array, cells: Array) -> Array:
+    """Return each node's `first` and `link` as one number, given its run's links' sizes and cells."""
+    if not len(sizes):
         return np.zeros(run.entry_count, np.int64)
-    first = run.first_child[:-1]
+    first, starts = run.first_child[:-1], sizes.cumsum() - sizes
     words: Array = ((cells << 16) - starts).repeat(group_sizes(first.searchsorted(starts), len(first)))
     words += first
     words[run.solid] = SOLID
@@ -101,13 +101,12 @@ def _nodes(treelets: Iterable[list[Cut]]) -> dict[Run, Array]:
                 cell += len(layer.children)
     nodes = {run: np.empty((run.entry_count, 2), np.uint64) for run in link_cells}
     for run, words in nodes.items():
-        children: list[Cut | Link] = []
+        sizes: list[int] = []
         cells: list[int] = []
         for _, cell, layer in sorted(link_cells[run]):
-            children += layer.children
+            sizes += [child.entry_count for child in layer.children]
             cells += range(cell, cell + len(layer.children))
-        starts = np.array(piece_places(children)[:-1])
-        words[:, 0], words[:, 1] = run.masks, pointers(run, starts, np.array(cells))
+        words[:, 0], words[:, 1] = run.masks, pointers(run, np.array(sizes), np.array(cells))
     return nodes
 
 

@@ -5,7 +5,7 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,9 +13,6 @@ from treeletcl.sources import Array
 from treeletcl.tree.layout import FULL_MASK
 from treeletcl.tree.morton import group_masks
 from treeletcl.tree.schema import Schema, group_sizes, group_starts
-
-if TYPE_CHECKING:
-    from treeletcl.tree.cutting import Cut
 
 _LONG_STRETCH = 48
 """From so many rows on, a slice costs less than their indices."""
@@ -78,7 +75,7 @@ class Run:
         return self.own_voxel_count() + sum(c.voxel_count() for c in self.children if isinstance(c, Run))
 
 
-def piece_places(pieces: Sequence["Run | Link | Cut"]) -> list[int]:
+def piece_places(pieces: Sequence[Run | Link]) -> list[int]:
     """Return how many entries come before each piece; then their total."""
     return [0, *itertools.accumulate([piece.entry_count for piece in pieces])]
 
@@ -136,17 +133,19 @@ def take(run: Run, rows: Array | slice) -> Run:
     return Run(run.level, values, run.masks[rows], run.solid[rows], run.children)
 
 
+def ranges(starts: Array, sizes: Array) -> Array:
+    """Return `sizes` numbers from each of `starts` on, one range after another."""
+    numbers: Array = (starts - sizes.cumsum() + sizes).repeat(sizes)
+    numbers += np.arange(len(numbers))
+    return numbers
+
+
 def stretches(array: Array, starts: Array, sizes: Array) -> Array:
-    """Return `sizes` rows from each of `starts` on, one stretch after another."""
-    stops = sizes.cumsum()
-    if len(stops) and stops[-1] > _LONG_STRETCH * len(stops):
-        return np.concatenate(
-            [array[a:b] for a, b in zip(starts.tolist(), (starts + sizes).tolist(), strict=True)]
-        )
-    rows = (starts - stops + sizes).repeat(sizes)
-    rows += np.arange(len(rows))
-    taken: Array = array.take(rows, axis=0)
-    return taken
+    """Return the rows of such ranges."""
+    if sizes.sum() <= _LONG_STRETCH * len(sizes):
+        return array.take(ranges(starts, sizes), axis=0)
+    stops = (starts + sizes).tolist()
+    return np.concatenate([array[start:stop] for start, stop in zip(starts.tolist(), stops, strict=True)])
 
 
 def select(run: Run, keep: Array) -> Run:

@@ -76,6 +76,8 @@ def _codes(values: Array) -> tuple[Array, Array | None]:
     rows = np.ascontiguousarray(values).view(np.uint8)
     if rows.shape[1] in (1, 2, 4):
         return rows.view(f"<u{rows.shape[1]}")[:, 0], None
+    if rows.shape[1] == 8 and rows.view("<u8").max(initial=0) < 2**32:
+        return rows.view("<i8")[:, 0], None
     wide = rows.view("<u8") if rows.shape[1] == 8 else rows[:, ::-1].copy().view(f"V{rows.shape[1]}")
     distinct, codes = np.unique(wide[:, 0], return_inverse=True)
     examples = np.empty(len(distinct), np.int64)

@@ -3,6 +3,7 @@
 `packing.unpack` opens one treelet with all its levels, in a tenth of this fixed cost, as edits need.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -25,9 +26,10 @@ class Spans(NamedTuple):
     link: Array
 
     @classmethod
-    def of(cls, link: Link) -> Self:
-        """Return the one run behind a link."""
-        return cls(*np.array([[link.page], [link.checksum], [link.entry_count], [1], [0]]))
+    def of(cls, links: Sequence[Link]) -> Self:
+        """Return the runs behind links."""
+        page, checksum, size, _ = np.array(links, np.int64).reshape(-1, len(Link._fields)).T
+        return cls(page, checksum, size, np.ones_like(page), np.zeros_like(page))
 
     def pick(self, rows: Array | slice) -> "Spans":
         """Return some of the runs."""
@@ -43,18 +45,46 @@ class Spans(NamedTuple):
 class Level:
     """What spans hold. `run` joins their entries, and leaves their children to `below`.
 
-    `headers` and `value_ends` have a row a span. `links` and `owners`, their spans, have one for each below.
+    `headers` has a row a span. `links` and `owners`, their spans, have one for each below.
     """
 
     run: Run
     headers: Array
-    value_ends: Array
     nodes: Array
     links: Array
     owners: Array
     below: Spans
 
 
+@dataclass
+class Totals:
+    """Counts over treelets, as the header has them."""
+
+    treelet_count: int = 0
+    used_bytes: int = 0
+    voxel_count: int = 0
+
+    def add(
+        self, store: Store, spans: Spans, level: int, check: Callable[[Spans, Level], None] | None = None
+    ) -> None:
+        """Count in some spans and all below them. Voxels' values are read only for a `check` to see."""
+        step = _BATCH_BYTES // store.header.treelet_bytes
+        entry_bytes = store.header.schema.value_bytes + (CELL_BYTES if level else 0)
+        for first in range(0, len(spans.page), step):
+            some = spans.pick(slice(first, first + step))
+            top_count = int((some.entry == 1).sum())
+            self.treelet_count += top_count
+            self.used_bytes += top_count * CELL_BYTES + int(some.size.sum()) * entry_bytes
+            if level or check:
+                found = read_level(store, some, level)
+                if check:
+                    check(some, found)
+                self.used_bytes += len(found.links) * CELL_BYTES
+                self.voxel_count += found.run.own_voxel_count()
+                self.add(store, found.below, level - 1, check)
+
+
+_BATCH_BYTES = 1 << 21
 _NO_NODES, _NO_LINKS, _NONE = np.empty(0, NODE), np.empty(0, LINK), np.empty(0, np.int64)
 
 
@@ -79,7 +109,7 @@ def read_level(store: Store, spans: Spans, level: int) -> Level:
     values = stretches(treelets.reshape(-1), rows * treelet_bytes + value_starts, spans.size * width)
     values = values.reshape(spans.size.sum(), width)
     if not level:
-        return Level(Run(0, values), headers, value_ends, _NO_NODES, _NO_LINKS, _NONE, Spans(*[_NONE] * 5))
+        return Level(Run(0, values), headers, _NO_NODES, _NO_LINKS, _NONE, Spans(*[_NONE] * 5))
 
     bases = rows * (treelet_bytes // CELL_BYTES)
     nodes = np.frombuffer(stretches(cells, bases + spans.entry, spans.size), NODE)
@@ -112,4 +142,4 @@ def read_level(store: Store, spans: Spans, level: int) -> Level:
         np.where(is_remote, 1, above.entry + above.size),
         np.where(is_remote, 0, above.link + kept - firsts.take(kept) + 1),
     )
-    return Level(run, headers, value_ends, nodes, links, owners, below)
+    return Level(run, headers, nodes, links, owners, below)

@@ -53,7 +53,7 @@ def walk(store: Store, low: Index, high: Index) -> Iterator[tuple[Array, Array]]
                 nodes = _Entries(take(run, part), coords[part], first[part], below)
                 yield from visit(_children(store, nodes, wanted[part]))
 
-    root = read_level(store, Spans.of(header.root), header.depth)
+    root = read_level(store, Spans.of([header.root]), header.depth)
     yield from visit(_Entries(root.run, np.array([header.corner]), np.zeros(1, np.int64), root.below))
 
 
