@@ -10,7 +10,7 @@
 
 #define UNITS (1L << UNIT_BITS)
 #define WEIGHT_BITS 15
-#define HELD_RECORDS 64
+#define HELD_RECORDS 32
 
 // Records go out in bunches, so that few atomics are needed. `total` also counts those beyond `capacity`.
 typedef struct {

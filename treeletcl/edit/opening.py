@@ -10,7 +10,7 @@ from treeletcl.tree.cutting import entry_bytes, joined
 from treeletcl.tree.layout import CELL_BYTES, FILL_STEPS
 from treeletcl.tree.packing import used_bytes
 from treeletcl.tree.runs import Link, Run
-from treeletcl.tree.spans import Spans, Totals
+from treeletcl.tree.spans import Spans, Tally
 from treeletcl.tree.store import Store
 
 _REACH = 3
@@ -57,12 +57,12 @@ class Opener:
 
     def count_dropped(self) -> int:
         """Count in the treelets that were dropped, and return their voxels."""
-        totals = Totals()
+        tally = Tally()
         for level, links in self._dropped.items():
-            totals.add(self.store, Spans.of(links), level)
-        self.treelet_count += totals.treelet_count
-        self.used_bytes += totals.used_bytes
-        return totals.voxel_count
+            tally.add(self.store, Spans.of(links), level)
+        self.treelet_count += tally.treelet_count
+        self.used_bytes += tally.used_bytes
+        return tally.voxel_count
 
     def run(self, piece: Run | Link, level: int) -> Run:
         """Return one piece as a run."""

@@ -261,9 +261,7 @@ class Rewriter:
         """Spare opening the links whose entries all go. `counts` entries go from each of `rows` on."""
         places = np.array(piece_places(pieces))
         last = (rows.searchsorted(places, "right") - 1).clip(0)
-        gone = counts.cumsum().take(last) - (rows.take(last) + counts.take(last) - places).clip(
-            0, counts.take(last)
-        )
+        gone = (counts.cumsum() - counts).take(last) + (places - rows.take(last)).clip(0, counts.take(last))
         all_go = (np.diff(gone) == np.diff(places)).tolist()
         result: list[Run | Link] = []
         pairs = zip(pieces, all_go, strict=True)
@@ -297,10 +295,7 @@ def _splice(
     both = concatenate([old.run, new])
     run = Run(both.level, stretches(both.values, sources, lengths), children=below)
     if run.level:
-        run.masks, run.solid = (
-            stretches(both.masks, sources, lengths),
-            stretches(both.solid, sources, lengths),
-        )
+        run.masks, run.solid = (stretches(array, sources, lengths) for array in (both.masks, both.solid))
 
     stretch = 2 * old.nodes_before
     edges = old.entries_before + (lengths.cumsum() - lengths - sources).take(stretch)

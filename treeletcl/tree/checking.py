@@ -13,7 +13,7 @@ from treeletcl.tree.header import BadHeader
 from treeletcl.tree.layout import VOTES
 from treeletcl.tree.packing import pointers
 from treeletcl.tree.runs import ranges
-from treeletcl.tree.spans import Level, Spans, Totals
+from treeletcl.tree.spans import Level, Spans, Tally
 from treeletcl.tree.store import Store
 
 
@@ -40,16 +40,16 @@ def verify(path: StrPath, *, progress: Callable[[str, int, int | None], None] | 
                     f"{path} has one damaged copy of its header. The other is intact, so it still opens; "
                     "`treeletcl compact` rewrites both"
                 )
-        totals, is_seen = Totals(), np.zeros(header.page_count, bool)
+        tally, is_seen = Tally(), np.zeros(header.page_count, bool)
 
         def check(spans: Spans, found: Level) -> None:
             _check_parents(store, spans.pick((spans.entry == 1).nonzero()[0]), is_seen)
             _check_pointers(store, spans, found)
             if progress:
-                progress("verifying", totals.treelet_count, header.treelet_count)
+                progress("verifying", tally.treelet_count, header.treelet_count)
 
-        totals.add(store, Spans.of([header.root]), header.depth, check)
-        for name, total in vars(totals).items():
+        tally.add(store, Spans.of([header.root]), header.depth, check)
+        for name, total in vars(tally).items():
             if total != getattr(header, name):
                 raise SceneFileError(
                     f"{path} is malformed: its {name} is {total}, and its header says {getattr(header, name)}"

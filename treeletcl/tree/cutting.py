@@ -83,7 +83,7 @@ class _Cutter:
         """The bytes of the entries before one, with everything in memory below them."""
         if not run.level:
             return
-        first, size = run.first_child.data, self.entry_bytes
+        first, own_bytes = run.first_child.data, self.entry_bytes
         places = piece_places(runs := joined(run.children))
         pieces = [p if isinstance(p, Link) else _Cutter(p, room, open_link) for p in runs]
         piece_bytes = _bytes_before_each(pieces)
@@ -96,14 +96,12 @@ class _Cutter:
             if not (inside := place - places[index]):
                 return piece_bytes[index]
             piece = pieces[index]
-            return piece_bytes[index] + (
-                CELL_BYTES if isinstance(piece, Link) else piece.bytes_before(inside)
-            )
+            size = CELL_BYTES if isinstance(piece, Link) else piece.bytes_before(inside)
+            return piece_bytes[index] + size
 
-        below = (
-            pieces[0].bytes_before if len(pieces) == 1 and isinstance(pieces[0], _Cutter) else before_place
-        )
-        self.bytes_before = lambda entry: entry * size + below(first[entry])
+        only = pieces[0] if len(pieces) == 1 else None
+        below = only.bytes_before if isinstance(only, _Cutter) else before_place
+        self.bytes_before = lambda entry: entry * own_bytes + below(first[entry])
 
     def take(self, start: int, stop: int) -> Cut:
         """Fill one treelet from `start`, going no further than `stop`."""

@@ -1,6 +1,6 @@
 """Reading one level of many treelets at once, with a fixed number of array operations.
 
-`packing.unpack` opens one treelet with all its levels, in a tenth of this fixed cost, as edits need.
+`packing.unpack` opens one treelet with all its levels, at a fraction of this fixed cost, as edits need.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,6 +14,9 @@ from treeletcl.sources import Array
 from treeletcl.tree.layout import CELL_BYTES, HEADER, LINK, MISSING, NODE, SOLID
 from treeletcl.tree.runs import Link, Run, stretches
 from treeletcl.tree.store import Store
+
+_BATCH_BYTES = 1 << 21
+_NO_NODES, _NO_LINKS, _NONE = np.empty(0, NODE), np.empty(0, LINK), np.empty(0, np.int64)
 
 
 class Spans(NamedTuple):
@@ -57,7 +60,7 @@ class Level:
 
 
 @dataclass
-class Totals:
+class Tally:
     """Counts over treelets, as the header has them."""
 
     treelet_count: int = 0
@@ -84,20 +87,13 @@ class Totals:
                 self.add(store, found.below, level - 1, check)
 
 
-_BATCH_BYTES = 1 << 21
-_NO_NODES, _NO_LINKS, _NONE = np.empty(0, NODE), np.empty(0, LINK), np.empty(0, np.int64)
-
-
 def read_level(store: Store, spans: Spans, level: int) -> Level:
     """Read and check the treelets of some spans, and take out those entries."""
     treelet_bytes, width = store.header.treelet_bytes, store.header.schema.value_bytes
     rows = np.arange(len(spans.page))
     treelets = np.empty((len(rows), treelet_bytes), np.uint8)
     store.read(spans.page, spans.checksum, treelets)
-    headers, cells = (
-        np.ndarray(len(rows), HEADER, treelets, strides=treelet_bytes),
-        treelets.reshape(-1, CELL_BYTES),
-    )
+    headers = np.ndarray(len(rows), HEADER, treelets, strides=treelet_bytes)
     first_link = headers["node_count"] + np.int64(1)
     last_link = first_link + headers["link_count"]
     value_starts = last_link * CELL_BYTES + (spans.entry - 1) * width
@@ -111,7 +107,7 @@ def read_level(store: Store, spans: Spans, level: int) -> Level:
     if not level:
         return Level(Run(0, values), headers, _NO_NODES, _NO_LINKS, _NONE, Spans(*[_NONE] * 5))
 
-    bases = rows * (treelet_bytes // CELL_BYTES)
+    cells, bases = treelets.reshape(-1, CELL_BYTES), rows * (treelet_bytes // CELL_BYTES)
     nodes = np.frombuffer(stretches(cells, bases + spans.entry, spans.size), NODE)
     run = Run(level, values, nodes["mask"].copy(), nodes["link"] == SOLID)
     ends = run.first_child.take(spans.size.cumsum())
