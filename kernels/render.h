@@ -76,10 +76,8 @@ INLINE uint pack_normal(float3 normal)
     return parts.x | parts.y << 10 | parts.z << 20;
 }
 
-INLINE float3 unpack_normal(uint bits)
-{
-    return convert_float3((int3)(bits & 1023, bits >> 10 & 1023, bits >> 20) - 511) * (1 / 511.0f);
-}
+INLINE float4 normal_parts(uint4 bits) { return convert_float4(as_int4(bits & 1023) - 511) * (1 / 511.0f); }
+INLINE float3 unpack_normal(uint bits) { return normal_parts((uint4)bits >> (uint4)(0, 10, 20, 0)).xyz; }
 
 /* Sky rays are traced for one pixel in each 2 x 2 block, in turn. This is that pixel. */
 INLINE int2 sky_pixel(const view_t *view, int2 block)

@@ -19,11 +19,10 @@ constant float2 TAPS[NORMAL_TAPS] = {
 
 INLINE float square(float x) { return x * x; }
 
-/* How much deeper than `t` another pixel lies, in pixels. It is linear across the picture of a plane. */
-INLINE float deeper(const view_t *view, float t, float other)
-{
-    return min((view->orthographic ? other - t : 1 - t / max(other, 1e-6f)) / view->pixel, 1e6f);
-}
+/* How much deeper than `t`, a number or a vector, another pixel lies, in pixels. It is linear across the picture
+ * of a plane. */
+#define DEEPER(view, t, other) \
+    min(((view)->orthographic ? (other) - (t) : 1 - (t) * (1 / max(other, 1e-6f))) * (1 / (view)->pixel), 1e6f)
 
 INLINE float time_at(const view_t *view, global const float *times, int x, int y)
 {
@@ -42,13 +41,13 @@ INLINE float3 fitted_normal(const view_t *view, global const float *times, int2 
     for (int tap = 0; tap < NORMAL_TAPS; tap++) {
         float x = rint(radius * (TAPS[tap].x * view->turn.x - TAPS[tap].y * view->turn.y));
         float y = rint(radius * (TAPS[tap].x * view->turn.y + TAPS[tap].y * view->turn.x));
-        float ahead = deeper(view, t, time_at(view, times, pixel.x + (int)x, pixel.y + (int)y));
-        float behind = -deeper(view, t, time_at(view, times, pixel.x - (int)x, pixel.y - (int)y));
+        float ahead = DEEPER(view, t, time_at(view, times, pixel.x + (int)x, pixel.y + (int)y));
+        float behind = -DEEPER(view, t, time_at(view, times, pixel.x - (int)x, pixel.y - (int)y));
         float gentler = fabs(ahead) < fabs(behind) ? ahead : behind;
         float tolerance = 3 * step + 0.3f * radius + min(fabs(gentler), 8 * radius);
-        float both = 1 / square(1 + square((ahead - behind) / tolerance));
+        float both = native_recip(square(1 + square((ahead - behind) * native_recip(tolerance))));
         bool is_cut_off = fabs(x) > margin.x || fabs(y) > margin.y;
-        float one = (is_cut_off ? 0.5f : 0.03f) / square(1 + square(gentler / (4 * radius)));
+        float one = (is_cut_off ? 0.5f : 0.03f) * native_recip(square(1 + square(gentler * (0.25f / radius))));
         float rise = both * 0.5f * (ahead + behind) + one * gentler, weight = both + one;
         xx += weight * x * x, xy += weight * x * y, yy += weight * y * y;
         xh += rise * x, yh += rise * y;
@@ -81,26 +80,42 @@ kernel void find_normals(view_t view, global const float *times, global const uc
     normals[index] = pack_normal(normal);
 }
 
-/* Average the sky rays of the 4 x 4 blocks around a pixel, as far as they left the same surface. */
-INLINE float openness(const view_t *view, global const float *times, global const uint *normals,
-                      global const uchar *skylight, int2 pixel, float t, float3 normal)
+/* Average the sky rays of the 4 x 4 blocks around each pixel, as far as they left the same surface. An item takes
+ * the four pixels at a corner of blocks, one in each lane of a vector, since they have the same blocks around them. */
+kernel void find_openness(view_t view, global const float *times, global const uint *normals,
+                          global const uchar *skylight, global uchar *openness)
 {
-    int2 size = sky_size(view), first = (pixel - 3) >> 1;
-    float facing = min(dot(normal, direction_at(view, pixel_across(view, pixel))), -0.1f);
-    float slope_x = dot(normal, view->right), slope_y = dot(normal, view->down);
-    float total = 1e-4f, weights = 1e-4f;
+    int2 corner = (int2)(get_global_id(0), get_global_id(1) + view.rows.x / 2), size = sky_size(&view);
+    if (2 * corner.x > view.size.x || 2 * corner.y > view.rows.y) return;
+    int4 x = clamp(2 * corner.x - (int4)(0, 1, 0, 1), (int4)0, (int4)(view.size.x - 1));
+    int4 y = clamp(2 * corner.y - (int4)(0, 0, 1, 1), (int4)view.rows.x, (int4)(view.rows.y - 1));
+    int4 index = y * view.size.x + x;
+    float4 t = (float4)(times[index.s0], times[index.s1], times[index.s2], times[index.s3]);
+    if (all(isinf(t))) return;
+    uint4 packed = (uint4)(normals[index.s0], normals[index.s1], normals[index.s2], normals[index.s3]);
+    float4 normal_x = normal_parts(packed), normal_y = normal_parts(packed >> 10);
+    float4 normal_z = normal_parts(packed >> 20);
+#define ALONG(v) (normal_x * (v).x + normal_y * (v).y + normal_z * (v).z)
+    float4 slope_x = ALONG(view.right), slope_y = ALONG(view.down), facing = ALONG(view.forward);
+    float4 aside = slope_x * (convert_float4(x) - view.center.x) + slope_y * (convert_float4(y) - view.center.y);
+    facing = min(view.orthographic ? facing : facing + view.pixel * aside, -0.1f);
+
+    float4 total = 255e-4f, weights = 1e-4f;
 #pragma unroll
     for (int tap = 0; tap < 16; tap++) {
-        int2 block = clamp(first + (int2)(tap & 3, tap >> 2), (int2)0, size - 1), other = sky_pixel(view, block);
-        int index = pixel_index(view, other);
-        float off_plane = deeper(view, t, times[index]) * facing + slope_x * (other.x - pixel.x)
-                          + slope_y * (other.y - pixel.y);
-        float likeness = 0.02f + square(max(dot(normal, unpack_normal(normals[index])), 0.0f));
-        float weight = likeness / (1 + square(off_plane * 0.4f));
-        total += weight * skylight[block.y * size.x + block.x] * (1 / 255.0f);
+        int2 block = clamp(corner - 2 + (int2)(tap & 3, tap >> 2), (int2)0, size - 1), other = sky_pixel(&view, block);
+        int other_index = pixel_index(&view, other);
+        float3 other_normal = unpack_normal(normals[other_index]);
+        float4 off_plane = DEEPER(&view, t, times[other_index]) * facing + slope_x * convert_float4(other.x - x)
+                           + slope_y * convert_float4(other.y - y);
+        float4 likeness = max(ALONG(other_normal), 0.0f);
+        float4 weight = (0.02f + likeness * likeness) * native_recip(1 + 0.16f * off_plane * off_plane);
+        total += weight * skylight[block.y * size.x + block.x];
         weights += weight;
     }
-    return total / weights;
+    uchar4 open = convert_uchar4(min(total / weights + 0.5f, 255.0f));
+    openness[index.s0] = open.s0, openness[index.s1] = open.s1;
+    openness[index.s2] = open.s2, openness[index.s3] = open.s3;
 }
 
 /* Below the horizon it darkens into a backdrop, unless haze hides that. */
@@ -132,16 +147,19 @@ INLINE float3 lit(const view_t *view, float3 albedo, float3 normal, float sunlig
     return shoulder(albedo * (ambient + SUN_COLOR * sunlight));
 }
 
+/* The curve's power is a polynomial here, to 0.03 in 255. On PoCL native_powr takes as long as all the rays. */
 INLINE float to_srgb(float light)
 {
-    return light <= 0.0031308f ? 12.92f * light : 1.055f * native_powr(light, 1 / 2.4f) - 0.055f;
+    float root = native_sqrt(native_sqrt(clamp(light, 0.0f, 1.0f)));
+    float curve = (((0.077564f * root - 0.32485f) * root + 1.112072f) * root + 0.200495f) * root - 0.065227f;
+    return light <= 0.0031308f ? 12.92f * light : curve;
 }
 
 INLINE float from_srgb(global const float *linear, float value) { return linear[(int)(value * 255 + 0.5f)]; }
 
 /* Add a sample to the `sums` of those before it. Keep the new sums if asked to, and show them if there are `colors`. */
 kernel void shade(view_t view, global const float *times, global const uchar4 *surfaces, global const uint *normals,
-                  global const uchar *sunlight, global const uchar *skylight, global const float *linear,
+                  global const uchar *sunlight, global const uchar *openness, global const float *linear,
                   global float4 *sums, int keeps, global uchar4 *colors)
 {
     int2 pixel = (int2)(get_global_id(0), get_global_id(1) + view.rows.x);
@@ -158,7 +176,7 @@ kernel void shade(view_t view, global const float *times, global const uchar4 *s
     if (isinf(t) && view.shading != SHADING_STEPS) {
         sum = view.has_sky ? (float4)(sky(&view, outlook), 1.0f) : view.background;
     } else if (view.shading == SHADING_LIT) {
-        float open = view.has_occlusion ? openness(&view, times, normals, skylight, pixel, t, normal) : 1.0f;
+        float open = view.has_occlusion ? openness[index] * (1 / 255.0f) : 1.0f;
         sum.xyz = lit(&view, albedo, normal, view.has_shadows ? sunlight[index] * (1 / 255.0f) : 1.0f, open);
         if (view.haze > 0) sum.xyz = mix(sky(&view, outlook), sum.xyz, native_exp2(-square(view.haze * t)));
     } else if (view.shading == SHADING_NORMAL) {

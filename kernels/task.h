@@ -7,7 +7,7 @@ typedef struct {
     uint stage; /* The kernel's own: 0 at first, and kept while the item waits. */
     bool resumed; /* Whether the item has waited, and the next trace goes on from `cursor`. */
     int3 cursor;
-    uint weight; /* How much this item's requests count, from 1 to 16. */
+    uint weight; /* How much this item's requests count in a frame, from 1 to 16. */
     tcl_scene scene;
     global const ulong *crossings;
     global uint4 *cells;
@@ -46,7 +46,8 @@ TCL_INLINE void tcl_request_link(tcl_task *task, uint link, uint level)
 {
     global uint *target = (global uint *)(task->cells + link);
     uint votes = *target & TCL_VOTES, reserve = task->scene.request_capacity + level;
-    if (votes >= TCL_ENOUGH_VOTES || (!votes && task->requests[reserve].link)) return;
+    if (votes >= (task->scene.approximate ? TCL_ENOUGH_VOTES : 1)) return; /* Only frames go by votes. */
+    if (!votes && task->requests[reserve].link) return;
     if (atomic_add(target, clamp(task->weight, 1u, 16u)) & TCL_VOTES) return;
     uint index = atomic_inc(&task->feedback->request_count);
     if (index >= task->scene.request_capacity) {

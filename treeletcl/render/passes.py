@@ -11,7 +11,7 @@ from treeletcl.device import build_program, is_cpu
 from treeletcl.render.colormaps import colormap_table, to_linear, usual_limits
 from treeletcl.render.frame import PIXEL_BYTES
 from treeletcl.render.memory import FrameMemory
-from treeletcl.render.style import Style
+from treeletcl.render.style import SHADINGS, Style
 from treeletcl.render.view import DEFINITIONS, SKY_APRON, TILE, VIEW
 from treeletcl.scene import Scene
 from treeletcl.sources import Array
@@ -19,7 +19,17 @@ from treeletcl.sources import Array
 _OPAQUE = np.dtype(VIEW.str)
 """A view as plain bytes. PyOpenCL's cache on disk warns when it meets two structs of one size."""
 _MANAGER_COLORMAPS = {"depth": "gray", "treelet": "labels", "level": "labels", "steps": "magma"}
-_BYTES_A_PIXEL = {"times": 4, "surfaces": 4, "normals": 4, "sunlight": 1, "skylight": 1, "sums": 16}
+_FLAT_SHADINGS = ("unlit", "depth", "steps")
+"""These use no normals, so only the first sample finds them, for the frame."""
+_BYTES_A_PIXEL = {
+    "times": 4,
+    "surfaces": 4,
+    "normals": 4,
+    "sunlight": 1,
+    "skylight": 1,
+    "openness": 1,
+    "sums": 16,
+}
 
 
 def _item_count(width: int, height: int, step: int = 1) -> int:
@@ -39,8 +49,11 @@ class Passes:
     def __init__(self, scene: Scene, memory: FrameMemory) -> None:
         self._scene, self._memory, self._queue = scene, memory, memory.queue
         program = build_program(self._queue.context, DEFINITIONS + '#include "render_pixels.cl"')
-        self._find_normals, self._shade = cl.Kernel(program, "find_normals"), cl.Kernel(program, "shade")
-        self._find_normals.set_scalar_arg_dtypes([_OPAQUE, *[None] * 4])
+        self._find_normals, self._find_openness, self._shade = (
+            cl.Kernel(program, name) for name in ("find_normals", "find_openness", "shade")
+        )
+        for kernel in (self._find_normals, self._find_openness):
+            kernel.set_scalar_arg_dtypes([_OPAQUE, *[None] * 4])
         self._shade.set_scalar_arg_dtypes([_OPAQUE, *[None] * 7, np.int32, None])
         self._group = (64, 1) if is_cpu(self._queue.device) else (16, 8)
         self._linear = self._constant(to_linear(np.arange(256)))
@@ -96,7 +109,7 @@ class Passes:
 
     def trace(self, view: Array) -> None:
         """Trace one sample of the view's rows."""
-        times, surfaces, normals, sunlight, skylight, _, starts = self._buffers.values()
+        times, surfaces, normals, sunlight, skylight, openness, _, starts = self._buffers.values()
         sample, arguments = int(view["sample"]), view[()]
         self._normals = normals if sample else self.first_normals
         width, height = _extent(view, SKY_APRON + int(view["normal_reach"]))
@@ -105,12 +118,17 @@ class Passes:
             self._find_starts(_item_count(width, height, TILE), arguments, starts)
         beams = starts if self.uses_beams else None
         self._trace_camera(_item_count(width, height), arguments, beams, self._table, times, surfaces)
-        self._launch(self._find_normals, view, SKY_APRON, times, surfaces, self._normals, self.depths)
+        if not sample or SHADINGS[view["shading"]] not in _FLAT_SHADINGS:
+            buffers = times, surfaces, self._normals, self.depths
+            self._launch(self._find_normals, view, _extent(view, SKY_APRON), *buffers)
         sun_count = _item_count(*_extent(view, 0)) if view["has_shadows"] else 0
         sky_count = _item_count(*_extent(view, SKY_APRON), 2) if view["has_occlusion"] else 0
         if sun_count or sky_count:
-            buffers = times, surfaces, self._normals, sunlight, skylight
-            self._trace_light(sun_count + sky_count, arguments, np.uint32(sun_count), *buffers)
+            lights = times, surfaces, self._normals, sunlight, skylight
+            self._trace_light(sun_count + sky_count, arguments, np.uint32(sun_count), *lights)
+        if sky_count:
+            corners = [side // 2 + 1 for side in _extent(view, 0)]
+            self._launch(self._find_openness, view, corners, times, self._normals, skylight, openness)
 
     def prefetch(self, view: Array) -> None:
         """Ask for what a view's camera rays need, and draw nothing."""
@@ -119,9 +137,9 @@ class Passes:
 
     def shade(self, view: Array, keeps: bool, colors: cl.Buffer | None = None) -> None:
         """Shade the traced sample. If it `keeps`, add it to those before. Show them all in `colors`."""
-        times, surfaces, _, sunlight, skylight, sums, _ = self._buffers.values()
-        inputs = times, surfaces, self._normals, sunlight, skylight, self._linear
-        self._launch(self._shade, view, 0, *inputs, sums, np.int32(keeps), colors)
+        times, surfaces, _, sunlight, _, openness, sums, _ = self._buffers.values()
+        inputs = times, surfaces, self._normals, sunlight, openness, self._linear
+        self._launch(self._shade, view, _extent(view, 0), *inputs, sums, np.int32(keeps), colors)
         if colors:
             self._queue.finish()  # A pending kernel doesn't keep its buffers alive on every runtime.
 
@@ -140,7 +158,7 @@ class Passes:
             self._queue.context, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, hostbuf=array
         )
 
-    def _launch(self, kernel: cl.Kernel, view: Array, apron: int, *arguments: Any) -> None:
+    def _launch(self, kernel: cl.Kernel, view: Array, extent: Sequence[int], *arguments: Any) -> None:
         kernel.set_args(view[()], *arguments)
-        size = [side + -side % group for side, group in zip(_extent(view, apron), self._group, strict=True)]
+        size = [side + -side % group for side, group in zip(extent, self._group, strict=True)]
         cl.enqueue_nd_range_kernel(self._queue, kernel, tuple(size), self._group)
