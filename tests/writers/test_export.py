@@ -8,6 +8,8 @@ import pytest
 import treeletcl as tcl
 from treeletcl.readers import open_source
 
+pytestmark = pytest.mark.filterwarnings("ignore:the points lie far apart")
+
 
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):

@@ -50,12 +50,17 @@ def sort(keys: Array, values: Array) -> tuple[Array, Array]:
         keys >>= index_bits
         keys += least
         return keys, values.take(order, axis=0)
-    order = np.arange(len(keys))
+    ranks = None
     for part in (keys.imag, keys.real) if keys.dtype.kind == "c" else (keys,):
-        word = (part - part.min()).astype(np.int64)
+        word = (part - part.min()).astype(np.int64, copy=False)
         for shift in range(0, int(word.max()).bit_length(), digit_bits):
-            order = order.take(_sort_digits(word.take(order) >> shift & (1 << digit_bits) - 1, index_bits))
-    return keys.take(order), values.take(order, axis=0)
+            digits = word.copy() if ranks is None else word.take(ranks)
+            digits >>= shift
+            digits &= (1 << digit_bits) - 1
+            order = _sort_digits(digits, index_bits)
+            ranks = order if ranks is None else ranks.take(order, out=digits, mode="clip")
+    assert ranks is not None, "keys that are all equal are sorted"
+    return keys.take(ranks), values.take(ranks, axis=0)
 
 
 def last_of_each(keys: Array, values: Array) -> tuple[Array, Array]:
