@@ -94,10 +94,10 @@ def _brushes(
     corner, size = np.array(header.corner), 4**header.depth
     if not isinstance(region, np.ndarray):
         return [ShapeBrush(corner, np.maximum(low, corner), np.minimum(high, corner + size), ball, packed)]
-    offsets = np.subtract(region.T, corner[:, None], order="C").T
     if not _within_root(header, low, high):
-        inside = ((offsets >= 0) & (offsets < size)).all(axis=1)
-        offsets, packed = offsets[inside], packed[inside] if len(packed) > 1 else packed
+        inside = ((region >= corner) & (region < corner + size)).all(axis=1)
+        region, packed = region[inside], packed[inside] if len(packed) > 1 else packed
+    offsets = np.subtract(region.T, corner[:, None], np.empty(region.T.shape, np.int32), casting="unsafe").T
     return VoxelBrush.parts(offsets, packed, header.depth) if len(offsets) else []
 
 

@@ -52,9 +52,10 @@ def sort(keys: Array, values: Array) -> tuple[Array, Array]:
         return keys, values.take(order, axis=0)
     ranks = None
     for part in (keys.imag, keys.real) if keys.dtype.kind == "c" else (keys,):
-        word = (part - part.min()).astype(np.int64, copy=False)
-        for shift in range(0, int(word.max()).bit_length(), digit_bits):
+        word = part.astype(np.int64, copy=False)
+        for shift in range(0, int(word.max() - (least := word.min())).bit_length(), digit_bits):
             digits = word.copy() if ranks is None else word.take(ranks)
+            digits -= least
             digits >>= shift
             digits &= (1 << digit_bits) - 1
             order = _sort_digits(digits, index_bits)
