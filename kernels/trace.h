@@ -53,7 +53,7 @@ typedef struct {
 TCL_INLINE tcl_limits tcl_limits_of(const tcl_path *path, const tcl_ray *ray, int3 end)
 {
     int reach = fmin((path->speed.x + path->speed.y + path->speed.z) / ray->spread, 0x1p30f);
-    int end_sum = ray->t_max == INFINITY ? INT_MAX : tcl_sum(min(end, 1 << 2 * TCL_MAX_DEPTH));
+    int end_sum = ray->t_max == INFINITY ? INT_MAX : tcl_sum(min(end, (int3)(1 << 2 * TCL_MAX_DEPTH)));
     tcl_limits limits = {ray->level, ray->spread > 0, reach, tcl_sum(path->origin), end_sum};
     return limits;
 }
