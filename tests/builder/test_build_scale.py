@@ -13,7 +13,9 @@ import pytest
 from built import as_dict, box, header, root_values, voxels
 
 import treeletcl as tcl
-from treeletcl.builder import intake, pipeline, shards
+from treeletcl.builder import assembly, intake, pipeline, shards
+from treeletcl.tree.runs import Link
+from treeletcl.tree.store import Store
 
 
 @pytest.fixture
@@ -64,6 +66,30 @@ def test_partitions_change_no_voxel_and_no_coarser_level(tmp_path, request, kind
         np.testing.assert_allclose(voxels(parts)[1][name], voxels(whole)[1][name], atol=1e-12)
         np.testing.assert_allclose(root_values(parts)[name], root_values(whole)[name], atol=1e-12)
     assert sorted(tmp_path.iterdir()) == [again, parts, whole]
+
+
+@pytest.mark.parametrize(("limit", "width"), [(300, 1), (1000, 3), (3000, 3), (400, 20), (20_000, 40)])
+def test_batches_of_any_size_join_into_one_tree(tmp_path, monkeypatch, limit, width):
+    monkeypatch.setattr(pipeline, "_batch_limit", lambda *_: limit)
+    monkeypatch.setattr(assembly, "_LEAST_TREELETS", 2)
+    random = np.random.default_rng(limit)
+    coords = np.unique((random.random((60_000, 3)) ** 2 * (600, 600, 20)).astype(int), axis=0)
+    labels = random.integers(0, 256, (len(coords), width), np.uint8)
+    tcl.build(tcl.Voxels(coords, label=labels), tmp_path / "a", treelet_bytes=1024)
+    tcl.verify(tmp_path / "a")
+    assert np.array_equal(voxels(tmp_path / "a")[0], coords)
+    assert np.array_equal(voxels(tmp_path / "a")[1]["label"], labels)
+
+
+def test_the_root_has_no_link_for_each_batch(tmp_path, monkeypatch):
+    monkeypatch.setattr(pipeline, "_batch_limit", lambda *_: 30_000)
+    coords = np.random.default_rng(0).integers(0, 256, (400_000, 3))
+    tcl.build(tcl.Voxels(coords), tmp_path / "a", treelet_bytes=4096)
+    with Store(tmp_path / "a") as store:
+        (root,) = store.runs([store.header.root], store.header.depth)
+    (nodes,) = root.children
+    assert nodes.entry_count == 64
+    assert sum(isinstance(piece, Link) for piece in nodes.children) > 13
 
 
 @pytest.mark.usefixtures("small_parts")

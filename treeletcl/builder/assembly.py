@@ -13,13 +13,14 @@ from treeletcl.builder.scratch import Scratch, Stored, discard
 from treeletcl.builder.shards import Slice
 from treeletcl.sources import Array
 from treeletcl.tree import keys as keying
-from treeletcl.tree.packing import pack
+from treeletcl.tree.cutting import entry_bytes, joined
+from treeletcl.tree.layout import CELL_BYTES
+from treeletcl.tree.packing import Packed, pack
 from treeletcl.tree.runs import Link, Run, concatenate, parents, solid_cubes
 from treeletcl.tree.schema import Schema
 
 _LEAST_TREELETS = 48
 """Packing a run on its own wastes about a treelet, so a smaller run waits for its neighbours."""
-_NODE_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Recipe:
 
 @dataclass(frozen=True, eq=False)
 class Subtrees:
-    """Sibling entries at `cells`. Once packed, `run` has no children, and `links` count from page 0.
+    """Sibling entries at `cells`. Once packed, `run` has no children, and `pieces` count from page 0.
 
     `entry_counts` tells how many voxels a batch had, and how many nodes on each level above.
     """
@@ -44,7 +45,7 @@ class Subtrees:
     cells: Array
     voxel_count: int
     entry_counts: Sequence[int] = ()
-    links: Sequence[Link] = ()
+    pieces: Sequence[Run | Link] = ()
     treelets: Stored | None = None
     used_bytes: int = 0
 
@@ -64,16 +65,37 @@ def grow_batch(recipe: Recipe, job: tuple[Batch, Sequence[Slice]]) -> Subtrees:
             keys = upper_keys[keys]
     if _byte_count(run) < _LEAST_TREELETS * recipe.treelet_bytes:
         return Subtrees(run, keys & 63, run.voxel_count(), counts)
-    packed = pack(run, recipe.treelet_bytes)
+    packed, pieces = _pack_below(run, recipe.treelet_bytes, 0)
     treelets = recipe.scratch.keep(packed.treelets) if recipe.scratch else packed.treelets
     top = Run(run.level, run.values, run.masks, run.solid)
-    return Subtrees(top, keys & 63, run.voxel_count(), counts, packed.links, treelets, packed.used_bytes)
+    return Subtrees(top, keys & 63, run.voxel_count(), counts, pieces, treelets, packed.used_bytes)
+
+
+def _pack_below(run: Run, treelet_bytes: int, first_page: int) -> tuple[Packed, Sequence[Run | Link]]:
+    """Pack what lies below a run, and return the pieces that then stand for the run.
+
+    Its own nodes wait to share a treelet with their siblings, where they fit one. Else a ray would go through
+    a link for each batch, in nodes that nearly every ray enters.
+    """
+    below, room = joined(run.children), treelet_bytes - CELL_BYTES - run.entry_count * entry_bytes(run)
+    if len(below) == 1 and isinstance(below[0], Run) and room >= treelet_bytes // 4:
+        packed = pack(below[0], treelet_bytes, first_page)
+        if len(packed.links) * CELL_BYTES <= room:
+            return packed, [run.with_children(packed.links)]
+    packed = pack(run, treelet_bytes, first_page)
+    return packed, packed.links
+
+
+def _moved(piece: Run | Link, page_count: int) -> Run | Link:
+    if isinstance(piece, Link):
+        return piece._replace(page=piece.page + page_count)
+    return piece.with_children([_moved(child, page_count) for child in piece.children])
 
 
 def _byte_count(piece: Run | Link) -> int:
     if isinstance(piece, Link):
         return 0
-    return piece.values.size + _NODE_BYTES * len(piece.masks) + sum(map(_byte_count, piece.children))
+    return piece.values.size + CELL_BYTES * len(piece.masks) + sum(map(_byte_count, piece.children))
 
 
 class Assembler:
@@ -84,11 +106,11 @@ class Assembler:
         self._recipe = recipe
         self.page_count = self.used_bytes = self.voxel_count = 0
 
-    def write(self, run: Run) -> list[Link]:
-        """Pack a run behind all that it links to."""
-        packed = pack(run, self._recipe.treelet_bytes, self.page_count)
+    def write_root(self, root: Run) -> Link:
+        """Pack the root behind all that it links to."""
+        packed = pack(root, self._recipe.treelet_bytes, self.page_count)
         self._append(packed.treelets, packed.used_bytes)
-        return packed.links
+        return packed.links[0]
 
     def join(self, cube: Cube, grown: Iterator[Subtrees]) -> Run:
         """Return a cube's node. `grown` gives the subtrees of its batches, in order."""
@@ -101,14 +123,18 @@ class Assembler:
             cells += part.cells.tolist()
             self.voxel_count += part.voxel_count
             if part.treelets is not None:
-                children += [*waiting, *(c._replace(page=c.page + self.page_count) for c in part.links)]
+                children += [*waiting, *(_moved(piece, self.page_count) for piece in part.pieces)]
                 waiting = []
                 self._append(part.treelets[:], part.used_bytes)
                 discard(part.treelets)
                 continue
             waiting.append(part.run)
             if sum(map(_byte_count, waiting)) >= _LEAST_TREELETS * self._recipe.treelet_bytes:
-                children += self.write(concatenate(waiting))
+                packed, pieces = _pack_below(
+                    concatenate(waiting), self._recipe.treelet_bytes, self.page_count
+                )
+                self._append(packed.treelets, packed.used_bytes)
+                children += pieces
                 waiting = []
         node, _ = parents(concatenate(tops), np.array(cells), self._recipe.schema)
         if cube.level == 1:

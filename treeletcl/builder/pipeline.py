@@ -264,7 +264,7 @@ def _write_scene(
                 yield subtrees
 
         root = assembler.join(cube, grown())
-    (link,) = assembler.write(root)
+    link = assembler.write_root(root)
     header = replace(
         header,
         root=link,

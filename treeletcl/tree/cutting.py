@@ -20,14 +20,6 @@ OpenLink = Callable[[Link, int], Run]
 """Returns the run behind a link of the given level, which is then packed anew."""
 
 
-class CutThroughLink(Exception):
-    """A cut falls among the entries behind a link. Put that link's run in its place, and cut again."""
-
-    def __init__(self, link: Link) -> None:
-        super().__init__(link)
-        self.link = link
-
-
 @dataclass(slots=True)
 class Cut:
     """Entries `start` to `stop` of a run. With `inline`, the last child lies in the same treelet."""
@@ -44,7 +36,8 @@ class Cut:
 def cut(run: Run, treelet_bytes: int, open_link: OpenLink | None = None) -> list[Cut]:
     """Cut a run, and all below it, into treelets; return those that hold the run's own entries.
 
-    A cut among the entries behind a link calls `open_link` or, without one, raises `CutThroughLink`.
+    A cut among the entries behind a link calls `open_link`. Without one it moves back to where a node's
+    children begin a piece, so the nodes between two such places must fit one treelet with their links.
     """
     cutter = _Cutter(run, treelet_bytes - CELL_BYTES, open_link)
     cuts: list[Cut] = []
@@ -126,19 +119,22 @@ class _Cutter:
             child = children.pop()
             place -= child.entry_count
             if isinstance(child, Link) and place < end:
-                self._open(child, place)
+                stop = self._cut_through(child, place, stop)
         assert stop > start, "choose_treelet_bytes leaves room for one node and its links"
         size = (stop - start) * self.entry_bytes + len(children) * CELL_BYTES
         if children and isinstance(last := children[-1], Cut) and size + last.byte_count <= self.room:
             return Cut(self.run, start, stop, children, True, size + last.byte_count, stop - start)
         return Cut(self.run, start, stop, children, False, size, stop - start)
 
-    def _open(self, link: Link, place: int) -> None:
+    def _cut_through(self, link: Link, place: int, stop: int) -> int:
+        """Open the link at `place`, or else stop earlier. Return where to stop."""
         if self.open_link is None:
-            raise CutThroughLink(link)
+            edges = set(self.places)
+            return next(entry for entry in range(stop, -1, -1) if self.first[entry] in edges)
         run = self.open_link(link, self.run.level - 1)
         self.pieces[bisect_right(self.places, place) - 1] = _Cutter(run, self.room, self.open_link)
         self.piece_bytes[:] = _bytes_before_each(self.pieces)
+        return stop
 
     def _most(self, start: int, link_count: int) -> int:
         return start + (self.room - link_count * CELL_BYTES) // self.entry_bytes
