@@ -25,8 +25,13 @@ kernel void nearest(TCL_PARAMS, global const float *origins, global const float 
                     global const float *starts, global float *times)
 {
     TCL_BEGIN(task);
+    float start = starts ? starts[task.item / 64] : 0.0f;
+    if (start == INFINITY) {
+        times[task.item] = INFINITY;
+        return;
+    }
     tcl_ray ray = load(origins, directions, task.item);
-    if (starts) ray.t_min = starts[task.item / 64];
+    ray.t_min = start;
     tcl_hit hit;
     tcl_status status = tcl_trace(&task, &ray, TCL_NO_VALUE, &hit);
     if (status != TCL_WAIT) times[task.item] = status == TCL_HIT ? hit.t : INFINITY;

@@ -1,4 +1,4 @@
-"""Choosing an OpenCL device, building programs for it, and mapping its buffers."""
+"""Choosing an OpenCL device, building programs for it, and keeping and mapping its buffers."""
 
 import functools
 import gc
@@ -136,12 +136,33 @@ def pinned_array(queue: cl.CommandQueue, size: int) -> NDArray[np.uint8]:
     return array
 
 
+class KeptBuffers:
+    """Device buffers by name, which are kept from call to call and grow as needed."""
+
+    def __init__(self, context: cl.Context) -> None:
+        self._context = context
+        self._buffers: dict[int | str, cl.Buffer] = {}
+
+    def get(self, name: int | str, size: int) -> cl.Buffer:
+        """Return a buffer of at least `size` bytes, with any content."""
+        if name not in self._buffers or self._buffers[name].size < size:
+            self._buffers.pop(name, None)  # The device may have no room for both.
+            self._buffers[name] = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size)
+        return self._buffers[name]
+
+    def clear(self) -> None:
+        """Free them all."""
+        self._buffers.clear()
+
+
 def kernel_source(name: str) -> str:
     """Return the text of a file in ``kernels/``."""
     return (_kernel_folder() / name).read_text(encoding="utf-8")
 
 
-def build_program(context: cl.Context, source: str, headers: Mapping[str, str] | None = None) -> cl.Program:
+def build_program(
+    context: cl.Context, source: str, headers: Mapping[str, str] | None = None, options: tuple[str, ...] = ()
+) -> cl.Program:
     """Build OpenCL C 1.2, once a context.
 
     ``#include "name"`` takes `headers[name]` or a file of ``kernels/``, each once. They are pasted in here
@@ -167,7 +188,7 @@ def build_program(context: cl.Context, source: str, headers: Mapping[str, str] |
         return f'#line 1 "{label}"\n{_INCLUDE.sub(include, text)}'
 
     with device_errors("building a kernel"):
-        return _build(context, paste(source, "source"))
+        return _build(context, paste(source, "source"), options)
 
 
 class device_errors:
@@ -189,11 +210,11 @@ class device_errors:
 
 
 @functools.lru_cache(maxsize=64)
-def _build(context: cl.Context, source: str) -> cl.Program:
+def _build(context: cl.Context, source: str, options: tuple[str, ...] = ()) -> cl.Program:
     with warnings.catch_warnings():
         # NVIDIA and Intel print remarks on every successful build.
         warnings.simplefilter("ignore", cl.CompilerWarning)
-        program: cl.Program = cl.Program(context, source).build(["-cl-std=CL1.2"])
+        program: cl.Program = cl.Program(context, source).build(["-cl-std=CL1.2", *options])
     return program
 
 

@@ -5,7 +5,6 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -86,10 +85,10 @@ class SceneBase:
         if (stream := self._opened_stream) is None:
             return SceneStats()
         if self.closed:
-            return replace(stream.totals)
+            return SceneStats(**stream.totals)
         table = stream.cache.table
-        return replace(
-            stream.totals,
+        return SceneStats(
+            **stream.totals,
             device_bytes=stream.cache.device_bytes,
             slot_count=table.slot_count,
             resident_count=table.resident_count,

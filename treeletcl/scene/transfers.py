@@ -3,6 +3,7 @@
 import numpy as np
 import pyopencl as cl
 
+from treeletcl.device import KeptBuffers
 from treeletcl.pool import aligned_zeros, staging
 from treeletcl.sources import Array
 
@@ -19,12 +20,12 @@ class Transfers:
 
     def __init__(self, queue: cl.CommandQueue) -> None:
         self._queue, self._is_unified = queue, bool(queue.device.host_unified_memory)
-        self._buffers: dict[int | str, cl.Buffer] = {}
+        self._buffers = KeptBuffers(queue.context)
         self._writes: dict[int, cl.Event] = {}
 
     def upload(self, index: int, array: Array) -> cl.Buffer:
         """Return a buffer with a contiguous array's bytes. The array must stay as it is until `download`."""
-        buffer = self._buffer(index, array.nbytes)
+        buffer = self._buffers.get(index, array.nbytes)
         if self._is_unified or array.nbytes < _STAGE_BYTES:
             self._writes[index] = cl.enqueue_copy(self._queue, buffer, array, is_blocking=False)
             return buffer
@@ -41,7 +42,7 @@ class Transfers:
     def results(self, size: int) -> cl.Buffer:
         """Return a buffer for kernels to fill, and then to `download`."""
         if not (self._is_unified and size >= _SHARE_BYTES):
-            return self._buffer("results", size)
+            return self._buffers.get("results", size)
         flags = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
         return cl.Buffer(self._queue.context, flags, hostbuf=aligned_zeros(size + -size % 64))
 
@@ -64,10 +65,5 @@ class Transfers:
 
     def close(self) -> None:
         """Free the buffers."""
-        self._buffers, self._writes = {}, {}
-
-    def _buffer(self, name: int | str, size: int) -> cl.Buffer:
-        if name not in self._buffers or self._buffers[name].size < size:
-            self._buffers.pop(name, None)
-            self._buffers[name] = cl.Buffer(self._queue.context, cl.mem_flags.READ_WRITE, size)
-        return self._buffers[name]
+        self._buffers.clear()
+        self._writes.clear()

@@ -14,7 +14,7 @@ from treeletcl.streaming.eviction import EvictionPolicy
 from treeletcl.streaming.feedback import Feedback
 from treeletcl.streaming.interface import SCENE, describe
 from treeletcl.streaming.loading import Loader
-from treeletcl.streaming.stats import SceneStats
+from treeletcl.streaming.stats import Totals
 from treeletcl.streaming.table import NONE, WANTED, PageTable, Placement
 from treeletcl.tree.header import Header
 from treeletcl.tree.layout import CELL_BYTES, HEADER, checksums, remote_links
@@ -38,7 +38,7 @@ class TreeletCache:
         queue: cl.CommandQueue,
         upload: str,
         policy: EvictionPolicy,
-        totals: SceneStats,
+        totals: Totals,
     ) -> None:
         self.store, self.budget, self.queue, self.totals, self._policy = store, budget, queue, totals, policy
         self._loader = Loader(budget, queue, upload)
@@ -144,15 +144,15 @@ class TreeletCache:
             if (damaged := self.feedback.first_damaged(slots, table.checksum[slots])) is not None:
                 raise self.store().damaged(table.page[damaged])
         self._link(placement.changes, len(slots))
-        self.totals.evictions += placement.eviction_count
+        self.totals["evictions"] += placement.eviction_count
         return placement
 
     def preload(self) -> None:
         """Fill the free slots, from the root down."""
-        loads_when_done = self.totals.loads + self.store().header.treelet_count
+        loads_when_done = self.totals["loads"] + self.store().header.treelet_count
         with self.working(preloads=True):
             table = self.table
-            parents = np.array([table.root] if self.totals.loads < loads_when_done else [])
+            parents = np.array([table.root] if self.totals["loads"] < loads_when_done else [])
             while len(parents) and table.free_count:
                 links = self.feedback.children(parents)
                 wanted = self.table.wanted(links["link"], links, links["level"])[0]
@@ -173,8 +173,8 @@ class TreeletCache:
 
     def _link(self, changes: Array, load_count: int) -> None:
         self.feedback.set_links(changes, self.now & 0xFFFFFFFF)
-        self.totals.loads += load_count
-        self.totals.bytes_uploaded += load_count * self.budget.treelet_bytes
+        self.totals["loads"] += load_count
+        self.totals["bytes_uploaded"] += load_count * self.budget.treelet_bytes
 
     def _load_file(self) -> bool:
         """Load the whole file in one go, if it holds nothing but its tree, and an empty pool has room."""

@@ -1,21 +1,22 @@
 """Running a kernel until every item is done, serving its requests between passes."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
-from treeletcl.device import is_cpu
+from treeletcl.device import KeptBuffers, is_cpu
 from treeletcl.errors import SceneError
 from treeletcl.streaming.cache import TreeletCache
 from treeletcl.streaming.interface import WAITER
 from treeletcl.streaming.lines import crossing_table
 from treeletcl.tree.layout import MAX_DEPTH
 
-GROUP_SIZE = 64
-"""One 8 x 8 tile of pixels."""
+GROUP_SIZE = 128
+"""Two 8 x 8 tiles of pixels."""
 SCENE_ARGUMENT_COUNT = 7
 """How many parameters ``TCL_PARAMS`` declares."""
 _MAX_IDLE_PASSES = 4 * MAX_DEPTH
@@ -36,8 +37,8 @@ class Launcher:
     def __init__(self, cache: TreeletCache) -> None:
         self._cache = cache
         self._types: dict[cl.Kernel, list[type]] = {}
-        self._groups: dict[cl.Kernel, tuple[int] | None] = {}
-        self._waiters: list[cl.Buffer | None] = [None, None]
+        self._groups: dict[cl.Kernel, tuple[int]] = {}
+        self._lists = KeptBuffers(cache.queue.context)
         self._crossings, device = _crossings(cache.queue.context), cache.queue.device
         # Short launches keep a display driver's watchdog quiet, and Ctrl-C prompt.
         self._launch_items = 1 << 20 if is_cpu(device) else max(1 << 20, device.max_compute_units << 16)
@@ -52,17 +53,17 @@ class Launcher:
         scene["approximate"] = approximate
         self._declare(kernel, arguments)
         buffers = self._crossings, feedback.cells, feedback.counters, feedback.requests
-        woken, passes, idle_passes = None, 0, 0
+        woken, passes, idle_passes, turns = None, 0, 0, itertools.cycle((0, 1))
         while count:
             in_place = count >= _IN_PLACE_FROM and passes % _COMPACT_EVERY != 0
-            waiters = woken if in_place else self._other_list(woken, count)
+            waiters = woken if in_place else self._lists.get(next(turns), count * WAITER.itemsize)
             scene["item_count"], scene["resuming"], scene["in_place"] = count, passes > 0, in_place
             kernel.set_args(scene[()], *buffers, woken, waiters, *arguments)
             launches = [self._launch(kernel, first, count) for first in range(0, count, self._launch_items)]
             waiting, advanced, rejected = feedback.take_counts()
             if self._is_profiled:
-                cache.totals.kernel_seconds += sum(e.profile.end - e.profile.start for e in launches) / 1e9
-            cache.totals.passes += 1
+                cache.totals["kernel_seconds"] += sum(e.profile.end - e.profile.start for e in launches) / 1e9
+            cache.totals["passes"] += 1
             if rejected:
                 feedback.take_requests()
                 return ~rejected & 0xFFFFFFFF
@@ -80,7 +81,7 @@ class Launcher:
 
     def close(self) -> None:
         """Free the lists."""
-        self._waiters = [None, None]
+        self._lists.clear()
 
     def _declare(self, kernel: cl.Kernel, arguments: Sequence[Any]) -> None:
         """PyOpenCL sets a scalar ten times faster once it knows the type."""
@@ -93,18 +94,9 @@ class Launcher:
             most = kernel.get_work_group_info(
                 cl.kernel_work_group_info.WORK_GROUP_SIZE, self._cache.queue.device
             )
-            self._types[kernel], self._groups[kernel] = types, (GROUP_SIZE,) if most >= GROUP_SIZE else None
+            self._types[kernel], self._groups[kernel] = types, (min(GROUP_SIZE, 1 << most.bit_length() - 1),)
 
     def _launch(self, kernel: cl.Kernel, first: int, count: int) -> cl.Event:
         size = min(count - first, self._launch_items)
         size += -size % GROUP_SIZE
         return cl.enqueue_nd_range_kernel(self._cache.queue, kernel, (size,), self._groups[kernel], (first,))
-
-    def _other_list(self, woken: cl.Buffer | None, count: int) -> cl.Buffer:
-        index = int(woken is not None and woken is self._waiters[0])
-        buffer = self._waiters[index]
-        if buffer is None or buffer.size < count * WAITER.itemsize:
-            self._waiters[index] = None
-            buffer = cl.Buffer(self._cache.queue.context, cl.mem_flags.READ_WRITE, count * WAITER.itemsize)
-            self._waiters[index] = buffer
-        return buffer

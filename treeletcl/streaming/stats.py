@@ -1,9 +1,14 @@
 """The counts that streaming keeps."""
 
+from collections import defaultdict
 from dataclasses import dataclass
+from typing import Any
+
+Totals = defaultdict[str, Any]
+"""Running counts, by their names in `SceneStats`."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class SceneStats:
     """What streaming has done since the scene was opened, and what it holds now. All 0 before any ray."""
 

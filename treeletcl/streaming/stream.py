@@ -1,5 +1,6 @@
 """A scene's place on a device: the pool that its budget allows, and the kernels that trace it."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,11 +15,13 @@ from treeletcl.streaming.eviction import EvictionPolicy, LeastRecentlyUsed
 from treeletcl.streaming.frames import Demand, FrameStreamer
 from treeletcl.streaming.interface import headers
 from treeletcl.streaming.launcher import Launcher
-from treeletcl.streaming.stats import SceneStats
+from treeletcl.streaming.stats import Totals
 from treeletcl.tree.store import Store
 
 DEFAULT_DEVICE_BYTES = 1 << 30
 _EDIT_ROOM_BYTES = 32 << 20
+_NVIDIA_OPTIONS = ("-cl-nv-maxrregcount=56",)
+"""The traversal fits these registers. Left alone the compiler takes more, and fewer rays are in flight."""
 
 
 @dataclass
@@ -41,7 +44,7 @@ class Stream:
         grows: bool,
     ) -> None:
         self.queue = resolve_queue(queue)
-        self.totals = SceneStats()
+        self.totals: Totals = defaultdict(int)
         """The running counts, which outlive a cache."""
         self._store, self._device_memory, self._upload, self._grows = store, device_memory, upload, grows
         self._policy = policy or LeastRecentlyUsed()
@@ -53,7 +56,8 @@ class Stream:
         """Return a kernel of `source`, built for the scene's attributes."""
         schema = self._store().header.schema
         if (key := (source, name, schema)) not in self._kernels:
-            program = build_program(self.queue.context, source, headers(schema))
+            options = _NVIDIA_OPTIONS if "cl_nv_compiler_options" in self.queue.device.extensions else ()
+            program = build_program(self.queue.context, source, headers(schema), options)
             if name not in (names := program.kernel_names.split(";")):
                 raise ValueError(f"the source has no kernel {name!r}; it has {', '.join(names) or 'none'}")
             self._kernels[key] = cl.Kernel(program, name)
