@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import click
 import pytest
 from click.testing import CliRunner
 from PIL import Image
@@ -61,6 +62,12 @@ def test_with_no_device_the_error_says_what_to_install(path):
 def test_every_command_is_listed_and_has_examples(name):
     assert f"\n  {name} " in CliRunner().invoke(app, ["--help"]).output
     assert f"treeletcl {name}" in CliRunner().invoke(app, [name, "--help"]).output.partition("Examples:")[2]
+
+
+def test_a_misspelt_command_draws_the_right_name():
+    result = CliRunner().invoke(app, ["bild"])
+    assert result.exit_code == 2
+    assert "Did you mean 'build'?" in result.output or not hasattr(click, "NoSuchCommand")  # From 8.4 on.
 
 
 def test_info_loads_only_what_it_needs(path):

@@ -19,6 +19,8 @@ COMMANDS = ["demo", "build", "render", "view", "compact", "export", "info", "ver
 
 
 class _Commands(click.Group):
+    """Its `commands` hold only names, which Click suggests for a misspelt one."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return COMMANDS
 
@@ -29,7 +31,9 @@ class _Commands(click.Group):
         return Command(getattr(module, cmd_name), module.EXAMPLES)
 
 
-@click.group(cls=_Commands, context_settings={"max_content_width": 120})
+@click.group(
+    cls=_Commands, commands=list(map(click.Command, COMMANDS)), context_settings={"max_content_width": 120}
+)
 @click.version_option(__version__, message="treeletcl %(version)s", help="Print the version.")
 def app() -> None:
     """Build, inspect and render sparse voxel scenes larger than device memory."""
