@@ -96,6 +96,13 @@ def test_truncation_while_open(copy, world, rays, expected):
         assert_same_hits(expected, scene.cast(*rays))
 
 
+def test_a_long_read_of_a_truncated_file_names_a_treelet_that_is_gone(copy):
+    with tcl.open(copy) as scene:
+        os.truncate(copy, copy.stat().st_size - 1)
+        with pytest.raises(tcl.SceneFileError, match=f"treelet {scene.info.treelet_count - 1} is gone"):
+            scene.preload()
+
+
 @given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 255), st.integers(0, 2**32 - 1)), max_size=30))
 def test_a_malformed_tree_with_right_checksums_ends_cleanly(world, tmp_path_factory, words):
     path = tmp_path_factory.mktemp("forged") / "a.tlt"

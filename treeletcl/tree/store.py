@@ -114,7 +114,8 @@ class Store:
         except OSError as error:
             raise SceneFileError(f"{self.path} cannot be read: {error.strerror}") from error
         if count != block.size:
-            raise SceneFileError(f"{self.path} was truncated while open: treelet {page} is gone")
+            gone = page + count // self.header.treelet_bytes
+            raise SceneFileError(f"{self.path} was truncated while open: treelet {gone} is gone")
 
     def treelets(self, links: Sequence[Link]) -> Array:
         """Return the checked bytes behind links, one row each."""
