@@ -168,6 +168,12 @@ def test_any_attributes_come_back_by_ray_and_by_index(scene_of):
             np.testing.assert_array_equal(found.attributes[name], values, strict=True)
 
 
+def test_attributes_come_back_in_types_that_the_buffer_protocol_calls_native(scene_of):
+    scene = scene_of(tcl.Voxels([(0, 0, 0)], height=np.float32([2.5])))
+    for found in (scene.voxels(), next(scene.iter_voxels()), scene.lookup([(0, 0, 0)])):
+        assert memoryview(found.attributes["height"]).tolist() == [2.5]
+
+
 def test_lookup_finds_just_the_voxels(world):
     path, voxels = world
     probes = np.concatenate(

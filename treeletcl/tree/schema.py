@@ -181,7 +181,8 @@ class Schema:
         attributes: list[Attribute] = []
         offset = 0
         for field in fields:
-            name, base = str(field["name"]), np.dtype(str(field["dtype"])).newbyteorder("<")
+            # By way of its text the type becomes the native one, which memoryview and the like insist on.
+            name, base = str(field["name"]), np.dtype(np.dtype(str(field["dtype"])).newbyteorder("<").str)
             dtype = np.dtype((base, tuple(field["shape"])))
             if base.kind not in "biuf" or base.itemsize > 8 or not dtype.itemsize:
                 raise TypeError(f"attribute {name!r} is {dtype}; it must hold numbers of at most 64 bits")
