@@ -157,6 +157,14 @@ def test_voxels_far_finer_than_the_points_spacing_draw_a_size_that_fits(out, cou
         tcl.build(tcl.Voxels(np.int64(cloud.positions * fineness)), out, voxel_size=1)
 
 
+def test_a_resolution_far_finer_than_the_points_spacing_draws_one_that_fits(out):
+    cloud = tcl.Points(np.random.default_rng(0).random((20_000, 3)) * (1, 1, 0))
+    with pytest.warns(UserWarning, match="far apart for a resolution of 4096") as caught:
+        tcl.build(cloud, out, resolution=4096)
+    resolution = int(re.search(r"resolution of about (\d+),", str(caught[0].message))[1])
+    assert 1.5 < 20_000 / tcl.build(cloud, out, resolution=resolution).voxel_count < 4
+
+
 @pytest.mark.parametrize("dtype", [np.uint8, np.int32, np.float32])
 def test_wide_attributes_are_averaged(out, dtype):
     random = np.random.default_rng(0)

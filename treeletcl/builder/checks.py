@@ -92,7 +92,7 @@ def check_content(
         )
 
 
-def check_spacing(entry_counts: Array, voxel_size: float) -> None:
+def check_spacing(entry_counts: Array, voxel_size: float, resolution: int | None) -> None:
     """Warn of a cloud whose voxels lie so far apart that most of its surface is holes."""
     voxels_a_node = entry_counts[0] / entry_counts.clip(1)
     if entry_counts[0] < _LEAST_CLOUD_VOXELS or voxels_a_node[1] >= _LEAST_VOXELS_A_LEAF:
@@ -100,9 +100,16 @@ def check_spacing(entry_counts: Array, voxel_size: float) -> None:
     # On a surface, a node with a few points tells how large a voxel must be to hold two.
     level = int((voxels_a_node >= 3).argmax())
     fitting = voxel_size * 4**level * math.sqrt(2 / voxels_a_node[level])
+    name, given, advised = "voxel size", f"{voxel_size:.3g}", f"{float(f'{fitting:.2g}'):g}"
+    if resolution:
+        name, given, advised = (
+            "resolution",
+            str(resolution),
+            str(math.ceil(resolution * voxel_size / fitting)),
+        )
     warnings.warn(
-        f"the points lie far apart for a voxel size of {voxel_size:.3g}, so pictures will look faint and "
-        f"most rays will pass through; give a voxel size of about {fitting:.2g}, or let the build choose one",
+        f"the points lie far apart for a {name} of {given}, so pictures will look faint and most rays "
+        f"will pass through; give a {name} of about {advised}, or let the build choose one",
         stacklevel=3,
     )
 

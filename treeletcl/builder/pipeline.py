@@ -140,7 +140,7 @@ def build(
         header, entry_counts = _write_scene(file, header, shards, grid, recipe, ahead_bytes, pool, progress)
 
     if is_cloud and (resolution or voxel_size):
-        check_spacing(entry_counts, grid.voxel_size)
+        check_spacing(entry_counts, grid.voxel_size, resolution)
     x, y, z = (grid.high - grid.low).tolist()
     return BuildReport(
         path=Path(path),
