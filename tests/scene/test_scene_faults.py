@@ -86,6 +86,16 @@ def test_a_missing_file_is_named(tmp_path):
         tcl.open(tmp_path / "none.tlt")
 
 
+@pytest.mark.parametrize("side", [2**18, 2**24])
+def test_listing_more_voxels_than_memory_holds_says_what_to_do(tmp_path, side):
+    tcl.build(tcl.Voxels([(0, 0, 0)]), tmp_path / "solid.tlt")
+    with tcl.open(tmp_path / "solid.tlt", writable=True) as scene:
+        scene.fill(tcl.Box((0, 0, 0), (side, side, side)))
+        with pytest.raises(MemoryError, match=f"{side**3:,} voxels don't fit in memory; give a box"):
+            scene.voxels()
+        scene.save()
+
+
 def test_truncation_while_open(copy, world, rays, expected):
     with tcl.open(copy) as scene:
         os.truncate(copy, 20_000)

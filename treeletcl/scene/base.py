@@ -132,9 +132,14 @@ class SceneBase:
             if box is not None:
                 sides = np.diff(_as_box(box).indices(header.origin, header.voxel_size), axis=0)[0]
                 room = min(room, math.prod(sides.tolist()), _FIRST_BYTES // (24 + header.schema.value_bytes))
-            coords, count = np.empty((room, 3), np.int64), 0
-            attributes = {a.name: np.empty(room, a.dtype) for a in header.schema.attributes}
-            arrays = [coords, *attributes.values()]
+            try:
+                coords = np.empty((room, 3), np.int64)
+                attributes = {a.name: np.empty(room, a.dtype) for a in header.schema.attributes}
+            except (MemoryError, ValueError):
+                raise MemoryError(
+                    f"{room:,} voxels don't fit in memory; give a box, or use iter_voxels"
+                ) from None
+            arrays, count = [coords, *attributes.values()], 0
             for chunk in self.iter_voxels(box):
                 start, count = count, count + len(chunk)
                 for array, part in zip(arrays, [chunk.coords, *chunk.attributes.values()], strict=True):
