@@ -81,3 +81,11 @@ def test_an_exported_cloud_can_be_built_on_a_coarser_grid(tmp_path, grid):
     with tcl.open(tmp_path / "coarse.tlt") as scene:
         assert scene.info.voxel_count == 16
         assert scene.info.bounds[1, 0] == pytest.approx(16, abs=0.5)
+
+
+def test_a_scene_that_fits_one_vox_model_gives_one(tmp_path):
+    tcl.build(tcl.Voxels(np.argwhere(np.ones((100, 100, 100)))), tmp_path / "a.tlt")
+    with tcl.open(tmp_path / "a.tlt") as scene:
+        assert len(list(scene.iter_voxels())) > 1
+        tcl.export(scene, tmp_path / "a.vox")
+    assert (tmp_path / "a.vox").read_bytes().count(b"XYZI") == 1

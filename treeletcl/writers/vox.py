@@ -1,5 +1,7 @@
 """MagicaVoxel ``.vox``: models of at most 256 cells a side, placed so that every voxel keeps its index."""
 
+import itertools
+import operator
 import struct
 from collections.abc import Iterator
 from typing import BinaryIO
@@ -22,11 +24,19 @@ def write(file: BinaryIO, chunks: Chunks, grid: Grid) -> int:
     palette = Palette(_colors(chunk) for chunk in chunks())
     file.seek(_HEADER_BYTES)
     count, shifts = 0, []
-    for chunk in filter(len, chunks()):
-        for low, size, cells in _models(chunk.coords, palette.indices(_colors(chunk)) + 1):
-            file.write(_chunk(b"SIZE", *size) + _chunk(b"XYZI", len(cells), cells.tobytes()))
-            shifts.append(" ".join(map(str, low + size // 2)))
-        count += len(chunk)
+    pieces = (
+        piece
+        for chunk in filter(len, chunks())
+        for piece in _by_tile(chunk.coords, palette.indices(_colors(chunk)) + 1)
+    )
+    for tile, group in itertools.groupby(pieces, operator.itemgetter(0)):
+        cells = np.concatenate([cells for _, cells in group])
+        low, high = np.array([(column.min(), column.max()) for column in cells.T[:3]], np.int64).T
+        words, size = cells.view("<u4"), high - low + 1
+        words -= np.uint32(low @ (1, 1 << 8, 1 << 16))  # No byte is below its own minimum, so none borrows.
+        file.write(_chunk(b"SIZE", *size) + _chunk(b"XYZI", len(cells), cells.tobytes()))
+        shifts.append(" ".join(map(str, np.left_shift(tile, 8) + low + size // 2)))
+        count += len(cells)
         _check_size(file, len(shifts))
     if not shifts:
         file.write(_chunk(b"SIZE", 1, 1, 1) + _chunk(b"XYZI", 0))
@@ -67,8 +77,8 @@ def _chunk(name: bytes, *fields: int | bytes) -> bytes:
     return struct.pack("<4sii", name, len(content), 0) + content
 
 
-def _models(coords: Array, indices: Array) -> Iterator[tuple[Array, Array, Array]]:
-    """Yield the lowest corner, the size and the cells of each model."""
+def _by_tile(coords: Array, indices: Array) -> Iterator[tuple[list[int], Array]]:
+    """Yield each cube of 256 that has voxels, and their cells in it."""
     if coords.min() < -(2**31) or coords.max() >= 2**31:
         raise ValueError(".vox holds indices of 32 bits, and the scene's are larger; export to .ply or .npz")
     cells = np.empty((len(coords), 4), np.uint8)
@@ -84,8 +94,4 @@ def _models(coords: Array, indices: Array) -> Iterator[tuple[Array, Array, Array
         order = np.lexsort(tiles)
         tiles, cells = tiles[:, order], cells.take(order, axis=0)
         firsts = starts()
-    for tile, part in zip(tiles[:, firsts].T, np.split(cells, firsts[1:]), strict=True):
-        low, high = np.array([(column.min(), column.max()) for column in part.T[:3]], np.int64).T
-        words = part.view("<u4")
-        words -= np.uint32(low @ (1, 1 << 8, 1 << 16))  # No byte is below its own minimum, so none borrows.
-        yield (tile.astype(np.int64) << 8) + low, high - low + 1, part
+    yield from zip(tiles[:, firsts].T.tolist(), np.split(cells, firsts[1:]), strict=True)
