@@ -144,6 +144,13 @@ def test_the_chosen_resolution_leaves_a_scanned_surface_few_holes(out, strays, c
     assert tcl.build(chunks, out, memory=0).resolution == report.resolution
 
 
+@pytest.mark.parametrize(("count", "repeats"), [(3000, 400), (30_000, 30), (100_000, 6)])
+def test_repeated_points_ask_for_no_finer_voxels(out, count, repeats):
+    positions = np.random.default_rng(0).random((count, 3)) * (30, 30, 0)
+    report = tcl.build(tcl.Points(np.tile(positions, (repeats, 1))), out)
+    assert report.voxel_count > 0.75 * (30 / report.voxel_size) ** 2 > count / 20
+
+
 @pytest.mark.parametrize("count", [5000, 300_000])
 @pytest.mark.parametrize("fineness", [5, 16, 300])
 def test_voxels_far_finer_than_the_points_spacing_draw_a_size_that_fits(out, count, fineness):

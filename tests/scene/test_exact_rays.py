@@ -69,6 +69,7 @@ def any_device(request, monkeypatch):
 
 
 @pytest.mark.parametrize("voxel_size", [0.01, 0.1])
+@pytest.mark.filterwarnings("ignore:the points lie far apart")
 def test_a_cloud_s_own_points_start_inside_their_voxels(scene_of, queue, voxel_size):
     if "cl_khr_fp64" not in queue.device.extensions:
         pytest.skip("without doubles, a point on a face may fall on either side")

@@ -168,8 +168,12 @@ def _power_for_points(pieces: Sequence[Piece], origin: Array, side: float) -> in
     sample = np.concatenate([mapped(piece.coords)[own - start] for piece, own, start in shares])
     cells = np.minimum((sample - origin) / side * MAX_EXTENT, MAX_EXTENT - 1).astype(np.int64)
 
-    def voxel_count(power: int) -> int:
-        return len(group_starts(np.sort(keying.encode(cells >> 2 * MAX_DEPTH - power, (power + 1) // 2))))
+    def voxel_starts(power: int) -> Array:
+        return group_starts(np.sort(keying.encode(cells >> 2 * MAX_DEPTH - power, (power + 1) // 2)))
 
     powers = range(2 * MAX_DEPTH + 1)
-    return bisect_right(powers, voxel_count(powers[-1]) // 2, key=voxel_count) - 1 + quarterings
+    repeats = np.diff(voxel_starts(powers[-1]), append=len(cells))
+    # Where points are repeated, the sample has more of the distinct ones than its size says.
+    share = max(4.0**-quarterings, float(np.mean(repeats > 1)))
+    finest = bisect_right(powers, len(repeats) // 2, key=lambda power: len(voxel_starts(power))) - 1
+    return finest + round(-math.log(share, 4))
