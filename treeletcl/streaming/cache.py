@@ -20,7 +20,7 @@ from treeletcl.tree.header import Header
 from treeletcl.tree.layout import CELL_BYTES, HEADER, checksums, remote_links
 from treeletcl.tree.store import Store
 
-_SHARE_A_PASS = 5
+_SHARE_A_PASS = 4
 """A pass replaces one in so many treelets. Less takes more passes; more evicts what rays are about to use."""
 
 
@@ -106,17 +106,16 @@ class TreeletCache:
     def serve(self) -> None:
         """Load what the last pass asked for, or a part of it, and start the next pass.
 
-        The part is the first in the file, where neighbours lie together and children before their parents,
-        so the rays of one region finish before those of the next begin. The deepest request is always
-        served. The ray that made it either moves on or asks for something deeper still, so every few passes
-        some ray advances, however small the pool.
+        The part is the deepest, and of those the first in the file, where neighbours lie together, so the
+        rays of one region finish before those of the next begin. The ray that made the deepest request either
+        moves on or asks for something deeper still, so every few passes some ray advances, however small the
+        pool.
         """
         wanted, table = self.requests()[0], self.table
         if len(wanted) <= table.free_count:
             self.load(wanted)
             return
-        deepest = int(wanted["level"].argmin())
-        wanted[[0, deepest]] = wanted[[deepest, 0]]
+        wanted = wanted.take(wanted["level"].argsort(kind="stable"))
         last_used = self.last_used()
         last_used[wanted["parent"]] = self.now  # Rays that wait there enter nothing, and leave no stamp.
         some = wanted[: max(table.free_count, table.slot_count // _SHARE_A_PASS, 1)]
