@@ -17,7 +17,7 @@ import pyopencl as cl
 import pyopencl.array
 
 import treeletcl as tcl
-from benchmarks.rays import NanoGrid
+from benchmarks.rays import REPEATS, NanoGrid
 from benchmarks.report import Table, best_seconds, median_seconds, publish, run_command
 from benchmarks.scenes import TARGET_SCENES, VIEWS, camera_rays, scattered_rays, scene_file
 from treeletcl.device import is_cpu, resolve_queue
@@ -26,6 +26,11 @@ from treeletcl.sources import Array
 MANY = 10_000_000
 EMBREE_VOXELS = 20_000_000
 """Above this, the exposed faces and their tree outgrow a machine of 24 GiB."""
+
+
+def fastest(work: Callable[[], object]) -> float:
+    """Time as NanoVDB's driver does."""
+    return min(timeit.repeat(work, number=1, repeat=REPEATS))
 
 
 def embree(scene: tcl.Scene) -> Callable[[Array, Array], float]:
@@ -46,14 +51,14 @@ def embree(scene: tcl.Scene) -> Callable[[Array, Array], float]:
         vertices = (corners[:, None] // strides % side - 1).astype(np.float32)
         triangles = quads.reshape(-1, 4)[:, [0, 1, 2, 0, 2, 3]].reshape(-1, 3).astype(np.uint32)
         peer.add_triangles(open3d.core.Tensor(vertices), open3d.core.Tensor(triangles))
-    return lambda *rays: median_seconds(partial(peer.cast_rays, open3d.core.Tensor(np.hstack(rays))), 3)
+    return lambda *rays: fastest(partial(peer.cast_rays, open3d.core.Tensor(np.hstack(rays))))
 
 
 def against_peers(queue: cl.CommandQueue, names: list[str]) -> list[Table]:
     method = (
         "Millions of rays a second through `scene.cast` on float32 arrays, resident, colours included. "
         "Embree is Open3D's `RaycastingScene.cast_rays` on the exposed faces, left out above 20 M voxels "
-        "for want of memory. NanoVDB is its bare loop."
+        "for want of memory. NanoVDB is its bare loop. Each is the best of five."
     )
     columns = ["Scene", "treeletcl", "Embree", "NanoVDB", "Against Embree", "Against NanoVDB"]
     tables = [
@@ -69,7 +74,7 @@ def against_peers(queue: cl.CommandQueue, names: list[str]) -> list[Table]:
             seen = camera_rays(scene, VIEWS[name], (1280, 720))
             for table, rays in zip(tables, (seen, scattered_rays(scene, *seen)), strict=True):
                 millions, in_tree = len(rays[0]) / 1e6, (scene.to_tree(rays[0]).astype(np.float32), rays[1])
-                ours = millions / median_seconds(partial(scene.cast, *rays))
+                ours = millions / fastest(partial(scene.cast, *rays))
                 nano = millions / grid.trace(*in_tree)[0]
                 other = millions / time_embree(*in_tree) if time_embree else 0
                 table.rows.append([name, ours, other or "", nano, ours / other if other else "", ours / nano])
