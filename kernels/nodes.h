@@ -29,6 +29,7 @@ TCL_INLINE bool tcl_child(tcl_task *task, uint address, uint4 node, uint cell, t
     uint stamp = task->scene.link_stamp << 16;
     if (words.y - stamp - entry->place >= 0x8000) {
         if (tcl_is_solid(node)) {
+            /* The entry is the node itself, counted from the treelet's first. */
             entry->filled = UINT_MAX;
             entry->place = address - base;
             words.x = 1;

@@ -99,6 +99,7 @@ TCL_INLINE tcl_status tcl_find(tcl_task *task, const tcl_path *path, const tcl_l
         tcl_take_cell_at(walk, start);
         from_start = walk->cells >> walk->cell;
         places = tcl_places(&line, walk->at, walk->shift);
+        /* The blend is `from_start & 1`, in a form that NVIDIA's compiler keeps to 32 bits. */
         if (!tcl_blend(0, from_start, 1) || !tcl_crosses(places) || tcl_is_fine(limits, walk)) break;
         if (!tcl_look_below(task, walk, &child)) break;
         walk->cells = (from_start & ~1UL) << walk->cell;

@@ -109,8 +109,9 @@ class Assembler:
     def write_root(self, root: Run) -> Link:
         """Pack the root behind all that it links to."""
         packed = pack(root, self._recipe.treelet_bytes, self.page_count)
+        (link,) = packed.links
         self._append(packed.treelets, packed.used_bytes)
-        return packed.links[0]
+        return link
 
     def join(self, cube: Cube, grown: Iterator[Subtrees]) -> Run:
         """Return a cube's node. `grown` gives the subtrees of its batches, in order."""

@@ -10,10 +10,10 @@ import numpy as np
 
 from treeletcl.builder.pieces import MeshPiece, Piece
 from treeletcl.builder.scratch import mapped
+from treeletcl.groups import group_sizes, group_starts
 from treeletcl.sources import Array
 from treeletcl.tree import keys as keying
 from treeletcl.tree.layout import MAX_DEPTH
-from treeletcl.tree.schema import group_starts
 
 MAX_EXTENT = 4**MAX_DEPTH
 MAX_INDEX = 2**52
@@ -172,7 +172,7 @@ def _power_for_points(pieces: Sequence[Piece], origin: Array, side: float) -> in
         return group_starts(np.sort(keying.encode(cells >> 2 * MAX_DEPTH - power, (power + 1) // 2)))
 
     powers = range(2 * MAX_DEPTH + 1)
-    repeats = np.diff(voxel_starts(powers[-1]), append=len(cells))
+    repeats = group_sizes(voxel_starts(powers[-1]), len(cells))
     # Where points are repeated, the sample has more of the distinct ones than its size says.
     share = max(4.0**-quarterings, float(np.mean(repeats > 1)))
     finest = bisect_right(powers, len(repeats) // 2, key=lambda power: len(voxel_starts(power))) - 1

@@ -13,13 +13,14 @@ import numpy as np
 from treeletcl.builder.grid import Grid
 from treeletcl.builder.scratch import OnDisk, Scratch, Stored, mapped
 from treeletcl.builder.shards import Shard, load, slices_between
+from treeletcl.groups import group_sizes, group_starts
 from treeletcl.sources import Array
 from treeletcl.tree import keys as keying
 from treeletcl.tree import morton
 from treeletcl.tree.cells import BITS
 from treeletcl.tree.morton import group_masks
 from treeletcl.tree.runs import Run, concatenate, solid_cubes
-from treeletcl.tree.schema import Schema, group_sizes, group_starts
+from treeletcl.tree.schema import Schema
 
 MAX_SOLID_EXTENT = 4**morton.KEY_DEPTH
 _AXIS_BITS = 2 * morton.KEY_DEPTH + 1

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from treeletcl.builder.shards import Slice, load
+from treeletcl.groups import group_starts
 from treeletcl.sources import Array
 from treeletcl.tree import keys as keying
-from treeletcl.tree.schema import Schema, group_starts
+from treeletcl.tree.schema import Schema
 
 
 def merge_records(slices: Sequence[Slice], schema: Schema, limit: int) -> tuple[Array, Array]:

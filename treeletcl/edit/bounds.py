@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from treeletcl.groups import group_starts
 from treeletcl.sources import Array
 from treeletcl.tree import cells
 from treeletcl.tree.header import MAX_INDEX, Header, Index
 from treeletcl.tree.layout import MAX_DEPTH
 from treeletcl.tree.morton import occupied_cells
 from treeletcl.tree.runs import Link, Run, parents, piece_places
-from treeletcl.tree.schema import group_starts
 from treeletcl.tree.store import Store
 
 

@@ -11,12 +11,12 @@ from typing import Protocol, Self
 
 import numpy as np
 
+from treeletcl.groups import group_starts
 from treeletcl.shapes import Box, Sphere
 from treeletcl.sources import Array
 from treeletcl.tree import cells, morton
 from treeletcl.tree import keys as keying
 from treeletcl.tree.header import Header
-from treeletcl.tree.schema import group_starts
 
 _FAR = 2**61
 _PLACES = np.arange(4)

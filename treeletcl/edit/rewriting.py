@@ -130,7 +130,7 @@ class Rewriter:
         run, row = self.opener.run(pieces[index], level - 1), place - places[index]
         at = slice(row, row + 1)
         child = self._rewrite(
-            Run(level - 1, run.values[at], run.masks[at], run.solid[at], run.children),
+            take(run, at),
             run.first_child[at],
             self.brush.children(level, handle, np.array([path.bit_length() - 1])),
         )
@@ -149,8 +149,7 @@ class Rewriter:
         span = slice(bisect_right(places, first) - 1, bisect_left(places, first + count))
         run = concatenate(self.opener.store.runs(pieces[span], level - 1))
         at = slice(first - places[span.start], first - places[span.start] + count)
-        siblings = Run(level - 1, run.values[at], run.masks[at], run.solid[at])
-        values, solid = summarize(siblings, np.zeros(1, np.int64), self.opener.store.header.schema)
+        values, solid = summarize(take(run, at), np.zeros(1, np.int64), self.opener.store.header.schema)
         if solid.item():
             run, rows = concatenate(self.opener.runs(pieces[span], level - 1)), np.arange(run.entry_count)
             run = select(run, (rows < at.start) | (rows >= at.stop))

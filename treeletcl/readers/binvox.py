@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from treeletcl.readers.meshes import runs
+from treeletcl.groups import ranges
 from treeletcl.readers.reading import Reading, Request
 from treeletcl.sources import Voxels
 
@@ -59,7 +59,7 @@ def read(path: Path, request: Request) -> Reading:
                     )
                 filled = np.flatnonzero(values[: last + 1])
                 counts = lengths[filled].astype(np.int64)
-                i, k, j = np.unravel_index(runs(ends[filled] - counts, counts), shape)
+                i, k, j = np.unravel_index(ranges(ends[filled] - counts, counts), shape)
                 label = np.repeat(values[filled], counts) if request.attributes else None
                 yield Voxels(np.stack([i, j, k], axis=1), label=label)
         if done < total:

@@ -13,13 +13,6 @@ MAX_CONCAVE_CORNERS = 20_000
 MAX_TEXTURE_SIDE = 16_384
 
 
-def runs(starts: Array, counts: Array, step: int = 1) -> Array:
-    """Return ``start, start + step, ...`` for each start and count, joined."""
-    joined: Array = np.repeat(starts - step * (np.cumsum(counts) - counts), counts)
-    joined += np.arange(0, step * len(joined), step)
-    return joined
-
-
 def checked_indices(values: Array, count: int, what: str = "vertices") -> Array:
     """Return a file's indices as int64, once they are known to be whole and below `count`."""
     if values.size and not (values.min() >= 0 and values.max() < count):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from treeletcl.groups import ranges
 from treeletcl.readers import meshes
 from treeletcl.readers.colors import brightest, color_depth, to_rgb
 from treeletcl.readers.reading import Reading, Request
@@ -133,7 +134,7 @@ def _parse(block: bytes, textured: bool) -> _Block:
     given = counts[vt, None] >= [1, 2]
     uv = np.where(given, words.numbers(firsts[vt, None] + np.where(given, [1, 2], 1)), 0)
 
-    corners, sizes = meshes.runs(firsts[f] + 1, counts[f]), counts[f]
+    corners, sizes = ranges(firsts[f] + 1, counts[f]), counts[f]
     uv_corners = np.zeros(len(corners) if textured else 0)
     if b"/" in block and len(f):
         is_position = words.data[words.starts[corners] - 1] != ord("/")

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from treeletcl.readers.meshes import runs
+from treeletcl.groups import ranges
 from treeletcl.sources import Array
 from treeletcl.threads import in_parallel
 
@@ -205,7 +205,7 @@ class _Body:
                 rows[name], offsets = at_any_byte[offsets], offsets + dtype.itemsize
             else:
                 sizes, offsets = lengths.pop(0), offsets + self.stored(length_dtype).itemsize
-                rows[name] = sizes, at_any_byte[runs(offsets, sizes, dtype.itemsize)]
+                rows[name] = sizes, at_any_byte[ranges(offsets, sizes, dtype.itemsize)]
                 offsets = offsets + sizes * dtype.itemsize
         return rows, len(ends), int(ends[-1])
 

@@ -162,8 +162,7 @@ class Queries:
             else transfers.results(size)
         )
         output = [results, np.uint32(stride)]
-        table = stream.cache.table
-        holds_scene = table.slot_count >= self._header().treelet_count
+        table, holds_scene = stream.cache.table, stream.cache.holds_scene
         defers = layout.kernel == "cast" and count >= _DEFER_VALUES_FROM and not holds_scene
         options = [np.uint32(defers)] if layout.kernel == "cast" else []
         has_scouts = (

@@ -27,6 +27,11 @@ class Budget:
         return (self.treelet_bytes // CELL_BYTES).bit_length() - 1
 
     @property
+    def cell_mask(self) -> int:
+        """These bits of a cell's address are its place in its slot."""
+        return (1 << self.cell_shift) - 1
+
+    @property
     def request_capacity(self) -> int:
         """How many requests one pass can list: enough to fill the pool. Each level has a spare one."""
         return max(self.slot_count, min(self.slot_count * (self.treelet_bytes >> 11), 1 << 17))

@@ -17,7 +17,7 @@ from treeletcl.streaming.loading import Loader
 from treeletcl.streaming.stats import Totals
 from treeletcl.streaming.table import NONE, WANTED, PageTable, Placement
 from treeletcl.tree.header import Header
-from treeletcl.tree.layout import CELL_BYTES, HEADER, checksums, remote_links
+from treeletcl.tree.layout import HEADER, checksums, remote_links
 from treeletcl.tree.store import Store
 
 _SHARE_A_PASS = 4
@@ -45,12 +45,11 @@ class TreeletCache:
         self.pool = self._loader.pool
         with device_errors("allocating the page table"):
             self.feedback = Feedback(queue, self._loader.cells, budget)
-        cells = budget.treelet_bytes // CELL_BYTES
         self.table = PageTable(budget.slot_count, budget.cell_shift, policy)
         self.scene = np.zeros((), SCENE)
         """The kernels' first argument."""
-        self.scene["cell_shift"], self.scene["cell_mask"] = self.table.cell_shift, cells - 1
-        self.scene["last_cell"] = budget.slot_count * cells - 1
+        self.scene["cell_shift"], self.scene["cell_mask"] = budget.cell_shift, budget.cell_mask
+        self.scene["last_cell"] = (budget.slot_count << budget.cell_shift) - 1
         self.scene["request_capacity"] = budget.request_capacity
         self.now = 0
         self._header: Header | None = None
@@ -66,6 +65,11 @@ class TreeletCache:
             + feedback.requests.size
             + self.budget.change_bytes
         )
+
+    @property
+    def holds_scene(self) -> bool:
+        """Whether the pool has a slot for each of the scene's treelets."""
+        return self.table.slot_count >= self.store().header.treelet_count
 
     @contextmanager
     def working(self, fresh_pages: range = range(0), preloads: bool = False) -> Iterator[None]:

@@ -9,7 +9,7 @@ from treeletcl.device import build_program, is_cpu, kernel_source
 from treeletcl.sources import Array
 from treeletcl.streaming.budget import CHANGE_BYTES, Budget
 from treeletcl.streaming.interface import FEEDBACK, REQUEST, headers
-from treeletcl.tree.layout import CELL_BYTES, CHECKSUM_KEYS, MAX_DEPTH
+from treeletcl.tree.layout import CHECKSUM_KEYS, MAX_DEPTH
 from treeletcl.tree.schema import Schema
 
 _GROUP_SIZE = 64
@@ -50,12 +50,12 @@ class Feedback:
             cl.enqueue_fill_buffer(self.queue, buffer, _ZERO, 0, buffer.size)
         self.request_count = 0
 
-    def take_counts(self) -> tuple[int, int, int]:
-        """Wait for the kernels. Return their `waiter_count`, `advanced` and `rejected`, and zero those."""
+    def take_counts(self) -> tuple[int, int, int | None]:
+        """Wait for the kernels. Take their `waiter_count`, `advanced` and lowest rejected item, if any."""
         waiter_count, advanced, rejected, self.request_count = self._read(self.counters, 1, FEEDBACK).item()
         if waiter_count or rejected:
             cl.enqueue_fill_buffer(self.queue, self.counters, _ZERO, 0, FEEDBACK.itemsize - 4)
-        return waiter_count, advanced, rejected
+        return waiter_count, advanced, ~rejected & 0xFFFFFFFF if rejected else None
 
     def take_requests(self) -> Array:
         """Return the requests that `take_counts` last saw, and make room for new ones."""
@@ -91,14 +91,12 @@ class Feedback:
         pairs = np.empty((len(slots), 2), np.uint32)
         pairs[:, 0], pairs[:, 1] = slots, checksums
         self._for_each_treelet(self._check, pairs)
-        rejected = self.take_counts()[2]
-        return ~rejected & 0xFFFFFFFF if rejected else None
+        return self.take_counts()[2]
 
     def set_links(self, changes: Array, stamp: int) -> None:
         """Apply (link, target) pairs before the pass numbered `stamp`."""
-        cell_mask = self._budget.treelet_bytes // CELL_BYTES - 1
         for count in self._sent(changes):
-            self._launch(self._set, count, self._changes, count, cell_mask, stamp)
+            self._launch(self._set, count, self._changes, count, self._budget.cell_mask, stamp)
 
     def _sent(self, rows: Array) -> Iterator[int]:
         """Put one part of `rows` after another where kernels find it, and yield its length."""

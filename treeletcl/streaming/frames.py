@@ -75,8 +75,7 @@ class FrameStreamer:
         if self._served_count == len(self._wanted):
             count = min(upload_bytes // cache.budget.treelet_bytes, table.slot_count - used_count)
             self._start(wanted.take((~is_resident).nonzero()[0][:count]))
-        holds_scene = table.slot_count >= cache.store().header.treelet_count
-        return Demand(len(wanted), used_count, table.slot_count, holds_scene)
+        return Demand(len(wanted), used_count, table.slot_count, cache.holds_scene)
 
     def close(self) -> None:
         """Wait for the read in flight."""

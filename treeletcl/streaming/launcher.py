@@ -64,9 +64,9 @@ class Launcher:
             if self._is_profiled:
                 cache.totals["kernel_seconds"] += sum(e.profile.end - e.profile.start for e in launches) / 1e9
             cache.totals["passes"] += 1
-            if rejected:
+            if rejected is not None:
                 feedback.take_requests()
-                return ~rejected & 0xFFFFFFFF
+                return rejected
             waiting = count if in_place and waiting else waiting
             idle_passes = 0 if advanced or waiting < count else idle_passes + 1
             if idle_passes > _MAX_IDLE_PASSES or waiting > count:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from treeletcl.groups import group_starts
 from treeletcl.sources import Array
 from treeletcl.streaming.eviction import Candidates, EvictionPolicy
 from treeletcl.tree.header import Header
@@ -61,12 +62,10 @@ class PageTable:
             distances > 0, np.maximum(self.page[addresses >> self.cell_shift] - distances, NONE), NONE
         )
         order = pages.argsort()
-        pages, is_first = pages[order], np.ones(len(order), bool)
-        is_first[1:] = pages[1:] != pages[:-1]
-        order = order[is_first]
+        order = order[group_starts(pages[order])]
         wanted = np.empty(len(order), WANTED)
         wanted["page"], wanted["checksum"], wanted["level"] = (
-            pages[is_first],
+            pages[order],
             links["checksum"][order],
             levels[order],
         )

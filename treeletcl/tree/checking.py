@@ -7,12 +7,12 @@ import numpy as np
 
 from treeletcl.errors import SceneFileError
 from treeletcl.files import StrPath
+from treeletcl.groups import ranges
 from treeletcl.heap import keep_freed_memory
 from treeletcl.sources import Array
 from treeletcl.tree.header import BadHeader
 from treeletcl.tree.layout import VOTES
 from treeletcl.tree.packing import pointers
-from treeletcl.tree.runs import ranges
 from treeletcl.tree.spans import Level, Spans, Tally
 from treeletcl.tree.store import Store
 

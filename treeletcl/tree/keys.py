@@ -6,9 +6,9 @@ part and the lower seven in the other: NumPy compares and searches those in just
 
 import numpy as np
 
+from treeletcl.groups import group_sizes, group_starts
 from treeletcl.sources import Array
 from treeletcl.tree import morton
-from treeletcl.tree.schema import group_sizes, group_starts
 
 LOWER_DEPTH = 7
 

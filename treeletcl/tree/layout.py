@@ -8,6 +8,7 @@ import struct
 
 import numpy as np
 
+from treeletcl.groups import ranges
 from treeletcl.sources import Array
 
 MIN_TREELET_BYTES = 1 << 10
@@ -83,7 +84,7 @@ def remote_links(treelets: Array, rows: Array) -> tuple[Array, Array, Array]:
     first = 1 + headers["node_count"].astype(np.int64)
     counts = np.minimum(headers["link_count"], treelets.shape[1] // CELL_BYTES - first).clip(0)
     index = np.repeat(np.arange(len(rows)), counts)
-    cell = np.arange(len(index)) + (first - (counts.cumsum() - counts))[index]
+    cell = ranges(first, counts)
     links = treelets.view(LINK)[rows[index], cell]
     is_remote = links["distance"] > 0
     return index[is_remote], cell[is_remote], links[is_remote]

@@ -8,6 +8,7 @@ from typing import cast
 
 import numpy as np
 
+from treeletcl.groups import group_sizes
 from treeletcl.sources import Array
 from treeletcl.tree.cutting import Cut, OpenLink, cut
 from treeletcl.tree.layout import (
@@ -21,7 +22,6 @@ from treeletcl.tree.layout import (
     checksums,
 )
 from treeletcl.tree.runs import Link, Run
-from treeletcl.tree.schema import group_sizes
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from treeletcl.groups import group_sizes, group_starts, ranges
 from treeletcl.sources import Array
 from treeletcl.tree.layout import FULL_MASK
 from treeletcl.tree.morton import group_masks
-from treeletcl.tree.schema import Schema, group_sizes, group_starts
+from treeletcl.tree.schema import Schema
 
 _LONG_STRETCH = 48
 """From so many rows on, a slice costs less than their indices."""
@@ -131,13 +132,6 @@ def take(run: Run, rows: Array | slice) -> Run:
     if not run.level:
         return Run(0, values)
     return Run(run.level, values, run.masks[rows], run.solid[rows], run.children)
-
-
-def ranges(starts: Array, sizes: Array) -> Array:
-    """Return `sizes` numbers from each of `starts` on, one range after another."""
-    numbers: Array = (starts - sizes.cumsum() + sizes).repeat(sizes)
-    numbers += np.arange(len(numbers))
-    return numbers
 
 
 def stretches(array: Array, starts: Array, sizes: Array) -> Array:

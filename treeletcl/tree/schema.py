@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from treeletcl.groups import group_sizes, group_starts
 from treeletcl.sources import Array
 
 _MANY_GROUPS = 1 << 8
@@ -14,22 +15,6 @@ _FEW_COMPONENTS = 4
 _GROUPS_AT_ONCE = 1 << 15
 """So few that the arrays between steps stay in the cache."""
 _MOST_LABEL_BYTES = 1 << 20
-
-
-def group_sizes(starts: Array, count: int) -> Array:
-    """Return the length of each group, from where the groups start among `count` items."""
-    sizes = np.empty(len(starts), np.int64)
-    np.subtract(starts[1:], starts[:-1], out=sizes[:-1])
-    sizes[-1:] = count - starts[-1:]
-    return sizes
-
-
-def group_starts(keys: Array) -> Array:
-    """Return where each run of equal keys starts."""
-    is_first = np.empty(len(keys), bool)
-    is_first[:1] = True
-    np.not_equal(keys[1:], keys[:-1], out=is_first[1:])
-    return is_first.nonzero()[0]
 
 
 def _sum_type(values: Array) -> type:
