@@ -120,7 +120,9 @@ def test_attributes_are_read_in_their_own_types(scene_of):
 
 def test_mistakes_are_named(world):
     with tcl.open(world[0]) as scene:
-        with pytest.raises(tcl.DeviceError, match="nonsense"):
+        # NVIDIA's compiler ignores #line.
+        place = "" if "NVIDIA" in scene.queue.device.vendor else "source:2:.*"
+        with pytest.raises(tcl.DeviceError, match=place + "nonsense"):
             scene.kernel('#include "treeletcl.h"\nnonsense here;', "none")
         with pytest.raises(ValueError, match=r"no kernel 'absent'; it has .*fan"):
             scene.kernel(SOURCE, "absent")
