@@ -42,7 +42,7 @@ TCL_INLINE bool tcl_child(tcl_task *task, uint address, uint4 node, uint cell, t
             if ((words.y ^ stamp) > 0xffff) {
                 if (words.x & TCL_MISSING) return false;
                 ((global ushort *)(task->cells + entry->link))[3] = task->scene.link_stamp;
-                task->stamps[min(base ^ words.x, task->scene.last_cell) >> task->scene.cell_shift] = task->scene.stamp;
+                tcl_stamp(task, min(base ^ words.x, task->scene.last_cell) >> task->scene.cell_shift);
             }
         }
     }

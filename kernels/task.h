@@ -38,6 +38,9 @@ typedef struct {
 /* Everything is inlined, so that options fold away and the task stays in registers. */
 #define TCL_INLINE static inline __attribute__((always_inline))
 
+/* Note that this pass used the treelet in a slot. */
+TCL_INLINE void tcl_stamp(tcl_task *task, uint slot) { task->stamps[slot] = task->scene.stamp; }
+
 #define TCL_ENOUGH_VOTES 4096u /* More would only queue up atomics on one word. */
 
 /* Ask for the treelet of `level` behind a missing link. The link's own word counts the votes, so only

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
@@ -10,9 +9,9 @@ import numpy as np
 
 from treeletcl.sources import Array
 from treeletcl.streaming.lines import PLACE_BITS, SLOPE_BITS
-from treeletcl.tree import layout
+from treeletcl.tree import accessors
 from treeletcl.tree.header import Header
-from treeletcl.tree.schema import Attribute, Schema
+from treeletcl.tree.schema import Schema
 
 FRACTION_BITS = 30
 
@@ -47,12 +46,6 @@ FEEDBACK = np.dtype(_words("waiter_count", "advanced", "rejected", "request_coun
 REQUEST = np.dtype(_words("link", "level", "votes", "distance", "checksum"))
 WAITER = np.dtype([*_words("item", "stage", "link", "level"), ("cursor", np.int32, 3)])
 
-_AS_FLOAT = {
-    "f2": ("u2", "vload_half(0, (const half *)&bits.number)"),
-    "f8": ("u8", "tcl_is_nan(bits.number) ? NAN : tcl_to_float(tcl_from_double(bits.number), 0)"),
-}
-"""Floats that not every device has: the integers that hold their bits, and how those become a float."""
-
 
 def describe(header: Header, scene: Array) -> None:
     """Fill in the fields of a `SCENE` that come from the file's header."""
@@ -81,30 +74,10 @@ def headers(schema: Schema) -> dict[str, str]:
     from treeletcl.pool.structs import c_declaration  # It imports OpenCL, which `Budget` must not.
 
     structs = {"tcl_scene": SCENE, "tcl_feedback": FEEDBACK, "tcl_request": REQUEST, "tcl_waiter": WAITER}
-    each = " ".join(f"F({a.offset}, {a.dtype.itemsize})" for a in schema.attributes)
     scene = [
-        layout.c_definitions(),
+        accessors.definitions(schema),
         f"#define TCL_FRACTION_BITS {FRACTION_BITS}",
         f"#define TCL_SLOPE_BITS {SLOPE_BITS}\n#define TCL_PLACE_BITS {PLACE_BITS}",
-        f"#define TCL_VALUE_BYTES {schema.value_bytes}",
-        f"#define TCL_EACH_ATTRIBUTE(F) {each}",
         *(c_declaration(dtype, name) for name, dtype in structs.items()),
     ]
-    readers = [_reader(index, attribute, c_declaration) for index, attribute in enumerate(schema.attributes)]
-    return {"scene.h": "\n".join(scene), "attributes.h": "\n".join(readers)}
-
-
-def _reader(index: int, attribute: Attribute, declare: Callable[[np.dtype[Any], str], str]) -> str:
-    """Values are packed, so a reader goes byte by byte."""
-    base, stored = attribute.dtype.base, f"tcl_stored_{index}"
-    bits, expression = _AS_FLOAT.get(base.str[1:], (base.str, "bits.number"))
-    names = f"#define tcl_get_{attribute.name} tcl_get_{index}\n#define TCL_HAS_{attribute.name} 1"
-    return f"""{declare(np.dtype(bits), stored)}
-TCL_INLINE {"float" if base.kind == "f" else stored} tcl_get_{index}(const tcl_hit *hit, int component)
-{{
-    union {{ {stored} number; uchar bytes[{base.itemsize}]; }} bits;
-    for (int byte = 0; byte < {base.itemsize}; byte++)
-        bits.bytes[byte] = hit->value[{attribute.offset} + component * {base.itemsize} + byte];
-    return {expression};
-}}
-{names if attribute.name.isascii() and attribute.name.isidentifier() else ""}"""
+    return {"scene.h": "\n".join(scene), "attributes.h": accessors.getters(schema)}

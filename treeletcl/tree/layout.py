@@ -104,14 +104,3 @@ def choose_treelet_bytes(treelet_bytes: int | None, value_bytes: int) -> int:
     if treelet_bytes < least:
         raise ValueError(f"attributes of {value_bytes} bytes a voxel need treelet_bytes of {least} or more")
     return treelet_bytes
-
-
-def c_definitions() -> str:
-    """Return the layout's constants as OpenCL C."""
-    constants = {
-        "MAX_DEPTH": MAX_DEPTH,
-        "SOLID": f"{SOLID}u",
-        "MISSING": f"{MISSING}u",
-        "VOTES": f"{VOTES}u",
-    }
-    return "".join(f"#define TCL_{name} {value}\n" for name, value in constants.items())
