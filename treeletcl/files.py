@@ -1,45 +1,162 @@
-"""Writing a file so that it appears whole or not at all."""
+"""The one way to write a file: it appears whole or not at all, and replaces only a file of its own kind."""
 
+import errno
 import os
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from treeletcl import system
+from treeletcl.errors import SceneFileError
+from treeletcl.temporary import temporary_file
+
 StrPath = str | os.PathLike[str]
 
+_HEAD_BYTES = 4096
 
-@contextmanager
-def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
-    """Yield a new file, open to read and write, that durably replaces `path` if the block succeeds.
 
-    On any failure an earlier file stays as it was and nothing is left behind.
+@dataclass(frozen=True)
+class Kind:
+    """The existing files that a write may replace. An empty file always counts as one.
+
+    `name` completes "it is not ...". `matches` is given the file, open at its start.
     """
-    target = Path(path).resolve()
+
+    name: str
+    matches: Callable[[BinaryIO], bool]
+    remedy: str = "delete it first, or name another file"
+
+
+def marked(name: str, *marks: bytes, remedy: str = Kind.remedy) -> Kind:
+    """Return the kind of file that has any of `marks` in its first 4 KiB."""
+    return Kind(name, lambda file: any(map(file.read(_HEAD_BYTES).__contains__, marks)), remedy)
+
+
+def _is_scene(file: BinaryIO) -> bool:
+    from treeletcl.tree.header import COPY_BYTES, MAGIC
+
+    return any(file.read(COPY_BYTES).startswith(MAGIC) for _ in range(2))
+
+
+ANY_FILE = Kind("a file", lambda file: True)
+"""For when the user has asked to overwrite."""
+SCENE = Kind("a treeletcl scene", _is_scene)
+"""A scene of any format, damaged or not. One that has a writer is not replaced."""
+
+
+def check_replaceable(path: StrPath, may_replace: Kind) -> None:
+    """Raise if `atomic_write` would refuse `path`. Call it before long work.
+
+    A file of another kind is a `ValueError`. Links are followed.
+    """
+    target = Path(os.path.realpath(path))
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {target.parent}")
     if target.is_dir():
         raise IsADirectoryError(f"cannot write {path}: it is a folder")
-    if target.exists() and not target.is_file():
+    if not os.path.lexists(target):
+        return
+    if not target.is_file():
         raise OSError(f"cannot write {path}: it is not a regular file")
-    temporary = target.with_name(f".{target.name[:100]}.{os.urandom(4).hex()}.tmp")
-    try:
-        try:
-            file = temporary.open("x+b")
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-        with file:
+    if target.stat().st_size and may_replace is not ANY_FILE:
+        with target.open("rb") as file:
+            if not may_replace.matches(file):
+                raise ValueError(f"{path} exists and is not {may_replace.name}; {may_replace.remedy}")
+    if system.is_read_only(target):
+        refusal = SceneFileError if may_replace is SCENE else PermissionError
+        raise refusal(f"{path} exists and is read-only; make it writable, or name another file")
+
+
+@contextmanager
+def atomic_write(path: StrPath, may_replace: Kind = ANY_FILE) -> Iterator[BinaryIO]:
+    """Yield a new file, open to read and write, that durably takes the name `path` if the block succeeds.
+
+    It keeps the owner, group, mode and extended attributes of a file that it replaces, as far as this user
+    may. On any failure that file stays as it was, and nothing is left behind.
+    """
+    target = Path(os.path.realpath(path))
+    with ExitStack() as locks:
+
+        def guard() -> None:
+            check_replaceable(path, may_replace)
+            locks.close()
+            if may_replace is SCENE and target.exists():
+                # A file system without locks has no writers either.
+                with suppress(OSError):
+                    locks.callback(system.unlock, locks.enter_context(open_locked(target)))
+
+        guard()
+        with _replacement(path, target, keep_owner=False) as (file, rename):
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, temporary)
-        temporary.replace(target)
-    finally:
-        temporary.unlink(missing_ok=True)
-    folder = os.open(target.parent, os.O_RDONLY)
+            system.sync(file)
+            guard()  # Another file may have come meanwhile.
+            try:
+                rename()
+            finally:
+                system.unlock(file)
+
+
+@contextmanager
+def rewrite(target: Path) -> Iterator[BinaryIO]:
+    """As `atomic_write`, for the writer that has `target` locked. The owner and group must be kept.
+
+    The new file is locked before it has the name, and stays so through a duplicate of its descriptor.
+    """
+    with _replacement(target, target, keep_owner=True) as (file, rename):
+        yield file
+        system.sync(file)
+        rename()
+
+
+def open_locked(path: Path) -> BinaryIO:
+    """Open a scene file, unbuffered, as its one writer."""
+    while True:
+        with ExitStack() as on_failure:
+            file = on_failure.enter_context(path.open("r+b", buffering=0))
+            try:
+                is_locked = system.lock(file)
+            except OSError as error:
+                cause = f"its file system refuses the lock that keeps a second writer out ({error.strerror})"
+                raise OSError(error.errno, f"{cause}; edit a copy on a local disk") from error
+            if not is_locked:
+                raise SceneFileError(f"{path} is already open for writing; close it there first")
+            # The writer before may have replaced the file between our opening and locking it.
+            if system.is_at(file, path):
+                on_failure.pop_all()
+                return file
+
+
+@contextmanager
+def _replacement(
+    path: StrPath, target: Path, keep_owner: bool
+) -> Iterator[tuple[BinaryIO, Callable[[], None]]]:
+    """Yield a temporary file beside `target`, and the call that puts it in its place."""
+    with ExitStack() as stack:
+        with _naming(path):
+            temporary, file = stack.enter_context(
+                temporary_file(target.parent, 0o600 if target.exists() else 0o666)
+            )
+
+        def copy_access() -> None:
+            if target.exists() and not system.copy_access(target, file) and keep_owner:
+                raise PermissionError(errno.EPERM, "it would lose its owner or group; ask its owner to do it")
+
+        def rename() -> None:
+            with _naming(path):
+                copy_access()
+                temporary.replace(target)
+                system.sync_folder(target.parent)
+
+        copy_access()
+        yield file, rename
+
+
+@contextmanager
+def _naming(path: StrPath) -> Iterator[None]:
+    """Have an error name the user's file, not the temporary one."""
     try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None

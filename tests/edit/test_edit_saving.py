@@ -257,7 +257,8 @@ def test_a_file_replaced_while_open_is_not_saved_into(path, old):
     new = edit_both(scene, old, "carve", BALL)
     with pytest.raises(ValueError, match="own file"):
         scene.save_copy(path)
-    rebuilt = build_hills(path, size=8)
+    rebuilt = build_hills(path.with_name("other.tlt"), size=8)
+    path.with_name("other.tlt").replace(path)
     for write in (scene.save, scene.compact, scene.close):
         with pytest.raises(tcl.SceneFileError, match="replaced"):
             write()

@@ -2,11 +2,9 @@
 
 import math
 import os
-import shutil
 import threading
 import weakref
 from concurrent.futures import CancelledError
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -14,6 +12,8 @@ from typing import Any, Self
 import numpy as np
 
 from treeletcl.sources import Array
+from treeletcl.system import read_at
+from treeletcl.temporary import temporary_folder, temporary_name
 
 
 @dataclass(frozen=True)
@@ -43,15 +43,9 @@ def read_into(stored: Stored, start: int, out: Array) -> None:
         out[...] = stored[start : start + len(out)]
         return
     offset = start * stored.dtype.itemsize * math.prod(stored.shape[1:])
-    rest = out.reshape(-1).view(np.uint8)
-    file = os.open(stored.path, os.O_RDONLY)
-    try:
-        while len(rest):
-            if not (count := os.preadv(file, [rest.data], offset)):
-                raise OSError(f"the temporary file {stored.path} was cut short")
-            rest, offset = rest[count:], offset + count
-    finally:
-        os.close(file)
+    with Path(stored.path).open("rb", buffering=0) as file:
+        if read_at(file, offset, out.reshape(-1).view(np.uint8)) < out.nbytes:
+            raise OSError(f"the temporary file {stored.path} was cut short")
 
 
 def mapped(stored: Stored) -> Array:
@@ -72,7 +66,7 @@ class Scratch:
     """A hidden folder in `parent`, and `room` bytes of memory. A copy in another process has no room."""
 
     def __init__(self, parent: Path, room: int, name: str | None = None) -> None:
-        self.folder = parent / (name or f".treeletcl-{os.urandom(8).hex()}.tmp")
+        self.folder = parent / (name or temporary_name())
         self.room = room
         self._closed = False
         self._lock = threading.RLock()
@@ -83,16 +77,13 @@ class Scratch:
     def __enter__(self) -> Self:
         if not self.folder.parent.is_dir():
             raise FileNotFoundError(f"there is no folder {self.folder.parent} for temporary files")
-        self.folder.mkdir()
+        self._made = temporary_folder(self.folder)
+        self._made.__enter__()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._closed = True
-        # Once the folder has moved, a task that still runs can add nothing to it.
-        doomed = self.folder
-        with suppress(OSError):
-            doomed = doomed.rename(doomed.with_suffix(".old"))
-        shutil.rmtree(doomed, ignore_errors=True)
+        self._made.__exit__(None, None, None)
 
     def keep(self, array: Array, copy: bool = False) -> Stored:
         """Take over an array that nobody will change or, with `copy`, what it holds now."""

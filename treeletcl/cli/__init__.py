@@ -44,8 +44,10 @@ def main() -> None:
     # No command needs the threads that NumPy's BLAS starts and lets spin, nor a search for cycles at the end.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     atexit.register(gc.freeze)
-    # A request to terminate cleans up as Ctrl-C does.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    # A request to terminate, or a closed terminal, cleans up as Ctrl-C does. Under nohup it stays ignored.
+    for number in signal.Signals:
+        if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
     warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
     try:
         app(prog_name="treeletcl")

@@ -1,6 +1,5 @@
 """Copying a scene's treelets to new pages, leaving behind those that no link leads to any more."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,8 +8,9 @@ from typing import BinaryIO
 import numpy as np
 
 from treeletcl.errors import SceneFileError
-from treeletcl.files import StrPath, atomic_write
+from treeletcl.files import SCENE, StrPath, atomic_write
 from treeletcl.sources import Array
+from treeletcl.system import is_at, write_at
 from treeletcl.tree.header import DATA_OFFSET, Header
 from treeletcl.tree.layout import LINK, checksums, remote_links
 from treeletcl.tree.store import Store
@@ -19,14 +19,6 @@ _BATCH_BYTES = 1 << 20
 
 Progress = Callable[[int, int], None] | None
 """Is told how many treelets have been copied, and of how many."""
-
-
-def write_at(file: BinaryIO, offset: int, data: bytes | Array) -> None:
-    """Write all of `data`. A disk that fills up takes a part, and names its fault only at the next call."""
-    rest = memoryview(data).cast("B")  # type: ignore[arg-type]
-    while rest:
-        count = os.pwrite(file.fileno(), rest, offset)
-        rest, offset = rest[count:], offset + count
 
 
 def copy_treelets(
@@ -53,11 +45,10 @@ def write_compact(store: Store, file: BinaryIO, progress: Progress = None) -> He
 
 def save_copy(store: Store, path: StrPath) -> None:
     """Write the scene to another file, which appears whole or not at all."""
-    target = Path(path)
-    if target.exists() and os.path.samestat(target.stat(), os.fstat(store.file.fileno())):
+    if is_at(store.file, Path(path)):
         raise ValueError(f"{path} is the scene's own file; call save or compact, or name another")
     try:
-        with atomic_write(path) as file:
+        with atomic_write(path, SCENE) as file:
             write_compact(store, file)
     except OSError as error:
         raise SceneFileError(f"{path} cannot be written: {error.strerror or error}") from error

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import fcntl
 import os
 import tempfile
 from collections.abc import Sequence
@@ -11,9 +10,10 @@ from typing import BinaryIO, Self
 
 import numpy as np
 
-from treeletcl.edit.copying import Progress, copy_treelets, write_at, write_compact
+from treeletcl import system
+from treeletcl.edit.copying import Progress, copy_treelets, write_compact
 from treeletcl.errors import SceneFileError
-from treeletcl.files import StrPath, atomic_write
+from treeletcl.files import StrPath, open_locked, rewrite
 from treeletcl.interrupts import uninterrupted
 from treeletcl.sources import Array
 from treeletcl.tree.header import COPY_BYTES, DATA_OFFSET, MAX_PAGES, Header
@@ -42,12 +42,17 @@ class WritableStore(Store):
     """
 
     def __init__(self, path: StrPath) -> None:
-        super().__init__(path, "r+b")
+        super().__init__(path)
         self.target = self.path.resolve()
         self._process = os.getpid()
+        self.file.close()
         try:
-            self._lock()
+            self.file = open_locked(self.path)
+            self.header = self.read_header()
             self._spill = self._new_spill()
+        except OSError as error:
+            self.file.close()
+            raise SceneFileError(f"{self.path} cannot be opened for writing: {error.strerror}") from error
         except BaseException:
             self.file.close()
             raise
@@ -57,24 +62,6 @@ class WritableStore(Store):
         self._undo: _Step | None = None
         self._redo: _Step | None = None
 
-    def _lock(self) -> None:
-        while True:
-            try:
-                fcntl.flock(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise SceneFileError(
-                    f"{self.path} is already open for writing; close it there, or open it read-only"
-                ) from None
-            if self._is_in_place(self.file):
-                break
-            # The writer before compacted the file between our opening and locking it.
-            self.file.close()
-            super().__init__(self.path, "r+b")
-        self.header = self.read_header()
-
-    def _is_in_place(self, file: BinaryIO) -> bool:
-        return self.target.exists() and os.path.samestat(os.fstat(file.fileno()), self.target.stat())
-
     def _new_spill(self) -> BinaryIO:
         folder = self.target.parent if os.access(self.target.parent, os.W_OK) else None
         return tempfile.TemporaryFile(buffering=0, dir=folder)
@@ -82,7 +69,7 @@ class WritableStore(Store):
     def close(self) -> None:
         """Close the file, dropping what is unsaved."""
         if not self.file.closed and os.getpid() == self._process:
-            fcntl.flock(self.file, fcntl.LOCK_UN)  # A forked child would go on holding it.
+            system.unlock(self.file)
         self._spill.close()
         super().close()
 
@@ -92,7 +79,7 @@ class WritableStore(Store):
         if saved:
             super().read_unchecked(page, block[:saved])
         if saved < len(block):
-            os.preadv(self._spill.fileno(), [block[saved:].data], self._spill_offset(page + saved))
+            system.read_at(self._spill, self._spill_offset(page + saved), block[saved:])
 
     def treelets(self, links: Sequence[Link]) -> Array:
         """Return the checked bytes behind links. A small edit reads one at a time, the short way."""
@@ -118,6 +105,12 @@ class WritableStore(Store):
         """The size of a file with this state alone."""
         return DATA_OFFSET + self.header.treelet_count * self.header.treelet_bytes
 
+    @property
+    def is_compact(self) -> bool:
+        """Whether the file holds this state, under two intact copies of its header, and nothing else."""
+        is_intact = all(isinstance(each, Header) for each in self.header_copies())
+        return is_intact and not self.modified and os.fstat(self.file.fileno()).st_size == self.live_bytes
+
     def draft(self) -> Self:
         """Return a store on the same pages whose header can change without anyone seeing it."""
         return copy.copy(self)
@@ -127,7 +120,7 @@ class WritableStore(Store):
         if self.header.page_count + len(treelets) > MAX_PAGES:
             raise SceneFileError(f"{self.path} has run out of page numbers; save it, and then edit on")
         try:
-            write_at(self._spill, self._spill_offset(self.header.page_count), treelets)
+            system.write_at(self._spill, self._spill_offset(self.header.page_count), treelets)
         except OSError as error:
             raise SceneFileError(
                 f"the edit cannot be kept beside {self.path}: {error.strerror}; the scene is as it was before"
@@ -179,12 +172,14 @@ class WritableStore(Store):
             ) from error
         dead = self.header.page_count - self.header.treelet_count
         if dead > self.header.treelet_count and dead * self.header.treelet_bytes >= MIN_RECLAIMED_BYTES:
-            # The save is done. Without room for a second file, the next one will try again.
+            # The save is done. Without room for a second file, or the right to keep its owner, the next one
+            # will try again. A new file would leave the scene's other hard links behind.
             with contextlib.suppress(SceneFileError):
-                self.compact()
+                if os.fstat(self.file.fileno()).st_nlink == 1:
+                    self.compact()
 
     def _check_in_place(self) -> None:
-        if not self._is_in_place(self.file):
+        if not system.is_at(self.file, self.target):
             raise SceneFileError(
                 f"{self.path} was replaced, moved or deleted while open; write this scene with save_copy"
             )
@@ -197,7 +192,7 @@ class WritableStore(Store):
         try:
             os.ftruncate(descriptor, end)
             header = copy_treelets(self, self.file, self._saved.page_count, first_free)
-            os.fsync(descriptor)
+            system.sync(self.file)
         except BaseException:
             os.ftruncate(descriptor, end)
             raise
@@ -205,28 +200,26 @@ class WritableStore(Store):
         # The best copy is overwritten last, when the other one is safely new.
         ages = [each.generation if isinstance(each, Header) else -1 for each in self.header_copies()]
         for index in sorted(range(2), key=ages.__getitem__):
-            write_at(self.file, index * COPY_BYTES, header.encode())
-            os.fsync(descriptor)
+            system.write_at(self.file, index * COPY_BYTES, header.encode())
+            system.sync(self.file)
         return header
 
     def compact(self, progress: Progress = None) -> None:
         """Save this state into a new file with no dead pages, which takes the place of the old one."""
         self._check_in_place()
         try:
-            with contextlib.ExitStack() as after_rename, atomic_write(self.target) as new:
+            with contextlib.ExitStack() as after_rename, rewrite(self.target) as new:
                 header = write_compact(self, new, progress)
-                os.fsync(new.fileno())
+                system.sync(new)
                 after_rename.enter_context(uninterrupted())
                 file = os.fdopen(os.dup(new.fileno()), "r+b", buffering=0)
                 after_rename.callback(self._move_to, header, file)
-                # Locked before it has the name, so that no second writer slips in.
-                fcntl.flock(file, fcntl.LOCK_EX)
         except OSError as error:
             raise SceneFileError(f"{self.path} cannot be compacted: {error.strerror or error}") from error
 
     def _move_to(self, header: Header, file: BinaryIO) -> None:
         """Go on in the new file if it has taken the old one's place, even where syncing the folder failed."""
-        is_in_place = self._is_in_place(file)
+        is_in_place = system.is_at(file, self.target)
         with self.file if is_in_place else file:
             if is_in_place:
                 self._adopt(header, file)

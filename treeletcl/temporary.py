@@ -1,0 +1,92 @@
+"""Hidden temporary files and folders that don't outlast a killed process for long.
+
+Each is locked while in use. Making one first removes those in the same folder that nobody has locked.
+"""
+
+import os
+import platform
+import re
+import shutil
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from treeletcl import system
+
+_HOST = f"{zlib.crc32(os.fsencode(platform.node())):08x}"
+_NAME = re.compile(r"\.treeletcl-([0-9a-f]{8})[0-9a-f]{16}\.(tmp|old)")
+_OTHER_HOST_SECONDS = 24 * 3600
+"""A share may not show another machine's locks, so its files must also have lain untouched for this long."""
+_LOCK_NAME = "lock"
+
+
+def temporary_name() -> str:
+    """Return a new name, which says what machine made it."""
+    return f".treeletcl-{_HOST}{os.urandom(8).hex()}.tmp"
+
+
+@contextmanager
+def temporary_file(folder: Path, mode: int) -> Iterator[tuple[Path, BinaryIO]]:
+    """Yield a new file, open and locked, which is removed unless the block renames it."""
+    _remove_abandoned(folder)
+    while True:
+        path = folder / temporary_name()
+        try:
+            with open(path, "x+b", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+                if _hold(file, path):
+                    yield path, file
+                    return
+        finally:
+            with suppress(OSError):
+                path.unlink()
+
+
+@contextmanager
+def temporary_folder(path: Path) -> Iterator[None]:
+    """Make a private folder, named by `temporary_name`, and remove it when the block ends."""
+    _remove_abandoned(path.parent)
+    try:
+        while True:
+            path.mkdir(0o700, exist_ok=True)
+            try:
+                file = (path / _LOCK_NAME).open("a+b")
+            except FileNotFoundError:
+                continue
+            with file:
+                if _hold(file, path / _LOCK_NAME):
+                    yield
+                    return
+    finally:
+        _remove_folder(path)
+
+
+def _hold(file: BinaryIO, path: Path) -> bool:
+    """Lock a new file. Return False if another process has just taken it for abandoned."""
+    try:
+        return system.lock(file) and system.is_at(file, path)
+    except OSError:
+        return True  # Without locks, nothing is ever taken for abandoned.
+
+
+def _remove_folder(path: Path) -> None:
+    # Once the folder has moved, a task that still runs can add nothing to it.
+    with suppress(OSError):
+        path = path.rename(path.with_suffix(".old"))
+    shutil.rmtree(path, ignore_errors=True)
+
+
+def _remove_abandoned(folder: Path) -> None:
+    with suppress(OSError):
+        for match in filter(None, map(_NAME.fullmatch, os.listdir(folder))):  # noqa: PTH208
+            path = folder / match[0]
+            with suppress(OSError):
+                is_recent = time.time() - path.lstat().st_mtime < _OTHER_HOST_SECONDS
+                if path.is_symlink() or (match[1] != _HOST and is_recent):
+                    continue
+                is_folder = path.is_dir()
+                with (path / _LOCK_NAME).open("a+b") if is_folder else path.open("r+b") as file:
+                    if system.lock(file):
+                        (_remove_folder if is_folder else Path.unlink)(path)
