@@ -214,8 +214,23 @@ def _build(context: cl.Context, source: str, options: tuple[str, ...] = ()) -> c
     with warnings.catch_warnings():
         # NVIDIA and Intel print remarks on every successful build.
         warnings.simplefilter("ignore", cl.CompilerWarning)
-        program: cl.Program = cl.Program(context, source).build(["-cl-std=CL1.2", *options])
+        every = ["-cl-std=CL1.2", "-cl-kernel-arg-info", *options]
+        program: cl.Program = cl.Program(context, source).build(every)
+        if not _describes_parameters(program):
+            no_cache: Any = False
+            program = cl.Program(context, source).build(every, cache_dir=no_cache)
     return program
+
+
+def _describes_parameters(program: cl.Program) -> bool:
+    """A driver need not keep the types of parameters in the binaries that PyOpenCL caches."""
+    try:
+        for kernel in program.all_kernels():
+            if kernel.num_args:
+                kernel.get_arg_info(0, cl.kernel_arg_info.TYPE_NAME)
+    except cl.Error:
+        return False
+    return True
 
 
 @functools.cache

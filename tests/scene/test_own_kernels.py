@@ -131,6 +131,8 @@ def test_mistakes_are_named(world):
         scratch = pyopencl.array.zeros(scene.queue, 64, np.int32)
         with pytest.raises(ValueError, match="rejected item 1"):
             kernel(2, points, scratch, scratch.copy())
+        with pytest.raises(TypeError, match=r"points\) holds float32"):
+            kernel(2, points.view(np.float32), scratch, scratch)
         with pytest.raises(TypeError, match="takes 3 arguments"):
             kernel(2, points)
         with pytest.raises(TypeError, match=r"np\.float32\(1\.0\)"):

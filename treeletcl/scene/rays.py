@@ -7,7 +7,7 @@ import pyopencl as cl
 from numpy.typing import ArrayLike
 from pyopencl.array import Array as DeviceArray
 
-from treeletcl.scene.kernels import as_argument
+from treeletcl.arguments import buffer_of
 from treeletcl.sources import Array, as_triples
 from treeletcl.tree.info import SceneInfo
 
@@ -128,6 +128,6 @@ def _accept(array: DeviceArray, name: str, dtype: np.dtype[Any], queue: cl.Comma
         raise ValueError(f"{name} is in another context; make it on scene.queue, or pass its queue to open")
     if array.dtype != dtype:
         raise TypeError(f"{name} holds {array.dtype}; rays on the device are all float32 or all float64")
-    as_argument(array, name)
+    buffer_of(array, name)
     if array.events:
         cl.enqueue_barrier(queue, wait_for=array.events)
