@@ -17,9 +17,10 @@ from treeletcl.builder.scratch import Scratch
 from treeletcl.builder.triangles import expected_records
 from treeletcl.errors import SceneFileError
 from treeletcl.files import StrPath
+from treeletcl.merge_rules import MERGE_RULES
 from treeletcl.sizes import format_size
 from treeletcl.sources import Array
-from treeletcl.tree.schema import MERGE_RULES, Schema
+from treeletcl.tree.schema import Schema
 
 _LEAST_CLOUD_VOXELS = 1000
 _LEAST_VOXELS_A_LEAF = 2

@@ -1,0 +1,209 @@
+"""How the values of an attribute merge: the rules, and the table that gives each attribute its default.
+
+NaN marks a missing value. It has no say under any rule, and is the result only where nothing else is.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from treeletcl.groups import group_sizes, group_starts
+from treeletcl.sources import Array
+
+MANY_GROUPS = 1 << 8
+FEW_COMPONENTS = 4
+UNIT = re.compile(r"\([^()]*\)|\[[^][]*\]")
+"""A unit in a name, as in ``Height [m]``."""
+
+_MOST_LABEL_BYTES = 1 << 20
+_LOW_HALF = 0xFFFFFFFF
+
+_DEFAULTS = (
+    # ASPRS classes 0 and 1 mean "never classified" and "unclassified".
+    ("classification", "mode", (0, 1)),
+    (
+        "class label id category segment instance cluster material species type kind code flag "
+        "returnnumber numberofreturns userdata edgeofflightline scannerchannel",
+        "mode",
+        (),
+    ),
+    (
+        "color colour red green blue alpha nir infrared intensity reflectance reflectivity amplitude "
+        "value density temperature temp pressure speed height elevation depth distance deviation "
+        "confidence probability angle scananglerank time timestamp",
+        "mean",
+        (),
+    ),
+)
+"""Names, their rule, and their weak labels. Other floats take "mean", and other integers "mode"."""
+_BY_NAME = {name: (rule, weak) for names, rule, weak in _DEFAULTS for name in names.split()}
+
+
+def default_rule(name: str, dtype: np.dtype[Any]) -> tuple[str, tuple[int, ...]]:
+    """Return an attribute's rule, and its weak labels: those that have no say beside any other label.
+
+    The last words of the name decide, so ``scalar_PointSourceID`` is a label and ``class_probability`` is
+    a quantity. Case, digits, a unit and a plural make no difference.
+    """
+    if dtype.kind == "b":
+        return "mode", ()
+    words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", UNIT.sub("", name))
+    for first in range(len(words)):
+        ending = "".join(words[first:]).lower()
+        for key in ending, ending.removesuffix("s"), ending.removesuffix("es"):
+            if key in _BY_NAME:
+                return _BY_NAME[key]
+    return "mean" if dtype.kind == "f" else "mode", ()
+
+
+def _divide(sums: Array, sizes: Array | int, dtype: np.dtype[Any]) -> Array:
+    means: Array = sums / sizes
+    if dtype.kind != "f":
+        means += 0.5
+        np.floor(means, out=means)
+    return means.astype(dtype)
+
+
+def _float_sums(values: Array, starts: Array) -> tuple[Array, Array]:
+    """Return the sum and the number of each group's values that are not missing."""
+    missing = np.isnan(values)
+    sums = np.add.reduceat(np.where(missing, 0, values), starts, dtype=np.float64)
+    return sums, np.add.reduceat(~missing, starts, dtype=np.int64)
+
+
+def _half_sums(values: Array, starts: Array) -> tuple[Array, Array]:
+    """Return the sums of the high and of the low 32 bits of integers. Neither overflows or rounds."""
+    wide = values if values.itemsize == 8 else values.astype(np.int64)
+    high, low = (
+        np.add.reduceat(half.astype(np.int64, copy=False), starts) for half in (wide >> 32, wide & _LOW_HALF)
+    )
+    return high, low
+
+
+def _mean(values: Array, starts: Array) -> Array:
+    sizes, is_float = group_sizes(starts, len(values)), values.dtype.kind == "f"
+    if is_float and np.isnan(values).any():
+        with np.errstate(invalid="ignore"):
+            return _divide(*_float_sums(values, starts), values.dtype)
+    if not is_float and values.itemsize == 8:
+        # Long division of high * 2**32 + low, since float64 holds only 53 bits.
+        high, low = _half_sums(values, starts)
+        sizes = sizes[:, None]
+        quotient, rest = np.divmod(high, sizes)
+        exact: Array = (quotient << 32) + ((rest << 32) + low + sizes // 2) // sizes
+        return exact.view(values.dtype)
+    sum_type = np.float64 if is_float else np.int64
+    if len(starts) >= MANY_GROUPS and values.shape[1] > FEW_COMPONENTS:
+        return _mean_by_size(np.ascontiguousarray(values), starts, sizes, sum_type)
+    if is_float or len(starts) < MANY_GROUPS:
+        return _divide(np.add.reduceat(values, starts, dtype=sum_type), sizes[:, None], values.dtype)
+    # `reduceat` pays for each group and component; a running total only for each item.
+    is_small = values.itemsize == 1 and len(values) < 2**23
+    totals: Array = np.zeros(len(values) + 1, np.int32 if is_small else np.int64)
+    means = np.empty((values.shape[1], len(starts)), values.dtype)
+    edges, divisors = np.append(starts, len(values)), sizes.astype(np.float64)
+    for column, out in zip(values.T, means, strict=True):
+        totals[1:] = column
+        found = totals.cumsum(dtype=totals.dtype, out=totals).take(edges)
+        out[:] = _divide(found[1:] - found[:-1], divisors, values.dtype)
+    return means.T
+
+
+def _mean_by_size(values: Array, starts: Array, sizes: Array, sum_type: type) -> Array:
+    """Groups of one size add up whole rows at a time, which pays where rows are wide."""
+    means, order = np.empty((len(starts), values.shape[1]), values.dtype), sizes.argsort()
+    for groups in np.split(order, group_starts(sizes.take(order))[1:]):
+        rows = values.take(starts.take(groups) + np.arange(sizes[groups[0]])[:, None], axis=0)
+        means[groups] = _divide(rows.sum(axis=0, dtype=sum_type), len(rows), values.dtype)
+    return means
+
+
+def _codes(values: Array) -> tuple[Array, Array | None]:
+    """Number the rows in the order of their bytes, below 2**32. For wide rows, also find one of each."""
+    rows = np.ascontiguousarray(values).view(np.uint8)
+    if rows.shape[1] in (1, 2, 4):
+        return rows.view(f"<u{rows.shape[1]}")[:, 0], None
+    if rows.shape[1] == 8 and rows.view("<u8").max(initial=0) < 2**32:
+        return rows.view("<i8")[:, 0], None
+    wide = rows.view("<u8") if rows.shape[1] == 8 else rows[:, ::-1].copy().view(f"V{rows.shape[1]}")
+    distinct, codes = np.unique(wide[:, 0], return_inverse=True)
+    examples = np.empty(len(distinct), np.int64)
+    examples[codes] = np.arange(len(codes))
+    return codes, examples
+
+
+def _say(rows: Array, weak: tuple[int, ...]) -> Array:
+    """Return 0 for each row that is missing, 1 for a weak label, and 2 for any other."""
+    say = np.full(len(rows), 2)
+    for label in weak:
+        say -= (rows == label).all(axis=1)
+    say[np.isnan(rows).any(axis=1)] = 0
+    return say
+
+
+def _most_common(values: Array, starts: Array, weak: tuple[int, ...]) -> Array:
+    """A row counts as a whole. Of equally common rows, the one whose bytes make the lowest number wins."""
+    codes, examples = _codes(values)
+
+    def rows_of(chosen: Array) -> Array:
+        if examples is None:
+            return chosen.astype(codes.dtype)[:, None].view(values.dtype)
+        return values.take(examples.take(chosen), axis=0)
+
+    keys = np.repeat(np.arange(len(starts)) << 32, group_sizes(starts, len(values))) | codes
+    keys.sort()
+    runs = group_starts(keys)
+    keys = keys.take(runs)
+    # The greatest rank wins: the say from bit 61 on, the count from bit 32 on, and the inverted code.
+    ranks = group_sizes(runs, len(values)) << 32 | ~keys & _LOW_HALF
+    if weak or values.dtype.kind == "f":
+        ranks |= _say(rows_of(keys & _LOW_HALF), weak) << 61
+    return rows_of(~np.maximum.reduceat(ranks, group_starts(keys >> 32)) & _LOW_HALF)
+
+
+MERGE_RULES: dict[str, Callable[[Array, Array, tuple[int, ...]], Array]] = {
+    "mean": lambda values, starts, _: _mean(values, starts),
+    "max": lambda values, starts, _: np.fmax.reduceat(values, starts),
+    "min": lambda values, starts, _: np.fmin.reduceat(values, starts),
+    "mode": _most_common,
+}
+"""Each takes (n, components) values, their groups' starts and the weak labels, and gives a row a group."""
+
+
+class RunningMerge:
+    """One attribute's merge of a group that arrives in blocks. `rows` starts with the result so far."""
+
+    def __init__(self, rule: str, weak: tuple[int, ...], first: Array) -> None:
+        self.rule, self.weak = rule, weak
+        self.rows = first[:0]
+        self.counts: Array = np.empty(0)
+        self.sums: Any = 0
+        self.sizes: Any = 0
+
+    def add(self, values: Array) -> None:
+        """Merge one more block."""
+        whole = np.zeros(1, np.int64)
+        if self.rule == "mean":
+            self._add_to_mean(values, whole)
+            return
+        rows = np.concatenate([self.rows, values])
+        if self.rule != "mode":
+            self.rows = MERGE_RULES[self.rule](rows, whole, ())
+            return
+        _, examples, places = np.unique(_codes(rows)[0], return_index=True, return_inverse=True)
+        rows, counts = rows[examples], np.bincount(places, np.append(self.counts, np.ones(len(values))))
+        best = np.lexsort((-counts, -_say(rows, self.weak)))[: max(_MOST_LABEL_BYTES // rows[0].nbytes, 1024)]
+        self.rows, self.counts = rows[best], counts[best]
+
+    def _add_to_mean(self, values: Array, whole: Array) -> None:
+        if values.dtype.kind == "f":
+            sums, sizes = _float_sums(values, whole)
+            self.sums, self.sizes = self.sums + sums, self.sizes + sizes
+            with np.errstate(invalid="ignore"):
+                self.rows = _divide(self.sums, self.sizes, values.dtype)
+        else:
+            high, low = (half.astype(object) for half in _half_sums(values, whole))
+            self.sums, self.sizes = self.sums + (high << 32) + low, self.sizes + len(values)
+            self.rows = ((self.sums + self.sizes // 2) // self.sizes).astype(values.dtype)
