@@ -11,10 +11,12 @@
 typedef ulong number;
 #define to_real tcl_from_double
 #define is_nan tcl_is_nan
+#define NEVER TCL_DOUBLE_INFINITY
 #else
 typedef float number;
 #define to_real tcl_from_float
 #define is_nan isnan
+#define NEVER INFINITY
 #endif
 
 #define FIELD(type, at, width) ((global type *)(results + (ulong)(at) * stride) + (ulong)task->item * (width))
@@ -25,39 +27,45 @@ typedef float number;
 #define RAYS origins, directions, limits, limit, origin_step, direction_step, spacing
 #define VALUE_PENDING 2 /* In `hit`, until fetch_values has run. */
 
-/* Read one ray. World times are tree times * voxel_significand * 2**scale. */
+/* World time = (skipped + tree time) * voxel_significand * 2**scale. */
+typedef struct {
+    int skipped;
+    int scale;
+} ray_clock;
+
+/* Read one ray. Returns false if it is bad, or beyond TCL_MAX_DISTANCE. */
 TCL_INLINE bool load_ray(const tcl_task *task, global const number *origin, global const number *direction,
-                         number t_max, tcl_ray *ray, int *scale)
+                         number t_max, tcl_ray *ray, ray_clock *clock)
 {
-    tcl_real from[3], along[3];
-    int exponent = -4096;
-    bool is_valid = true;
-    for (int axis = 0; axis < 3; axis++) {
-        from[axis] = to_real(origin[axis]);
-        along[axis] = to_real(direction[axis]);
-        is_valid &= tcl_is_finite(along[axis]);
-        if (along[axis].significand)
-            exponent = max(exponent, along[axis].exponent + 63 - (int)clz(abs(along[axis].significand)));
-    }
+    /* Initialisers, because Mesa's rusticl 25.0 drops a loop's stores of structs into an array. */
+    tcl_real from[3] = {to_real(origin[0]), to_real(origin[1]), to_real(origin[2])};
+    tcl_real along[3] = {to_real(direction[0]), to_real(direction[1]), to_real(direction[2])};
+    int exponent = max(max(tcl_log2(along[0]), tcl_log2(along[1])), tcl_log2(along[2]));
     /* Scaling by a power of two brings any direction into a float's range, and costs no accuracy. */
     float3 scaled = (float3)(tcl_to_float(along[0], -exponent), tcl_to_float(along[1], -exponent),
                              tcl_to_float(along[2], -exponent));
     tcl_point point;
-    is_valid &= tcl_to_tree(task, from, &point) && exponent > -4096 && !is_nan(t_max);
+    bool is_valid = tcl_to_tree(task, from, &point) && abs(exponent) < TCL_NO_LOG2 && !is_nan(t_max);
+    clock->skipped = is_valid ? tcl_approach(task, &point, scaled, along, -exponent) : 0;
+    clock->scale = task->scene.voxel_exponent - exponent;
     *ray = tcl_make_ray(point, scaled);
-    *scale = task->scene.voxel_exponent - exponent;
     /* A little too far: `trace` decides, from the very time that the caller is given. */
-    ray->t_max = tcl_to_float(to_real(t_max), -*scale) / task->scene.voxel_significand * (1 + TCL_SLACK);
+    float limit = tcl_to_float(to_real(t_max), -clock->scale) / task->scene.voxel_significand;
+    ray->t_max = limit * (1 + TCL_SLACK) - clock->skipped;
     if (to_real(t_max).significand < 0) ray->t_max = -1; /* However small it is. */
     return is_valid;
 }
 
-TCL_INLINE number world_time(const tcl_task *task, float t, int scale)
+TCL_INLINE number world_time(const tcl_task *task, float t, ray_clock clock)
 {
 #if WIDE
-    return tcl_to_double(t * task->scene.voxel_significand, scale);
+    if (!clock.skipped) return tcl_to_double(t * task->scene.voxel_significand, clock.scale);
+    /* A float would round the sum to several voxels. In fixed point it has 32 bits of fraction, and the voxel's
+     * significand 63, so the high word of their product has 31. */
+    ulong sum = ((ulong)clock.skipped << 32) + (ulong)(t * 0x1p32f);
+    return tcl_integer_to_double(mul_hi(sum, task->scene.voxel_size << 11 | 1UL << 63), clock.scale - 31);
 #else
-    return ldexp(t * task->scene.voxel_significand, scale);
+    return ldexp((t + clock.skipped) * task->scene.voxel_significand, clock.scale);
 #endif
 }
 
@@ -65,18 +73,21 @@ TCL_INLINE number world_time(const tcl_task *task, float t, int scale)
 TCL_INLINE tcl_status trace(tcl_task *task, RAY_PARAMS, tcl_need need, tcl_hit *hit, number *t)
 {
     tcl_ray ray;
-    int scale;
+    ray_clock clock;
     ulong row = task->item * spacing;
     if (limits) limit = limits[row];
-    if (!load_ray(task, origins + row * origin_step, directions + row * direction_step, limit, &ray, &scale)) {
+    if (!load_ray(task, origins + row * origin_step, directions + row * direction_step, limit, &ray, &clock)) {
         tcl_reject(task);
         return TCL_WAIT;
     }
     tcl_status status = tcl_trace(task, &ray, need, hit);
-    *t = world_time(task, status == TCL_HIT ? hit->t : INFINITY, scale);
-    if (status != TCL_HIT || *t <= limit) return status;
-    *t = world_time(task, INFINITY, 0);
-    return TCL_MISS;
+    if (status == TCL_HIT) {
+        *t = world_time(task, hit->t, clock);
+        if (*t <= limit) return TCL_HIT;
+        status = TCL_MISS;
+    }
+    *t = NEVER;
+    return status;
 }
 
 TCL_INLINE tcl_status look_up(tcl_task *task, long3 index, tcl_hit *hit)

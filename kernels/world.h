@@ -15,6 +15,9 @@
 #endif
 
 #define TCL_MAX_DISTANCE (1 << 28) /* From the root's cube, in voxels; farther, a ray's integers overflow. */
+#define TCL_NEAR 1024              /* From the scene's bounds, in voxels. A float direction strays 1e-4 that far. */
+#define TCL_NO_LOG2 4096
+#define TCL_DOUBLE_INFINITY (2047UL << 52)
 
 /* The number significand * 2**exponent. */
 typedef struct {
@@ -49,7 +52,12 @@ TCL_INLINE tcl_real tcl_from_float(float value)
 }
 
 TCL_INLINE bool tcl_is_nan(ulong bits) { return bits << 1 > 2047UL << 53; }
-TCL_INLINE bool tcl_is_finite(tcl_real real) { return real.exponent < 1 << 20; }
+
+/* floor(log2(|real|)); -TCL_NO_LOG2 for zero, and more than TCL_NO_LOG2 for what isn't finite. */
+TCL_INLINE int tcl_log2(tcl_real real)
+{
+    return real.significand ? real.exponent + 63 - (int)clz(abs(real.significand)) : -TCL_NO_LOG2;
+}
 
 /* The nearest float to real * 2**scale; what is too large becomes infinite, and what is too small 0. */
 TCL_INLINE float tcl_to_float(tcl_real real, int scale)
@@ -63,9 +71,17 @@ TCL_INLINE float tcl_to_float(tcl_real real, int scale)
 TCL_INLINE ulong tcl_to_double(float value, int scale)
 {
     int exponent = (int)(as_uint(value) >> 23) + (1023 - 127) + scale;
-    if (isinf(value) || exponent >= 2047) return 2047UL << 52;
+    if (isinf(value) || exponent >= 2047) return TCL_DOUBLE_INFINITY;
     if (value < FLT_MIN || exponent <= 0) return 0;
     return (ulong)exponent << 52 | (ulong)(as_uint(value) & 0x7fffff) << 29;
+}
+
+/* The bits of the float64 value * 2**scale, for a value above 0. */
+TCL_INLINE ulong tcl_integer_to_double(ulong value, int scale)
+{
+    int zeros = clz(value), exponent = 1023 + 63 - zeros + scale;
+    if (exponent >= 2047) return TCL_DOUBLE_INFINITY;
+    return exponent <= 0 ? 0 : (ulong)exponent << 52 | value << zeros << 1 >> 12;
 }
 
 /* One world coordinate in tree space, with TCL_FRACTION_BITS bits of fraction. LONG_MIN if it is far off. */
@@ -101,6 +117,44 @@ TCL_INLINE bool tcl_to_tree(const tcl_task *task, const tcl_real world[3], tcl_p
     point->voxel = (int3)(voxel[0], voxel[1], voxel[2]);
     point->offset = (float3)(offset[0], offset[1], offset[2]);
     return is_near;
+}
+
+/* How far a ray moves along one axis in whole `time`, with 32 bits of fraction, at a speed of along * 2**scale < 2. */
+TCL_INLINE long tcl_travel(tcl_real along, int scale, int time)
+{
+    int shift = along.exponent + scale + 62;
+    if (!along.significand || shift < -62) return 0;
+    return mul_hi(shift >= 0 ? (long)((ulong)along.significand << shift) : along.significand >> -shift, (long)time << 34);
+}
+
+TCL_INLINE bool tcl_is_near(int3 voxel, int3 low, int3 last)
+{
+    int3 gap = max(low - voxel, voxel - last);
+    return max(max(gap.x, gap.y), gap.z) <= TCL_NEAR;
+}
+
+/* Move a distant origin along its ray to just before the scene's bounds, and return the time that this skips.
+ *
+ * The traversal takes `direction`, which is along * 2**scale rounded to floats, and so strays by up to 2**-23 of the
+ * way that it travels: 12 voxels in 1e8. This move takes all the bits of `along`.
+ */
+TCL_INLINE int tcl_approach(const tcl_task *task, tcl_point *origin, float3 direction, const tcl_real along[3],
+                            int scale)
+{
+    int3 low = (int3)(task->scene.low[0], task->scene.low[1], task->scene.low[2]);
+    int3 last = (int3)(task->scene.last[0], task->scene.last[1], task->scene.last[2]);
+    if (tcl_is_near(origin->voxel, low, last)) return 0;
+    /* The time at which the ray is within 2 voxels of the bounds on all axes, less the rounding of that time. */
+    int3 gap = select(low - origin->voxel, origin->voxel - last, direction < 0) - 2;
+    float entry = tcl_greatest(convert_float3(max(gap, 0)) / max(fabs(direction), TCL_TINY)) * (1 - TCL_SLACK);
+    int time = min(entry, 0x1.fffffep28f);
+    long3 way = (long3)(tcl_travel(along[0], scale, time), tcl_travel(along[1], scale, time),
+                        tcl_travel(along[2], scale, time));
+    float3 fraction = convert_float3(convert_int3(way >> 8 & 0xffffff)) * 0x1p-24f;
+    tcl_point moved = tcl_point_at(origin->voxel + convert_int3(way >> 32), origin->offset + fraction);
+    if (!tcl_is_near(moved.voxel, low, last)) return 0; /* It passes far from the scene. */
+    *origin = moved;
+    return time;
 }
 
 /* Take row `index` of an (n, 3) float64 array of world points to tree space. Returns as tcl_to_tree does. */

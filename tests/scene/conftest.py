@@ -1,8 +1,11 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
 import treeletcl as tcl
 from benchmarks.scenes import colors, spheres, terrain
+from treeletcl.scene import queries
 
 
 @pytest.fixture(scope="session")
@@ -43,3 +46,13 @@ def scene_of(tmp_path):
     yield make
     for scene in scenes:
         scene.close()
+
+
+@pytest.fixture(params=["", "#define TCL_NO_DOUBLES\n"], ids=["as the device is", "without doubles"])
+def any_device(request, monkeypatch):
+    layout = queries._layout
+    monkeypatch.setattr(
+        queries,
+        "_layout",
+        lambda *a: dataclasses.replace(layout(*a), source=request.param + layout(*a).source),
+    )

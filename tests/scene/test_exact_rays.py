@@ -58,16 +58,6 @@ def test_hits_and_colours_in_a_larger_scene(world, rays):
     assert not hits.attributes["color"][~hits.hit].any()
 
 
-@pytest.fixture(params=["", "#define TCL_NO_DOUBLES\n"], ids=["as the device is", "without doubles"])
-def any_device(request, monkeypatch):
-    layout = queries._layout
-    monkeypatch.setattr(
-        queries,
-        "_layout",
-        lambda *a: dataclasses.replace(layout(*a), source=request.param + layout(*a).source),
-    )
-
-
 @pytest.mark.parametrize("voxel_size", [0.01, 0.1])
 @pytest.mark.filterwarnings("ignore:the points lie far apart")
 def test_a_cloud_s_own_points_start_inside_their_voxels(scene_of, queue, voxel_size):

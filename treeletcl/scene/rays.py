@@ -97,7 +97,11 @@ class RayBatch(NamedTuple):
             origins[far] = np.where(
                 entries == times[:, None], faces, origins[far] + times[:, None] * directions[far]
             )
-            limits -= skipped
+            # t_max bounds the time as reported, which is rounded after `skipped` is added.
+            given = limits.astype(self.limit.dtype)
+            limits = limits - skipped + np.where(skipped > 0, np.nan_to_num(np.spacing(given)) / 2, 0)
+            rounds_up = (limits + skipped).astype(given.dtype) > given
+            limits[rounds_up] = np.nextafter(limits[rounds_up], -np.inf)
         misses = is_far(origins) | np.isinf(skipped)
         origins[misses], limits[misses], skipped[misses] = info.bounds[0], -1, 0
         return RayBatch(self.ray_count, origins, directions, limits, _NO_LIMIT[_FLOAT64], False), skipped
