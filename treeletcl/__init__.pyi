@@ -15,6 +15,7 @@ from treeletcl.pool import SlotPool as SlotPool
 from treeletcl.pool import aligned_zeros as aligned_zeros
 from treeletcl.sources import Mesh as Mesh
 from treeletcl.sources import Points as Points
+from treeletcl.sources import VoxelGrid as VoxelGrid
 from treeletcl.sources import Voxels as Voxels
 
 __version__: str

@@ -1,5 +1,8 @@
 """What a scene is made from: voxels, points and meshes held in arrays."""
 
+import math
+import numbers
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -9,11 +12,20 @@ from numpy.typing import ArrayLike, NDArray
 Array = NDArray[Any]
 
 _FOLD = 512
+_MISALIGNMENT = 1e-3
+"""Two grids line up if no voxel moves by more than this share of its side from one to the other."""
+
+
+def unmasked(values: ArrayLike, missing: float = math.nan) -> Array:
+    """Return an array with `missing` in the place of masked entries, which `np.asarray` would uncover."""
+    if not (isinstance(values, np.ndarray) and hasattr(values, "mask") and values.mask.any()):
+        return np.asarray(values)
+    return np.where(values.mask, missing, np.asarray(values))
 
 
 def as_triples(values: ArrayLike, name: str) -> Array:
     """Return `values` as an (n, 3) array of real numbers, without a copy where it is one already."""
-    array = np.asarray(values)
+    array = unmasked(values)
     if array.dtype.kind not in "iuf":
         raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
     if array.shape in ((0,), (3,)):
@@ -35,13 +47,13 @@ def as_indices(values: ArrayLike, name: str) -> Array:
 
 def as_color(values: ArrayLike, name: str = "color") -> Array:
     """Return RGB as uint8, from integers in 0..255 or floats in 0..1. Alpha is dropped."""
-    array = np.asarray(values)
+    array = np.asanyarray(values)
     if array.dtype.kind not in "iuf" or array.shape[-1:] not in ((3,), (4,)):
         raise ValueError(f"{name} must hold RGB triples, not {array.dtype} of shape {array.shape}")
-    array = array[..., :3]
+    top = 1 if array.dtype.kind == "f" else 255
+    array = unmasked(array[..., :3], top)
     if array.dtype == np.uint8:
         return array
-    top = 1 if array.dtype.kind == "f" else 255
     if array.size and not (array.min() >= 0 and array.max() <= top):
         raise ValueError(
             f"{name} runs from {array.min()} to {array.max()}; give integers in 0..255 or floats in 0..1"
@@ -55,7 +67,7 @@ def as_attributes(attributes: dict[str, ArrayLike | None], count: int) -> dict[s
     for name, values in attributes.items():
         if values is None:
             continue
-        array = as_color(values) if name == "color" else np.asarray(values)
+        array = as_color(values) if name == "color" else unmasked(values)
         if array.dtype.kind not in "biuf":
             raise TypeError(f"attribute {name!r} must hold numbers or booleans, not {array.dtype}")
         if array.ndim == (1 if name == "color" else 0):
@@ -64,6 +76,11 @@ def as_attributes(attributes: dict[str, ArrayLike | None], count: int) -> dict[s
             raise ValueError(f"attribute {name!r} has shape {array.shape}; it needs {count} rows")
         arrays[name] = array
     return arrays
+
+
+def with_color(arrays: Mapping[str, Array], count: int) -> dict[str, Array]:
+    """Return attributes with the colour that voxels get when they are given none: white."""
+    return {"color": np.broadcast_to(np.uint8(255), (count, 3)), **arrays}
 
 
 def bounds_of(triples: Array) -> Array:
@@ -86,35 +103,110 @@ def is_filled(cells: Array) -> Array:
     return filled
 
 
+@dataclass(frozen=True, init=False)
+class VoxelGrid:
+    """Where voxels lie in the world: voxel (i, j, k) starts at ``origin + (i, j, k) * voxel_size``.
+
+    `up` is "x", "y" or "z", or None where it isn't known.
+    """
+
+    origin: tuple[float, float, float]
+    voxel_size: float
+    up: str | None
+
+    def __init__(self, origin: ArrayLike = (0, 0, 0), voxel_size: float = 1.0, up: str | None = None) -> None:
+        points = as_triples(origin, "origin").astype(np.float64)
+        if len(points) != 1 or not np.isfinite(points).all():
+            raise ValueError(f"origin must be three finite numbers, not {origin!r}")
+        if not isinstance(voxel_size, numbers.Real):
+            raise TypeError(f"voxel_size must be a number, not {type(voxel_size).__name__}")
+        if not 0 < float(voxel_size) < math.inf:
+            raise ValueError(f"voxel_size is {voxel_size}; it must be positive and finite")
+        if up not in (None, "x", "y", "z"):
+            raise ValueError(f"up is {up!r}; it must be 'x', 'y' or 'z'")
+        vars(self).update(origin=tuple(points[0].tolist()), voxel_size=float(voxel_size), up=up)
+
+    def __str__(self) -> str:
+        return f"origin {self.origin}, voxel size {self.voxel_size}" + (f", {self.up} up" if self.up else "")
+
+    def shift_to(self, other: "VoxelGrid", bounds: Array) -> Array | None:
+        """Return what to add to indices within `bounds`, two corners, for the same voxels on another grid.
+
+        Return None if the grids don't line up: their faces don't coincide, or their up axes differ.
+        """
+        with np.errstate(over="ignore", invalid="ignore"):
+            corners = bounds + np.array([[0.0], [1.0]])
+            apart = np.subtract(self.origin, other.origin) + corners * (self.voxel_size - other.voxel_size)
+            moves = apart / other.voxel_size
+            shift: Array = np.rint(moves[0])
+            fits = (np.abs(moves - shift) <= _MISALIGNMENT).all() and (np.abs(shift) < 2.0**61).all()
+        is_upright = self.up == other.up or None in (self.up, other.up)
+        return shift.astype(np.int64) if fits and is_upright else None
+
+
 @dataclass(frozen=True, init=False, eq=False)
 class Voxels:
-    """Voxels by integer index, with any named attributes. Of repeated voxels the last wins."""
+    """Voxels by integer index, with any named attributes. Of repeated voxels the last wins.
+
+    With a `grid` they have a place in the world, which builds and edits keep. Those from a scene have its
+    grid. Without one, their indices count on the grid of whatever scene they join.
+    """
 
     coords: Array
     attributes: dict[str, Array]
+    grid: VoxelGrid | None
 
-    def __init__(self, coords: ArrayLike, /, **attributes: ArrayLike | None) -> None:
-        object.__setattr__(self, "coords", as_indices(coords, "coords"))
-        object.__setattr__(self, "attributes", as_attributes(attributes, len(self.coords)))
+    def __init__(
+        self, coords: ArrayLike, grid: VoxelGrid | None = None, /, **attributes: ArrayLike | None
+    ) -> None:
+        _refuse_grid_as_attributes(grid, attributes)
+        indices = as_indices(coords, "coords")
+        vars(self).update(coords=indices, attributes=as_attributes(attributes, len(indices)), grid=grid)
 
     def __len__(self) -> int:
         return len(self.coords)
 
+    def coords_on(self, grid: VoxelGrid) -> Array:
+        """Return the voxels' indices on another grid, or raise `ValueError` if theirs doesn't line up."""
+        if self.grid is None or self.grid == grid or not len(self):
+            return self.coords
+        if (shift := self.grid.shift_to(grid, bounds_of(self.coords))) is None:
+            raise ValueError(
+                f"the voxels' grid ({self.grid}) doesn't line up with the scene's ({grid}). Build both with "
+                "the same voxel_size and up, or go by index with Voxels(voxels.coords, **voxels.attributes)"
+            )
+        coords: Array = self.coords + shift
+        return coords
+
     @classmethod
-    def from_dense(cls, occupied: ArrayLike, /, **attributes: ArrayLike) -> Self:
-        """Take the cells of an (x, y, z) array that are neither zero nor NaN.
+    def from_dense(
+        cls, occupied: ArrayLike, grid: VoxelGrid | None = None, /, **attributes: ArrayLike
+    ) -> Self:
+        """Take the cells of an (x, y, z) array that are not zero, NaN or masked.
 
         Attributes are arrays over the same grid.
         """
-        grid = np.asarray(occupied)
-        if grid.ndim != 3:
-            raise ValueError(f"a dense grid must have three axes, not shape {grid.shape}")
-        where = np.unravel_index(np.flatnonzero(is_filled(grid)), grid.shape)
-        dense = {name: np.asarray(values) for name, values in attributes.items()}
+        cells = unmasked(occupied, False)
+        if cells.ndim != 3:
+            raise ValueError(f"a dense grid must have three axes, not shape {cells.shape}")
+        _refuse_grid_as_attributes(grid, attributes)
+        where = np.unravel_index(np.flatnonzero(is_filled(cells)), cells.shape)
+        dense = {name: np.asanyarray(values) for name, values in attributes.items()}
         for name, values in dense.items():
-            if values.shape[:3] != grid.shape:
-                raise ValueError(f"attribute {name!r} has shape {values.shape}; the grid has {grid.shape}")
-        return cls(np.stack(where, axis=1), **{name: values[where] for name, values in dense.items()})
+            if values.shape[:3] != cells.shape:
+                raise ValueError(f"attribute {name!r} has shape {values.shape}; the grid has {cells.shape}")
+        return cls(np.stack(where, axis=1), grid, **{name: values[where] for name, values in dense.items()})
+
+
+def _refuse_grid_as_attributes(grid: object, attributes: Mapping[str, object]) -> None:
+    """Every keyword names an attribute, so a grid given by keywords would silently be none."""
+    usage = "Voxels(coords, VoxelGrid(origin, voxel_size, up), **attributes)"
+    if not isinstance(grid, VoxelGrid | None):
+        raise TypeError(f"the second argument is a {type(grid).__name__}; write {usage}")
+    forms = {"grid": VoxelGrid, "origin": tuple, "voxel_size": numbers.Real, "up": str}
+    for name, form in forms.items():
+        if isinstance(attributes.get(name), form):
+            raise TypeError(f"to place voxels, write {usage}; for an attribute named {name!r}, give an array")
 
 
 @dataclass(frozen=True, init=False, eq=False)

@@ -1,4 +1,4 @@
-"""The calls on files that differ between operating systems and file systems. No other module makes them."""
+"""The calls that differ between operating systems and file systems. No other module makes them."""
 
 import errno
 import fcntl
@@ -77,6 +77,15 @@ def _sync(descriptor: int) -> None:
     except OSError as error:
         if error.errno not in _UNSUPPORTED:
             raise
+
+
+def memory_bytes() -> int:
+    """Return the machine's memory, or its container's if that is less."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup", name).read_bytes()))
+    return min(limits)
 
 
 def is_read_only(path: Path) -> bool:

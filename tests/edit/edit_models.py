@@ -43,7 +43,7 @@ def changed(model, call, where, color=None, label=None):
     """Return the model after an edit. A value is three bytes of colour and one of label."""
     coords = voxels_in(where) if isinstance(where, tcl.Box | tcl.Sphere) else np.reshape(where, (-1, 3))
     new = np.zeros((len(coords), 4), np.uint8)
-    new[:, :3], new[:, 3] = 0 if color is None else color, 0 if label is None else label
+    new[:, :3], new[:, 3] = 255 if color is None else color, 0 if label is None else label
     model = dict(model)
     for voxel, value in zip(map(tuple, coords.tolist()), map(bytes, new), strict=True):
         if call in ("set", "fill"):

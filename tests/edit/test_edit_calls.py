@@ -1,10 +1,8 @@
 """Edits on the host: what each call does, what it costs, and what it refuses."""
 
-import gc
-
 import numpy as np
 import pytest
-from edit_models import build_empty, build_hills, check, contents, edit_both, saved_contents, voxels_in
+from edit_models import build_empty, build_hills, check, contents, edit_both, voxels_in
 
 import treeletcl as tcl
 from treeletcl.edit import rewriting
@@ -245,38 +243,3 @@ def test_a_read_only_scene_refuses_every_change(path, model):
         for change in (lambda: scene.erase([0, 0, 5]), scene.undo, scene.save, scene.compact):
             with pytest.raises(tcl.SceneError, match="writable=True"):
                 change()
-
-
-def test_closing_saves_unless_an_exception_ends_the_block(path, model):
-    with tcl.open(path, writable=True) as scene:
-        model = edit_both(scene, model, "set", [[1, 2, 30]], color=RED)
-    scene = tcl.open(path, writable=True)
-    model = edit_both(scene, model, "set", [[1, 2, 31]], color=RED)
-    scene.close()
-    assert saved_contents(path) == model
-    saved = path.read_bytes()
-
-    def fail():
-        with tcl.open(path, writable=True) as scene:
-            scene.carve(EVERYTHING)
-            raise KeyError
-
-    with pytest.raises(KeyError):
-        fail()
-    assert path.read_bytes() == saved
-    assert list(path.parent.iterdir()) == [path]
-    with pytest.raises(tcl.SceneError, match="closed"):
-        scene.carve(EVERYTHING)
-
-
-def test_dropping_unsaved_edits_warns(path, model):
-    scenes = [tcl.open(path, writable=True)]
-    scenes[0].carve(EVERYTHING)
-
-    def drop():
-        scenes.clear()
-        gc.collect()
-
-    with pytest.warns(UserWarning, match="not saved"):
-        drop()
-    tcl.open(path, writable=True).close()

@@ -132,7 +132,9 @@ class EditMachine(RuleBasedStateMachine):
     def reopen(self, keep):
         check(self.scene, self.model)
         self.saved = self.model if keep else self.saved
-        self.scene.__exit__(None if keep else KeyError, None, None)
+        if not keep:
+            self.scene.revert()
+        self.scene.close()
         self.open()
 
     def teardown(self):

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -81,6 +82,42 @@ def test_the_mouse_digs_builds_and_paints(land, queue, tmp_path):
         send(viewer, "key_down", key="s", modifiers=("Control",))
         assert not scene.modified
         assert viewer.controls.camera == OVER_LAND
+
+
+@pytest.mark.parametrize("way", ["escape", "viewer", "canvas", "failure"])
+def test_closing_saves_what_was_dug(land, queue, tmp_path, way, monkeypatch):
+    with tcl.open(shutil.copy(land, tmp_path), queue=queue, writable=True) as scene:
+        viewer = tcl.Viewer(scene, camera=OVER_LAND, canvas=offscreen.RenderCanvas(size=(160, 120)))
+        before = scene.info.voxel_count
+        send(viewer, "key_down", key="2")
+        click(viewer, 80, 80)
+        if way == "escape":
+            viewer.handle({"event_type": "key_down", "key": "Escape"})
+        elif way == "failure":
+            monkeypatch.setattr(viewer.renderer, "step", mock.Mock(side_effect=tcl.DeviceError))
+            viewer.canvas.draw()
+        else:
+            (viewer if way == "viewer" else viewer.canvas).close()
+        assert viewer.canvas.get_closed()
+        assert tcl.verify(scene.path).voxel_count == scene.info.voxel_count < before
+
+
+def test_a_viewer_saves_only_if_it_edited_and_stays_open_if_it_cannot(land, queue, tmp_path):
+    with tcl.open(shutil.copy(land, tmp_path), queue=queue, writable=True) as scene:
+        scene.set([[0, 0, 999]])
+        preview, viewer = (
+            tcl.Viewer(scene, camera=OVER_LAND, canvas=offscreen.RenderCanvas(size=(160, 120))) for _ in "ab"
+        )
+        preview.close()
+        assert scene.modified
+        send(viewer, "key_down", key="2")
+        click(viewer, 80, 80)
+        scene.path.rename(tmp_path / "moved")
+        send(viewer, "key_down", key="Escape")
+        assert not viewer.canvas.get_closed()
+        with pytest.warns(UserWarning, match="moved"):
+            viewer.canvas.close()
+        (tmp_path / "moved").rename(scene.path)
 
 
 def test_a_notebook_gets_a_widget(scene, monkeypatch):

@@ -86,16 +86,6 @@ def test_a_missing_file_is_named(tmp_path):
         tcl.open(tmp_path / "none.tlt")
 
 
-@pytest.mark.parametrize("side", [2**18, 2**24])
-def test_listing_more_voxels_than_memory_holds_says_what_to_do(tmp_path, side):
-    tcl.build(tcl.Voxels([(0, 0, 0)]), tmp_path / "solid.tlt")
-    with tcl.open(tmp_path / "solid.tlt", writable=True) as scene:
-        scene.fill(tcl.Box((0, 0, 0), (side, side, side)))
-        with pytest.raises(MemoryError, match=f"{side**3:,} voxels don't fit in memory; give a box"):
-            scene.voxels()
-        scene.save()
-
-
 def test_truncation_while_open(copy, world, rays, expected):
     with tcl.open(copy) as scene:
         os.truncate(copy, 20_000)
@@ -212,7 +202,7 @@ def test_a_forked_child_gets_an_error_not_a_hang(world, rays, expected):
     garbage = [tcl.open(world[0])]
     garbage[0].cast(*rays)
     garbage[0].close()
-    inherited = weakref.ref(garbage[0])
+    inherited = weakref.ref(garbage[0]._device)
     with tcl.open(world[0]) as scene:
         scene.cast(*rays)
         process = multiprocessing.get_context("fork").Process(target=child, daemon=True)

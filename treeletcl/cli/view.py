@@ -45,6 +45,5 @@ def view(
         tcl.Viewer(scene, window, shading=shading, attribute=attribute, colormap=colormap, limits=ends).run()
         # A timer of rendercanvas may outlive Qt's objects, and would complain as the process ends.
         logging.getLogger("rendercanvas").disabled = True
-        is_modified = scene.modified
-    if is_modified:
+    if scene.revision:
         print(f"saved {file}")

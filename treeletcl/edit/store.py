@@ -101,6 +101,14 @@ class WritableStore(Store):
         return self.header.root != self._saved.root or self._latest is not self._saved
 
     @property
+    def unsaved_count(self) -> int:
+        """The edits that have changed the scene since it was last as the file has it."""
+        count, root, step = 0, self.header.root, self._undo
+        while step and root != self._saved.root:
+            count, root, step = count + (step.header.root != root), step.header.root, step.rest
+        return count
+
+    @property
     def live_bytes(self) -> int:
         """The size of a file with this state alone."""
         return DATA_OFFSET + self.header.treelet_count * self.header.treelet_bytes

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from treeletcl.sources import Array
+from treeletcl.sources import Array, with_color
 from treeletcl.tree.header import Header
 from treeletcl.tree.layout import choose_treelet_bytes
 from treeletcl.tree.schema import Attribute, Schema
@@ -29,9 +29,8 @@ def packed(schema: Schema, arrays: Mapping[str, Array], count: int) -> Array:
         )
     if not any(array.strides[0] for array in arrays.values()):
         count = min(count, 1)
-    return schema.pack(
-        {name: _cast(array[:count], attributes[name]) for name, array in arrays.items()}, count
-    )
+    cast = {name: _cast(array[:count], attributes[name]) for name, array in arrays.items()}
+    return schema.pack(with_color(cast, count), count)
 
 
 def columns(schema: Schema, arrays: Mapping[str, Array]) -> Array | None:

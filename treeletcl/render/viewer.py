@@ -6,6 +6,7 @@ import math
 import os
 import sys
 import time
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -83,7 +84,7 @@ class Viewer:
         """The last that was shown."""
         self.error: Exception | None = None
         """What closed the viewer, if anything failed."""
-        self._pacer = Pacer()
+        self._pacer, self._has_edited = Pacer(), False
         self._drawn: tuple[Camera, int] | None = None
         self._pointer, self._is_brushing, self._dab_pixels = (0.0, 0.0), False, 0.0
         self._brushed_at: tuple[float, float] | None = None
@@ -91,15 +92,24 @@ class Viewer:
         self._status_at, self._uploaded = time.perf_counter(), 0
         self._notice, self._notice_until, self._shows_help = "", 0.0, True
         canvas.add_event_handler(self.handle, *_EVENTS.split())
+        canvas.add_event_handler(self._closed, "close")
         canvas.request_draw(self._draw)
 
     def run(self) -> None:
         """Keep the window open until it is closed."""
         if self._loop is None:
             raise ValueError("this viewer was given a canvas; run that canvas's own loop")
-        self._loop.run()
+        try:
+            self._loop.run()
+        finally:
+            self._save()
         if self.error:
             raise self.error
+
+    def close(self) -> None:
+        """Save the scene if it was edited here, and close the view. If saving fails, the view stays open."""
+        self._save()
+        self.canvas.close()
 
     def handle(self, event: Event) -> None:
         """Follow an event of rendercanvas."""
@@ -147,7 +157,7 @@ class Viewer:
         elif key == "h":
             self._shows_help = not self._shows_help
         elif key == "escape":
-            self.canvas.close()
+            self.close()
         elif key in ("1", "2", "3", "4"):
             if key != "1" and not self.scene.writable:
                 self._tell("The scene is read-only; open it with --edit, or writable=True")
@@ -166,8 +176,11 @@ class Viewer:
         if key == "s":
             self.scene.save()
             self._tell(f"Saved {self.scene.path.name}")
-        elif key in ("z", "y") and not (self.scene.undo if key == "z" else self.scene.redo)():
-            self._tell(f"Nothing to {'undo' if key == 'z' else 'redo'}")
+        elif key in ("z", "y"):
+            if (self.scene.undo if key == "z" else self.scene.redo)():
+                self._has_edited = True
+            else:
+                self._tell(f"Nothing to {'undo' if key == 'z' else 'redo'}")
 
     def _window(self) -> tuple[int, int]:
         width, height = self.canvas.get_logical_size()
@@ -186,7 +199,20 @@ class Viewer:
             self._dab_pixels = max(0.8 * self.brush.radius * self.scene.info.voxel_size / pixel, 2)
             if self.brush.tool == "paint" and not self.brush.attributes:
                 self._tell("There is no colour to paint with; I picks up a voxel's attributes")
+            self._has_edited = True
             self.brush.apply(self.scene, hits)
+
+    def _save(self) -> None:
+        if self._has_edited and not self.scene.closed and self.scene.modified:
+            self.scene.save()
+
+    def _closed(self, _: Event) -> None:
+        """The canvas has closed, perhaps by its window's button or a signal. It would only log an error."""
+        try:
+            self._save()
+        except TreeletError as error:
+            self.error = error
+            warnings.warn(str(error), stacklevel=1)
 
     def _tell(self, notice: str) -> None:
         self._notice, self._notice_until = notice, time.perf_counter() + _NOTICE_SECONDS

@@ -5,14 +5,14 @@ import operator
 import pyopencl as cl
 
 from treeletcl.arguments import KernelArguments
-from treeletcl.scene.base import SceneBase
+from treeletcl.scene.scene import Scene
 from treeletcl.streaming.launcher import SCENE_ARGUMENT_COUNT
 
 
 class SceneKernel:
     """A kernel whose first parameters are ``TCL_PARAMS``. Call it with the number of items and the rest."""
 
-    def __init__(self, scene: SceneBase, source: str, name: str) -> None:
+    def __init__(self, scene: Scene, source: str, name: str) -> None:
         self._scene, self._source, self.name = scene, source, name
         with scene._using():
             self._arguments = KernelArguments(self._kernel(), SCENE_ARGUMENT_COUNT, source)
@@ -23,8 +23,8 @@ class SceneKernel:
         Arguments are PyOpenCL buffers, images or arrays, numbers, or NumPy structs.
         """
         values = self._arguments(arguments)
-        with self._scene._using():
-            stream = self._scene._stream()
+        with self._scene._using() as device:
+            stream = device.stream()
             if not 0 <= operator.index(count) <= stream.launcher.max_items:
                 raise ValueError(
                     f"count is {count}; this device runs 0 to {stream.launcher.max_items} items a call"
@@ -34,4 +34,4 @@ class SceneKernel:
             raise ValueError(f"{self.name} rejected item {rejected}")
 
     def _kernel(self) -> cl.Kernel:
-        return self._scene._stream().kernel(self._source, self.name)
+        return self._scene._device.stream().kernel(self._source, self.name)

@@ -1,31 +1,137 @@
-"""`open`, and the scene that it returns."""
+"""`open`, and the scene that it returns: a store of pages, a device side and, if writable, an editor."""
 
+import os
+import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from treeletcl.errors import SceneError
 from treeletcl.files import StrPath
-from treeletcl.scene.edits import Edits, open_store
+from treeletcl.interrupts import uninterrupted
+from treeletcl.scene import listing
+from treeletcl.scene.device import DeviceSide
 from treeletcl.scene.results import Hits, Lookup
-from treeletcl.sizes import Size, parse_size
-from treeletcl.sources import Array, as_triples
+from treeletcl.shapes import Box, Sphere
+from treeletcl.sizes import Size
+from treeletcl.sources import Array, Voxels, as_triples
 from treeletcl.streaming.eviction import EvictionPolicy
+from treeletcl.streaming.stats import SceneStats
+from treeletcl.tree.info import SceneInfo
+from treeletcl.tree.store import Store
 
 if TYPE_CHECKING:
     import pyopencl as cl
 
+    from treeletcl.pool import SlotPool
+    from treeletcl.scene.editor import Editor
     from treeletcl.scene.kernels import SceneKernel
-    from treeletcl.scene.queries import Queries, Rays
-    from treeletcl.streaming.stream import StreamedFrame
+    from treeletcl.scene.queries import Rays
+    from treeletcl.streaming.stream import Stream, StreamedFrame
 
 
-class Scene(Edits):
-    """A scene file, open. Its answers don't depend on how much of it is on the device."""
+class Scene:
+    """A scene file, open. Its answers don't depend on how much of it is on the device.
 
-    _opened_queries: "Queries | None" = None
+    Threads may share a scene; its calls take turns. Each edit is one step to undo, and happens whole or not
+    at all. Voxels go by index, shapes by world coordinates. A voxel belongs to a shape when its centre does.
+    """
+
+    def __init__(self, store: Store, device: DeviceSide, editor: "Editor | None") -> None:
+        self._store, self._device, self._editor = store, device, editor
+        self._lock, self._process = threading.RLock(), os.getpid()
+        self.closed = False
+        self.revision = 0
+        """Counts the changes to the scene's voxels, so that a renderer can tell when its picture is old."""
+        if editor:
+            weakref.finalize(self, editor.abandon, self._lock)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
+        self._close(kind() if kind and error is None else error)
+
+    def __repr__(self) -> str:
+        state = "closed" if self.closed else f"{self._store.header.voxel_count:,} voxels"
+        return f"<Scene {str(self.path)!r}, {state}>"
+
+    def close(self) -> None:
+        """Save any edits, free the device's memory, close the file. If saving fails, the scene stays open."""
+        self._close(None)
+
+    # The store. These calls need no device.
+
+    @property
+    def path(self) -> Path:
+        """The scene's file."""
+        return self._store.path
+
+    @property
+    def info(self) -> SceneInfo:
+        """What the scene holds, unsaved edits included."""
+        return SceneInfo.of(self._store.header)
+
+    def count(self, box: Box | ArrayLike | None = None, limit: int | None = None) -> int:
+        """Count the voxels, or those in a box. Once the count passes `limit`, it may stop there."""
+        with self._using():
+            return listing.count(self._store, box, limit)
+
+    def voxels(self, box: Box | ArrayLike | None = None) -> Voxels:
+        """Return the voxels, or those in a box of world coordinates, in Morton order, with their grid."""
+        with self._using():
+            return listing.gather(self._store, box)
+
+    def iter_voxels(self, box: Box | ArrayLike | None = None) -> Iterator[Voxels]:
+        """Yield what `voxels` returns, 2**18 voxels at most at a time."""
+        revision, chunks = self.revision, listing.chunks(self._store, box)
+        while True:
+            with self._using():
+                if self.revision != revision:
+                    raise SceneError("The scene changed while its voxels were being listed")
+                chunk = next(chunks, None)
+            if chunk is None:
+                return
+            yield chunk
+
+    def to_tree(self, points: ArrayLike) -> Array:
+        """Return world points in the kernels' tree space, as float64. An edit may move that space."""
+        header = self._store.header
+        tree: Array = (
+            as_triples(points, "points") - np.array(header.origin)
+        ) / header.voxel_size - header.corner
+        return tree.reshape(np.shape(points))
+
+    def save_copy(self, path: StrPath) -> None:
+        """Write the scene, unsaved edits included, to another file. This scene stays as it is."""
+        from treeletcl.edit.copying import save_copy
+
+        with self._using():
+            save_copy(self._store, path)
+
+    # The device side.
+
+    @property
+    def stats(self) -> SceneStats:
+        """What streaming has done, and what it holds now."""
+        return self._device.stats
+
+    @property
+    def queue(self) -> "cl.CommandQueue":
+        """The queue that the scene's kernels run on."""
+        with self._using() as device:
+            return device.queue
+
+    @property
+    def pool(self) -> "SlotPool":
+        """The slot pool that holds the resident treelets, to look at but not to change."""
+        with self._using() as device:
+            return device.pool
 
     def cast(self, origins: "Rays", directions: "Rays", t_max: "Rays" = np.inf) -> Hits:
         """Return each ray's nearest hit with ``t <= t_max``.
@@ -33,25 +139,23 @@ class Scene(Edits):
         Rays are (n, 3) arrays in world coordinates; one origin or direction may stand for all. `t_max` is one
         number, or one a ray. PyOpenCL arrays on the scene's queue give PyOpenCL arrays.
         """
-        with self._using():
-            return self._queries().cast(origins, directions, t_max)
+        with self._using() as device:
+            return device.queries().cast(origins, directions, t_max)
 
     def occluded(self, origins: "Rays", directions: "Rays", t_max: "Rays" = np.inf) -> Any:
         """Return whether each ray hits anything with ``t <= t_max``. It loads no attributes."""
-        with self._using():
-            return self._queries().occluded(origins, directions, t_max)
+        with self._using() as device:
+            return device.queries().occluded(origins, directions, t_max)
 
     def lookup(self, coords: ArrayLike) -> Lookup:
         """Return what lies at each of an (n, 3) array of voxel indices."""
-        with self._using():
-            return self._queries().lookup(coords)
+        with self._using() as device:
+            return device.queries().lookup(coords)
 
     def preload(self) -> None:
         """Fill the pool's free slots now, from the root down, instead of as rays ask."""
-        with self._using():
-            stream = self._stream()
-            stream.refuse_in_frame("preload")
-            stream.cache.preload()
+        with self._using() as device:
+            device.preload()
 
     def kernel(self, source: str, name: str) -> "SceneKernel":
         """Build a kernel of your own that includes ``treeletcl.h``. See docs/kernels.md."""
@@ -66,33 +170,119 @@ class Scene(Edits):
         What they request is read in the background, and at most `upload_budget` of it is uploaded as a later
         frame begins.
         """
-        upload_bytes, least = parse_size(upload_budget, "upload_budget"), self._store.header.treelet_bytes
-        if 0 < upload_bytes < least:
-            raise ValueError(
-                f"upload_budget is {upload_bytes} bytes; the least that loads anything is {least}"
-            )
-        with self._using(), self._stream().frame(upload_bytes) as frame:
+        with self._using() as device, device.frame(upload_budget) as frame:
             yield frame
 
-    def to_tree(self, points: ArrayLike) -> Array:
-        """Return world points in the kernels' tree space, as float64. An edit may move that space."""
-        header = self._store.header
-        tree: Array = (
-            as_triples(points, "points") - np.array(header.origin)
-        ) / header.voxel_size - header.corner
-        return tree.reshape(np.shape(points))
+    # The editor.
 
-    def _release_device(self) -> None:
-        if self._opened_queries:
-            self._opened_queries.close()
-        super()._release_device()
+    @property
+    def writable(self) -> bool:
+        """Whether the scene can be edited."""
+        return self._editor is not None
 
-    def _queries(self) -> "Queries":
-        if self._opened_queries is None:
-            from treeletcl.scene.queries import Queries
+    @property
+    def modified(self) -> bool:
+        """Whether there is anything to save."""
+        return self._editor is not None and self._editor.store.modified
 
-            self._opened_queries = Queries(self._stream(), lambda: self._store.header)
-        return self._opened_queries
+    def set(self, voxels: Voxels | ArrayLike, /, **attributes: ArrayLike) -> None:
+        """Add or replace voxels, given as `Voxels` or as indices and attributes.
+
+        A colour left out is white, and any other attribute zero. `Voxels` with a grid keep their place in
+        the world; if that grid doesn't line up with the scene's, it is a `ValueError`.
+        """
+        with self._editing() as editor:
+            editor.set(voxels, attributes)
+
+    def erase(self, coords: Voxels | ArrayLike) -> None:
+        """Remove the voxels at some indices, where there are any."""
+        with self._editing() as editor:
+            editor.erase(coords)
+
+    def fill(self, shape: Box | Sphere, /, **attributes: ArrayLike) -> None:
+        """Fill a shape with voxels of one value, as `set` gives it, at the cost of the shape's surface."""
+        with self._editing() as editor:
+            editor.fill(shape, attributes)
+
+    def carve(self, shape: Box | Sphere) -> None:
+        """Remove the voxels in a shape."""
+        with self._editing() as editor:
+            editor.carve(shape)
+
+    def paint(self, where: Box | Sphere | Voxels | ArrayLike, /, **attributes: ArrayLike) -> None:
+        """Change some attributes of the voxels in a shape or at some indices. No voxel comes or goes."""
+        with self._editing() as editor:
+            editor.paint(where, attributes)
+
+    def undo(self) -> bool:
+        """Take back the last edit. Return False if there is none since the last save."""
+        with self._editing() as editor:
+            return editor.store.undo()
+
+    def redo(self) -> bool:
+        """Make again the last edit that was undone. Return False if there is none."""
+        with self._editing() as editor:
+            return editor.store.redo()
+
+    def revert(self) -> None:
+        """Go back to the last save, as one step to undo."""
+        with self._editing() as editor:
+            editor.store.revert()
+
+    def save(self) -> None:
+        """Write what changed to the file, atomically and durably, and forget the steps to undo.
+
+        If it fails, the file opens as the old state or the new one, and the edits are still in this scene.
+        """
+        with self._editing() as editor:
+            editor.store.save()
+
+    def compact(self) -> None:
+        """Save into a new file without the treelets that edits have replaced, in the place of the old one."""
+        with self._editing() as editor:
+            editor.store.compact()
+
+    @contextmanager
+    def _using(self) -> Iterator[DeviceSide]:
+        """Take this thread's turn with the open scene."""
+        if self._process != os.getpid():
+            raise SceneError(
+                f"{self.path} was opened before a fork; use threads or 'spawn', and open it there"
+            )
+        with self._lock:
+            if self.closed:
+                raise SceneError(f"The scene {self.path} is closed")
+            yield self._device
+
+    @contextmanager
+    def _editing(self) -> Iterator["Editor"]:
+        """Lend out the editor, and have the device follow whatever it does to the store."""
+        with self._using() as device:
+            if self._editor is None:
+                raise SceneError(f"{self.path} is read-only here; open it with writable=True to edit it")
+            device.refuse_in_frame("change the scene")
+            before = self._store.header
+            try:
+                yield self._editor
+            finally:
+                if self._store.header is not before:
+                    with uninterrupted():
+                        self.revision += 1
+                        device.changed(range(before.page_count, self._store.header.page_count))
+
+    def _stream(self) -> "Stream":
+        return self._device.stream()
+
+    def _close(self, error: BaseException | None) -> None:
+        with self._lock:
+            if self.closed:
+                return
+            if self._editor:
+                self._editor.finish(error)
+            self.closed = True
+            with self._store:
+                if self._process == os.getpid():
+                    self._device.close()
 
 
 def open(
@@ -109,10 +299,14 @@ def open(
     `device_memory` bounds the pool and its tables; by default it is 1 GiB, or a quarter of a smaller device.
     No more is taken than the scene can use. `upload` names the pool's strategy.
     """
-    budget = None if device_memory is None else parse_size(device_memory, "device_memory")
-    store = open_store(path, writable)
+    editor = None
+    if writable:
+        from treeletcl.scene.editor import Editor
+
+        editor = Editor(path)
+    store = editor.store if editor else Store(path)
     try:
-        return Scene(store, writable, budget, queue, upload, eviction)
+        return Scene(store, DeviceSide(store, device_memory, queue, upload, eviction, writable), editor)
     except BaseException:
         store.close()
         raise

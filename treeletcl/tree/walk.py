@@ -31,18 +31,49 @@ class _Entries(NamedTuple):
 
 def walk(store: Store, low: Index, high: Index) -> Iterator[tuple[Array, Array]]:
     """Yield the indices and packed values of the voxels from `low` up to `high`, 2**18 at most at a time."""
+    for entries, _ in _descend(store, low, high, to_voxels=True):
+        if not entries.run.level:
+            yield entries.coords, entries.run.values
+
+
+def count_voxels(store: Store, low: Index, high: Index, limit: int | None = None) -> int:
+    """Count the voxels from `low` up to `high`, stopping past `limit`. A solid node costs as one voxel."""
+    total = 0
+    for (run, coords, _, _), wanted in _descend(store, low, high, to_voxels=False):
+        if run.level == 1:
+            total += cells.count(wanted)
+        elif run.solid.any():
+            parent, cell = occupied_cells(wanted[run.solid])
+            side = 4 ** (run.level - 1)
+            corners = coords[run.solid][parent] + CELL_OFFSETS[cell].astype(np.int64) * side
+            sides = np.minimum(corners + side, high) - np.maximum(corners, low)
+            total += int(sides.astype(object if run.level > 6 else np.int64).prod(axis=1).sum())
+        if limit is not None and total > limit:
+            break
+    return total
+
+
+def _descend(store: Store, low: Index, high: Index, to_voxels: bool) -> Iterator[tuple[_Entries, Array]]:
+    """Yield batches of entries, depth first, with their cells in the box.
+
+    Without `to_voxels` it stops at level 1 and at solid nodes.
+    """
     keep_freed_memory()
     header = store.header
     is_whole = all(np.less_equal(low, header.low) & np.greater_equal(high, header.high))
     most_entries = min(_BATCH_ENTRIES, _BATCH_BYTES // max(header.schema.value_bytes, 1))
     most_spans = _BATCH_BYTES // header.treelet_bytes
 
-    def visit(entries: _Entries) -> Iterator[tuple[Array, Array]]:
+    def visit(entries: _Entries) -> Iterator[tuple[_Entries, Array]]:
         run, coords, first, below = entries
-        if not run.level:
-            yield coords, run.values
+        wanted = run.masks
+        if run.level and not is_whole:
+            wanted = wanted & cells.touching(coords, run.level, low, high)
+        yield entries, wanted
+        if run.level <= (0 if to_voxels else 1):
             return
-        wanted = run.masks if is_whole else run.masks & cells.touching(coords, run.level, low, high)
+        if not to_voxels:
+            wanted = wanted * ~run.solid
         totals = np.bitwise_count(wanted).cumsum(dtype=np.int64)
         cuts = {
             *totals.searchsorted(np.arange(0, totals[-1], most_entries), "right").tolist(),

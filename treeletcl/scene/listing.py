@@ -1,0 +1,83 @@
+"""A scene's voxels as arrays on the host."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from treeletcl.errors import SceneFileError
+from treeletcl.shapes import Box
+from treeletcl.sources import VoxelGrid, Voxels
+from treeletcl.system import memory_bytes
+from treeletcl.tree.header import Header, Index
+from treeletcl.tree.store import Store
+from treeletcl.tree.walk import count_voxels, walk
+
+_UNCOUNTED_BYTES = 1 << 27
+"""A box that could hold no more than this is listed without counting its voxels first."""
+
+
+def grid_of(store: Store) -> VoxelGrid:
+    """Return where a scene's voxels lie in the world."""
+    return VoxelGrid(store.header.origin, store.header.voxel_size, store.header.up)
+
+
+def count(store: Store, box: Box | ArrayLike | None, limit: int | None) -> int:
+    """Count the voxels in a box. Past `limit`, any larger number may be returned."""
+    header = store.header
+    low, high = _index_range(header, box)
+    if (low, high) == (header.low, header.high):
+        return header.voxel_count
+    return count_voxels(store, low, high, limit)
+
+
+def chunks(store: Store, box: Box | ArrayLike | None) -> Iterator[Voxels]:
+    """Yield the voxels in a box, in Morton order."""
+    header, grid = store.header, grid_of(store)
+    for coords, values in walk(store, *_index_range(header, box)):
+        yield Voxels(coords, grid, **header.schema.unpack(values))
+
+
+def gather(store: Store, box: Box | ArrayLike | None) -> Voxels:
+    """Return the voxels in a box at once, or refuse quickly if they don't fit in memory."""
+    header = store.header
+    voxel_bytes, memory = 24 + header.schema.value_bytes, memory_bytes()
+    room = min(header.voxel_count, math.prod(b - a for a, b in zip(*_index_range(header, box), strict=True)))
+    if room * voxel_bytes > _UNCOUNTED_BYTES:
+        room = count(store, box, memory // voxel_bytes)
+    try:
+        if room * voxel_bytes > memory:
+            raise MemoryError
+        coords = np.empty((room, 3), np.int64)
+        attributes = {a.name: np.empty(room, a.dtype) for a in header.schema.attributes}
+    except MemoryError:
+        raise MemoryError(
+            f"{'' if box is None else 'at least '}{room:,} voxels don't fit in memory; "
+            "give a box with fewer, or use iter_voxels"
+        ) from None
+    arrays, done = [coords, *attributes.values()], 0
+    for chunk in chunks(store, box):
+        start, done = done, done + len(chunk)
+        if done > room:
+            raise SceneFileError(f"{store.path} is malformed: it holds more voxels than its header says")
+        for array, part in zip(arrays, [chunk.coords, *chunk.attributes.values()], strict=True):
+            array[start:done] = part
+    for array in arrays:
+        array.resize((done, *array.shape[1:]), refcheck=False)
+    return Voxels(coords, grid_of(store), **attributes)
+
+
+def _index_range(header: Header, box: Box | ArrayLike | None) -> tuple[Index, Index]:
+    """Return the half-open range of indices that a box of world coordinates shares with the scene's."""
+    if box is None:
+        return header.low, header.high
+    if not isinstance(box, Box):
+        corners = np.asarray(box)
+        if corners.shape != (2, 3):
+            raise ValueError(
+                f"box must be a Box or a (low, high) pair of points, not of shape {corners.shape}"
+            )
+        box = Box(*corners)
+    low, high = box.indices(header.origin, header.voxel_size).clip(header.low, header.high).tolist()
+    return tuple(low), tuple(high)
