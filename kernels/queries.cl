@@ -1,13 +1,29 @@
 /* cast, occluded and lookup.
  *
  * Results share one buffer, one field after another, each with room for `stride` items. The host names each
- * field's place as AT_<FIELD>, in bytes an item, says with WIDE whether the rays are float64, and with
- * WITH_<QUERY> which kernels to build. Item i takes row i * spacing of the input.
+ * field's place as AT_<FIELD>, in bytes an item, gives the bits of the floats as ORIGIN_BITS, DIRECTION_BITS and
+ * TIME_BITS, and says with WITH_<QUERY> which kernels to build. Item i takes row i * spacing of the input.
  */
 
 #include "treeletcl.h"
 
-#if WIDE
+#if ORIGIN_BITS == 64
+typedef ulong origin_number;
+#define origin_real tcl_from_double
+#else
+typedef float origin_number;
+#define origin_real tcl_from_float
+#endif
+
+#if DIRECTION_BITS == 64
+typedef ulong direction_number;
+#define direction_real tcl_from_double
+#else
+typedef float direction_number;
+#define direction_real tcl_from_float
+#endif
+
+#if TIME_BITS == 64
 typedef ulong number;
 #define to_real tcl_from_double
 #define is_nan tcl_is_nan
@@ -21,8 +37,8 @@ typedef float number;
 
 #define FIELD(type, at, width) ((global type *)(results + (ulong)(at) * stride) + (ulong)task->item * (width))
 /* A step is 3 numbers, or 0 where one origin or direction stands for all. */
-#define RAY_PARAMS                                                                                    \
-    global const number *origins, global const number *directions, global const number *limits,       \
+#define RAY_PARAMS                                                                                                \
+    global const origin_number *origins, global const direction_number *directions, global const number *limits, \
         number limit, uint origin_step, uint direction_step, uint spacing
 #define RAYS origins, directions, limits, limit, origin_step, direction_step, spacing
 #define VALUE_PENDING 2 /* In `hit`, until fetch_values has run. */
@@ -34,12 +50,12 @@ typedef struct {
 } ray_clock;
 
 /* Read one ray. Returns false if it is bad, or beyond TCL_MAX_DISTANCE. */
-TCL_INLINE bool load_ray(const tcl_task *task, global const number *origin, global const number *direction,
-                         number t_max, tcl_ray *ray, ray_clock *clock)
+TCL_INLINE bool load_ray(const tcl_task *task, global const origin_number *origin,
+                         global const direction_number *direction, number t_max, tcl_ray *ray, ray_clock *clock)
 {
     /* Initialisers, because Mesa's rusticl 25.0 drops a loop's stores of structs into an array. */
-    tcl_real from[3] = {to_real(origin[0]), to_real(origin[1]), to_real(origin[2])};
-    tcl_real along[3] = {to_real(direction[0]), to_real(direction[1]), to_real(direction[2])};
+    tcl_real from[3] = {origin_real(origin[0]), origin_real(origin[1]), origin_real(origin[2])};
+    tcl_real along[3] = {direction_real(direction[0]), direction_real(direction[1]), direction_real(direction[2])};
     int exponent = max(max(tcl_log2(along[0]), tcl_log2(along[1])), tcl_log2(along[2]));
     /* Scaling by a power of two brings any direction into a float's range, and costs no accuracy. */
     float3 scaled = (float3)(tcl_to_float(along[0], -exponent), tcl_to_float(along[1], -exponent),
@@ -58,7 +74,7 @@ TCL_INLINE bool load_ray(const tcl_task *task, global const number *origin, glob
 
 TCL_INLINE number world_time(const tcl_task *task, float t, ray_clock clock)
 {
-#if WIDE
+#if TIME_BITS == 64
     if (!clock.skipped) return tcl_to_double(t * task->scene.voxel_significand, clock.scale);
     /* A float would round the sum to several voxels. In fixed point it has 32 bits of fraction, and the voxel's
      * significand 63, so the high word of their product has 31. */

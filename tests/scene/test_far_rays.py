@@ -46,3 +46,11 @@ def test_far_rays_that_pass_beside_a_voxel_miss(scene_of, dtype):
     hits, is_clear = scene_of(tcl.Voxels([(0, 0, 0)])).occluded(origins, directions), np.abs(gaps) > 0.01
     np.testing.assert_array_equal(hits[is_clear], gaps[is_clear] < 0)
     assert 0.1 < hits.mean() < 0.9
+
+
+def test_float32_directions_on_the_device_do_not_round_the_origins(scene_of):
+    point = np.array([500_000.115, 4_000_000.115, 0.005])
+    scene = scene_of(tcl.Points([point]), voxel_size=0.01)
+    down = pyopencl.array.to_device(scene.queue, np.float32([(0, 0, -1)]))
+    t = scene.cast(np.add(scene.info.bounds.mean(axis=0), (0, 0, 2)), down).t.get()
+    assert (t.dtype, t[0]) == (np.float32, pytest.approx(1.995))

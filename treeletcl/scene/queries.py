@@ -30,10 +30,12 @@ _SCOUTS_FROM = 1 << 16
 _SCOUT_SPACING = 37
 """A sample of the rays goes first and loads most of what all need, so that few wait at every level."""
 _STEPS = np.uint32(0), np.uint32(3)
-"""The numbers from one ray's origin or direction to the next, where one stands for all and where not."""
+"""Row strides: 0 if broadcast, else 3."""
 
 Fields = dict[str | int, Any]
 """Result arrays by name; an attribute goes by its index, since its name could be any."""
+_Widths = tuple[int, int, int]
+"""The bytes of a float in origins, in directions and in times."""
 
 
 class _Rejected(Exception):
@@ -51,18 +53,21 @@ class _Layout:
 
 
 @functools.lru_cache(maxsize=64)
-def _layout(kernel: str, schema: Schema, wide: bool) -> _Layout:
+def _layout(kernel: str, schema: Schema, widths: _Widths) -> _Layout:
     dtypes: dict[str | int, Any] = {"hit": bool}
     if kernel != "occluded":
         dtypes |= {index: attribute.dtype for index, attribute in enumerate(schema.attributes)}
     if kernel == "cast":
-        dtypes |= {"t": np.float64 if wide else np.float32, "voxel": (np.int64, 3), "normal": (np.int8, 3)}
+        dtypes |= {"t": f"f{widths[2]}", "voxel": (np.int64, 3), "normal": (np.int8, 3)}
     fields, offset = [], 0
     for name, dtype in dtypes.items():
         fields.append((name, offset, np.dtype(dtype)))
         offset += np.dtype(dtype).itemsize
     defines = {f"AT_{name.upper()}": at for name, at, _ in fields if isinstance(name, str)}
-    defines |= {"AT_VALUE": 1, "WIDE": int(wide), f"WITH_{kernel.upper()}": 1}
+    defines |= {"AT_VALUE": 1, f"WITH_{kernel.upper()}": 1}
+    defines |= {
+        f"{name}_BITS": 8 * width for name, width in zip(("ORIGIN", "DIRECTION", "TIME"), widths, strict=True)
+    }
     source = "".join(f"#define {name} {value}\n" for name, value in defines.items())
     return _Layout(kernel, source + kernel_source("queries.cl"), fields, offset)
 
@@ -85,7 +90,7 @@ class Queries:
 
     def lookup(self, coords: ArrayLike) -> Lookup:
         indices = np.ascontiguousarray(as_indices(coords, "coords"), np.int64)
-        fields = self._run("lookup", False, len(indices), [indices], [], on_device=False)
+        fields = self._run("lookup", (4, 4, 4), len(indices), [indices], [], on_device=False)
         return Lookup(fields["hit"], self._attributes(fields))
 
     def close(self) -> None:
@@ -119,16 +124,15 @@ class Queries:
 
     def _run_rays(self, kernel: str, rays: RayBatch) -> Fields:
         scalars = [rays.limit, _STEPS[len(rays.origins) > 1], _STEPS[len(rays.directions) > 1]]
-        return self._run(
-            kernel, rays.limit.itemsize == 8, rays.ray_count, rays.arrays, scalars, rays.on_device
-        )
+        widths = rays.origins.dtype.itemsize, rays.directions.dtype.itemsize, rays.limit.itemsize
+        return self._run(kernel, widths, rays.ray_count, rays.arrays, scalars, rays.on_device)
 
     def _run(
-        self, name: str, wide: bool, count: int, inputs: list[Any], scalars: list[Any], on_device: bool
+        self, name: str, widths: _Widths, count: int, inputs: list[Any], scalars: list[Any], on_device: bool
     ) -> Fields:
         """Run a kernel on inputs of a row an item, or one for all, in batches that the device can hold."""
         self._stream.refuse_in_frame(f"call {name}")
-        layout = _layout(name, self._header().schema, wide)
+        layout = _layout(name, self._header().schema, widths)
         if not count:
             empty = functools.partial(pyopencl.array.empty, self._stream.queue) if on_device else np.empty
             return {field: empty((0, *dtype.shape), dtype.base) for field, _, dtype in layout.fields}
@@ -143,7 +147,7 @@ class Queries:
         parts = []
         for first in range(0, count, step):
             some = [a if a is None or len(a) == 1 else a[first : first + step] for a in inputs]
-            parts.append(self._run(name, wide, min(step, count - first), some, scalars, on_device))
+            parts.append(self._run(name, widths, min(step, count - first), some, scalars, on_device))
         return {field: np.concatenate([part.pop(field) for part in parts]) for field, _, _ in layout.fields}
 
     def _run_batch(

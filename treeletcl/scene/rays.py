@@ -23,7 +23,7 @@ _NO_LIMIT: dict[np.dtype[Any], np.floating[Any]] = {
 
 
 class RayBatch(NamedTuple):
-    """Contiguous arrays of one float type, with a row a ray or one for all. `limits` overrides `limit`."""
+    """Contiguous float arrays, with a row a ray or one for all. `limits` overrides `limit`, in its type."""
 
     ray_count: int
     origins: Any
@@ -53,7 +53,7 @@ class RayBatch(NamedTuple):
         dtype = _FLOAT32 if deciding.count(_FLOAT32) == len(deciding) else _FLOAT64
         for name, array in on_device.items():
             _accept(array, name, dtype, queue)
-        origins, directions = _converted(origins, dtype), _converted(directions, dtype)
+        origins, directions = _unrounded(origins, dtype), _unrounded(directions, dtype)
         if t_max is np.inf:
             return cls(count, origins, directions, None, _NO_LIMIT[dtype], bool(on_device))
         limits = _converted(limits, dtype)
@@ -124,6 +124,14 @@ def _converted(array: Any, dtype: np.dtype[Any]) -> Any:
         return array
     with np.errstate(over="ignore"):
         return array.astype(dtype, order="C")
+
+
+def _unrounded(array: Any, dtype: np.dtype[Any]) -> Any:
+    """As `_converted`, but float64 where float32 would round, as it would a map coordinate by decimetres."""
+    converted = _converted(array, dtype)
+    if dtype in (array.dtype, _FLOAT64) or (converted == array).all():
+        return converted
+    return _converted(array, _FLOAT64)
 
 
 def _accept(array: DeviceArray, name: str, dtype: np.dtype[Any], queue: cl.CommandQueue) -> None:
