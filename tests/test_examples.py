@@ -39,3 +39,35 @@ def test_the_path_tracer_keeps_its_state_across_waits(tmp_path, queue):
         whole.preload()
         np.testing.assert_array_equal(trace_paths(small), trace_paths(whole))
         assert small.stats.evictions
+
+
+@pytest.mark.parametrize("slope", [(0, 0.04), (0, -0.04), (0.04, 0), (-0.03, 0.03), (0.3, -0.3)])
+def test_sunlight_on_a_bare_slope_lasts_while_the_sun_is_above_it(slope, tmp_path, monkeypatch):
+    ground = np.random.default_rng(0).random((20_000, 2)) * 60
+    np.savetxt(tmp_path / "slope.xyz", np.column_stack([ground, ground @ slope]), "%.4f")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["sunlight.py", "slope.xyz", "1"])
+    hours = runpy.run_path(EXAMPLES / "sunlight.py")["hours"]
+    # The sun's direction each minute, at 45 degrees north and a declination of -12.
+    angle, declination = np.radians(np.arange(1440) / 4), np.radians(-12)
+    east, noon, pole = (
+        np.cos(declination) * np.sin(angle),
+        np.cos(declination) * np.cos(angle),
+        np.sin(declination),
+    )
+    north, up = (pole - noon) / 2**0.5, (pole + noon) / 2**0.5
+    expected = (up > np.maximum(0, slope[0] * east + slope[1] * north)).sum() / 60
+    assert np.abs(hours - expected).max() < 0.3
+
+
+def test_the_lidars_intensity_follows_a_slope_and_not_its_steps(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    sweeps = runpy.run_path(EXAMPLES / "lidar.py")["sweeps"]
+    x, y = np.indices((400, 400)).reshape(2, -1) - np.array([[100], [30]])
+    tcl.build(tcl.Voxels(np.column_stack([x, y, x // 25])), "slope.tlt")
+    with tcl.open("slope.tlt") as scene:
+        returns = next(sweeps(scene))
+        assert scene.lookup(np.floor(returns.positions).astype(int)).hit.mean() > 0.99
+    beams = returns.positions - (100, 170, 70)
+    expected = beams @ (0.04, 0, -1) / np.linalg.norm(beams, axis=1)
+    assert np.quantile(np.abs(returns.attributes["intensity"] - expected), 0.99) < 0.15
