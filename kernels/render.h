@@ -1,6 +1,7 @@
 /* What the renderer's kernels share. The host defines view_t, in treeletcl/render/view.py.
  *
- * A camera ray moves one voxel forward in unit time, so a pixel's `t` is its distance from the eye's plane.
+ * A camera ray moves one voxel forward in unit time, so a pixel's `t` is its distance from the plane where the
+ * rays start. That is the eye's, or for a distant camera `skipped` voxels ahead of it.
  */
 
 #define INLINE static inline __attribute__((always_inline))
@@ -44,7 +45,7 @@ INLINE float3 pixel_across(const view_t *view, int2 pixel)
 /* A ray's origin, from the eye's voxel, and its direction. */
 INLINE float3 origin_at(const view_t *view, float3 across)
 {
-    return view->orthographic ? view->eye_offset + across : view->eye_offset;
+    return view->eye_offset + across * (view->orthographic ? 1.0f : view->skipped);
 }
 
 INLINE float3 direction_at(const view_t *view, float3 across)
@@ -53,7 +54,10 @@ INLINE float3 direction_at(const view_t *view, float3 across)
 }
 
 /* How many voxels a pixel spans. */
-INLINE float footprint(const view_t *view, float t) { return view->orthographic ? view->pixel : view->pixel * t; }
+INLINE float footprint(const view_t *view, float t)
+{
+    return view->orthographic ? view->pixel : view->pixel * (view->skipped + t);
+}
 
 /* The size of a surface's steps, in voxels. It doesn't jump where the level of detail does. */
 INLINE float grain(const view_t *view, uchar4 surface, float t)

@@ -21,8 +21,10 @@ INLINE float square(float x) { return x * x; }
 
 /* How much deeper than `t`, a number or a vector, another pixel lies, in pixels. It is linear across the picture
  * of a plane. */
-#define DEEPER(view, t, other) \
-    min(((view)->orthographic ? (other) - (t) : 1 - (t) * (1 / max(other, 1e-6f))) * (1 / (view)->pixel), 1e6f)
+#define DEEPER(view, t, other)                                                                              \
+    min((fmin(other, 1e30f) - (t))                                                                           \
+            * ((view)->orthographic ? 1.0f : 1 / clamp((other) + (view)->skipped, 1e-6f, 1e30f)) * (1 / (view)->pixel), \
+        1e6f)
 
 INLINE float time_at(const view_t *view, global const float *times, int x, int y)
 {
@@ -67,7 +69,7 @@ kernel void find_normals(view_t view, global const float *times, global const uc
     int index = pixel_index(&view, pixel);
     float t = times[index];
     float3 direction = direction_at(&view, pixel_across(&view, pixel)), normal = 0.0f;
-    if (view.sample == 0) depths[index] = t * sqrt(dot(direction, direction)) * view.voxel_size;
+    if (view.sample == 0) depths[index] = (view.skipped + t) * sqrt(dot(direction, direction)) * view.voxel_size;
     if (t > 0 && t < INFINITY) {
         uchar4 surface = surfaces[index];
         float share = smoothness(&view, t);
@@ -178,7 +180,8 @@ kernel void shade(view_t view, global const float *times, global const uchar4 *s
     } else if (view.shading == SHADING_LIT) {
         float open = view.has_occlusion ? openness[index] * (1 / 255.0f) : 1.0f;
         sum.xyz = lit(&view, albedo, normal, view.has_shadows ? sunlight[index] * (1 / 255.0f) : 1.0f, open);
-        if (view.haze > 0) sum.xyz = mix(sky(&view, outlook), sum.xyz, native_exp2(-square(view.haze * t)));
+        if (view.haze > 0)
+            sum.xyz = mix(sky(&view, outlook), sum.xyz, native_exp2(-square(view.haze * (view.skipped + t))));
     } else if (view.shading == SHADING_NORMAL) {
         float3 code = 0.5f + 0.5f * normal;
         sum.xyz = (float3)(from_srgb(linear, code.x), from_srgb(linear, code.y), from_srgb(linear, code.z));

@@ -26,9 +26,8 @@ INLINE bool find_place(uint item, int width, int2 rows, int2 *place)
 INLINE tcl_ray camera_ray(const view_t *view, float3 across, float blend)
 {
     tcl_ray ray = tcl_make_ray(tcl_point_at(view->eye_voxel, origin_at(view, across)), direction_at(view, across));
-    float width = view->lod * view->pixel;
-    if (view->orthographic) ray.level = (31 - clz((int)clamp(width, 1.0f, 0x1p30f))) / 2;
-    else ray.spread = width * (1 + LEVEL_BLEND * blend);
+    ray.level = (31 - clz((int)clamp(view->lod * footprint(view, 0), 1.0f, 0x1p30f))) / 2;
+    if (!view->orthographic) ray.spread = view->lod * view->pixel * (1 + LEVEL_BLEND * blend);
     return ray;
 }
 
@@ -43,7 +42,7 @@ kernel void find_starts(TCL_PARAMS, view_t view, global float *starts)
     tcl_ray middle = camera_ray(&view, across(&view, from_middle), 1.0f);
     float3 extent = (TILE / 2 + 0.01f) * view.pixel * (fabs(view.right) + fabs(view.down)), none = 0.0f;
     starts[tile.y * columns + tile.x] =
-        tcl_beam(&task, &middle, view.orthographic ? extent : none, view.orthographic ? none : extent);
+        tcl_beam(&task, &middle, view.orthographic ? extent : extent * view.skipped, view.orthographic ? none : extent);
 }
 
 INLINE uchar3 ramp(global const uchar4 *table, float place)

@@ -140,3 +140,45 @@ def test_the_landscape_covers_its_square_without_gaps(size):
         assert (low[1:] <= high[:-1] + 1).all()
         assert (low[:-1] <= high[1:] + 1).all()
     np.testing.assert_array_equal(coords, np.concatenate([chunk.coords for chunk in landscape(size, 3)]))
+
+
+def test_the_aspect_goes_where_the_manual_puts_it(scene):
+    assert tcl.find_view(scene, 16 / 9) == tcl.find_view(scene, aspect=16 / 9) != tcl.find_view(scene)
+    assert tcl.Camera.framing(scene, 10, 20, 16 / 9) == tcl.Camera.framing(scene, 10, 20, aspect=16 / 9)
+
+
+def test_a_framing_camera_keeps_the_scenes_up_axis(tmp_path):
+    with tcl.open(tcl.build(tcl.Voxels([(0, 0, 0), (9, 4, 7)]), tmp_path / "a.tlt", up="y").path) as scene:
+        camera = tcl.Camera.framing(scene)
+    assert camera.orbit(70).eye[1] == pytest.approx(camera.eye[1])
+    np.testing.assert_array_equal(camera.rays((5, 4)), camera.rays((5, 4), "y"))
+
+
+def test_endless_work_is_refused():
+    camera = tcl.Camera((0, -9, 3), (0, 0, 0))
+    with pytest.raises(ValueError, match="at most 100,000"):
+        tcl.camera_path([camera], 10**9)
+    with pytest.raises(ValueError, match="a frame has 1 to"):
+        camera.rays((10**5, 10**5))
+    with pytest.raises(ValueError, match="at most 16,384"):
+        tcl.Style(samples=10**9)
+
+
+@pytest.mark.parametrize("orthographic", [False, True])
+@pytest.mark.parametrize("shading", ["lit", "depth"])
+def test_a_distant_camera_draws_what_a_nearer_one_does(scene, orthographic, shading):
+    middle, away = scene.info.bounds.mean(axis=0), np.array([0.48, -0.6, 0.64])
+    renderer = tcl.Renderer(scene, (96, 64), samples=2, lod=0, shading=shading, background=(0, 0, 0))
+
+    def draw(distance):
+        camera = tcl.Camera(
+            middle + distance * away, middle, None, 2 * np.degrees(np.arctan(100 / distance)), orthographic
+        )
+        frame, expected = renderer.render(camera), scene.cast(*camera.rays(renderer.size)).t.reshape(64, 96)
+        assert np.isclose(frame.depth, expected, rtol=3e-7).mean() > 0.999
+        return frame.color.astype(int)
+
+    near = draw(500 if orthographic else 1e6)
+    assert near[..., :3].std() > 10
+    for distance in (1e8, 1e11):
+        assert (np.abs(draw(distance) - near).max(axis=2) > 8).mean() < 0.02

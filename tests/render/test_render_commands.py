@@ -1,4 +1,6 @@
+import io
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -73,6 +75,12 @@ def test_turntables_and_paths(command, land, tmp_path):
         ("-o a.png --background nocolour", "nocolour"),
         ("-o a.png --attribute hue", "this scene has color"),
         ("-o a.png --turntable 0", "at least 1"),
+        ("-o a.png --turntable 1000000000", "at most 100,000"),
+        ("-o a.gif --turntable 50000", "held in memory"),
+        ("-o a.png --turntable 50000 --samples 10000", "camera rays"),
+        ("-o a.png --samples 1000000000", "at most 16,384"),
+        ("-o a.png --size 100000x100000", "a frame has 1 to"),
+        ("-o a.gif --turntable 2 --fps 1e-300", "fps is"),
         ("-o a.png --frames 5", "--path"),
         ("-o a.png --resolution 64", "is a scene"),
         ("-o a.png --path keys.json", "must hold a list"),
@@ -83,6 +91,41 @@ def test_a_mistake_ends_in_one_line_and_no_file(command, land, tmp_path, options
     (tmp_path / "keys.json").write_text('[{"eye": [1, 2, 3]}]')
     assert message in command("render", land, options)
     assert [path.name for path in tmp_path.iterdir()] == ["keys.json"]
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("a.png", "a.png"), ("a.gif", "a.gif --turntable 2"), ("a1.png", "a#.png --turntable 2")],
+)
+def test_a_picture_replaces_only_a_picture(command, land, scene, tmp_path, name, options):
+    target, heights = tmp_path / name, io.BytesIO()
+    Image.fromarray(np.zeros((4, 4), np.uint16)).save(heights, "PNG")
+    frame = tcl.Renderer(scene, (8, 8), samples=1).render(tcl.Camera.framing(scene))
+    for content in (land.read_bytes(), b"1 2 3\n", heights.getvalue()):
+        target.write_bytes(content)
+        assert "is not an 8-bit picture" in command("render", land, "--size 8x8 -o", options)
+        with pytest.raises(ValueError, match="is not an 8-bit picture"):
+            frame.save(target)
+        assert (list(tmp_path.iterdir()), target.read_bytes()) == ([target], content)
+    Image.new("RGB", (3, 3)).save(target)
+    command("render", land, "--size 8x8 -o", options)
+    with Image.open(target) as picture:
+        assert picture.size == (8, 8)
+
+
+def test_a_numbered_picture_does_not_replace_the_sources_texture(command, tmp_path):
+    Image.new("RGB", (3, 3)).save("wall1.png")
+    (tmp_path / "a.mtl").write_text("newmtl m\nmap_Kd wall1.png\n")
+    (tmp_path / "a.obj").write_text(
+        "mtllib a.mtl\nusemtl m\nv 0 0 0\nv 1 0 0\nv 0 1 0\nvt 0 0\nf 1/1 2/1 3/1\n"
+    )
+    assert "is made from wall1.png" in command("render a.obj -o wall#.png --turntable 2")
+
+
+def test_pictures_that_would_fill_the_disk_are_refused(command, land, tmp_path, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=10_000))
+    assert "free; ask for fewer" in command("render", land, "-o a.png --size 32x32 --turntable 1000")
+    assert len(list(tmp_path.iterdir())) == 1
 
 
 def test_the_demo_streams_through_a_tenth(command, monkeypatch):

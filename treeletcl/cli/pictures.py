@@ -1,12 +1,12 @@
 """What the commands that draw pictures share."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from treeletcl.cli.common import check_folder, progress_bar
+from treeletcl.cli.common import progress_bar
 from treeletcl.cli.parameters import argument, option
 from treeletcl.sizes import format_size
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from treeletcl.render.renderer import Renderer
     from treeletcl.scene import Scene
 
+_MAX_RAYS = 1 << 40
 
 FileArgument = Annotated[Path, argument("A scene, or a file that `build` reads.", "FILE")]
 OutputOption = Annotated[Path, option("The picture to write.", "FILE", "--output", "-o")]
@@ -40,25 +41,40 @@ def numbers(text: str, count: int, name: str) -> tuple[float, ...]:
 
 def frame_size(text: str) -> tuple[int, int]:
     """Read ``--size``."""
+    from treeletcl.render.camera import checked_size
+
     width, _, height = text.lower().partition("x")
     if not (width.isdecimal() and height.isdecimal() and int(width) and int(height)):
         raise ValueError(f"--size is {text!r}; give a width and a height, such as 1920x1080")
-    return int(width), int(height)
+    return checked_size((int(width), int(height)))
 
 
-def check_output(path: Path, source: Path | None = None) -> None:
-    """Refuse a picture that could not be written, or would replace what it is made from, before the work."""
-    from treeletcl.render.frame import image_format
+def check_work(size: tuple[int, int], samples: int, frame_count: int = 1) -> None:
+    """Refuse pictures that would take days."""
+    if (rays := size[0] * size[1] * samples * frame_count) > _MAX_RAYS:
+        raise ValueError(
+            f"that takes {rays:.2g} camera rays, and the most for one command is {_MAX_RAYS:.2g}; "
+            "ask for a smaller --size, or fewer --samples or frames"
+        )
 
-    image_format(path)
-    check_folder(path)
+
+def check_outputs(paths: Sequence[Path], source: Path | None = None) -> None:
+    """Before the work, refuse pictures that cannot be written or would replace what they are made from."""
+    from treeletcl.files import check_replaceable
+    from treeletcl.render.image_files import PICTURE, image_format
+
+    image_format(paths[0])
+    existing = [path for path in paths if path.exists()]
     inputs = [source] if source else []
-    if source and source.is_file() and path.exists() and not is_scene(source):
+    if source and source.is_file() and existing and not is_scene(source):
         from treeletcl.readers import open_source
 
         inputs += open_source(source).companions
-    if path.resolve() in map(Path.resolve, inputs):
-        raise ValueError(f"the picture is made from {path}; write it to another file")
+    resolved = set(map(Path.resolve, inputs))
+    for path in (paths[0], *existing):
+        if path.resolve() in resolved:
+            raise ValueError(f"the picture is made from {path}; write it to another file")
+        check_replaceable(path, PICTURE)
 
 
 def is_scene(path: Path) -> bool:

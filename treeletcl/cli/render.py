@@ -69,20 +69,17 @@ def render(
     from PIL import ImageColor
 
     import treeletcl as tcl
-    from treeletcl.render.animation import read_cameras, save_frames, turntable_camera
+    from treeletcl.render.animation import FrameFiles, read_cameras, turntable_camera
     from treeletcl.render.style import sun_behind
 
     if path and (turntable is not None or eye or target):
         raise ValueError("--path places the camera, so leave out --turntable, --eye and --target")
     if frames is not None and not path:
         raise ValueError("--frames goes with --path; a turntable's frames are given as --turntable N")
-    if any(count is not None and count < 1 for count in (turntable, frames)):
-        raise ValueError("--turntable and --frames need at least 1 frame")
     if not all(map(math.isfinite, (azimuth or 0, elevation))):
         raise ValueError("--azimuth and --elevation must be finite")
     if (colormap or limits) and not attribute:
         raise ValueError("--colormap and --limits go with --attribute, which may be height")
-    pictures.check_output(output, file)
     width, height = pictures.frame_size(size)
     style = tcl.Style(
         shading=shading,
@@ -97,6 +94,11 @@ def render(
     )
     fixed_sun = sun and numbers(sun, 2, "--sun")
     keys = read_cameras(path, fov=fov, orthographic=orthographic) if path else None
+    count = turntable if keys is None else len(keys) if frames is None else frames
+    series = None if count is None else FrameFiles(output, count, (width, height), fps)
+    written = series.paths if series else [output]
+    pictures.check_work((width, height), samples, count or 1)
+    pictures.check_outputs(written, file)
 
     with pictures.scene_file(file, resolution, attribute) as built, tcl.open(built, device_memory) as scene:
         up = scene.info.up
@@ -108,7 +110,7 @@ def render(
             if turntable and not eye:
                 camera = turntable_camera(scene, azimuth or 0, elevation, **lens)
             else:
-                camera = tcl.find_view(scene, azimuth, elevation, **lens)
+                camera = tcl.find_view(scene, azimuth=azimuth, elevation=elevation, **lens)
             if eye or target:
                 middle = numbers(target, 3, "--target") if target else scene.info.bounds.mean(axis=0)
                 place = numbers(eye, 3, "--eye") if eye else camera.eye - camera.target + middle
@@ -131,10 +133,10 @@ def render(
                     spent.append(time.perf_counter() - started)
                     yield frame
 
-        if turntable or path:
-            written = save_frames(draw(), output, fps)
+        if series:
+            series.save(draw())
         else:
-            (frame,), written = draw(), [output]
+            (frame,) = draw()
             frame.save(output)
         report = pictures.render_report(scene, renderer, len(cameras), sum(spent))
     if as_json:

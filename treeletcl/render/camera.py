@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
@@ -20,7 +21,18 @@ _COMPASS = {
     "z": ((1, 0, 0), (0, -1, 0), (0, 0, 1)),
 }
 AZIMUTH, ELEVATION = 30.0, 25.0
+MAX_PIXELS = 1 << 28
 _MARGIN = 1.08
+
+
+def checked_size(size: tuple[int, int]) -> tuple[int, int]:
+    """Return a frame's width and height as ints, if a frame can have them."""
+    if np.shape(size) != (2,):
+        raise ValueError(f"size is {size!r}; give a width and a height")
+    width, height = map(operator.index, size)
+    if min(width, height) < 1 or width * height > MAX_PIXELS:
+        raise ValueError(f"size is {width} x {height}; a frame has 1 to {MAX_PIXELS:,} pixels")
+    return width, height
 
 
 def compass(up: str) -> Array:
@@ -50,6 +62,8 @@ class Camera:
 
     `fov` is the angle across the frame's shorter side, in degrees. `up` is a vector, by default the scene's
     up axis. An orthographic camera sees what the perspective one sees at the target's distance.
+
+    The `up` of the methods names the scene's up axis. By default: the one nearest the camera's, or "z".
     """
 
     eye: Array
@@ -92,8 +106,8 @@ class Camera:
         scene: "Scene",
         azimuth: float = AZIMUTH,
         elevation: float = ELEVATION,
-        *,
         aspect: float = 1.0,
+        *,
         fov: float = 30.0,
         orthographic: bool = False,
         points: ArrayLike | None = None,
@@ -108,8 +122,8 @@ class Camera:
         info = scene.info
         low, high = info.bounds[0], np.maximum(info.bounds[1], info.bounds[0] + info.voxel_size)
         middle, radius = (low + high) / 2, math.dist(low, high) / 2
-        rough = cls(middle + radius * heading(azimuth, elevation, info.up), middle, None, fov, orthographic)
-        axes = rough.axes(info.up)
+        top = compass(info.up)[2]
+        axes = cls(middle + radius * heading(azimuth, elevation, info.up), middle, top, fov).axes()
         if points is None:
             points = list(itertools.product(*zip(low, high, strict=True)))
         corners = (as_triples(points, "points") - middle) @ axes.T
@@ -121,28 +135,29 @@ class Camera:
             # The rays start in the eye's plane, so that must lie outside the scene, with a narrower angle.
             outside = max(distance, radius * _MARGIN)
             fov = 2 * math.degrees(math.atan(math.tan(math.radians(fov) / 2) * distance / outside))
-            return cls(middle - outside * axes[2], middle, None, fov, True)
+            return cls(middle - outside * axes[2], middle, top, fov, True)
         # Slide each side of the frustum up to the corners. Opposite sides meet where the eye may stand.
         last, first = (across - slopes * ahead).max(axis=0), (across + slopes * ahead).min(axis=0)
         distance = max(((last - first) / (2 * slopes)).max(), -ahead.min() * _MARGIN)
         target = middle + (first + last) / 2 @ axes[:2]
-        return cls(target - distance * axes[2], target, None, fov)
+        return cls(target - distance * axes[2], target, top, fov)
 
     @property
     def distance(self) -> float:
         """From the eye to the target."""
         return math.dist(self.eye, self.target)
 
-    def orbit(self, azimuth: float, elevation: float = 0.0, up: str = "z") -> Self:
+    def orbit(self, azimuth: float, elevation: float = 0.0, up: str | None = None) -> Self:
         """Return this camera turned about its target by some degrees. It stops short of the poles."""
+        up = self._up_axis(up)
         turn, rise = angles(self.eye - self.target, up)
         away = heading(turn + azimuth, min(max(rise + elevation, -89.9), 89.9), up)
         return replace(self, eye=self.target + self.distance * away)
 
-    def axes(self, up: str = "z") -> Array:
-        """Return the unit vectors right, down and forward as rows. `up` is the scene's up axis."""
+    def axes(self, up: str | None = None) -> Array:
+        """Return the unit vectors right, down and forward as rows."""
         forward = (self.target - self.eye) / self.distance
-        sideways, front, top = compass(up)
+        sideways, front, top = compass(self._up_axis(up))
         # Looking straight down, the scene's back goes to the top of the frame, as on a map.
         for upward in (top if self.up is None else self.up / math.hypot(*self.up), -front, top, sideways):
             down = forward * (upward @ forward) - upward
@@ -157,12 +172,13 @@ class Camera:
         return side * self.distance if self.orthographic else side
 
     def rays(
-        self, size: tuple[int, int], up: str = "z", pixels: ArrayLike | None = None
+        self, size: tuple[int, int], up: str | None = None, pixels: ArrayLike | None = None
     ) -> tuple[Array, Array]:
         """Return (n, 3) origins and unit directions for `scene.cast`, whose `t` is then a frame's depth.
 
         They pass through the centre of every pixel, row by row, or through (x, y) `pixels` from the top left.
         """
+        size = checked_size(size)
         if pixels is None:
             pixels = np.indices(size[::-1])[::-1].reshape(2, -1).T + 0.5
         axes = self.axes(up)
@@ -171,6 +187,11 @@ class Camera:
             return self.eye + offsets, np.tile(axes[2], (len(offsets), 1))
         directions = axes[2] + offsets
         return np.tile(self.eye, (len(offsets), 1)), directions / np.linalg.norm(directions, axis=1)[:, None]
+
+    def _up_axis(self, up: str | None) -> str:
+        if up is not None:
+            return up
+        return "z" if self.up is None else "zyx"[np.abs(self.up[::-1]).argmax()]
 
     def _key(self) -> tuple[object, ...]:
         up = None if self.up is None else tuple(self.up.tolist())

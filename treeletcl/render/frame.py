@@ -3,7 +3,6 @@
 import io
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,21 +12,13 @@ from PIL import Image
 
 from treeletcl.device import device_errors
 from treeletcl.files import StrPath, atomic_write
+from treeletcl.render.image_files import PICTURE, image_format
 from treeletcl.render.memory import FrameMemory
 from treeletcl.sources import Array
 
 PIXEL_BYTES = 4
 """Of a colour, of a depth and of a packed normal alike."""
 _copy: Any = cl.enqueue_copy  # Its annotations lack the keywords for rectangles and images.
-
-
-def image_format(path: StrPath) -> str:
-    """Return Pillow's name for the format of a file that is to be written."""
-    suffix = Path(path).suffix.lower()
-    name = "PNG" if suffix == ".png" else Image.registered_extensions().get(suffix)
-    if name is None or (name != "PNG" and name not in Image.SAVE):
-        raise ValueError(f"cannot tell a picture format from the name {path}; use .png, .jpg, .webp or .gif")
-    return name
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,9 +114,9 @@ class Frame:
         return image.convert("RGB") if self.color[..., 3].min() == 255 else image
 
     def save(self, path: StrPath) -> None:
-        """Write the colours, in the format that the name's ending stands for."""
+        """Write the colours, in the format that the name's ending stands for. It replaces only a picture."""
         name, image = image_format(path), self.image()
-        with atomic_write(path) as file:
+        with atomic_write(path, PICTURE) as file:
             (image.convert("RGB") if name == "JPEG" else image).save(file, name, quality=92, compress_level=3)
 
     def _repr_png_(self) -> bytes:

@@ -1,6 +1,5 @@
 """Pictures of a scene: complete ones, and ones that never wait."""
 
-import operator
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -11,7 +10,7 @@ import pyopencl as cl
 
 from treeletcl.device import device_errors
 from treeletcl.interrupts import uninterrupted
-from treeletcl.render.camera import Camera
+from treeletcl.render.camera import Camera, checked_size
 from treeletcl.render.detail import Governor
 from treeletcl.render.frame import Frame
 from treeletcl.render.memory import FrameMemory
@@ -19,10 +18,11 @@ from treeletcl.render.passes import Passes
 from treeletcl.render.style import Style
 from treeletcl.render.view import aim, choose_sample, styled_view
 from treeletcl.scene import Scene
-from treeletcl.sizes import Size
+from treeletcl.sizes import Size, format_size
 from treeletcl.sources import Array
 
-MAX_PIXELS = 1 << 28
+_BYTES_A_PIXEL = 98
+"""A frame takes 12, the passes 30, and a ray that waits up to 56."""
 _STRIP_COUNT, _LEAST_STRIP_ROWS = 8, 48
 _BAND_SHARE = 0.4
 """A band ends with the strip that brings its loads to this share of the pool."""
@@ -38,7 +38,7 @@ class Renderer:
         if not isinstance(scene, Scene):
             raise TypeError(f"scene must be what treeletcl.open returns, not {type(scene).__name__}")
         self.scene = scene
-        self._size, self._style = _checked_size(size), Style(**options)
+        self._size, self._style = self._fitting(size), Style(**options)
         self._lock, self._governor = threading.RLock(), Governor()
         with device_errors("setting up a renderer"):
             self._memory = FrameMemory(scene.queue)
@@ -61,7 +61,7 @@ class Renderer:
     def configure(self, size: tuple[int, int] | None = None, **options: Any) -> None:
         """Change the size, or some options of `Style`."""
         with self._lock, device_errors("setting up a renderer"):
-            size = self._size if size is None else _checked_size(size)
+            size = self._size if size is None else self._fitting(size)
             if options:
                 self._restyle(replace(self._style, **options))
             if options or size != self._size:
@@ -123,6 +123,17 @@ class Renderer:
             self._settled = frame if is_settled else None
             return replace(frame)  # Each caller gets arrays of its own to write in.
 
+    def _fitting(self, size: tuple[int, int]) -> tuple[int, int]:
+        """Devices allocate lazily, so a frame that is too large would fail late, or exhaust the host."""
+        width, height = checked_size(size)
+        needed, memory = width * height * _BYTES_A_PIXEL, self.scene.queue.device.global_mem_size
+        if needed > memory:
+            raise ValueError(
+                f"size is {width} x {height}, which needs up to {format_size(needed)}; "
+                f"the device has {format_size(memory)}"
+            )
+        return width, height
+
     def _restyle(self, style: Style) -> None:
         self._revision, self._info = self.scene.revision, self.scene.info
         view = styled_view(style, self._info)
@@ -144,8 +155,6 @@ class Renderer:
         if has_moved or not self._is_aimed:
             self._restart()
             aim(self._view, camera, self._size, self.scene, self._info)
-            if self._style.shading == "depth":
-                self._view["limits"] = self._depth_range(camera)
             self._camera, self._is_aimed = camera, True
         return has_moved
 
@@ -169,11 +178,6 @@ class Renderer:
                 first = end
         yield first, height
 
-    def _depth_range(self, camera: Camera) -> tuple[float, float]:
-        """The farthest and the nearest that the scene's box can lie, in voxels."""
-        reaches = (self._info.bounds - camera.eye) * camera.axes(self._info.up)[2] / self._info.voxel_size
-        return reaches.max(axis=0).sum(), max(reaches.min(axis=0).sum(), 0)
-
     def _ahead(self, before: Camera, camera: Camera) -> Array | None:
         """A small view from where the camera will soon be, if it goes on as it has and hasn't jumped."""
         motion = np.array([camera.eye - before.eye, camera.target - before.target]) * _LOOKAHEAD_FRAMES
@@ -192,12 +196,3 @@ class Renderer:
         return Frame(
             self._size, *state, self._memory, colors, self._passes.depths, self._passes.first_normals
         )
-
-
-def _checked_size(size: tuple[int, int]) -> tuple[int, int]:
-    if np.shape(size) != (2,):
-        raise ValueError(f"size is {size!r}; give a width and a height")
-    width, height = map(operator.index, size)
-    if min(width, height) < 1 or width * height > MAX_PIXELS:
-        raise ValueError(f"size is {width} x {height}; a frame has 1 to {MAX_PIXELS:,} pixels")
-    return width, height

@@ -13,6 +13,8 @@ from treeletcl.render.colormaps import colormap_table
 from treeletcl.sources import as_color
 
 SHADINGS = ("lit", "unlit", "normal", "depth", "treelet", "level", "residency", "steps")
+MAX_SAMPLES = 1 << 14
+"""The noise that is left is then below one step of an 8-bit colour."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -50,8 +52,8 @@ class Style:
     def __post_init__(self) -> None:
         if self.shading not in SHADINGS:
             raise ValueError(f"shading is {self.shading!r}; choose from {', '.join(SHADINGS)}")
-        if operator.index(self.samples) < 1:
-            raise ValueError(f"samples is {self.samples}; it must be at least 1")
+        if not 1 <= operator.index(self.samples) <= MAX_SAMPLES:
+            raise ValueError(f"samples is {self.samples}; it must be at least 1 and at most {MAX_SAMPLES:,}")
         if not 0 <= self.lod < math.inf:
             raise ValueError(f"lod is {self.lod}; give a width in pixels, or 0 for full detail")
         if self.smooth is not None and not 0 <= self.smooth < math.inf:

@@ -15,6 +15,7 @@ TILE = 8
 SKY_APRON = 4
 """How many rows away a pixel takes sky rays from."""
 _MAX_DISTANCE = 2**27
+_NEAR_VOXELS = 1024
 _SUN_RADIUS = 0.03
 _GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))
 _PLASTIC = 1.324717957244746
@@ -26,7 +27,7 @@ _MEMBERS = {
     "float4": ((np.float32, 4), "background"),
     "float2": ((np.float32, 2), "center scatter turn limits"),
     "int2": ((np.int32, 2), "size rows"),
-    "float": (np.float32, "pixel lod smooth coarseness share voxel_size haze"),
+    "float": (np.float32, "skipped pixel lod smooth coarseness share voxel_size haze"),
     "int": (np.int32, "normal_reach orthographic shading sample has_sky has_shadows has_occlusion"),
 }
 _FIELDS = [(name, dtype) for dtype, names in _MEMBERS.values() for name in names.split()]
@@ -62,15 +63,36 @@ def styled_view(style: Style, info: SceneInfo) -> Array:
 
 
 def aim(view: Array, camera: Camera, size: tuple[int, int], scene: Scene, info: SceneInfo) -> None:
-    """Fill in a view's camera."""
-    eye, pixel = scene.to_tree(camera.eye), camera.pixel_size(size)
+    """Fill in a view's camera.
+
+    Rays are float32, and stray by 2**-23 of the way that they travel. So those of a distant camera start in a
+    plane just before the scene's box, `skipped` voxels ahead of the eye.
+    """
+    eye, pixel, axes = scene.to_tree(camera.eye), camera.pixel_size(size), camera.axes(info.up)
     if camera.orthographic:
         pixel /= info.voxel_size
-    reach = np.abs(eye).max() + (pixel * max(size) if camera.orthographic else 0)
-    if reach > _MAX_DISTANCE + 4**info.depth:
-        raise ValueError(f"the camera is {reach:.3g} voxels from the scene; the most is {_MAX_DISTANCE:,}")
-    view["eye_voxel"][:3], view["eye_offset"][:3] = np.divmod(eye, 1)
-    view["right"][:3], view["down"][:3], view["forward"][:3] = camera.axes(info.up)
+    ahead = (info.bounds - camera.eye) * axes[2] / info.voxel_size
+    nearest, farthest = ahead.min(axis=0).sum(), ahead.max(axis=0).sum()
+
+    def reach(skipped: float) -> float:
+        """How far from the root's corner a ray may start."""
+        width = pixel * max(size) * (1 if camera.orthographic else skipped)
+        return float(np.abs(eye + skipped * axes[2]).max() + width)
+
+    most, skipped = _MAX_DISTANCE + 4**info.depth, nearest - 16
+    # Level of detail counts from the rays' start, which changes little if the box is thin beside the gap.
+    if nearest < max(_NEAR_VOXELS, 4 * (farthest - nearest)) or reach(skipped) > most:
+        skipped = 0.0
+    if reach(skipped) > most:
+        raise ValueError(
+            f"the camera's rays start {reach(0):.3g} voxels from the scene; the most is {_MAX_DISTANCE:,}, "
+            "unless it looks at the scene with a narrow fov"
+        )
+    view["skipped"] = skipped
+    view["eye_voxel"][:3], view["eye_offset"][:3] = np.divmod(eye + skipped * axes[2], 1)
+    view["right"][:3], view["down"][:3], view["forward"][:3] = axes
+    if SHADINGS[view["shading"]] == "depth":
+        view["limits"] = farthest - skipped, max(nearest - skipped, 0)
     view["size"], view["pixel"], view["orthographic"] = size, pixel, camera.orthographic
     view["rows"] = 0, size[1]
 

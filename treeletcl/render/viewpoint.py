@@ -15,11 +15,17 @@ _FRONT_BONUS = 1.8
 
 
 def find_view(
-    scene: Scene, azimuth: float | None = None, elevation: float = ELEVATION, **lens: Any
+    scene: Scene,
+    aspect: float = 1.0,
+    *,
+    azimuth: float | None = None,
+    elevation: float = ELEVATION,
+    **lens: Any,
 ) -> Camera:
     """Return a camera that frames the voxels closely, from `azimuth` or else the side that shows most.
 
-    Unlike `Camera.framing`, which takes the options in `lens`, it renders a few small pictures.
+    `aspect` is the frame's width over its height. Unlike `Camera.framing`, which takes the options in `lens`,
+    it renders a few small pictures.
     """
     renderer, up = Renderer(scene, _GLIMPSE, samples=1, shadows=False, occlusion=False), scene.info.up
 
@@ -39,7 +45,9 @@ def find_view(
     (origins, directions), depth = camera.rays(_GLIMPSE, up), frame.depth.reshape(-1, 1)
     seen = np.isfinite(depth[:, 0])
     points = origins[seen] + depth[seen] * directions[seen]
-    return Camera.framing(scene, azimuth, elevation, points=points if len(points) > 16 else None, **lens)
+    return Camera.framing(
+        scene, azimuth, elevation, aspect, points=points if len(points) > 16 else None, **lens
+    )
 
 
 def _interest(frame: Frame) -> float:
