@@ -12,6 +12,8 @@ kernel void copy_slots(global const uint *list, ulong list_offset, uint packed,
     ulong slot_words = first ? slot_words0 : slot_words1;
     ulong entry = get_global_offset(0) / get_local_size(0) + get_group_id(0);
     ulong slot = list[list_offset + entry];
+    if (slot == UINT_MAX)  // A packed row that is left out.
+        return;
 
     global Word *to = (first ? target0 : target1) + slot * slot_words;
     global const Word *from = (first ? source0 + offset0 : source1 + offset1) + (packed ? entry : slot) * slot_words;

@@ -129,11 +129,10 @@ def unmap_bytes(queue: cl.CommandQueue, array: Any) -> cl.Event:
     return event
 
 
-def pinned_array(queue: cl.CommandQueue, size: int) -> NDArray[np.uint8]:
-    """Return host memory that a GPU copies at the speed of the bus. Waits for the queue."""
-    array, event = map_bytes(queue, cl.Buffer(queue.context, cl.mem_flags.ALLOC_HOST_PTR, size), 0, size)
-    event.wait()
-    return array
+def largest_group(kernel: cl.Kernel, device: cl.Device, wanted: int) -> int:
+    """Return the group size `wanted` or, if the kernel cannot have it, the largest power of two it can."""
+    limit: int = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
+    return wanted if wanted <= limit else 1 << limit.bit_length() - 1
 
 
 class KeptBuffers:

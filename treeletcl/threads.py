@@ -1,6 +1,7 @@
 """Spreading NumPy and file work, which releases the GIL, over the cores.
 
-Bare queues hand out the work: futures add half again to the time of a copy of 8 MiB.
+One set of threads serves the whole process. A bare queue hands out the work: futures add half again to the
+time of a copy of 8 MiB.
 """
 
 import functools
@@ -9,9 +10,8 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
-from typing import TypeVar
+from typing import Any, TypeVar
 
 CORE_COUNT = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 THREAD_COUNT = min(CORE_COUNT, 8)
@@ -19,45 +19,51 @@ THREAD_COUNT = min(CORE_COUNT, 8)
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
-_Job = tuple[Callable[[], object], list[BaseException | None], SimpleQueue[None]]
-"""A call, the list for its outcome, and the queue that tells of that."""
 
 
-@functools.cache
-def _crew(process: int) -> tuple[SimpleQueue[_Job], list[threading.Thread]]:
-    """A forked child has none of its parent's threads."""
-    return SimpleQueue(), []
+class _Task:
+    """A call that a worker or its caller runs, whichever claims it first. So nested maps cannot deadlock."""
+
+    def __init__(self, call: Callable[[], Any]) -> None:
+        self._call = call
+        self._claim: dict[None, bool] = {}  # Whether a worker has it. `setdefault` is atomic.
+        self._outcome: tuple[Any, BaseException | None] | None = None
+        self._ended: SimpleQueue[None] = SimpleQueue()
+
+    def work(self) -> None:
+        if self._claim.setdefault(None, True):
+            try:
+                self._outcome = self._call(), None
+            except BaseException as error:
+                self._outcome = None, error
+            self._ended.put(None)
+
+    def stop(self) -> None:
+        """Cancel the call, or wait for the worker that has started it."""
+        while self._claim.setdefault(None, False) and not self._outcome:
+            self._ended.get()
+
+    def result(self) -> Any:
+        self.stop()
+        value, error = self._outcome or (self._call(), None)
+        if error:
+            raise error
+        return value
+
+
+def in_parallel(
+    work: Callable[[_Item], _Result], items: Iterable[_Item], ahead: int = THREAD_COUNT
+) -> Iterator[_Result]:
+    """Like ``map``, on threads that run at most `ahead` items ahead. None runs on once the iterator ends."""
+    yield from _results((functools.partial(work, item) for item in items), ahead, keep_first=False)
 
 
 def run_all(calls: Sequence[Callable[[], object]]) -> None:
     """Run some calls at once, the first on this thread. None is still running on return, even by an error."""
     if len(calls) == 1:
         calls[0]()
-        return
-    jobs, workers = _crew(os.getpid())
-    while len(workers) < min(len(calls) - 1, CORE_COUNT):
-        worker = threading.Thread(target=_work, args=[jobs], name="treeletcl", daemon=True)
-        worker.start()
-        workers.append(worker)
-    outcomes: list[BaseException | None] = []
-    ended: SimpleQueue[None] = SimpleQueue()
-    started, interrupt = 0, None
-    try:
-        for call in calls[1:]:
-            job = call, outcomes, ended
-            started += 1  # Python runs no signal handler between these two lines.
-            jobs.put(job)
-        calls[0]()
-    finally:
-        while len(outcomes) < started:
-            try:
-                ended.get()
-            except (
-                BaseException
-            ) as error:  # Ctrl-C waits: the others are still writing to the caller's arrays.
-                interrupt = error
-    if failure := interrupt or next(filter(None, outcomes), None):
-        raise failure
+    else:
+        deque(_results(calls, len(calls), keep_first=True), maxlen=0)
 
 
 def share_count(count: int, least: int) -> int:
@@ -72,28 +78,42 @@ def in_parts(work: Callable[[slice], object], count: int, least: int) -> None:
     run_all([functools.partial(work, slice(*span)) for span in itertools.pairwise(edges)])
 
 
-def in_parallel(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
-    """Like ``map``, on threads that run only a few items ahead."""
-    pending: deque[Future[_Result]] = deque()
-    with ThreadPoolExecutor(THREAD_COUNT) as pool:
-        for item in items:
-            pending.append(pool.submit(work, item))
-            if len(pending) > THREAD_COUNT:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-
-
-def _work(jobs: SimpleQueue[_Job]) -> None:
-    while True:
-        _run(*jobs.get())  # In a call of its own, so that an idle thread holds on to no arrays.
-
-
-def _run(call: Callable[[], object], outcomes: list[BaseException | None], ended: SimpleQueue[None]) -> None:
+def _results(calls: Iterable[Callable[[], Any]], ahead: int, keep_first: bool) -> Iterator[Any]:
+    tasks, workers = _crew(os.getpid())
+    pending: deque[_Task] = deque()
     try:
-        call()
-    except BaseException as error:
-        outcomes.append(error)
-    else:
-        outcomes.append(None)
-    ended.put(None)
+        for index, call in enumerate(calls):
+            pending.append(_Task(call))
+            if index or not keep_first:
+                tasks.put(pending[-1])
+                if len(workers) < min(len(pending) - keep_first, CORE_COUNT):
+                    worker = threading.Thread(target=_work, args=[tasks], name="treeletcl", daemon=True)
+                    worker.start()
+                    workers.append(worker)
+            if len(pending) > ahead:
+                yield pending[0].result()
+                pending.popleft()
+        while pending:
+            yield pending[0].result()
+            pending.popleft()
+    finally:
+        interrupt = None
+        while pending:
+            try:
+                pending[-1].stop()
+                pending.pop()
+            except KeyboardInterrupt as error:  # The workers are still writing to the caller's arrays.
+                interrupt = error
+        if interrupt:
+            raise interrupt
+
+
+@functools.cache
+def _crew(process: int) -> tuple[SimpleQueue[_Task], list[threading.Thread]]:
+    """A forked child has none of its parent's threads."""
+    return SimpleQueue(), []
+
+
+def _work(tasks: SimpleQueue[_Task]) -> None:
+    while True:
+        tasks.get().work()

@@ -1,6 +1,7 @@
 """Slot sets, the ledger, the dirty set and range merging, against Python's own sets. No device is used."""
 
 import doctest
+import itertools
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from treeletcl import PoolError
-from treeletcl.pool import aligned, copying, ranges, slots, structs
+from treeletcl.pool import aligned, copying, free, ranges, slots, structs
 from treeletcl.pool.allocator import Ledger
 from treeletcl.pool.dirty import Batch, DirtySet, within_budget
 
@@ -19,7 +20,7 @@ def array(members):
     return np.array(sorted(members), np.int64)
 
 
-@pytest.mark.parametrize("module", [aligned, ranges, slots, structs])
+@pytest.mark.parametrize("module", [aligned, free, ranges, slots, structs])
 def test_the_examples_in_docstrings(module):
     failed, attempted = doctest.testmod(module)
     assert (failed, bool(attempted)) == (0, True)
@@ -82,6 +83,41 @@ def test_misuse_is_named_and_changes_nothing(misuse, message):
     with pytest.raises(PoolError, match=message):
         misuse(ledger)
     assert ledger.allocate(4).tolist() == [4, 5, 6, 7]
+
+
+@given(st.lists(st.tuples(some_slots, st.integers(0, 8), st.booleans())))
+def test_the_allocator_takes_the_lowest_slots_and_the_best_fitting_run(steps):
+    ledger, unused = Ledger(30), set(range(30))
+    ledger.allocate(25)
+    unused -= set(range(25))
+    for freed, count, contiguous in steps:
+        ledger.free(array(freed - unused))
+        unused |= freed
+        runs = [list(run) for is_free, run in itertools.groupby(range(30), unused.__contains__) if is_free]
+        assert ledger.fragmentation == (1 - max(map(len, runs)) / len(unused) if unused else 0)
+        choices = sorted(runs, key=len) if contiguous and count else [sorted(unused)]
+        expected = next((run[:count] for run in choices if len(run) >= count), None)
+        if expected is None:
+            message = "exhausted" if count > len(unused) else f"longest free run has {max(map(len, runs))};"
+            with pytest.raises(PoolError, match=message):
+                ledger.allocate(count, contiguous)
+        else:
+            assert ledger.allocate(count, contiguous).tolist() == expected
+            unused -= set(expected)
+
+
+def test_an_allocator_without_runs_serves_all_but_contiguous_requests():
+    class Highest:
+        def __init__(self, slot_count):
+            self.slots = list(range(slot_count))
+
+        def allocate(self, count):
+            return [self.slots.pop() for _ in range(count)]
+
+    ledger = Ledger(8, Highest)
+    with pytest.raises(PoolError, match="Highest serves no contiguous requests"):
+        ledger.allocate(2, contiguous=True)
+    assert ledger.allocate(2).tolist() == [7, 6]
 
 
 def test_a_large_fragmented_pool_hands_out_its_lowest_slots():

@@ -35,7 +35,7 @@ def test_running_out_of_memory_is_a_device_error_and_frees_the_rest(queue):
 
     bus = Exhausted(queue)
     with pytest.raises(DeviceError, match="ran out of memory while allocating a pool"):
-        SlotPool(4, {"a": 64}, bus, "ranges")
+        SlotPool(4, {"a": 64}, bus, "ranges", lazy=False)
     assert bus.device_bytes == 0
 
 

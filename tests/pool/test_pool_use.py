@@ -180,6 +180,35 @@ def test_a_bad_argument_is_named_and_changes_nothing(queue, misuse, error, messa
         assert not on_device(pool).any()
 
 
+STRUCT = np.dtype([("id", "u1"), ("xy", "f2", 2)])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "refused", "taken"),
+    [
+        ("f2", [70000], [60001]),
+        ("f2", np.array([-1e5]), np.array([-np.inf])),
+        ("f4", [1e39], [0.1]),
+        ("f4", [1 + 2j], [np.nan]),
+        ("c8", [1e39j], [0.1j]),
+        ("i8", [2**63], [2**63 - 1]),
+        ("i4", [np.nan], [3.0]),
+        ("?", [2], [1]),
+        (STRUCT, [(1, (0, 70000))], [(1, (0, 0.1))]),
+        (STRUCT, [(1.5, (0, 0))], [np.ones(1, STRUCT)[0]]),
+        (STRUCT, [(300, (0, 0))], (255, (1, 2))),
+        (STRUCT, np.array([(1, (0, 1e5))], [("id", "i4"), ("xy", "f8", 2)]), [(1, 2)]),
+    ],
+)
+def test_a_conversion_may_round_and_do_nothing_else(dtype, refused, taken):
+    with full_pool(StrictBus(), streams={"heights": np.dtype(dtype)}) as pool:
+        with pytest.raises(TypeError, match=r"stream 'heights' holds .* cannot hold these values"):
+            pool.write([0], heights=refused)
+        pool.write([0], heights=taken)
+        pool.flush()
+        assert pool.read([0], "heights").tobytes() == np.array(taken, dtype).tobytes()
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -3,6 +3,7 @@
 from treeletcl.pool.aligned import aligned_zeros
 from treeletcl.pool.allocator import Allocator, LowestFirst
 from treeletcl.pool.bus import Bus
+from treeletcl.pool.loans import Loan
 from treeletcl.pool.pool import SlotPool
 from treeletcl.pool.ranges import merge_ranges
 from treeletcl.pool.strategies import UPLOAD_STRATEGIES
@@ -13,6 +14,7 @@ __all__ = [
     "Allocator",
     "Bus",
     "FlushReport",
+    "Loan",
     "LowestFirst",
     "SlotPool",
     "Upload",

@@ -8,7 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from treeletcl.errors import PoolError
-from treeletcl.pool.slots import Slots, SlotSet, as_slots, check_range, distinct
+from treeletcl.pool.free import FreeRuns, LooseSlots
+from treeletcl.pool.ranges import merge_ranges
+from treeletcl.pool.slots import Slots, as_slots, check_range, distinct
 
 
 class Allocator(Protocol):
@@ -16,6 +18,10 @@ class Allocator(Protocol):
 
     The pool checks every request first, so `allocate` is asked only for as many slots as are free, and `free`
     is given only allocated slots, sorted. Neither is called for no slots.
+
+    Two more methods are optional. ``allocate_run(count)`` serves contiguous requests: it returns the first of
+    `count` neighbouring free slots. Either kind of request may be refused with a `PoolError`, but only while
+    no free run has ``run_needed(count)`` slots; without that method, `count` slots.
     """
 
     def allocate(self, count: int, /) -> ArrayLike:
@@ -29,18 +35,40 @@ AllocatorFactory = Callable[[int], Allocator]
 
 
 class LowestFirst:
-    """Hands out the lowest free slots, which keeps a pool dense and its ranges long."""
+    """Hands out the lowest free slots, which keeps a pool dense, and runs by best fit.
+
+    Freed slots stay in sorted arrays until a run is asked for, and only then join the free runs. So a caller
+    who never asks for runs pays no Python step for each slot or run.
+    """
 
     def __init__(self, slot_count: int) -> None:
-        self._free = SlotSet(slot_count, full=True)
+        self._runs, self._loose = FreeRuns(), LooseSlots()
+        self._runs.add(0, slot_count)
 
     def allocate(self, count: int) -> Slots:
-        slots = self._free.lowest(count)
-        self._free.discard(slots)
+        slots = self._loose.lowest(count)
+        in_runs = self._runs.lowest(count, below=slots.item(-1) if len(slots) == count else None)
+        if len(in_runs):
+            slots = (
+                np.sort(np.concatenate([slots, in_runs]), kind="stable")[:count] if len(slots) else in_runs
+            )
+            self._runs.remove_below(slots.item(-1) + 1)
+        self._loose.remove_below(slots.item(-1) + 1)
         return slots
 
+    def allocate_run(self, count: int) -> int:
+        for start, stop in merge_ranges(self._loose.take_all()).tolist():
+            self._runs.add(start, stop)
+        start = self._runs.take_best_fit(count)
+        if start is None:
+            raise PoolError(
+                f"The pool is fragmented: {count} neighbouring slots were asked for and the longest free run "
+                f"has {self._runs.longest}; free some, or allocate them without contiguous=True"
+            )
+        return int(start)
+
     def free(self, slots: Slots) -> None:
-        self._free.add(slots)
+        self._loose.add(slots)
 
 
 class Ledger:
@@ -53,7 +81,13 @@ class Ledger:
         self.free_count = slot_count
         self._allocator = allocator(slot_count)
 
-    def allocate(self, count: int) -> Slots:
+    @property
+    def fragmentation(self) -> float:
+        """1 - (the longest free run) / (all free slots), or 0 if none is free."""
+        edges = np.flatnonzero(np.diff(self.allocated, prepend=True, append=True))
+        return 1 - int((edges[1::2] - edges[::2]).max()) / self.free_count if self.free_count else 0.0
+
+    def allocate(self, count: int, contiguous: bool = False) -> Slots:
         count = operator.index(count)
         if count < 0:
             raise ValueError(f"count is {count}; it cannot be negative")
@@ -62,7 +96,7 @@ class Ledger:
                 f"The pool is exhausted: {count} slots were asked for and {self.free_count} of "
                 f"{len(self.allocated)} are free; free some, or make a larger pool"
             )
-        slots = as_slots(self._allocator.allocate(count) if count else ()).copy()
+        slots = self._ask(count, contiguous) if count else as_slots(())
         ordered = distinct(slots)
         check_range(ordered, len(self.allocated))
         if len(slots) != count:
@@ -82,6 +116,16 @@ class Ledger:
             self._allocator.free(ordered.copy())
         self.allocated[ordered] = False
         self.free_count += len(ordered)
+
+    def _ask(self, count: int, contiguous: bool) -> Slots:
+        if contiguous and hasattr(self._allocator, "allocate_run"):
+            return np.arange(count) + operator.index(self._allocator.allocate_run(count))
+        if contiguous and count > 1:
+            raise PoolError(
+                f"The allocator {type(self._allocator).__name__} serves no contiguous requests; give it a "
+                "method allocate_run(count)"
+            )
+        return as_slots(self._allocator.allocate(count)).copy()
 
     def check(self, slots: Slots, complaint: str = "is not allocated; take slots from allocate()") -> Slots:
         """Return allocated slots sorted and without repeats, and refuse any other."""

@@ -7,12 +7,16 @@ from typing import Any, NamedTuple, TypeAlias
 
 from treeletcl.errors import PoolError
 from treeletcl.pool.aligned import Bytes
+from treeletcl.pool.pinned import Block, PinnedMemory
 from treeletcl.sizes import format_size
 
 Buffer: TypeAlias = Any
 """A `pyopencl.Buffer`, or the stand-in's likeness of one."""
 Event: TypeAlias = Any
 """A `pyopencl.Event`, or the stand-in's likeness of one."""
+
+SKIP = 2**32 - 1
+"""In the list that `Bus.copy_slots` takes, an entry that copies nothing."""
 
 
 class Place(NamedTuple):
@@ -63,6 +67,8 @@ class Bus(ABC):
     memory_bytes: int
     costs: dict[str, Cost]
     """What has been measured on this device, by strategy name."""
+    pinned: PinnedMemory
+    """Lends blocks of pinned memory, which outlast the bus."""
     command_count = 0
     device_bytes = 0
 
@@ -116,6 +122,22 @@ class Bus(ABC):
     @abstractmethod
     def unmap_all(self) -> None:
         """Give back every array from `map`."""
+
+    @abstractmethod
+    def unmap_block(self, block: Block) -> None:
+        """Let kernels use a block's buffer. Its array is void from here on."""
+
+    @abstractmethod
+    def map_block(self, block: Block) -> None:
+        """Give a block a new array with any contents, usable once a later `barrier` has ended."""
+
+    def give_back(self, block: Block) -> Event:
+        """Return a block to `pinned` when the commands so far have ended. The event tells of that."""
+        if not block.is_mapped:
+            self.map_block(block)
+        event = self.barrier()
+        self.pinned.give_back(block, event)
+        return event
 
     @abstractmethod
     def copy_slots(self, copies: Sequence[SlotCopy], slots: Place, count: int, *, packed: bool) -> Event:

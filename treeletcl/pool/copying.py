@@ -28,6 +28,13 @@ def gather(slots: Slots, pairs: Pairs) -> None:
     _share(_gather, slots, pairs)
 
 
+def thread_count(byte_count: int) -> int:
+    """Return how many threads copy so many bytes soonest."""
+    if byte_count < _LEAST_SHARED_BYTES:
+        return 1
+    return min(_MAX_THREADS, round(math.sqrt(byte_count / _WAKE_BYTES)))
+
+
 def _scatter(whole: Bytes, slots: Slots, packed: Bytes) -> None:
     whole[slots] = packed
 
@@ -39,11 +46,11 @@ def _gather(whole: Bytes, slots: Slots, packed: Bytes) -> None:
 
 def _share(copy: _Copy, slots: Slots, pairs: Pairs) -> None:
     total = sum([packed.nbytes for _, packed in pairs])
-    if total < _LEAST_SHARED_BYTES or _MAX_THREADS == 1:
+    threads = thread_count(total)
+    if threads == 1:
         for whole, packed in pairs:
             copy(whole, slots, packed)
         return
-    threads = min(_MAX_THREADS, round(math.sqrt(total / _WAKE_BYTES)))
     calls = []
     for whole, packed in pairs:
         step = -(-len(slots) // max(1, round(threads * packed.nbytes / total)))

@@ -10,7 +10,7 @@ from treeletcl.pool.bus import Bus, Cost
 from treeletcl.pool.opencl import OpenCLBus
 from treeletcl.pool.ranges import count_ranges
 from treeletcl.pool.slots import Slots
-from treeletcl.pool.storage import Storage
+from treeletcl.pool.storage import MirroredStorage
 from treeletcl.pool.upload import StrategyFactory, Upload, UploadStream
 
 _SLOT_COUNT = 1024
@@ -34,8 +34,8 @@ def cost_of(bus: Bus, name: str, strategy: StrategyFactory) -> Cost:
 
 
 def _measure(bus: Bus, factory: StrategyFactory) -> Cost:
-    storage = Storage(bus, _SLOT_COUNT, {"scratch": _SLOT_BYTES})
-    streams = (UploadStream("scratch", _SLOT_BYTES, storage.buffers["scratch"], storage),)
+    storage = MirroredStorage(bus, _SLOT_COUNT, {"scratch": _SLOT_BYTES})
+    streams = (UploadStream("scratch", _SLOT_BYTES, storage.buffers["scratch"], storage.lend),)
     strategy = factory()
 
     def seconds(slots: Slots) -> float:

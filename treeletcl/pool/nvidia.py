@@ -13,6 +13,11 @@ _MEM_LOCATION_HOST_NV = 1
 _POINTER, _FLAGS = ctypes.c_void_p, ctypes.c_uint64
 
 
+def is_nvidia(device: cl.Device) -> bool:
+    """Whether the device's driver has the extension."""
+    return "cl_nv_create_buffer" in device.extensions
+
+
 def create_host_buffer(context: cl.Context, size: int) -> cl.Buffer:
     """Call ``clCreateBufferNV`` of ``cl_nv_create_buffer``."""
     status = ctypes.c_int32()

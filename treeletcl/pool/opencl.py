@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from treeletcl.device import map_bytes, pinned_array, unmap_bytes
+from treeletcl.device import map_bytes, unmap_bytes
 from treeletcl.errors import PoolError
 from treeletcl.pool.aligned import Bytes
 from treeletcl.pool.bus import Buffer, Bus, Cost, Event, Place, SlotCopy
 from treeletcl.pool.copier import SlotCopier
-from treeletcl.pool.nvidia import create_host_buffer
+from treeletcl.pool.nvidia import is_nvidia
+from treeletcl.pool.pinned import Block, host_buffer, pinned_memory
 
 _MAX_KEPT_EVENTS = 1 << 18
 _SPIN_SECONDS = 1e-3
@@ -29,17 +30,6 @@ def _costs(device: cl.Device) -> dict[str, Cost]:
     return {}
 
 
-def host_buffer(context: cl.Context, size: int) -> cl.Buffer:
-    """Allocate host memory that kernels can read."""
-    if _is_nvidia(context.devices[0]):
-        return create_host_buffer(context, size)
-    return cl.Buffer(context, _FLAGS.READ_WRITE | _FLAGS.ALLOC_HOST_PTR, size)
-
-
-def _is_nvidia(device: cl.Device) -> bool:
-    return "cl_nv_create_buffer" in device.extensions
-
-
 class OpenCLBus(Bus):
     """A `Bus` on a PyOpenCL queue."""
 
@@ -48,14 +38,15 @@ class OpenCLBus(Bus):
         self._context, self._device = queue.context, queue.device
         self.unified = bool(self._device.host_unified_memory)
         self.pulls = (
-            _is_nvidia(self._device) or self.unified or "Advanced Micro Devices" in self._device.vendor
+            is_nvidia(self._device) or self.unified or "Advanced Micro Devices" in self._device.vendor
         )
         self.max_buffer_bytes = self._device.max_mem_alloc_size
         self.memory_bytes = self._device.global_mem_size
         self.costs = _costs(self._device)
         self._buffers: list[Buffer] = []
         self._maps: dict[int, Any] = {}
-        self._pinned: list[Any] = []
+        self.pinned = pinned_memory(queue)
+        self._blocks: list[Block] = []
         self._copier = SlotCopier(queue)
         # Dropping the event of an unfinished copy would block, holding the GIL.
         self._events: list[Event] = []
@@ -82,9 +73,8 @@ class OpenCLBus(Bus):
         return buffer
 
     def pinned_array(self, size: int) -> Bytes:
-        array = pinned_array(self._side_queue, size)
-        self._pinned.append(array)
-        return array
+        self._blocks.append(self.pinned.take(size))
+        return self._blocks[-1].array[:size]
 
     def write(self, buffer: Buffer, offset: int, array: Any) -> Event:
         _check_contiguous(array)
@@ -107,6 +97,16 @@ class OpenCLBus(Bus):
     def unmap_all(self) -> None:
         for array in list(self._maps.values()):
             self.unmap(array)
+
+    def unmap_block(self, block: Block) -> None:
+        block.is_mapped = False
+        self._keep(unmap_bytes(self.queue, block.array))
+        self._events.insert(0, block.buffer)  # Kept until the kernels end, even if the block is abandoned.
+
+    def map_block(self, block: Block) -> None:
+        block.array, event = map_bytes(self.queue, block.buffer, 0, block.size, invalidate=True)
+        block.is_mapped = True
+        self._keep(event)
 
     def copy_slots(self, copies: Sequence[SlotCopy], slots: Place, count: int, *, packed: bool) -> Event:
         for event in self._copier.launch(copies, slots, count, packed):
@@ -150,8 +150,8 @@ class OpenCLBus(Bus):
         self.unmap_all()
         # A pending kernel keeps neither its buffers nor their host memory alive.
         self.queue.finish()
-        while self._pinned:
-            unmap_bytes(self._side_queue, self._pinned.pop()).wait()
+        while self._blocks:
+            self.pinned.give_back(self._blocks.pop())
         self._events, self._buffers, self._copier = [], [], SlotCopier(self.queue)
         self._submitted.clear()
         self.device_bytes = self._submitted_count = 0

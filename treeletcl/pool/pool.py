@@ -20,10 +20,13 @@ from treeletcl.pool.aligned import Bytes, aligned_zeros, shareable_bytes
 from treeletcl.pool.allocator import AllocatorFactory, Ledger, LowestFirst
 from treeletcl.pool.bus import Bus, Event
 from treeletcl.pool.dirty import Batch, all_slots
+from treeletcl.pool.filling import Fill, Produce
 from treeletcl.pool.flushing import Flusher
+from treeletcl.pool.loans import Loan
 from treeletcl.pool.opencl import OpenCLBus
+from treeletcl.pool.packed import Packed, capacity
 from treeletcl.pool.slots import NO_SLOTS, Slots, as_slots
-from treeletcl.pool.storage import Storage
+from treeletcl.pool.storage import MirroredStorage, SharedStorage, Storage
 from treeletcl.pool.strategies import Auto, ZeroCopy, make_strategy
 from treeletcl.pool.streams import Stream, StreamSpec
 from treeletcl.pool.structs import c_declaration, check_layout
@@ -42,6 +45,8 @@ def _guarded(method: Callable[Concatenate["SlotPool", P], R]) -> Callable[Concat
     @functools.wraps(method)
     def guarded(pool: "SlotPool", /, *args: P.args, **kwargs: P.kwargs) -> R:
         check_process()
+        if pool._fill and pool._fill.is_producing():
+            raise PoolError("produce cannot call the pool that it fills: calls on a pool take turns")
         with pool._lock:
             if pool.closed:
                 raise PoolError("The pool is closed")
@@ -71,7 +76,7 @@ class SlotPool:
     or an `UploadStrategy` class; `allocator` is an `Allocator` class. `staging_bytes` bounds the device
     memory that a strategy may add. ``kernels_store=False`` promises that kernels only read the pool, which
     lets flushes bridge gaps. `adopt` gives arrays from `aligned_zeros` to use as the streams' memory.
-    A `lazy` pool allocates its host copy only when that is first needed, so never if kernels fill it.
+    The host copy is allocated when it is first needed, or at once with ``lazy=False``.
 
     Threads may share a pool; its calls take turns.
     """
@@ -87,7 +92,7 @@ class SlotPool:
         staging_bytes: Size = "16 MiB",
         kernels_store: bool = True,
         adopt: Mapping[str, NDArray[Any]] | None = None,
-        lazy: bool = False,
+        lazy: bool = True,
     ) -> None:
         self.slot_count = operator.index(slot_count)
         if self.slot_count < 1:
@@ -114,14 +119,22 @@ class SlotPool:
             raise ValueError(f"adopt needs upload='zero_copy' or 'auto', not {upload!r}")
         self._ledger = Ledger(self.slot_count, allocator)
         self._lock, self._mappings = threading.RLock(), mappings.Mappings()
+        self._fill: Fill | None = None
         self.closed = False
         self._close = weakref.finalize(self, _release, bus)
         with device_errors("allocating a pool"), contextlib.ExitStack() as on_failure:
             on_failure.callback(self._close)
             shared = self._shared_memory(adopt or {}) if isinstance(strategy, ZeroCopy) else None
-            self._storage = Storage(bus, self.slot_count, dict(self.slot_bytes), shared, lazy)
+            sizes = dict(self.slot_bytes)
+            self._storage: Storage = (
+                SharedStorage(bus, self.slot_count, sizes, shared)
+                if shared
+                else MirroredStorage(bus, self.slot_count, sizes, lazy)
+            )
             on_failure.pop_all()
         self._flusher = Flusher(self._storage, strategy, staging, bridges=not kernels_store)
+        self.stage_capacity = capacity(self._flusher.layout(self._names)[0])
+        """The most rows that `stage` lends at a time: about 4 MiB, and one at least."""
         self.shares_memory = bool(shared) and bus.unified
         """Whether host and device work in the same memory, with no second copy."""
 
@@ -152,15 +165,24 @@ class SlotPool:
 
     @property
     @_guarded
+    def fragmentation(self) -> float:
+        """The share of the free slots that lie outside the longest free run, from 0 to 1. Scans the pool."""
+        return self._ledger.fragmentation
+
+    @property
+    @_guarded
     def dirty_slots(self) -> Slots:
         """The slots that wait for a flush, sorted."""
         self._settle()
         return all_slots(self._flusher.dirty.batches()).copy()
 
     @_guarded
-    def allocate(self, count: int = 1) -> Slots:
-        """Return `count` slots, the lowest free ones first. They hold zeros, or what they last held."""
-        return self._ledger.allocate(count)
+    def allocate(self, count: int = 1, *, contiguous: bool = False) -> Slots:
+        """Return `count` slots, the lowest free ones first. They hold zeros, or what they last held.
+
+        `contiguous` ones are neighbours, from the shortest free run that has room.
+        """
+        return self._ledger.allocate(count, contiguous)
 
     @_guarded
     def free(self, slots: ArrayLike) -> None:
@@ -183,23 +205,81 @@ class SlotPool:
             given, packed = given[last], {name: array[last] for name, array in packed.items()}
         if len(given):
             self._settle()
-            self._storage.store(given, packed, wait=bool(self._mappings))
-            self._flusher.dirty.add(batch)
+            self._storage.store(batch, given, packed, wait=bool(self._mappings))
+            self._flusher.stored(batch)
             self._rest()
+
+    @_guarded
+    def fill(self, slots: ArrayLike, produce: Produce, *streams: str) -> FlushReport:
+        """Upload rows that ``produce(part, rows)`` makes. Later work on `queue` sees them.
+
+        `part` is a slice of `slots`. `rows` has an array for each of the given streams, or of all, with a row
+        for each slot of the part, to fill completely. A large fill calls `produce` on several threads. If it
+        raises, these slots are undefined until they are written again.
+        """
+        self._mappings.refuse_any("fill")
+        given = as_slots(slots)
+        batch = self._distinct_batch(given, streams or self._names, "fill")
+        self._settle()
+        try:
+            self._fill = Fill(self._flusher, [self._streams[name] for name in batch.streams], given, produce)
+            return self._traced(self._fill.run(batch), batch.slots)
+        except BaseException:
+            self._storage.recover()
+            raise
+        finally:
+            self._fill = None
+
+    def stage(self, count: int, *streams: str) -> Loan:
+        """Lend `count` rows of the memory that uploads are sent from, for the given streams or for all.
+
+        This never waits for the pool or its queue. Fill the rows on any thread, then `send` or release them.
+        """
+        check_process()
+        flusher = getattr(self, "_flusher", None)
+        if flusher is None:
+            raise PoolError("The pool is closed")
+        if not 0 <= operator.index(count) <= self.stage_capacity:
+            raise ValueError(f"count is {count}; a loan has 0 to {self.stage_capacity} rows (stage_capacity)")
+        names = self._known(streams or self._names)
+        with device_errors("pinning memory"):
+            packed = Packed(self._bus.pinned, flusher.layout(names)[0], operator.index(count))
+        return Loan(self._bus, packed, [self._streams[name] for name in names])
+
+    @_guarded
+    def send(self, slots: ArrayLike, staged: Loan, rows: ArrayLike | None = None) -> FlushReport:
+        """Upload a loan from `stage`, or only its rows with the indices `rows`, to `slots`, and end the loan.
+
+        This does not wait for the device. Later work on `queue` sees the rows.
+        """
+        self._mappings.refuse_any("send")
+        if not isinstance(staged, Loan):
+            raise TypeError(f"staged must be a loan from stage(), not {type(staged).__name__}")
+        given = as_slots(slots)
+        batch = self._distinct_batch(given, staged.streams, "send")
+        self._settle()
+        packed = staged.take(self._bus, given, rows)
+        try:
+            return self._traced(self._flusher.send(batch, packed), batch.slots)
+        except BaseException:
+            self._storage.recover()
+            raise
 
     @_guarded
     def mark_dirty(self, slots: ArrayLike, *streams: str) -> None:
         """Have the next flush send the host copy of these slots, in the given streams or in all.
 
+        Slots whose rows came by `fill` or `send` may have no host copy, and are then left as they are.
         Call it after storing straight into an adopted array, which is legal while the queue is idle.
         """
         batch = self._batch(as_slots(slots), streams or self._names, "mark")
-        if self._adopted and self._storage.shared and len(batch.slots):
+        if self._adopted and len(batch.slots):
             self._mappings.refuse_any("mark an adopted array")
             for name in set(batch.streams) & set(self._adopted):
                 # A driver may cache the array. Writing it onto itself is how OpenCL is told of a change.
-                self._storage.move_in_place(self._bus.write, name, batch.slots, self._storage.shared[name])
-        self._flusher.dirty.add(batch)
+                self._storage.move_in_place(self._bus.write, name, batch.slots, self._storage.rows(name))
+        for held in self._storage.held(batch):
+            self._flusher.dirty.add(held)
 
     @_guarded
     def flush(self, *, budget: Size | None = None, wait_for: Sequence[Event] | None = None) -> FlushReport:
@@ -218,22 +298,20 @@ class SlotPool:
         except BaseException:
             self._storage.recover()  # A strategy may raise anything, with anything mapped.
             raise
-        if self.trace is not None and len(slots):
-            self.trace.append(slots.copy())
-        return report
+        return self._traced(report, slots)
 
     @_guarded
     def read(self, slots: ArrayLike, stream: str, out: NDArray[Any] | None = None) -> NDArray[Any]:
         """Return what the device holds once earlier work has ended, one row a slot, straight into `out`."""
         self._mappings.refuse_any("read")
         given = as_slots(slots)
-        self._batch(given, (stream,), "read")
+        batch = self._batch(given, (stream,), "read")
         layout = self._streams[stream]
         if out is None:
             out = np.empty((len(given), *layout.shape), layout.dtype)
         rows = layout.destination(out, len(given))
         if len(given):
-            self._storage.fetch(stream, given, rows)
+            self._storage.fetch(batch, given, rows)
         return out
 
     @_guarded
@@ -243,11 +321,9 @@ class SlotPool:
         Consecutive slots are the pool's own memory. Run no kernel on the pool until they are unmapped.
         """
         given = as_slots(slots)
-        batch = self._batch(given, (stream,), "map")
-        if len(batch.slots) < len(given):
-            raise PoolError(f"Cannot map slot {np.bincount(given).argmax()} twice: the rows would overlap")
+        batch = self._distinct_batch(given, (stream,), "map")
         host = self._host(batch)[stream]
-        if self._kernels_store and not self._storage.shared:
+        if isinstance(self._storage, MirroredStorage) and (self._kernels_store or self._storage.has_gaps):
             dirty = all_slots([b for b in self._flusher.dirty.batches() if stream in b.streams])
             self._storage.move_in_place(self._bus.read, stream, np.setdiff1d(batch.slots, dirty, True), host)
         in_place = len(given) and np.all(np.diff(given) == 1)
@@ -320,26 +396,43 @@ class SlotPool:
         try:
             if mapping.copy:
                 slots, rows = mapping.copy
-                self._storage.store(slots, {mapping.batch.streams[0]: rows}, wait=True)
+                self._storage.store(mapping.batch, slots, {mapping.batch.streams[0]: rows}, wait=True)
             if dirty:
-                self._flusher.dirty.add(mapping.batch)
+                self._flusher.stored(mapping.batch)
         finally:
             self._mappings.end(mapping)
         self._rest()
 
     def _batch(self, slots: Slots, streams: tuple[str, ...], doing: str) -> Batch:
         """Check that slots and streams exist and are not mapped."""
-        if streams != self._names:
-            streams = tuple(dict.fromkeys(streams))
-            if unknown := [name for name in streams if name not in self._streams]:
-                raise ValueError(f"The pool has no stream {unknown[0]!r}; it has {', '.join(self._names)}")
+        streams = self._known(streams)
         batch = Batch(self._ledger.check(slots), streams)
         self._mappings.refuse_overlap(batch, doing)
         return batch
 
+    def _distinct_batch(self, slots: Slots, streams: tuple[str, ...], doing: str) -> Batch:
+        batch = self._batch(slots, streams, doing)
+        if len(batch.slots) < len(slots):
+            raise PoolError(
+                f"Cannot {doing} slot {np.bincount(slots).argmax()} twice: the rows would overlap"
+            )
+        return batch
+
+    def _known(self, streams: tuple[str, ...]) -> tuple[str, ...]:
+        if streams != self._names:
+            streams = tuple(dict.fromkeys(streams))
+            if unknown := [name for name in streams if name not in self._streams]:
+                raise ValueError(f"The pool has no stream {unknown[0]!r}; it has {', '.join(self._names)}")
+        return streams
+
+    def _traced(self, report: FlushReport, slots: Slots) -> FlushReport:
+        if self.trace is not None and len(slots):
+            self.trace.append(slots.copy())
+        return report
+
     def _host(self, batch: Batch) -> dict[str, Bytes]:
         self._settle()
-        self._storage.writable()
+        self._storage.open(batch)
         return {name: self._storage.rows(name) for name in batch.streams}
 
     def _rest(self) -> None:
@@ -351,10 +444,21 @@ class SlotPool:
             self._storage.recover()
 
     def _settle(self) -> None:
-        """Mark the slots of flushes that failed on the device dirty again."""
-        for slots, streams in self._flusher.failed_batches():
-            self._flusher.dirty.add(Batch(slots[self._ledger.allocated[slots]], streams))
+        """Mark the slots of uploads that failed on the device dirty again, or say that they are lost."""
+        lost = []
+        for (slots, streams), is_kept in self._flusher.failed_batches():
+            batch = Batch(slots[self._ledger.allocated[slots]], streams)
+            if is_kept:
+                for held in self._storage.held(batch):
+                    self._flusher.dirty.add(held)
+            else:
+                lost.append(batch)
             self._recover()
+        if lost and len(slots := all_slots(lost)):
+            raise DeviceError(
+                f"The device gave up an earlier fill or send of {len(slots)} slots from {slots[0]} to "
+                f"{slots[-1]}, and the pool has no copy of their rows; fill them again"
+            )
 
     def _shared_memory(self, adopt: Mapping[str, NDArray[Any]]) -> dict[str, Bytes]:
         memory = {}

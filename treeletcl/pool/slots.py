@@ -12,15 +12,15 @@ Slots = NDArray[np.int64]
 NO_SLOTS: Slots = np.empty(0, np.int64)
 
 
-def as_slots(slots: ArrayLike) -> Slots:
+def as_slots(slots: ArrayLike, label: str = "slots") -> Slots:
     """Return one slot number, or a sequence of them, as a flat array."""
     if isinstance(slots, np.ndarray) and slots.dtype == np.int64 and slots.ndim == 1:
         return slots
     array = np.arange(slots.start, slots.stop, slots.step) if isinstance(slots, range) else np.asarray(slots)
     if array.dtype.kind not in "iu" and array.size:
-        raise TypeError(f"slots must be integers, not {array.dtype}")
+        raise TypeError(f"{label} must be integers, not {array.dtype}")
     if array.ndim > 1:
-        raise ValueError(f"slots must be a number or a flat sequence, not of shape {array.shape}")
+        raise ValueError(f"{label} must be a number or a flat sequence, not of shape {array.shape}")
     return array.astype(np.int64, copy=False).reshape(-1)
 
 

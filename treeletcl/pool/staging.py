@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import pyopencl as cl
 
 from treeletcl.device import map_bytes, unmap_bytes
-from treeletcl.pool.opencl import host_buffer
+from treeletcl.pool.pinned import host_buffer
 from treeletcl.threads import run_all, share_count
 
 CHUNK_BYTES = 4 << 20

@@ -1,145 +1,108 @@
-"""A pool's memory: a device buffer for each stream, and the host copy that callers store into."""
+"""A pool's memory: a device buffer for each stream, and the host's view of it."""
 
+import enum
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 
 import numpy as np
+from numpy.typing import NDArray
 
 from treeletcl.pool.aligned import ALIGNMENT, Bytes
 from treeletcl.pool.bus import Buffer, Bus, Event, Place
 from treeletcl.pool.copying import gather, scatter
+from treeletcl.pool.dirty import Batch
 from treeletcl.pool.ranges import merge_ranges, runs_in_order
 from treeletcl.pool.slots import Slots
 
 PATIENCE_SECONDS = 0.1
 
 
-class Storage:
-    """The host copy lives in buffers too, so that both the host (while they are mapped) and kernels read it.
+class State(enum.Enum):
+    """Who may use the host copy. `open` leads to MAPPED, and `unmap` back to UNMAPPED."""
 
-    With `shared` memory those are the device's own buffers, mapped only while the host uses them. Otherwise
-    they stay mapped except while a command uses them, and hold as many streams each as they can, because
-    every flush pays for each buffer. They then also hold a list of slots for kernels, under the name None.
-    """
+    ABSENT = enum.auto()
+    """Nobody: it is not allocated yet."""
+    UNMAPPED = enum.auto()
+    """Commands."""
+    MAPPING = enum.auto()
+    """The host, once the map that is in the queue has ended."""
+    MAPPED = enum.auto()
+    """The host."""
+
+
+class Storage(ABC):
+    """What shared and mirrored memory have in common. The host copy lies in buffers, which the host maps."""
+
+    has_gaps = False
+    """Whether rows have ever reached the device without passing through the host copy."""
 
     def __init__(
-        self,
-        bus: Bus,
-        slot_count: int,
-        slot_bytes: dict[str, int],
-        shared: Mapping[str, Bytes] | None = None,
-        lazy: bool = False,
+        self, bus: Bus, slot_count: int, slot_bytes: dict[str, int], buffers: dict[str, Buffer]
     ) -> None:
-        self.bus, self.slot_count, self.slot_bytes, self.shared = bus, slot_count, slot_bytes, shared
-        sizes: dict[str | None, int] = {name: slot_count * size for name, size in slot_bytes.items()}
-        self._host_buffers: list[Buffer] = []
-        if shared:
-            self.buffers = {name: bus.shared_buffer(shared[name]) for name in slot_bytes}
-            self._host_buffers += self.buffers.values()
-            self._homes = {name: (index, 0) for index, name in enumerate(sizes)}
-        else:
-            self.buffers = {name: bus.device_buffer(sizes[name]) for name in slot_bytes}
-            self._homes, self._host_sizes = _pack(sizes | {None: 4 * slot_count}, bus.max_buffer_bytes)
+        self.bus, self.slot_count, self.slot_bytes, self.buffers = bus, slot_count, slot_bytes, buffers
+        self.state = State.UNMAPPED
         self._maps: list[Bytes] = []
-        self._mapping: Event | None = None
+        self._last_map: Event = None
         self._queued_store: Event | None = None
-        self._upload: Event | None = None
-        self._lent = False
-        if not shared and not lazy:
-            # Lets an idle queue finish the first map, without waiting for a busy one.
-            self.readable(0.001)
-        self.rest()
 
-    @functools.cached_property
-    def places(self) -> dict[str | None, Place]:
-        """Where commands find the host copy."""
-        self._allocate_host()
-        return {name: Place(self._host_buffers[i], offset) for name, (i, offset) in self._homes.items()}
+    @abstractmethod
+    def open(self, batch: Batch, seconds: float | None = None) -> bool:
+        """Let the host change some slots of `rows`, unless that takes longer than `seconds`."""
 
-    def readable(self, seconds: float | None = None) -> bool:
-        """Make `rows` usable, unless that takes longer than `seconds`."""
-        if not self._maps:
-            self._allocate_host()
-            self._map()
-        if self._mapping is not None:
-            if not self.bus.wait(self._mapping, seconds):
-                return False
-            self._mapping = self._queued_store = None
-        return True
-
-    def writable(self, seconds: float | None = None) -> bool:
-        """As `readable`, once no upload is reading the host copy."""
-        if self._upload is not None:
-            if not self.bus.wait(self._upload, seconds):
-                return False
-            self._upload = None
-        return self.readable(seconds)
-
+    @abstractmethod
     def rows(self, stream: str) -> Bytes:
         """Return the host copy of a stream, a row a slot."""
-        index, offset = self._homes[stream]
-        # A map of shared memory is that very memory, but would not keep it alive after the pool has closed.
-        memory = self.shared[stream] if self.shared else self._maps[index]
-        return np.ndarray((self.slot_count, self.slot_bytes[stream]), np.uint8, memory, offset)
+
+    @abstractmethod
+    def place(self, stream: str) -> Place:
+        """Return where commands find the host copy of a stream."""
+
+    @abstractmethod
+    def rest(self, upload: Event | None = None) -> None:
+        """Leave the device's buffers to kernels. Block host stores until the event `upload` has ended."""
 
     def lend(self, stream: str) -> Bytes:
         """Return `rows` for the commands of this flush to read."""
-        self.readable()
-        self._lent = True
         return self.rows(stream)
 
+    def note(self, batch: Batch, is_held: bool) -> None:  # noqa: B027
+        """Record whether the host copy holds the latest rows that were given for some slots."""
+
+    def held(self, batch: Batch) -> list[Batch]:
+        """Return the part of a batch whose latest rows the host copy holds."""
+        return [batch]
+
     def unmap(self) -> None:
-        """Leave the host copy to commands, which find it at `places`. Its arrays are void from here on."""
+        """Leave the host copy to commands. Its arrays are void from here on."""
+        if self._maps:
+            self.state = State.UNMAPPED
         while self._maps:
             self.bus.unmap(self._maps.pop())
 
-    def list_slots(self, slots: Slots) -> Place:
-        """Put slots where kernels find them, as uint32, and `unmap`."""
-        if self._maps and self.writable(0):
-            index, offset = self._homes[None]
-            np.ndarray(len(slots), np.uint32, self._maps[index], offset)[:] = slots
-            self.unmap()
-        else:
-            self.unmap()
-            self.bus.write(*self.places[None], slots.astype(np.uint32))
-        return self.places[None]
-
-    def rest(self, upload: Event | None = None) -> None:
-        """Leave the device's buffers to kernels. What was lent stays as it is until `upload` ends."""
-        if self.shared:
-            self.unmap()
-        elif not self._maps:
-            self._map(upload)
-        elif upload is not None and self._lent:
-            self._upload, self._lent = upload, False
-        self.bus.submit()
-
     def recover(self) -> None:
         """Return to a known state after a failure or an interrupt at any point."""
-        self._maps = []
-        self._upload = self._queued_store = None
+        if self.state is not State.ABSENT:
+            self.state = State.UNMAPPED
+        self._maps, self._queued_store = [], None
         self.bus.unmap_all()
 
-    def behind(self) -> bool:
+    def is_behind(self) -> bool:
         """Whether some stores have yet to reach the host copy."""
         return self._queued_store is not None and not self.bus.wait(self._queued_store, 0)
 
-    def store(self, slots: Slots, rows: Mapping[str, Bytes], *, wait: bool = False) -> None:
+    def store(self, batch: Batch, slots: Slots, rows: Mapping[str, Bytes], *, wait: bool = False) -> None:
         """Put rows in the host copy. If the device holds on to it, copies of them wait in the queue."""
-        if self.writable(None if wait else 0 if self.behind() else PATIENCE_SECONDS):
+        if self.open(batch, None if wait else 0 if self.is_behind() else PATIENCE_SECONDS):
             scatter(slots, [(self.rows(name), packed) for name, packed in rows.items()])
             return
         self.unmap()
         for name, packed in rows.items():
-            self._queued_store = _move_packed(self.bus.write, self.places[name], slots, packed.copy())
+            self._queued_store = _move_packed(self.bus.write, self.place(name), slots, packed.copy())
 
-    def fetch(self, stream: str, slots: Slots, packed: Bytes) -> None:
-        """Fill packed rows with what the device holds."""
-        if self.shared and self.bus.unified:
-            self.readable()
-            gather(slots, [(self.rows(stream), packed)])
-        else:
-            self.bus.wait(_move_packed(self.bus.read, Place(self.buffers[stream], 0), slots, packed))
+    def fetch(self, batch: Batch, slots: Slots, packed: Bytes) -> None:
+        """Fill packed rows with what the device holds in the batch's one stream."""
+        self.bus.wait(_move_packed(self.bus.read, Place(self.buffers[batch.streams[0]], 0), slots, packed))
         self.rest()
 
     def move_in_place(self, command: Callable[..., Event], stream: str, slots: Slots, host: Bytes) -> None:
@@ -150,23 +113,173 @@ class Storage:
         if len(slots):
             self.bus.wait(self.bus.barrier())
 
-    def _allocate_host(self) -> None:
-        self._host_buffers = self._host_buffers or [self.bus.host_buffer(size) for size in self._host_sizes]
+    def _map(self, buffer: Buffer, offset: int, size: int) -> None:
+        array, self._last_map = self.bus.map(buffer, offset, size)
+        self._maps.append(array)
+        self.state = State.MAPPING
 
-    def _map(self, upload: Event | None = None) -> None:
+    def _await_maps(self, seconds: float | None) -> bool:
+        if self.state is State.MAPPING:
+            if not self.bus.wait(self._last_map, seconds):
+                return False
+            self.state, self._queued_store = State.MAPPED, None
+        return True
+
+
+class SharedStorage(Storage):
+    """The device's buffers are the host copy. At rest they are UNMAPPED.
+
+    Some drivers copy what is mapped, so only the streams in use are mapped, from the first slot to the last.
+    """
+
+    def __init__(
+        self, bus: Bus, slot_count: int, slot_bytes: dict[str, int], memory: Mapping[str, Bytes]
+    ) -> None:
+        super().__init__(bus, slot_count, slot_bytes, {n: bus.shared_buffer(memory[n]) for n in slot_bytes})
+        # A map of this memory is that very memory, but would not keep it alive after the pool has closed.
+        self._rows = {
+            n: np.ndarray((slot_count, size), np.uint8, memory[n]) for n, size in slot_bytes.items()
+        }
+        self._spans: dict[str, tuple[int, int]] = {}
+
+    def open(self, batch: Batch, seconds: float | None = None) -> bool:
+        if self.state is State.UNMAPPED:
+            self._spans = {}
+        for name in batch.streams if len(batch.slots) else ():
+            start, stop, size = batch.slots.item(0), batch.slots.item(-1) + 1, self.slot_bytes[name]
+            # Maps may not overlap, so a span that is already mapped grows by a map at either end.
+            low, high = self._spans.get(name, (start, start))
+            if start < low:
+                self._map(self.buffers[name], start * size, (low - start) * size)
+            if stop > high:
+                self._map(self.buffers[name], high * size, (stop - high) * size)
+            self._spans[name] = min(start, low), max(stop, high)
+        return self._await_maps(seconds)
+
+    def rows(self, stream: str) -> Bytes:
+        return self._rows[stream]
+
+    def place(self, stream: str) -> Place:
+        return Place(self.buffers[stream], 0)
+
+    def rest(self, upload: Event | None = None) -> None:
+        self.unmap()
+        self.bus.submit()
+
+    def fetch(self, batch: Batch, slots: Slots, packed: Bytes) -> None:
+        if not self.bus.unified:
+            super().fetch(batch, slots, packed)
+            return
+        self.open(batch)
+        gather(slots, [(self.rows(batch.streams[0]), packed)])
+        self.rest()
+
+
+class MirroredStorage(Storage):
+    """The host copy is pinned memory apart from the device's buffers. At rest it is mapped, or ABSENT.
+
+    Its buffers hold as many streams each as they can, because a flush that unmaps them pays for each. They
+    also hold a list of slots for kernels, under the name None.
+    """
+
+    def __init__(self, bus: Bus, slot_count: int, slot_bytes: dict[str, int], lazy: bool = False) -> None:
+        sizes = {name: slot_count * size for name, size in slot_bytes.items()}
+        super().__init__(
+            bus, slot_count, slot_bytes, {n: bus.device_buffer(size) for n, size in sizes.items()}
+        )
+        self.state = State.ABSENT
+        self._homes, self._host_sizes = _pack([*sizes.items(), (None, 4 * slot_count)], bus.max_buffer_bytes)
+        self._upload: Event | None = None
+        self._is_lent = False
+        self._bypassed: dict[str, NDArray[np.bool_]] = {
+            name: np.zeros(slot_count, bool) for name in slot_bytes
+        }
+        if not lazy:
+            self.readable(0.001)  # Lets an idle queue finish the first map, without waiting for a busy one.
+            self.rest()
+
+    @functools.cached_property
+    def _host_buffers(self) -> list[Buffer]:
+        return [self.bus.host_buffer(size) for size in self._host_sizes]
+
+    def readable(self, seconds: float | None = None) -> bool:
+        """Make `rows` usable, unless that takes longer than `seconds`."""
+        if self.state in (State.ABSENT, State.UNMAPPED):
+            self._map_all()
+        return self._await_maps(seconds)
+
+    def writable(self, seconds: float | None = None) -> bool:
+        """As `readable`, once no upload is reading the host copy."""
+        if not self.readable(seconds) or (
+            self._upload is not None and not self.bus.wait(self._upload, seconds)
+        ):
+            return False
+        self._upload = None
+        return True
+
+    def open(self, batch: Batch, seconds: float | None = None) -> bool:
+        return self.writable(seconds)
+
+    def rows(self, stream: str) -> Bytes:
+        index, offset = self._homes[stream]
+        return np.ndarray((self.slot_count, self.slot_bytes[stream]), np.uint8, self._maps[index], offset)
+
+    def place(self, stream: str | None) -> Place:
+        index, offset = self._homes[stream]
+        return Place(self._host_buffers[index], offset)
+
+    def lend(self, stream: str) -> Bytes:
+        self.readable()
+        self._is_lent = True
+        return self.rows(stream)
+
+    def note(self, batch: Batch, is_held: bool) -> None:
+        self.has_gaps = self.has_gaps or not is_held
+        if self.has_gaps:
+            for name in batch.streams:
+                self._bypassed[name][batch.slots] = not is_held
+
+    def held(self, batch: Batch) -> list[Batch]:
+        if not self.has_gaps:
+            return [batch]
+        return [Batch(batch.slots[~self._bypassed[name][batch.slots]], (name,)) for name in batch.streams]
+
+    def list_slots(self, slots: Slots) -> Place:
+        """Put slots where kernels find them, as uint32, and `unmap`."""
+        if self._maps and self.writable(0):
+            index, offset = self._homes[None]
+            np.ndarray(len(slots), np.uint32, self._maps[index], offset)[:] = slots
+            self.unmap()
+        else:
+            self.unmap()
+            self.bus.write(*self.place(None), slots.astype(np.uint32))
+        return self.place(None)
+
+    def rest(self, upload: Event | None = None) -> None:
+        if self.state is State.UNMAPPED:
+            self._map_all(upload)
+        elif upload is not None and self._is_lent:
+            self._upload, self._is_lent = upload, False
+        self.bus.submit()
+
+    def recover(self) -> None:
+        self._upload = None
+        super().recover()
+
+    def _map_all(self, upload: Event | None = None) -> None:
+        buffers = self._host_buffers
         # NVIDIA's driver ends a map of host memory while earlier kernels are still reading that memory.
-        self._upload = None if self.shared else upload or self.bus.barrier()
-        maps = []
-        for buffer in self._host_buffers:
-            array, self._mapping = self.bus.map(buffer, 0, buffer.size)
-            maps.append(array)
-        self._maps = maps
+        self._upload = upload or self.bus.barrier()
+        for buffer in buffers:
+            self._map(buffer, 0, buffer.size)
 
 
-def _pack(sizes: dict[str | None, int], limit: int) -> tuple[dict[str | None, tuple[int, int]], list[int]]:
+def _pack(
+    sizes: list[tuple[str | None, int]], limit: int
+) -> tuple[dict[str | None, tuple[int, int]], list[int]]:
     """Lay regions out in buffers of at most `limit` bytes. Return where each lies, and the sizes."""
     homes, ends = {}, [0]
-    for name, size in sizes.items():
+    for name, size in sizes:
         offset = -(-ends[-1] // ALIGNMENT) * ALIGNMENT
         if offset and offset + size > limit:
             offset = 0

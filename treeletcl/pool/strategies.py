@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from treeletcl.pool.aligned import Bytes
-from treeletcl.pool.bus import Buffer, Bus, Cost, Event, Place, SlotCopy
+from treeletcl.pool.bus import Buffer, Bus, Cost, SlotCopy
 from treeletcl.pool.copying import gather
 from treeletcl.pool.costs import cost_of
-from treeletcl.pool.ranges import Ranges, merge_ranges
+from treeletcl.pool.packed import Packed, capacity, packed_bytes
+from treeletcl.pool.pinned import BLOCK_BYTES
+from treeletcl.pool.ranges import Ranges, count_ranges, merge_ranges
 from treeletcl.pool.upload import StrategyFactory, Upload, UploadStrategy, UploadStream
 
-_CHUNK_BYTES = 16 << 20
 _IDLE_SECONDS = 0.002
 
 
@@ -91,60 +91,69 @@ class Mapped:
         return self._gap_bytes * len(upload.streams) // upload.slot_bytes
 
 
-class Staged:
-    """Packs the slots into pinned memory, sends that with one write, and scatters it with a kernel.
+class Direct:
+    """Rows lie packed in pinned blocks, and a kernel reads them from there into their slots.
 
-    A large flush goes in chunks, so that packing one overlaps sending another.
+    Rows for one range go by one write a stream instead. `fill` and `send` need no host copy this way.
     """
+
+    name = "direct"
+
+    def upload(self, upload: Upload) -> None:
+        """Pack the slots a block at a time, so that packing one overlaps sending another."""
+        bus, storage = upload.bus, upload.mirror
+        storage.readable()
+        step = capacity(upload.streams, self._block_bytes(upload))
+        for first in range(0, len(upload.slots), step):
+            slots = upload.slots[first : first + step]
+            packed = Packed(bus.pinned, upload.streams, len(slots))
+            gather(slots, [(storage.rows(name), rows) for name, rows in packed.rows().items()])
+            packed.address(slots)
+            self.upload_packed(upload._replace(slots=slots, range_count=count_ranges(slots)), packed)
+            bus.give_back(packed.block)
+            bus.submit()
+
+    def upload_packed(self, upload: Upload, packed: Packed) -> None:
+        if upload.range_count == 1 and packed.is_in_order(upload.slots):
+            for stream, rows in zip(upload.streams, packed.rows().values(), strict=True):
+                upload.bus.write(stream.buffer, upload.slots.item(0) * stream.slot_bytes, rows)
+        else:
+            packed.scatter(upload.bus, self._source(upload, packed))
+
+    def _block_bytes(self, upload: Upload) -> int:
+        return BLOCK_BYTES
+
+    def _source(self, upload: Upload, packed: Packed) -> Buffer:
+        """Return a buffer in which a kernel finds the block's bytes."""
+        upload.bus.unmap_block(packed.block)
+        return packed.block.buffer
+
+
+class Staged(Direct):
+    """As `Direct`, but one write first takes each block to device memory, if `staging_bytes` has room."""
 
     name = "staged"
 
     def __init__(self) -> None:
         self._staging: Buffer | None = None
-        self._chunks: list[tuple[Bytes, Event]] = []
 
-    def upload(self, upload: Upload) -> None:
-        bus, streams = upload.bus, upload.streams
-        if self._staging is None:
-            self._staging = self._allocate(upload)
-        upload.storage.readable()
-        entry, padding = upload.slot_bytes + 4, 16 * len(streams)
-        capacity = (self._staging.size - padding) // entry
-        for first in range(0, len(upload.slots), capacity):
-            slots = upload.slots[first : first + capacity]
-            chunk = self._free_chunk(bus, padding + len(slots) * entry)
-            end = 4 * len(slots)
-            chunk[:end].view(np.uint32)[:] = slots
-            copies, pairs = [], []
-            for stream in streams:
-                start = -(-end // 16) * 16
-                end = start + len(slots) * stream.slot_bytes
-                copies.append(SlotCopy(stream.buffer, Place(self._staging, start), stream.slot_bytes))
-                pairs.append((upload.storage.rows(stream.name), chunk[start:end].reshape(len(slots), -1)))
-            gather(slots, pairs)
-            self._chunks.append((chunk, bus.write(self._staging, 0, chunk[:end])))
-            bus.copy_slots(copies, Place(self._staging, 0), len(slots), packed=True)
-            bus.submit()
+    def _block_bytes(self, upload: Upload) -> int:
+        fits = upload.staging_bytes >= packed_bytes(upload.streams, 1)
+        return min(upload.staging_bytes, BLOCK_BYTES) if fits else BLOCK_BYTES
 
-    @staticmethod
-    def _allocate(upload: Upload) -> Buffer:
-        """Staging is in device memory if a slot fits in the allowance, and else in the host's."""
-        storage = upload.storage
-        entry, padding = sum(storage.slot_bytes.values()) + 4, 16 * len(storage.slot_bytes)
-        size = padding + entry * min(storage.slot_count, max(1, _CHUNK_BYTES // entry))
-        if upload.staging_bytes >= padding + entry:
-            return upload.bus.device_buffer(min(size, upload.staging_bytes))
-        return upload.bus.host_buffer(size)
-
-    def _free_chunk(self, bus: Bus, size: int) -> Bytes:
-        """Return pinned memory that no write is reading. Waiting for some would block the flush."""
-        for index, (chunk, event) in enumerate(self._chunks):
-            if len(chunk) >= size and event.command_execution_status <= 0:
-                return self._chunks.pop(index)[0]
-        return bus.pinned_array(1 << (size - 1).bit_length())
+    def _source(self, upload: Upload, packed: Packed) -> Buffer:
+        if self._staging is None and packed.size <= upload.staging_bytes:
+            size = max(packed.size, BLOCK_BYTES)
+            self._staging = upload.bus.device_buffer(
+                min(size, upload.staging_bytes, upload.bus.max_buffer_bytes)
+            )
+        if self._staging is None or packed.size > self._staging.size:
+            return super()._source(upload, packed)
+        upload.bus.write(self._staging, 0, packed.block.array[: packed.size])
+        return self._staging
 
 
-class Pull:
+class Pull(Direct):
     """A kernel reads the dirty slots straight from the host copy, so the host copies nothing."""
 
     name = "pull"
@@ -153,15 +162,15 @@ class Pull:
         self._copies: dict[tuple[UploadStream, ...], list[SlotCopy]] = {}
 
     def upload(self, upload: Upload) -> None:
-        storage, streams = upload.storage, upload.streams
+        storage, streams = upload.mirror, upload.streams
         copies = self._copies.get(streams)
         if copies is None:
-            copies = [SlotCopy(s.buffer, storage.places[s.name], s.slot_bytes) for s in streams]
+            copies = [SlotCopy(s.buffer, storage.place(s.name), s.slot_bytes) for s in streams]
             self._copies[streams] = copies
         upload.bus.copy_slots(copies, storage.list_slots(upload.slots), len(upload.slots), packed=False)
 
 
-class ZeroCopy:
+class ZeroCopy(Direct):
     """The device's buffers are the host copy, so a flush has nothing to send."""
 
     name = "zero_copy"
@@ -176,7 +185,7 @@ class Auto:
     name = "auto"
 
     def __init__(self) -> None:
-        self._ranges = MergedRanges()
+        self._ranges, self._direct, self._staged = MergedRanges(), Direct(), Staged()
         self._rival: tuple[Pull | Staged, Cost, Cost] | None = None
 
     def upload(self, upload: Upload) -> Ranges | None:
@@ -191,21 +200,26 @@ class Auto:
         use_ranges = by_ranges < kernel_cost.seconds(0, byte_count)
         # After a pull the host copy is out of reach until the queue catches up; another pull need not wait.
         if use_ranges and isinstance(kernel, Pull):
-            use_ranges = upload.storage.readable(0)
+            use_ranges = upload.mirror.readable(0)
         chosen = self._ranges if use_ranges else kernel
         self.name = chosen.name
         return chosen.upload(upload)
 
-    @staticmethod
-    def _measure(bus: Bus) -> tuple[Pull | Staged, Cost, Cost]:
-        kernel = Pull() if bus.pulls else Staged()
+    def upload_packed(self, upload: Upload, packed: Packed) -> None:
+        chosen = self._direct if upload.bus.pulls else self._staged
+        self.name = chosen.name
+        chosen.upload_packed(upload, packed)
+
+    def _measure(self, bus: Bus) -> tuple[Pull | Staged, Cost, Cost]:
+        kernel = Pull() if bus.pulls else self._staged
         by_ranges, by_kernel = cost_of(bus, "ranges", MergedRanges), cost_of(bus, kernel.name, type(kernel))
         # Whatever a short measurement says, no kernel moves bytes faster than the driver's own copy.
         return kernel, replace(by_kernel, per_byte=max(by_kernel.per_byte, by_ranges.per_byte)), by_ranges
 
 
 STRATEGIES: dict[str, StrategyFactory] = {
-    strategy.name: strategy for strategy in (Auto, PerSlot, MergedRanges, Mapped, Staged, ZeroCopy, Pull)
+    strategy.name: strategy
+    for strategy in (Auto, PerSlot, MergedRanges, Mapped, Staged, ZeroCopy, Pull, Direct)
 }
 UPLOAD_STRATEGIES = tuple(STRATEGIES)
 """The names that ``upload=`` takes."""

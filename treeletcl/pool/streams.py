@@ -51,11 +51,7 @@ class Stream:
                 return data
         elif isinstance(data, bytes):
             return self._view(np.frombuffer(data, np.uint8), count)
-        # Only a dtype tells NumPy that the tuples of a list are structs.
-        array = np.asarray(data, self.dtype if self.dtype.names and isinstance(data, list | tuple) else None)
-        if not self.raw and array.dtype != self.dtype:
-            array = self._converted(array)
-        return self._view(np.ascontiguousarray(array), count)
+        return self._view(np.ascontiguousarray(data if self.raw else self._converted(data)), count)
 
     def destination(self, array: NDArray[Any], count: int) -> Bytes:
         """View an array that is to be filled in place as `count` rows of bytes."""
@@ -79,22 +75,40 @@ class Stream:
             )
         return array.reshape(-1).view(np.uint8).reshape(count, self.slot_bytes)
 
-    def _converted(self, array: NDArray[Any]) -> NDArray[Any]:
-        """Floats may be rounded to a narrower float. Any other change of a value is refused."""
+    def _converted(self, data: Any) -> NDArray[Any]:
+        """Numbers may be rounded to the stream's floats. Any other change of a value is refused."""
         wanted = self.dtype
-        if array.dtype.names == wanted.names and np.can_cast(array.dtype, wanted, "unsafe"):
-            with np.errstate(invalid="ignore"):
-                converted = array.astype(wanted)
-            if _same_values(array, converted):
-                return converted
-        raise TypeError(
-            f"stream {self.name!r} holds {wanted}, which cannot hold these values of {array.dtype}"
-        )
+        # Only a dtype tells NumPy that the tuples of a list are structs.
+        given = np.asarray(data, _boxed(wanted) if wanted.names and isinstance(data, list | tuple) else None)
+        if given.dtype == wanted:
+            return given
+        converted = np.zeros(given.shape, wanted)
+        if not _convert(given, converted):
+            raise TypeError(f"stream {self.name!r} holds {wanted}, which cannot hold these values: {given}")
+        return converted
 
 
-def _same_values(given: NDArray[Any], converted: NDArray[Any]) -> bool:
-    if converted.dtype.names:
-        return all(_same_values(given[name], converted[name]) for name in converted.dtype.names)
-    return given.shape == converted.shape and (
-        converted.dtype.kind == "f" or np.array_equal(given, converted)
-    )
+def _boxed(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Return a struct like `dtype` whose members are Python objects, so that reading into it changes none."""
+    if dtype.names is None:
+        return np.dtype(object)
+    return np.dtype([(name, _boxed(dtype[name].base), dtype[name].shape) for name in dtype.names])
+
+
+def _convert(given: NDArray[Any], out: NDArray[Any]) -> bool:
+    """Store `given` in `out`, and return whether its values survived."""
+    if given.dtype.names != out.dtype.names or given.shape != out.shape:
+        return False
+    if out.dtype.names:
+        return all(_convert(given[name], out[name]) for name in out.dtype.names)
+    if given.dtype.kind == "c" and out.dtype.kind != "c":
+        return not given.imag.any() and _convert(given.real, out)
+    try:
+        with np.errstate(all="ignore"):
+            out[...] = given
+            if out.dtype.kind not in "fc":
+                return np.array_equal(given, out)
+            infinite = np.isinf(out)
+            return bool(np.isinf(given[infinite].astype(np.clongdouble)).all())
+    except (OverflowError, TypeError, ValueError):
+        return False

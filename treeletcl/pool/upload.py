@@ -8,7 +8,7 @@ from treeletcl.pool.aligned import Bytes
 from treeletcl.pool.bus import Buffer, Bus, Event
 from treeletcl.pool.ranges import Ranges
 from treeletcl.pool.slots import Slots
-from treeletcl.pool.storage import Storage
+from treeletcl.pool.storage import MirroredStorage, Storage
 
 
 class UploadStream(NamedTuple):
@@ -17,12 +17,12 @@ class UploadStream(NamedTuple):
     name: str
     slot_bytes: int
     buffer: Buffer
-    storage: Storage
+    lend: Callable[[str], Bytes]
 
     @property
     def host(self) -> Bytes:
         """The host copy, one row of bytes a slot. The pool leaves it alone until the flush has ended."""
-        return self.storage.lend(self.name)
+        return self.lend(self.name)
 
 
 class Upload(NamedTuple):
@@ -43,11 +43,18 @@ class Upload(NamedTuple):
     staging_bytes: int
     storage: Storage
 
+    @property
+    def mirror(self) -> MirroredStorage:
+        """The pool's storage, for built-in strategies that reach the host copy in other ways than `host`."""
+        assert isinstance(self.storage, MirroredStorage)
+        return self.storage
+
 
 class UploadStrategy(Protocol):
     """A way to bring dirty slots to the device. Each pool makes its own, so it may keep staging memory.
 
-    Reports call it by its `name` attribute, or else by the name of its class.
+    Reports call it by its `name` attribute, or else by the name of its class. One that also has
+    ``upload_packed(upload, packed)`` gets the rows of `fill` and `send` there, with no host copy.
     """
 
     def upload(self, upload: Upload, /) -> Ranges | None:

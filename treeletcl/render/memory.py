@@ -8,7 +8,8 @@ import numpy as np
 import pyopencl as cl
 import pyopencl.tools
 
-from treeletcl.device import device_errors, is_cpu, pinned_array
+from treeletcl.device import device_errors, is_cpu
+from treeletcl.pool.pinned import Block, PinnedMemory, pinned_memory
 from treeletcl.sources import Array
 
 _MOST_PINNED = 6
@@ -21,9 +22,9 @@ class FrameMemory:
     def __init__(self, queue: cl.CommandQueue) -> None:
         self.queue = queue
         self._device = pyopencl.tools.MemoryPool(pyopencl.tools.ImmediateAllocator(queue))
-        self._most_pinned = 0 if is_cpu(queue.device) else _MOST_PINNED
-        self._idle: list[Array] = []
-        self._pinned_count, self._lock = 0, threading.Lock()
+        self._is_cpu, self._pinned = is_cpu(queue.device), pinned_memory(queue)
+        self._lent: set[Block] = set()
+        self._lock = threading.Lock()
 
     def buffer(self, size: int) -> cl.Buffer:
         """Return a device buffer of at least `size` bytes."""
@@ -41,17 +42,16 @@ class FrameMemory:
         return array
 
     def _host_array(self, size: int) -> Array:
-        while self._idle and len(self._idle[-1]) < size:
-            self._idle.pop()
-            self._pinned_count -= 1
-        if self._idle:
-            pinned = self._idle.pop()
-        elif self._pinned_count < self._most_pinned:
-            pinned = pinned_array(self.queue, size)
-            self._pinned_count += 1
-        else:
+        if self._is_cpu or len(self._lent) >= _MOST_PINNED:
             return np.empty(size, np.uint8)
+        block = self._pinned.take(size)
         # Every view of this array keeps it alive, because its own base is no array.
-        array = np.frombuffer(pinned.data, np.uint8, size)
-        weakref.finalize(array, self._idle.append, pinned)
+        array = np.frombuffer(block.array.data, np.uint8, size)
+        self._lent.add(block)
+        weakref.finalize(array, _give_back, self._pinned, self._lent, block)
         return array
+
+
+def _give_back(pinned: PinnedMemory, lent: set[Block], block: Block) -> None:
+    lent.remove(block)
+    pinned.give_back(block)

@@ -9,7 +9,8 @@ import numpy as np
 
 from treeletcl.errors import DeviceError
 from treeletcl.pool.aligned import Bytes
-from treeletcl.pool.bus import Bus, Cost, Place, SlotCopy
+from treeletcl.pool.bus import SKIP, Bus, Cost, Place, SlotCopy
+from treeletcl.pool.pinned import Block, PinnedMemory
 
 POISON = 0xDB
 _QUEUED, _COMPLETE, _FAILED = 3, 0, -1
@@ -25,6 +26,8 @@ class StrictBuffer:
 
     data: Bytes
     memory: Bytes | None = None
+    is_lent: bool = False
+    """Whether it belongs to a pinned block that is mapped."""
 
     @property
     def size(self) -> int:
@@ -62,6 +65,7 @@ class StrictBus(Bus):
         # Such that, in a pool of a few small slots, some gaps are bridged and either kind of upload can win.
         by_command, by_kernel = Cost(0, 64, 1), Cost(200, 0, 1)
         self.costs = {"ranges": by_command, "mapped": by_command, "staged": by_kernel, "pull": by_kernel}
+        self.pinned = PinnedMemory(self._pin)
         self.forced_gates = 0
         """How many gates the host has waited for without a time limit, which on a device would hang."""
         self._queued: deque[tuple[StrictEvent, Sequence[StrictEvent], Callable[[], None]]] = deque()
@@ -81,9 +85,12 @@ class StrictBus(Bus):
 
     def device_buffer(self, size: int) -> StrictBuffer:
         self.device_bytes += size
-        return self.host_buffer(size)
+        return self._zeros(size)
 
     def host_buffer(self, size: int) -> StrictBuffer:
+        return self._zeros(size)
+
+    def _zeros(self, size: int) -> StrictBuffer:
         _require(0 < size <= self.max_buffer_bytes, f"a buffer cannot have {size} bytes")
         return StrictBuffer(np.zeros(size, np.uint8))
 
@@ -144,6 +151,22 @@ class StrictBus(Bus):
         while self._maps:
             self.unmap(self._maps[-1].array)
 
+    def unmap_block(self, block: Block) -> None:
+        _require(block.buffer.is_lent, "a block is unmapped twice")
+        array, stored = block.array, block.array.copy()
+        block.is_mapped = block.buffer.is_lent = False
+
+        def drain() -> None:
+            _require(np.array_equal(array, stored), "a block was changed after it was unmapped")
+            block.buffer.data[:], array[:] = stored, POISON
+
+        self._enqueue(drain, can_fail=False)
+
+    def map_block(self, block: Block) -> None:
+        array = block.array = self.pinned_array(block.size)
+        block.is_mapped = block.buffer.is_lent = True
+        self._enqueue(lambda: array.fill(POISON), can_fail=False)
+
     def copy_slots(
         self, copies: Sequence[SlotCopy], slots: Place, count: int, *, packed: bool
     ) -> StrictEvent:
@@ -155,6 +178,8 @@ class StrictBus(Bus):
         def kernel() -> None:
             for target, (source, offset), size in copies:
                 for row, slot in enumerate(listed.tolist()):
+                    if slot == SKIP:
+                        continue
                     taken = _region(source, offset + (row if packed else slot) * size, size)
                     target.data[_region(target, slot * size, size)] = source.data[taken]
 
@@ -189,13 +214,17 @@ class StrictBus(Bus):
         self._maps.clear()
         self.device_bytes = 0
 
+    def _pin(self, size: int) -> Block:
+        return Block(StrictBuffer(self.pinned_array(size), is_lent=True), self.pinned_array(size), size)
+
     def _enqueue(self, work: Callable[[], None], can_fail: bool = True) -> StrictEvent:
         self.command_count += 1
         self._queued.append((StrictEvent(self, can_fail), (), work))
         return self._queued[-1][0]
 
     def _unmapped(self, buffer: StrictBuffer, offset: int, size: int) -> Bytes:
-        _require(all(entry.buffer is not buffer for entry in self._maps), "a command uses a mapped buffer")
+        is_mapped = buffer.is_lent or any(entry.buffer is buffer for entry in self._maps)
+        _require(not is_mapped, "a command uses a mapped buffer")
         return buffer.data[_region(buffer, offset, size)]
 
 

@@ -1,0 +1,57 @@
+"""Rows that a pool lends before their slots are known."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import ArrayLike, NDArray
+
+from treeletcl.errors import PoolError
+from treeletcl.pool.bus import Bus
+from treeletcl.pool.packed import Packed
+from treeletcl.pool.slots import Slots, as_slots, distinct
+from treeletcl.pool.streams import Stream
+
+
+class Loan:
+    """Rows from `SlotPool.stage`. ``rows[stream]`` holds anything at first, and is void after the loan."""
+
+    def __init__(self, bus: Bus, packed: Packed, streams: Sequence[Stream]) -> None:
+        memory = packed.rows()
+        self.rows: dict[str, NDArray[Any]] = {s.name: s.typed(memory[s.name]) for s in streams}
+        self.count, self.streams = packed.count, tuple(memory)
+        self._bus, self._arrays, self._lock = bus, list(self.rows.values()), threading.Lock()
+        self._packed: Packed | None = packed
+
+    def release(self) -> None:
+        """Give the rows back unsent. After `SlotPool.send` or another release, this does nothing."""
+        if packed := self._end():
+            self._bus.pinned.give_back(packed.block)
+
+    def take(self, bus: Bus, slots: Slots, rows: ArrayLike | None) -> Packed:
+        """End the loan for the pool of `bus`, and address its rows to `slots`. An error changes nothing."""
+        if bus is not self._bus:
+            raise PoolError("The loan is from another pool; send it with the pool that staged it")
+        chosen = None if rows is None else self._checked(as_slots(rows, "rows"))
+        count = self.count if chosen is None else len(chosen)
+        if count != len(slots):
+            raise ValueError(f"send was given {len(slots)} slots for {count} rows; each row needs one slot")
+        packed = self._end()
+        if packed is None:
+            raise PoolError("The loan has ended: it was already sent or released")
+        packed.address(slots, chosen)
+        return packed
+
+    def _checked(self, chosen: Slots) -> Slots:
+        ordered = distinct(chosen)
+        if len(ordered) < len(chosen) or (len(ordered) and not 0 <= ordered[0] <= ordered[-1] < self.count):
+            raise ValueError(f"rows must be different indices from 0 to {self.count - 1}, not {chosen}")
+        return chosen
+
+    def _end(self) -> Packed | None:
+        with self._lock:
+            packed, self._packed = self._packed, None
+        # The arrays still point at the memory, which others will borrow. Make a late store an error.
+        for array in self._arrays:
+            array.setflags(write=False)
+        return packed

@@ -1,0 +1,77 @@
+"""Rows on their way to the device, packed in a block of pinned memory."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from treeletcl.pool.aligned import Bytes
+from treeletcl.pool.bus import SKIP, Buffer, Bus, Place, SlotCopy
+from treeletcl.pool.pinned import BLOCK_BYTES, PinnedMemory
+from treeletcl.pool.slots import NO_SLOTS, Slots
+from treeletcl.pool.upload import UploadStream
+
+_ALIGNMENT = 128  # That of OpenCL's widest type.
+
+
+def packed_bytes(streams: Sequence[UploadStream], count: int) -> int:
+    """Return the most bytes that `count` packed rows take."""
+    return sum(count * stream.slot_bytes + _ALIGNMENT for stream in streams) + 4 * count
+
+
+def capacity(streams: Sequence[UploadStream], block_bytes: int = BLOCK_BYTES) -> int:
+    """Return how many rows fit in a block, up to 4 MiB of them, and one at least."""
+    row_bytes = sum(stream.slot_bytes for stream in streams)
+    return max(1, min((4 << 20) // row_bytes, (block_bytes - packed_bytes(streams, 0)) // (row_bytes + 4)))
+
+
+class Packed:
+    """The block holds `count` rows of each stream in turn, and then each row's slot as uint32."""
+
+    def __init__(self, pinned: PinnedMemory, streams: Sequence[UploadStream], count: int) -> None:
+        self.streams, self.count = streams, count
+        self._offsets, end = [], 0
+        for stream in streams:
+            self._offsets.append(end)
+            end += count * stream.slot_bytes
+            end += -end % _ALIGNMENT
+        self._list_offset, self.size = end, end + 4 * count
+        self.block = pinned.take(self.size)
+        self.slots = NO_SLOTS
+        """Where the rows go, in their order."""
+        self.chosen: Slots | None = None
+        """The indices of the rows that go, unless all do."""
+
+    def rows(self) -> dict[str, Bytes]:
+        """Return each stream's rows of bytes."""
+        return {
+            stream.name: np.ndarray((self.count, stream.slot_bytes), np.uint8, self.block.array, offset)
+            for stream, offset in zip(self.streams, self._offsets, strict=True)
+        }
+
+    def chosen_rows(self) -> dict[str, Bytes]:
+        """Return the rows for `slots`."""
+        return {
+            name: rows if self.chosen is None else rows[self.chosen] for name, rows in self.rows().items()
+        }
+
+    def address(self, slots: Slots, chosen: Slots | None = None) -> None:
+        """Say which slots the rows, or the `chosen` ones, are for."""
+        self.slots, self.chosen = slots, chosen
+        listed = np.ndarray(self.count, np.uint32, self.block.array, self._list_offset)
+        if chosen is None:
+            listed[:] = slots
+        else:
+            listed[:] = SKIP
+            listed[chosen] = slots
+
+    def is_in_order(self, ordered: Slots) -> bool:
+        """Whether all the rows go, and to these slots in this order."""
+        return self.chosen is None and not np.count_nonzero(self.slots != ordered)
+
+    def scatter(self, bus: Bus, source: Buffer) -> None:
+        """Run a kernel that takes the rows to their slots, from a buffer that holds the block's bytes."""
+        copies = [
+            SlotCopy(stream.buffer, Place(source, offset), stream.slot_bytes)
+            for stream, offset in zip(self.streams, self._offsets, strict=True)
+        ]
+        bus.copy_slots(copies, Place(source, self._list_offset), self.count, packed=True)
