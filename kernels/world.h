@@ -15,7 +15,7 @@
 #endif
 
 #define TCL_MAX_DISTANCE (1 << 28) /* From the root's cube, in voxels; farther, a ray's integers overflow. */
-#define TCL_NEAR 1024              /* From the scene's bounds, in voxels. A float direction strays 1e-4 that far. */
+#define TCL_NEAR (1 << 16)         /* From the scene's bounds, in voxels. A float direction strays 0.008 that far. */
 #define TCL_NO_LOG2 4096
 #define TCL_DOUBLE_INFINITY (2047UL << 52)
 

@@ -20,7 +20,7 @@ def entry_times(origins, directions, low, high):
     return np.minimum((low - origins) / directions, (high - origins) / directions).max(axis=1)
 
 
-@pytest.mark.parametrize("distance", [2e3, 1e5, 1e7, 1e8, 2.6e8, 1e9, 1e12])
+@pytest.mark.parametrize("distance", [2e3, 2e5, 1e7, 1e8, 2.6e8, 1e9, 1e12])
 @pytest.mark.parametrize(("size", "low"), [(1.0, (0, 0, 0)), (0.3, (600_000, 3_000_000, -90))])
 def test_a_far_ray_hits_the_voxel_that_it_aims_at(scene_of, distance, size, low):
     scene = scene_of(tcl.Points([np.add(low, size / 2)]), voxel_size=size)
