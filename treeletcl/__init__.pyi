@@ -1,7 +1,5 @@
 from treeletcl.builder.pipeline import BuildReport as BuildReport
 from treeletcl.builder.pipeline import build as build
-from treeletcl.device import DeviceInfo as DeviceInfo
-from treeletcl.device import list_devices as list_devices
 from treeletcl.errors import DeviceError as DeviceError
 from treeletcl.errors import PoolError as PoolError
 from treeletcl.errors import SceneError as SceneError
@@ -13,6 +11,8 @@ from treeletcl.pool import UPLOAD_STRATEGIES as UPLOAD_STRATEGIES
 from treeletcl.pool import FlushReport as FlushReport
 from treeletcl.pool import SlotPool as SlotPool
 from treeletcl.pool import aligned_zeros as aligned_zeros
+from treeletcl.scene.selection import DeviceInfo as DeviceInfo
+from treeletcl.scene.selection import list_devices as list_devices
 from treeletcl.sources import Mesh as Mesh
 from treeletcl.sources import Points as Points
 from treeletcl.sources import VoxelGrid as VoxelGrid

@@ -6,8 +6,7 @@ import importlib.metadata
 import os
 import re
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,19 +28,6 @@ _enqueue_map: Any = cl.enqueue_map_buffer  # PyOpenCL's stubs give it the wrong 
 _opencl_process: int | None = None
 
 
-@dataclass(frozen=True)
-class DeviceInfo:
-    """One OpenCL device. `problem` says why it is unusable; `selector` is its ``PYOPENCL_CTX`` value."""
-
-    name: str
-    platform: str
-    kind: str
-    memory_bytes: int
-    selector: str
-    chosen: bool
-    problem: str | None
-
-
 def check_process() -> None:
     """Refuse OpenCL work in the forked child of a process that had used OpenCL, where it would hang."""
     global _opencl_process
@@ -57,43 +43,26 @@ def check_process() -> None:
 def all_devices() -> list[cl.Device]:
     """Return every device of every platform, the most promising first."""
     check_process()
-    return sorted(_selectors(), key=_rank)
+    return sorted(selectors(), key=_rank)
 
 
-def list_devices() -> list[DeviceInfo]:
-    """Describe every device, trying a small program on each."""
-    try:
-        chosen = default_context().devices[0]
-    except DeviceError:
-        chosen = None
-    return [
-        DeviceInfo(
-            name=device.name.strip(),
-            platform=device.platform.name,
-            kind="GPU" if device.type & cl.device_type.GPU else "CPU" if is_cpu(device) else "other",
-            memory_bytes=device.global_mem_size,
-            selector=_selectors()[device],
-            chosen=device == chosen,
-            problem=_problem(device),
-        )
-        for device in all_devices()
-    ]
+def default_context(problem: Callable[[cl.Device], str | None] | None = None) -> cl.Context:
+    """Return a context on the device that ``PYOPENCL_CTX`` names, or else on the best one that works.
 
-
-def default_context() -> cl.Context:
-    """Return a context on the device that ``PYOPENCL_CTX`` names, or else on the best one that works."""
-    devices = all_devices()
+    `problem` says why a device doesn't. By default it is `build_problem`.
+    """
+    devices, problem = all_devices(), problem or build_problem
     if wanted := os.environ.get("PYOPENCL_CTX"):
         try:
-            return _context(cl.choose_devices(interactive=False)[0])
+            return context_of(cl.choose_devices(interactive=False)[0])
         except (cl.Error, RuntimeError) as error:
             raise DeviceError(
                 f"PYOPENCL_CTX={wanted!r} names no device ({error}); `treeletcl devices` lists the choices"
             ) from error
     for device in devices:
-        if not _problem(device):
-            return _context(device)
-    problems = "".join(f" {device.name.strip()}: {_problem(device)}." for device in devices)
+        if not problem(device):
+            return context_of(device)
+    problems = "".join(f" {device.name.strip()}: {problem(device)}." for device in devices)
     raise DeviceError(f"No OpenCL device works.{problems} {_INSTALL_ADVICE}")
 
 
@@ -156,7 +125,7 @@ class KeptBuffers:
 
 def kernel_source(name: str) -> str:
     """Return the text of a file in ``kernels/``."""
-    return (_kernel_folder() / name).read_text(encoding="utf-8")
+    return (kernel_folder() / name).read_text(encoding="utf-8")
 
 
 def build_program(
@@ -177,7 +146,7 @@ def build_program(
             pasted.add(name)
             if headers and name in headers:
                 included = headers[name]
-            elif (_kernel_folder() / name).is_file():
+            elif (kernel_folder() / name).is_file():
                 included = kernel_source(name)
             else:
                 return match[0]
@@ -233,23 +202,25 @@ def _describes_parameters(program: cl.Program) -> bool:
 
 
 @functools.cache
-def _kernel_folder() -> Path:
+def kernel_folder() -> Path:
     """The wheel holds ``kernels/`` inside the package; a checkout holds it beside."""
     package = Path(__file__).parent
     return package / "kernels" if (package / "kernels").is_dir() else package.parent / "kernels"
 
 
 @functools.cache
-def _context(device: cl.Device) -> cl.Context:
+def context_of(device: cl.Device) -> cl.Context:
+    """Return the one context that the library makes for a device."""
     return cl.Context([device])
 
 
 @functools.cache
-def _problem(device: cl.Device) -> str | None:
+def build_problem(device: cl.Device) -> str | None:
+    """Return why a device cannot run a program at all, if so."""
     if not device.endian_little:
         return "it is big-endian"
     try:
-        _build(_context(device), _PROBE)
+        _build(context_of(device), _PROBE)
     except cl.Error as error:
         return "it cannot build a program: " + " ".join(str(error).split())[:300]
     return None
@@ -266,7 +237,8 @@ def _rank(device: cl.Device) -> tuple[bool, bool, bool, int]:
 
 
 @functools.cache
-def _selectors() -> dict[cl.Device, str]:
+def selectors() -> dict[cl.Device, str]:
+    """Return each device's value for ``PYOPENCL_CTX``."""
     _announce_intel_runtime()
     try:
         platforms = cl.get_platforms()

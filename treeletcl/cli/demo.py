@@ -31,12 +31,12 @@ def demo(
 
     import treeletcl as tcl
     from treeletcl.builder.landscape import landscape
-    from treeletcl.device import resolve_queue
+    from treeletcl.scene.selection import tracing_queue
 
     pictures.check_outputs([output], keep)
     width, height = pictures.frame_size(size)
     pictures.check_work((width, height), samples)
-    style, queue = tcl.Style(samples=samples, smooth=2.6, sun=(-76, 23), haze=2.1 * _SIDE), resolve_queue()
+    style, queue = tcl.Style(samples=samples, smooth=2.6, sun=(-76, 23), haze=2.1 * _SIDE), tracing_queue()
     camera = tcl.Camera(np.multiply(_EYE, _SIDE), np.multiply(_TARGET, _SIDE), fov=32)
     with tempfile.TemporaryDirectory(prefix="treeletcl-") as folder, progress_bar() as progress:
         built = tcl.build(landscape(_SIDE, _SEED), keep or Path(folder, "demo.tlt"), progress=progress)

@@ -10,7 +10,7 @@ EXAMPLES = examples("treeletcl devices", "PYOPENCL_CTX=1:0 treeletcl devices")
 
 def devices(as_json: JsonOption = False) -> None:
     """Show the OpenCL devices, which one is chosen, and why any is unusable."""
-    from treeletcl.device import default_context, list_devices
+    from treeletcl.scene.selection import list_devices, tracing_queue
 
     found = list_devices()
     if as_json:
@@ -25,4 +25,4 @@ def devices(as_json: JsonOption = False) -> None:
                 f"    {device.kind}, {format_size(device.memory_bytes)}, {device.platform}; "
                 f"select with PYOPENCL_CTX={device.selector}"
             )
-    default_context()  # With no usable device this fails, and says what to install.
+    tracing_queue()  # With no usable device this fails, and says what to install.
