@@ -1,6 +1,7 @@
 """Limits, failures, interrupts, threads and forks."""
 
 import itertools
+import linecache
 import os
 import shutil
 import subprocess
@@ -63,6 +64,8 @@ def interrupted(call, line):
         # An exception from a trace function would skip the exit of the lock's `with`, as a real one cannot.
         if not frame.f_code.co_filename.startswith(folder) or frame.f_code.co_name == "guarded":
             return None
+        if linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip().startswith("with "):
+            return trace
         if event == "line" and next(lines) == line:
             raise KeyboardInterrupt
         return trace
@@ -93,6 +96,46 @@ def test_ctrl_c_at_any_line_of_a_flush_loses_nothing(queue, upload, strict):
             assert np.array_equal([pool.read([9, 2, 3], name) for name in "ab"], [a, b]), line
             if not reached:
                 break
+    assert line > 30
+
+
+@pytest.mark.parametrize("upload", ["auto", "ranges", "zero_copy"])
+def test_ctrl_c_at_any_line_of_a_fill_leaves_the_pool_sound(upload):
+    with SlotPool(16, {"a": 64}, StrictBus(), upload) as pool:
+        pool.allocate(16)
+        pool.write([5, 6, 7], a=DATA)
+        for line in itertools.count():
+            data = DATA ^ (line % 256)
+
+            def fill(data=data):
+                pool.fill([9, 2, 3], lambda part, rows: np.copyto(rows["a"], data[part]))
+
+            reached = interrupted(fill, line)
+            fill()
+            pool.flush()
+            assert np.array_equal(pool.read([9, 2, 3, 5, 6, 7], "a"), [*data, *DATA]), line
+            if not reached:
+                break
+    assert line > 30
+
+
+def test_ctrl_c_at_any_line_of_allocate_or_free_keeps_the_accounts():
+    for line in itertools.count():
+        pool = SlotPool(16, {"a": 4}, StrictBus())
+        pool.allocate(12)
+
+        def use(pool=pool):
+            pool.free([1, 2, 5, 11])
+            pool.allocate(2, contiguous=True)
+            pool.free([7])
+            pool.allocate(3)
+
+        reached = interrupted(use, line)
+        pool.allocate(pool.free_count)
+        pool.free(range(16))
+        assert pool.allocate(16, contiguous=True).tolist() == list(range(16)), line
+        if not reached:
+            break
     assert line > 30
 
 

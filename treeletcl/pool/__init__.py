@@ -3,9 +3,9 @@
 from treeletcl.pool.aligned import aligned_zeros
 from treeletcl.pool.allocator import Allocator, LowestFirst
 from treeletcl.pool.bus import Bus
-from treeletcl.pool.loans import Loan
 from treeletcl.pool.pool import SlotPool
 from treeletcl.pool.ranges import merge_ranges
+from treeletcl.pool.staged import Staged
 from treeletcl.pool.strategies import UPLOAD_STRATEGIES
 from treeletcl.pool.upload import FlushReport, Upload, UploadStrategy, UploadStream
 
@@ -14,9 +14,9 @@ __all__ = [
     "Allocator",
     "Bus",
     "FlushReport",
-    "Loan",
     "LowestFirst",
     "SlotPool",
+    "Staged",
     "Upload",
     "UploadStrategy",
     "UploadStream",

@@ -70,6 +70,12 @@ class LowestFirst:
     def free(self, slots: Slots) -> None:
         self._loose.add(slots)
 
+    def reset(self, free: Slots) -> None:
+        """Start again with only these sorted slots free."""
+        self._runs, self._loose = FreeRuns(), LooseSlots()
+        if len(free):
+            self._loose.add(free)
+
 
 class Ledger:
     """Knows which slots are allocated, and checks both caller and allocator. Errors change nothing."""
@@ -116,6 +122,13 @@ class Ledger:
             self._allocator.free(ordered.copy())
         self.allocated[ordered] = False
         self.free_count += len(ordered)
+
+    def recover(self) -> None:
+        """Bring all else in line with `allocated`, after an interrupt at any point."""
+        free = np.flatnonzero(~self.allocated)
+        self.free_count = len(free)
+        if isinstance(self._allocator, LowestFirst):
+            self._allocator.reset(free)
 
     def _ask(self, count: int, contiguous: bool) -> Slots:
         if contiguous and hasattr(self._allocator, "allocate_run"):

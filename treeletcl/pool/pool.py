@@ -22,10 +22,10 @@ from treeletcl.pool.bus import Bus, Event
 from treeletcl.pool.dirty import Batch, all_slots
 from treeletcl.pool.filling import Fill, Produce
 from treeletcl.pool.flushing import Flusher
-from treeletcl.pool.loans import Loan
 from treeletcl.pool.opencl import OpenCLBus
 from treeletcl.pool.packed import Packed, capacity
 from treeletcl.pool.slots import NO_SLOTS, Slots, as_slots
+from treeletcl.pool.staged import Staged
 from treeletcl.pool.storage import MirroredStorage, SharedStorage, Storage
 from treeletcl.pool.strategies import Auto, ZeroCopy, make_strategy
 from treeletcl.pool.streams import Stream, StreamSpec
@@ -56,6 +56,9 @@ def _guarded(method: Callable[Concatenate["SlotPool", P], R]) -> Callable[Concat
                 raise
             except BaseException:
                 with device_errors(f"running the pool's {method.__name__.strip('_')}()"):
+                    pool._fill = None
+                    if method.__name__ in ("allocate", "free"):
+                        pool._ledger.recover()
                     pool._recover()
                     raise
 
@@ -97,11 +100,7 @@ class SlotPool:
         self.slot_count = operator.index(slot_count)
         if self.slot_count < 1:
             raise ValueError(f"slot_count is {slot_count}; a pool needs at least one slot")
-        if not isinstance(streams, Mapping):
-            raise TypeError(f"streams must be a dict such as {{'nodes': 1024}}, not {type(streams).__name__}")
-        if not streams:
-            raise ValueError("streams is empty; a pool needs at least one, such as {'nodes': 1024}")
-        self._streams = {name: Stream.parse(name, spec) for name, spec in streams.items()}
+        self._streams = Stream.parse_all(streams)
         self._names = tuple(self._streams)
         self.slot_bytes = MappingProxyType({name: s.slot_bytes for name, s in self._streams.items()})
         self.trace: list[Slots] | None = None
@@ -230,7 +229,7 @@ class SlotPool:
         finally:
             self._fill = None
 
-    def stage(self, count: int, *streams: str) -> Loan:
+    def stage(self, count: int, *streams: str) -> Staged:
         """Lend `count` rows of the memory that uploads are sent from, for the given streams or for all.
 
         This never waits for the pool or its queue. Fill the rows on any thread, then `send` or release them.
@@ -244,16 +243,16 @@ class SlotPool:
         names = self._known(streams or self._names)
         with device_errors("pinning memory"):
             packed = Packed(self._bus.pinned, flusher.layout(names)[0], operator.index(count))
-        return Loan(self._bus, packed, [self._streams[name] for name in names])
+        return Staged(self._bus, packed, [self._streams[name] for name in names])
 
     @_guarded
-    def send(self, slots: ArrayLike, staged: Loan, rows: ArrayLike | None = None) -> FlushReport:
+    def send(self, slots: ArrayLike, staged: Staged, rows: ArrayLike | None = None) -> FlushReport:
         """Upload a loan from `stage`, or only its rows with the indices `rows`, to `slots`, and end the loan.
 
         This does not wait for the device. Later work on `queue` sees the rows.
         """
         self._mappings.refuse_any("send")
-        if not isinstance(staged, Loan):
+        if not isinstance(staged, Staged):
             raise TypeError(f"staged must be a loan from stage(), not {type(staged).__name__}")
         given = as_slots(slots)
         batch = self._distinct_batch(given, staged.streams, "send")

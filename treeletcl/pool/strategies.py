@@ -129,7 +129,7 @@ class Direct:
         return packed.block.buffer
 
 
-class Staged(Direct):
+class Staging(Direct):
     """As `Direct`, but one write first takes each block to device memory, if `staging_bytes` has room."""
 
     name = "staged"
@@ -185,8 +185,8 @@ class Auto:
     name = "auto"
 
     def __init__(self) -> None:
-        self._ranges, self._direct, self._staged = MergedRanges(), Direct(), Staged()
-        self._rival: tuple[Pull | Staged, Cost, Cost] | None = None
+        self._ranges, self._direct, self._staged = MergedRanges(), Direct(), Staging()
+        self._rival: tuple[Pull | Staging, Cost, Cost] | None = None
 
     def upload(self, upload: Upload) -> Ranges | None:
         self._rival = self._rival or self._measure(upload.bus)
@@ -210,7 +210,7 @@ class Auto:
         self.name = chosen.name
         chosen.upload_packed(upload, packed)
 
-    def _measure(self, bus: Bus) -> tuple[Pull | Staged, Cost, Cost]:
+    def _measure(self, bus: Bus) -> tuple[Pull | Staging, Cost, Cost]:
         kernel = Pull() if bus.pulls else self._staged
         by_ranges, by_kernel = cost_of(bus, "ranges", MergedRanges), cost_of(bus, kernel.name, type(kernel))
         # Whatever a short measurement says, no kernel moves bytes faster than the driver's own copy.
@@ -219,7 +219,7 @@ class Auto:
 
 STRATEGIES: dict[str, StrategyFactory] = {
     strategy.name: strategy
-    for strategy in (Auto, PerSlot, MergedRanges, Mapped, Staged, ZeroCopy, Pull, Direct)
+    for strategy in (Auto, PerSlot, MergedRanges, Mapped, Staging, ZeroCopy, Pull, Direct)
 }
 UPLOAD_STRATEGIES = tuple(STRATEGIES)
 """The names that ``upload=`` takes."""

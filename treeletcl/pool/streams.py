@@ -1,6 +1,7 @@
 """What a slot of a stream holds, and how callers' arrays become rows of bytes."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -39,6 +40,14 @@ class Stream:
         if not stream.slot_bytes:
             raise ValueError(f"stream {name!r} has no bytes a slot; it needs at least one")
         return stream
+
+    @classmethod
+    def parse_all(cls, streams: Mapping[str, StreamSpec]) -> dict[str, Self]:
+        if not isinstance(streams, Mapping):
+            raise TypeError(f"streams must be a dict such as {{'nodes': 1024}}, not {type(streams).__name__}")
+        if not streams:
+            raise ValueError("streams is empty; a pool needs at least one, such as {'nodes': 1024}")
+        return {name: cls.parse(name, spec) for name, spec in streams.items()}
 
     def typed(self, rows: Bytes) -> NDArray[Any]:
         """View rows of bytes as slots."""

@@ -1,13 +1,18 @@
 """Moving rays to the device and results back."""
 
+from collections.abc import Callable
+
 import numpy as np
 import pyopencl as cl
 
 from treeletcl.device import KeptBuffers
-from treeletcl.pool import aligned_zeros, staging
+from treeletcl.pool import aligned_zeros
+from treeletcl.pool.pinned import pinned_memory
 from treeletcl.sources import Array
+from treeletcl.threads import in_parts
 
 _STAGE_BYTES = 1 << 22
+_CHUNK_BYTES = 1 << 22  # With smaller ones, threads queue for the driver.
 _SHARE_BYTES = 1 << 20
 
 
@@ -31,12 +36,11 @@ class Transfers:
             return buffer
         source = array.reshape(-1).view(np.uint8)
 
-        def send(chunk: staging.Chunk, part: slice) -> None:
-            pinned = chunk.array[: part.stop - part.start]
+        def send(pinned: Array, part: slice) -> None:
             pinned[:] = source[part]
             cl.enqueue_copy(self._queue, buffer, pinned, dst_offset=part.start)
 
-        staging.in_chunks(self._queue, send, array.nbytes, 1, _SHARE_BYTES)
+        self._in_chunks(send, array.nbytes)
         return buffer
 
     def results(self, size: int) -> cl.Buffer:
@@ -50,8 +54,7 @@ class Transfers:
         """Return the first `size` bytes of a `results` buffer, as an array of their own."""
         array: Array = np.empty(size, np.uint8) if buffer.hostbuf is None else np.asarray(buffer.hostbuf)
 
-        def receive(chunk: staging.Chunk, part: slice) -> None:
-            pinned = chunk.array[: part.stop - part.start]
+        def receive(pinned: Array, part: slice) -> None:
             cl.enqueue_copy(self._queue, pinned, buffer, src_offset=part.start)
             array[part] = pinned
 
@@ -59,7 +62,7 @@ class Transfers:
             # Reading a shared buffer onto its own memory copies nothing, and makes that memory current.
             cl.enqueue_copy(self._queue, array, buffer)
         else:
-            staging.in_chunks(self._queue, receive, size, 1, _SHARE_BYTES)
+            self._in_chunks(receive, size)
         self._writes.clear()
         return array
 
@@ -67,3 +70,16 @@ class Transfers:
         """Free the buffers."""
         self._buffers.clear()
         self._writes.clear()
+
+    def _in_chunks(self, move: Callable[[Array, slice], None], size: int) -> None:
+        """Call `move` on threads, with each part of `size` bytes and as many pinned bytes. It must block."""
+        pinned = pinned_memory(self._queue)
+
+        def work(share: slice) -> None:
+            block = pinned.take(_CHUNK_BYTES)
+            for first in range(share.start, share.stop, _CHUNK_BYTES):
+                stop = min(first + _CHUNK_BYTES, share.stop)
+                move(block.array[: stop - first], slice(first, stop))
+            pinned.give_back(block)
+
+        in_parts(work, size, _SHARE_BYTES)

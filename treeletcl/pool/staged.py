@@ -13,7 +13,7 @@ from treeletcl.pool.slots import Slots, as_slots, distinct
 from treeletcl.pool.streams import Stream
 
 
-class Loan:
+class Staged:
     """Rows from `SlotPool.stage`. ``rows[stream]`` holds anything at first, and is void after the loan."""
 
     def __init__(self, bus: Bus, packed: Packed, streams: Sequence[Stream]) -> None:
