@@ -54,7 +54,7 @@ def test_a_source_is_never_overwritten(tmp_path):
     mesh = write(tmp_path / "m.obj", "mtllib m.mtl", "usemtl m", "v 0 0 0", "v 1 0 0", "v 0 1 0", "f 1 2 3")
     for given, target in [(source, source), (tmp_path, tmp_path / "link.tlt"), (mesh, material)]:
         before = target.read_bytes()
-        with pytest.raises(ValueError, match="one of the sources"):
+        with pytest.raises(ValueError, match="is not a treeletcl scene"):
             tcl.build(given, target)
         assert target.read_bytes() == before
 
@@ -100,9 +100,11 @@ def test_samples_build_to_their_figures(tmp_path, samples, manifest):
             shown = truth["visible"] if isinstance(truth.get("visible"), dict) else truth["all"]
             assert tcl.build(samples / name, out).voxel_count == shown["distinct"], name
         elif "triangles" in truth or "points" in truth:
-            report = tcl.build(samples / name, out, resolution=32)
+            report = tcl.build(samples / name, out, resolution=32, crs="none")
             longest = np.subtract(truth["max"], truth["min"]).max()
             assert report.origin == pytest.approx(truth["min"], abs=1e-4 * longest), name
             assert report.voxel_size * 32 == pytest.approx(longest, rel=1e-4), name
             assert max(report.shape) == 32, name
             voxels(out)
+            if "points" in truth:
+                assert tcl.build(samples / name, out, resolution=32).item_count == truth["points"], name

@@ -220,7 +220,7 @@ def test_sources_may_differ_in_their_attributes(out):
 @pytest.mark.parametrize("other", [np.uint64([1]), np.float32([1]), np.zeros((1, 2), int)])
 def test_attributes_that_no_one_type_holds_are_refused(out, other):
     with pytest.raises(ValueError, match=r"'id' is int64 .* in one source"):
-        tcl.build([tcl.Voxels([0, 0, 0], id=[-1]), tcl.Voxels([1, 0, 0], id=other)], out)
+        tcl.build([tcl.Voxels([0, 0, 0], id=[-(2**53) - 1]), tcl.Voxels([1, 0, 0], id=other)], out)
 
 
 def test_voxels_replace_what_points_and_meshes_put_there(out):

@@ -82,6 +82,18 @@ def test_a_folder_gives_its_tiles_and_no_companions(tmp_path):
         find_sources(tmp_path / "absent.ply")
 
 
+def test_a_folder_gives_linked_tiles_once(tmp_path):
+    tiles = [saved(tmp_path, name, "") for name in ("tiles/a.ply", "elsewhere/b.ply")]
+    for name, target in {
+        "linked": "elsewhere",
+        "twice": "elsewhere",
+        "loop": "tiles",
+        "c.ply": tiles[0],
+    }.items():
+        (tmp_path / "tiles" / name).symlink_to(tmp_path / target)
+    assert [file.resolve() for file in find_sources(tmp_path / "tiles")] == tiles
+
+
 def test_a_mesh_has_no_attribute_to_ask_for(folder):
     with pytest.raises(SourceError, match="no attribute 'intensity'"):
         open_source(saved(folder, "a.stl", EXAMPLES["binary.stl"]), attributes=["intensity"])

@@ -4,7 +4,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from tests.readers.source_files import RGB, XYZ, items, las, npy, npz, ply, saved
+from tests.readers.source_files import RGB, XYZ, items, las, npy, npz, ply, saved, triangles
 from treeletcl import SourceError, Voxels
 from treeletcl.readers import open_source
 
@@ -37,7 +37,11 @@ def test_las_colour_depth_is_decided_once_a_file(tmp_path, compress):
 
     assert (colors(COLORS * 257) == COLORS).all()
     assert (colors(COLORS * 256) == COLORS).all()
-    assert colors(np.vstack([COLORS[1:], [[65535, 0, 256]]])).tolist() == [[0, 0, 0]] * 2999 + [[255, 0, 1]]
+    assert colors(np.vstack([COLORS[1:], [[65535, 0, 256]]])).tolist() == [
+        *COLORS[1:].tolist(),
+        [255, 0, 255],
+    ]
+    assert (colors(np.vstack([COLORS[:1100], COLORS[1100:] * 257]))[:1100] == 0).all()
     assert (colors(COLORS % 2) == COLORS % 2).all()
     assert colors(COLORS * 0) is None
 
@@ -76,6 +80,30 @@ def test_ply_clouds(tmp_path, form, newline):
     assert (attributes["color"] == COLORS[:50]).all()
     assert attributes["label"].tolist() == list(range(50))
     assert attributes["label"].dtype == np.int32
+
+
+@pytest.mark.parametrize("form", ["ascii", "binary_little_endian", "binary_big_endian"])
+@pytest.mark.parametrize(("declared", "code", "alpha"), [("float rgb", "<f", 0), ("int rgba", "<i", 255)])
+def test_ply_colours_packed_into_one_number(tmp_path, form, declared, code, alpha):
+    (value,) = struct.unpack(code, bytes([50, 100, 200, alpha]))
+    data = ply(form, {"vertex": ([*XYZ, declared], [[1, 2, 3, value]])})
+    assert items(saved(tmp_path, "a.ply", data))[1]["color"].tolist() == [[200, 100, 50]]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "0 0 0 9 9 9\n1 0 0 9 9 9\n0 2 0 9 9 9\n3 0 1 2 255 0 0\n",
+        "0 0 0\n1 0 0 7 # checked\n\ncomment the last one\n0 2 0 7 7\n3 0 1 2\n",
+        "0 0 0 1 0 0\n0 2 0 3 0 1 2\n",
+        "0 0 0\n1 0\n0\n0 2 0\n3\n0 1 2\n",
+    ],
+)
+def test_ascii_ply_rows_may_have_tails_or_ignore_lines(tmp_path, body):
+    elements = {"vertex": (XYZ, [[0] * 3] * 3), "face": (["list uchar int vertex_indices"], [[[0]]])}
+    header = ply("ascii", elements).partition(b"end_header\n")
+    path = saved(tmp_path, "a.ply", b"".join([*header[:2], body.encode()]))
+    assert triangles(path).tolist() == [[[0, 0, 0], [1, 0, 0], [0, 2, 0]]]
 
 
 def test_ply_splats_give_their_base_colour(tmp_path):
@@ -120,6 +148,24 @@ def test_a_dense_grid_of_colours(tmp_path, order, channels):
         sorted(coords.tolist()) == np.argwhere(grid[..., 3] if channels == 4 else grid.any(axis=3)).tolist()
     )
     assert (attributes["color"] == (grid[tuple(coords.T)][:, :3] > 0) * 51).all()
+
+
+@pytest.mark.parametrize("dtype", [np.int16, np.float32])
+def test_a_grid_with_a_negative_value_keeps_every_cell(tmp_path, dtype):
+    grid = RNG.integers(0, 3, (60, 50, 50)).astype(dtype)
+    grid[40, 7, 7] = -1000
+    path = saved(tmp_path, "a.npy", npy(grid))
+    coords, attributes = items(path, 1000, attributes=["value"])
+    assert (np.sort(np.ravel_multi_index(coords.T, grid.shape)) == np.arange(grid.size)).all()
+    assert (attributes["value"] == grid[tuple(coords.T)]).all()
+    for threshold in 0, 1.5:
+        assert items(path, threshold=threshold)[0].tolist() == np.argwhere(grid >= threshold).tolist()
+
+
+@pytest.mark.parametrize("fill", [-9999, -3.4e38, 9.96921e36])
+def test_fill_values_in_a_grid_are_empty(tmp_path, fill):
+    path = saved(tmp_path, "a.npy", npy(np.float32([[[fill, 0, 5]]])))
+    assert items(path)[0].tolist() == [[0, 0, 2]]
 
 
 def test_arrays_of_points(tmp_path):

@@ -69,5 +69,5 @@ def test_clouds_keep_every_point_and_build_to_its_voxel(samples, manifest, tmp_p
         if attributes:
             mean = np.array(truth["rgb_mean"]) / (256 if truth["rgb_max"] > 255 else 1)
             assert attributes["color"].mean(axis=0) == pytest.approx(mean, abs=0.01), path
-        voxels, _ = built(path, tmp_path, voxel_size=0.5)
+        voxels, _ = built(path, tmp_path, voxel_size=0.5, crs="none")
         assert sorted(voxels.coords.tolist()) == np.unique(np.floor(finite / 0.5), axis=0).tolist(), path

@@ -29,6 +29,11 @@ COLORS = [[10, 20, 30], [40, 50, 255]]
         "2\toak 2\t5\t4\t6.5\t40\t50\t255\nTotal\t\t2.75\t1238.5\t9.5\t50\t70\t285\n",
         'note,x,y,z,r,g,b\n"two\nlines, 1",1234.5,-2.25,3,10,20,30\n#7,7,7,7,7,7,7\n'
         '12" pipe,4,5,6.5,40,50,255\n',
+        "x,y,z,rgb\n1234.5,-2.25,3,660510\n4,5,6.5,2634495\n",
+        "name,x,y,z,r,g,b\nA,1234.5,-2.25,3,10,20,30\nTotal station,4,5,6.5,40,50,255\n",
+        "x y z r g b note\n1234.5 -2.25 3 10 20 30 old oak 12\n4 5 6.5 40 50 255\n",
+        "1234.5,-2.25,3,10,20,30,kerb\n4,5,6.5,40,50,255,kerb, left\n",
+        "1234.5 -2.25 3 10 20 30\n4 5 6.5 40 50 255 checked twice\n",
         ",0,1,2,3,4,5\n0,1234.5,-2.25,3,10,20,30\n1,4,5,6.5,40,50,255\n",
         "1234.5 -2.25 3 0 0 1 10 20 30\n4 5 6.5 0.6 0.8 0 40 50 255\n",
         "1234.5 -2.25 3 10 20 30 255\n4 5 6.5 40 50 255 255\n",
@@ -66,6 +71,14 @@ def test_missing_coordinates_pass_through_as_nan(tmp_path):
     [
         ("1 2 3 5 10 20 30\n4 5 6 6 40 50 60\n", "column 4 or 5.*--columns"),
         ("1,10.5,20.5,3.5\n2,11.5,21.5,3.5\n3,12.5,22.5,3.5\n", "counts up.*--columns"),
+        ("1,10.5,20.5,3.5,7\n2,11.5,21.5,3.5,7\n1,12.5,22.5,3.5,8\n2,13.5,23.5,3,8\n", "point's number"),
+        ("1,105,205,35,7\n2,115,215,35,7\n3,125,225,35,8\n", "point's number"),
+        ("7,10.5,20.5,3.5\n3,11.5,21.5,3.5\n1,12.5,22.5,3.5\n", "point's number"),
+        pytest.param(("5.5 " * 40 + "\n") * 3, "could be a raster", id="raster"),
+        ("lon,y,z\n1,2,3\n", "mix angles and lengths"),
+        ("ncols 2\nnrows 2\nxllcorner 0\nyllcorner 0\ncellsize 1\n1 2 3\n", "declares 4 cells and holds 3"),
+        ("ncols 2\nnrows 2\nxllcorner 0\nyllcorner 0\n1 2 3 4\n", "cellsize"),
+        ("P1 1 2 3 oak\nP2 4 5 6 oak\nP 3 7 8 9 oak\n", "line 3 has 6 columns"),
         ("lat,lon,depth\n1,2,3\n", "lack x, y or z"),
         ("x,y,z,z\n1,2,3,4\n", "two columns"),
         ("x y z\n7 1 2 3\n", "header names 3 columns"),
@@ -102,7 +115,7 @@ def test_columns_settle_a_doubt(tmp_path):
 
 
 @pytest.mark.parametrize("held_bytes", [1 << 30, 5000])
-def test_the_last_line_can_decide_depth_and_dtype(tmp_path, monkeypatch, held_bytes):
+def test_the_last_line_decides_the_dtype_and_not_the_depth(tmp_path, monkeypatch, held_bytes):
     monkeypatch.setattr(words, "BLOCK_BYTES", 1000)
     monkeypatch.setattr(clouds, "_HELD_IN_MEMORY", 2000)
     monkeypatch.setattr(clouds, "_HELD_ON_DISK", held_bytes)
@@ -110,7 +123,43 @@ def test_the_last_line_can_decide_depth_and_dtype(tmp_path, monkeypatch, held_by
     path = saved(tmp_path, "a.csv", lines + "999,0,0,65535,0,0,999,0.5\n")
     positions, attributes = items(path, 64, attributes=["kind", "weight"])
     assert positions[:, 0].tolist() == attributes["kind"].tolist() == list(range(1000))
-    assert attributes["color"][:, 0].tolist() == [0] * 999 + [255]
+    assert attributes["color"][:, 0].tolist() == [200] * 999 + [255]
     assert (attributes["kind"].dtype, attributes["weight"].dtype) == (np.int64, np.float64)
     with pytest.raises(SourceError, match="line 1001 has 'x1'"):
         items(saved(tmp_path, "b.csv", lines + "x1,0,0,0,0,0,0,0\n"))
+
+
+@pytest.mark.parametrize("comment", ["", "# POINT3D_ID, X, Y, Z, R, G, B, ERROR, TRACK[]\n"])
+def test_columns_leave_out_tails_of_any_length(tmp_path, comment):
+    text = f"{comment}1 1234.5 -2.25 3 10 20 30 0.5 1 2 3 4\n{comment}2 4 5 6.5 40 50 255\n"
+    positions, attributes = items(saved(tmp_path, "a.txt", text), columns="_,x,y,z,r,g,b")
+    assert (positions.tolist(), attributes["color"].tolist()) == (POINTS, COLORS)
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "ncols 3\nnrows 2\nxllcorner 100\nyllcorner 200\ncellsize 50\n",
+        "\ufeffNCOLS   3\r\nNROWS 2\r\nXLLCENTER 125\r\n"
+        "YLLCENTER 225,0\r\nDX 50\r\nDY 50\r\nNODATA_value -9999\r\n",
+    ],
+)
+def test_an_esri_grid_gives_a_point_for_each_cell(tmp_path, header):
+    positions, _ = items(saved(tmp_path, "a.asc", header + "1 2 -9999 4\n5.5 6\n"))
+    expected = [
+        [125, 275, 1],
+        [175, 275, 2],
+        [225, 275, np.nan],
+        [125, 225, 4],
+        [175, 225, 5.5],
+        [225, 225, 6],
+    ]
+    np.testing.assert_array_equal(positions, expected)
+
+
+@pytest.mark.parametrize("ids", [[2**53 + 1, 7], [7, -(2**53) - 1], [2**64 - 1, 0]])
+def test_long_integers_are_exact(tmp_path, ids):
+    text = "x,y,z,id\n" + "".join(f"1,2,3,{each}\n" for each in ids)
+    assert items(saved(tmp_path, "a.csv", text), attributes=["id"])[1]["id"].tolist() == ids
+    with pytest.raises(SourceError, match="no type holds both"):
+        items(saved(tmp_path, "a.csv", text + "1,2,3,0.5\n"), attributes=["id"])

@@ -7,14 +7,16 @@ import shutil
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 
-from treeletcl.builder.grid import MAX_EXTENT, Grid
+import numpy as np
+
+from treeletcl.builder.grid import MAX_EXTENT, Grid, sample_points
 from treeletcl.builder.intake import Content
 from treeletcl.builder.interior import MAX_SOLID_EXTENT
 from treeletcl.builder.pieces import MeshPiece, Piece
 from treeletcl.builder.scratch import Scratch
 from treeletcl.builder.triangles import expected_records
+from treeletcl.crs import is_known
 from treeletcl.errors import SceneFileError
 from treeletcl.files import StrPath
 from treeletcl.merge_rules import MERGE_RULES
@@ -22,6 +24,9 @@ from treeletcl.sizes import format_size
 from treeletcl.sources import Array
 from treeletcl.tree.schema import Schema
 
+_LEAST_CLOUD_POINTS = 10
+_STRAY_SAMPLE = 1 << 11
+_STRAY_FACTOR = 100
 _LEAST_CLOUD_VOXELS = 1000
 _LEAST_VOXELS_A_LEAF = 2
 """With fewer among a leaf's 4 x 4 x 4 cells, a surface is over nine tenths holes."""
@@ -32,6 +37,8 @@ def check_arguments(
     voxel_size: object,
     merge: Mapping[str, str] | None,
     up: object,
+    crs: str | None,
+    threshold: object,
     workers: object,
     executor: object,
 ) -> None:
@@ -55,18 +62,39 @@ def check_arguments(
             raise ValueError(f"{name!r} has merge rule {rule!r}; choose from {', '.join(MERGE_RULES)}")
     if up not in (None, "x", "y", "z"):
         raise ValueError(f"up is {up!r}; it must be 'x', 'y' or 'z'")
+    if crs not in (None, "none") and not is_known(str(crs)):
+        raise ValueError(f"crs is {crs!r:.80}; it must be WKT, a code such as 'EPSG:25832', or 'none'")
+    if threshold is not None and (not isinstance(threshold, numbers.Real) or math.isnan(threshold)):
+        raise ValueError(f"threshold is {threshold!r}; it must be a number")
     if executor is not None and not hasattr(executor, "submit"):
         raise TypeError(f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}")
 
 
-def check_output(path: Path) -> None:
-    """Refuse to replace data, as ``build -o tiles/*.laz`` would with the scene's name left out."""
-    from treeletcl.readers import FORMATS
-
-    if path.suffix.lower() in FORMATS and path.is_file():
-        raise ValueError(
-            f"{path} is one of the sources, or a file of their kind; write the scene to a .tlt file"
-        )
+def check_strays(content: Content, resolution: int | None) -> None:
+    """Refuse a cloud in which a few far points would make the voxels of all the others too large."""
+    pieces = [piece for piece in content.pieces if isinstance(piece, Piece) and piece.base is None]
+    count = sum(map(len, pieces))
+    if count < _LEAST_CLOUD_POINTS or count != sum(map(len, content.pieces)):
+        return
+    # The rest is what lies within ten sides of the box that holds 98% of the points along each axis.
+    sample = sample_points(pieces, min(count, _STRAY_SAMPLE)).astype(np.float64)
+    trimmed = max(1, len(sample) // 100)
+    low, high = np.sort(sample, axis=0)[[trimmed, -1 - trimmed]]
+    with np.errstate(over="ignore", invalid="ignore"):
+        near = sample[np.maximum(low - sample, sample - high).max(axis=1) <= 10 * (high - low).max()]
+        side = float(np.ptp(near, axis=0).max()) if len(near) else 0.0
+        whole = np.ptp(np.vstack([piece.bounds for piece in pieces]).astype(np.float64), axis=0).max()
+        # A chosen resolution grows with the bounds, up to its limit.
+        is_coarse = resolution or whole / MAX_EXTENT > 2 * side / math.sqrt(count)
+        if not (0 < _STRAY_FACTOR * side < whole and is_coarse):
+            return
+        points = max(pieces, key=lambda piece: np.abs(piece.bounds - low).max(initial=0)).coords[:]
+        stray = points[np.abs(points - low).max(axis=1).argmax()]
+    part = next(p for p in content.parts if len(p.bounds) and (p.bounds == stray).any())
+    raise ValueError(
+        f"the point ({', '.join(f'{value:.9g}' for value in stray)}) of {part} lies far from the rest, which "
+        f"is {side:.3g} across, and would coarsen it; remove such points, or give voxel_size"
+    )
 
 
 def check_content(

@@ -101,9 +101,11 @@ def choose_grid(
         low, high = np.zeros(3, np.int64), np.ceil(sides / voxel_size - _ROUNDING).clip(1).astype(np.int64)
     extent = int((high - low).max())
     if extent > MAX_EXTENT:
+        axis = (high - low).argmax()
+        first, last = origin[axis] + voxel_size * np.array([low[axis], high[axis]])
         raise ValueError(
-            f"the sources span {extent:,} voxels along {'xyz'[(high - low).argmax()]}, and the limit is "
-            f"{MAX_EXTENT:,}; use larger voxels, or remove what lies far from the rest"
+            f"the sources span {extent:,} voxels along {'xyz'[axis]}, from {first:.9g} to {last:.9g}, and "
+            f"the limit is {MAX_EXTENT:,}; use larger voxels, or remove what lies far from the rest"
         )
     depth = max(1, ((extent - 1).bit_length() + 1) // 2)
     # The rounder the corner, the more of the nodes line up with blocks in the source, which become solid.
@@ -155,17 +157,23 @@ def _sensible_resolution(pieces: Sequence[Piece | MeshPiece], origin: Array, sid
     return int(np.clip(2**power, _LEAST_RESOLUTION, MAX_EXTENT))
 
 
+def sample_points(pieces: Sequence[Piece], count: int) -> Array:
+    """Return `count` of the pieces' positions, the same ones however they are cut into pieces."""
+    edges = np.cumsum([0, *map(len, pieces)])
+    picks = np.sort(np.random.default_rng(0).choice(edges[-1], count, replace=False))
+    shares = zip(pieces, np.split(picks, picks.searchsorted(edges[1:-1])), edges, strict=False)
+    return np.concatenate([mapped(piece.coords)[own - start] for piece, own, start in shares if len(own)])
+
+
 def _power_for_points(pieces: Sequence[Piece], origin: Array, side: float) -> int:
     """Find the finest grid with two points or more to a voxel.
 
     It goes by a sample, since bounds mislead where there are strays, and on a surface a quarter of the
     points need voxels twice as large.
     """
-    edges = np.cumsum([0, *map(len, pieces)])
-    quarterings = (int(edges[-1]) // _SAMPLE_POINTS).bit_length() // 2
-    picks = np.sort(np.random.default_rng(0).choice(edges[-1], edges[-1] >> 2 * quarterings, replace=False))
-    shares = zip(pieces, np.split(picks, picks.searchsorted(edges[1:-1])), edges, strict=False)
-    sample = np.concatenate([mapped(piece.coords)[own - start] for piece, own, start in shares])
+    count = sum(map(len, pieces))
+    quarterings = (count // _SAMPLE_POINTS).bit_length() // 2
+    sample = sample_points(pieces, count >> 2 * quarterings)
     cells = np.minimum((sample - origin) / side * MAX_EXTENT, MAX_EXTENT - 1).astype(np.int64)
 
     def voxel_starts(power: int) -> Array:

@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,10 +21,13 @@ from treeletcl.builder.pieces import (
     projected_areas,
     sides_of,
 )
-from treeletcl.builder.scratch import Scratch, Stored
+from treeletcl.builder.scratch import Scratch, Stored, discard
+from treeletcl.builder.survey import Part, check_not_degrees, common_depths, common_system, differs
 from treeletcl.builder.workers import Progress, Workers
+from treeletcl.crs import System
 from treeletcl.files import StrPath
-from treeletcl.sources import Array, Chunk, Mesh, Voxels, bounds_of
+from treeletcl.no_data import LEAST_FILL_VALUE, is_absent
+from treeletcl.sources import Array, Chunk, Mesh, Points, Voxels, bounds_of
 
 Source = StrPath | Chunk | Iterable["Source"]
 
@@ -38,12 +41,19 @@ _FACES_AT_ONCE = 1 << 15
 class Options:
     """What reading needs to know."""
 
-    output: Path
     scratch: Scratch
     voxel_size: float | None
     resolution: int | None
     attributes: Sequence[str]
     columns: str | None
+    threshold: float | None
+    crs: str | None
+    target: System | None = None
+    color_depth: int | None = None
+
+    def system(self, stated: System) -> System:
+        """Return what a source's coordinates mean, from what it states and from the option `crs`."""
+        return System() if self.crs == "none" else stated.assuming(self.crs)
 
 
 @dataclass
@@ -55,6 +65,10 @@ class Content:
     up: str | None = None
     item_count: int = 0
     dropped_count: int = 0
+    fractional: set[str] = field(default_factory=set)
+    """The attributes that are floats, and not only so that NaN can mark missing integers."""
+    parts: list[Part] = field(default_factory=list)
+    system: System = field(default_factory=System)
 
     def extend(self, other: "Content") -> None:
         """Add the content of later sources."""
@@ -63,30 +77,58 @@ class Content:
         self.up = self.up or other.up
         self.item_count += other.item_count
         self.dropped_count += other.dropped_count
+        self.fractional |= other.fractional
+        self.parts += other.parts
 
 
 def read_sources(source: Source, options: Options, workers: Workers, progress: Progress) -> Content:
     """Read files on the workers, and meanwhile take the arrays here. Pieces keep the sources' order."""
     tally = _Tally(progress)
-    parts: list[Content | Future[Content]] = []
+    arrays = Part(None, options.system(System()))
+    started: list[Content | Future[Content]] = []
     for is_file, group in itertools.groupby(_flatten(source), lambda pair: isinstance(pair[0], Path)):
-        collector = _Collector(options, tally.add, may_borrow=workers.share_memory)
+        collector = _Collector(options, arrays, tally.add, may_borrow=workers.share_memory)
         for item, is_stable in group:
             if isinstance(item, Path):
-                parts.append(
+                started.append(
                     workers.submit(_read_file, item, options, tally if workers.share_memory else None)
                 )
             else:
                 collector.add(item, is_stable)
         if not is_file:
-            parts.append(collector.finish())
-    content = Content()
-    for part in parts:
-        content.extend(part if isinstance(part, Content) else workers.result(part))
+            started.append(collector.finish())
+    contents, done = [], 0
+    for each in started:
+        contents.append(each if isinstance(each, Content) else workers.result(each))
         if not workers.share_memory:
-            progress("Reading", content.item_count, None)
+            progress("Reading", done := done + contents[-1].item_count, None)
+    started.clear()
+    content = _agreed(contents, options, workers)
     progress("Reading", content.item_count, content.item_count)
     return content
+
+
+def _agreed(contents: list[Content], options: Options, workers: Workers) -> Content:
+    """Join what was read, after reading again the files whose system or colour depth is not the others'."""
+    parts = [content.parts[0] for content in contents]
+    for part in parts if options.crs is None else ():
+        check_not_degrees(part)
+    whole = Content(system=common_system(parts))
+    again = {}
+    for index, (part, depth) in enumerate(zip(parts, common_depths(parts), strict=True)):
+        if (
+            part.path
+            and part.target
+            and (depth != part.color_depth or differs(part, part.target, whole.system))
+        ):
+            for piece in contents[index].pieces:
+                discard(*(piece.coords, *piece.attributes.values()) if isinstance(piece, Piece) else ())
+            contents[index].pieces.clear()
+            settled = replace(options, target=whole.system, color_depth=depth)
+            again[index] = workers.submit(_read_file, part.path, settled, None)
+    for index, content in enumerate(contents):
+        whole.extend(workers.result(again[index]) if index in again else content)
+    return whole
 
 
 def _flatten(source: Any, is_stable: bool = True) -> Iterator[tuple[Path | Chunk, bool]]:
@@ -128,32 +170,31 @@ class _Tally:
 
 
 def _read_file(path: Path, options: Options, tally: _Tally | None) -> Content:
-    from treeletcl.readers import open_source
+    from treeletcl.readers import FORMATS, open_source
 
-    _check_not_output([path], options.output)
     reading = open_source(
         path,
         attributes=options.attributes,
         columns=options.columns,
         voxel_size=options.voxel_size,
         resolution=options.resolution,
+        threshold=options.threshold,
+        color_depth=options.color_depth,
     )
-    _check_not_output(reading.companions, options.output)
+    part = Part(path, options.system(reading.system), options.target, reader=FORMATS[path.suffix.lower()])
     if tally:
         tally.add(0, reading.count or 0)
-    collector = _Collector(options, tally.add if tally else lambda count: None, may_borrow=False)
+    collector = _Collector(options, part, tally.add if tally else lambda count: None, may_borrow=False)
     for chunk in reading.chunks(_PIECE_ITEMS):
         collector.add(chunk, is_stable=True)
     content = collector.finish()
-    content.up = reading.up
+    content.up, part.color_depth = reading.up, reading.findings.color_depth
+    content.fractional -= reading.findings.integers
+    content.item_count += reading.findings.skipped_count
+    content.dropped_count += reading.findings.skipped_count
     if reading.kind == "voxels":
         content.placements = {Placement(reading.origin or (0, 0, 0), reading.voxel_size or 1.0): str(path)}
     return content
-
-
-def _check_not_output(sources: Iterable[Path], output: Path) -> None:
-    if output.exists() and any(source.exists() and source.samefile(output) for source in sources):
-        raise ValueError(f"{output} is one of the sources; write the scene to another file")
 
 
 class _Collector:
@@ -162,12 +203,13 @@ class _Collector:
     With `may_borrow`, pieces refer to a stable chunk's own arrays, which the caller holds anyway.
     """
 
-    def __init__(self, options: Options, tick: Callable[[int], None], may_borrow: bool) -> None:
+    def __init__(self, options: Options, part: Part, tick: Callable[[int], None], may_borrow: bool) -> None:
         self._may_borrow = may_borrow
         self._kept: dict[str, tuple[weakref.ref[Array], Stored]] = {}
         self._options = options
         self._tick = tick
-        self._content = Content()
+        self._part = part
+        self._content = Content(parts=[part])
         self._waiting: list[list[Array]] = []
         self._waiting_count = 0
         self._form: tuple[Any, ...] = ()
@@ -175,6 +217,8 @@ class _Collector:
     def add(self, chunk: Chunk, is_stable: bool) -> None:
         borrow = is_stable and self._may_borrow
         self._content.item_count += len(chunk)
+        if len(chunk) and not isinstance(chunk, Points):
+            self._part.fix()
         if isinstance(chunk, Mesh):
             self._flush()
             self._add_mesh(chunk, is_stable)
@@ -184,6 +228,7 @@ class _Collector:
         arrays = [chunk.coords if isinstance(chunk, Voxels) else chunk.positions, *chunk.attributes.values()]
         kind = "voxels" if isinstance(chunk, Voxels) else "points"
         form = (kind, list(chunk.attributes), [(array.dtype, array.shape[1:]) for array in arrays])
+        self._content.fractional |= {name for name, a in chunk.attributes.items() if a.dtype.kind == "f"}
         step = min(_PIECE_ITEMS, _PIECE_BYTES // max(1, sum(array[:1].nbytes for array in arrays)) + 1)
         if form != self._form or len(chunk) >= step // 4:
             self._flush()
@@ -213,13 +258,16 @@ class _Collector:
         kind: Literal["voxels", "points"] = self._form[0]
         coords, *values = arrays
         self._tick(len(coords))
-        if len(coords) and not np.isfinite(bounds := bounds_of(coords)).all():
-            finite = np.isfinite(coords).all(axis=1)
-            self._content.dropped_count += len(coords) - int(finite.sum())
-            coords, *values = (array.compress(finite, axis=0) for array in arrays)
-            bounds, borrow = bounds_of(coords) if len(coords) else bounds, False
-        if not len(coords):
-            bounds = np.empty((0, 3))
+        bounds = bounds_of(coords) if len(coords) else np.empty((0, 3))
+        if not (np.abs(bounds) < LEAST_FILL_VALUE).all():
+            present = ~is_absent(coords).any(axis=1)
+            self._content.dropped_count += len(coords) - int(present.sum())
+            coords, *values = (array.compress(present, axis=0) for array in arrays)
+            bounds, borrow = bounds_of(coords) if len(coords) else bounds[:0], False
+        if len(coords) and kind == "points":
+            if (placed := self._part.place(coords)) is not coords:
+                coords, bounds, borrow = placed, bounds_of(placed), False
+            self._part.add(len(coords), bounds)
         voxel_size = self._options.voxel_size
         if len(coords) and not borrow and (kind == "voxels" or voxel_size):
             # Indices that count from the piece's own corner take a fraction of the room.

@@ -1,14 +1,58 @@
-"""From the records of a batch to its voxels."""
+"""From the records of a batch to its voxels, and the attributes that all sources share."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 
 import numpy as np
 
+from treeletcl.builder.pieces import MeshPiece, Piece
+from treeletcl.builder.scratch import Stored
 from treeletcl.builder.shards import Slice, load
 from treeletcl.groups import group_starts
+from treeletcl.merge_rules import default_rule
 from treeletcl.sources import Array
 from treeletcl.tree import keys as keying
 from treeletcl.tree.schema import Schema
+
+
+def common_schema(
+    pieces: Sequence[Piece | MeshPiece], merge: Mapping[str, str] | None, fractional: Set[str]
+) -> Schema:
+    """Return every attribute that any piece has, each in a type that holds all its values.
+
+    Floats that are not `fractional` are integers with gaps, and take the default rule of integers.
+    """
+    found: dict[str, list[Stored]] = {}
+    for piece in sorted(pieces, key=lambda piece: not len(piece)):
+        color: dict[str, Stored] = {"color": np.empty((0, 3), np.uint8)}
+        own = piece.attributes if isinstance(piece, Piece) else color if piece.has_color else {}
+        for name, array in own.items():
+            if len(piece) or name not in found:
+                found.setdefault(name, []).append(array)
+    examples = {name: _common_example(name, arrays) for name, arrays in found.items()}
+    labels = {
+        name: "mode"
+        for name, example in examples.items()
+        if name not in fractional and default_rule(name, example.dtype) != default_rule(name, np.dtype(int))
+        if example.dtype.kind == "f"
+    }
+    return Schema.of(examples, labels | dict(merge or {}))
+
+
+def _common_example(name: str, arrays: Sequence[Stored]) -> Array:
+    """Return an array without rows, of the type and shape that all `arrays` fit."""
+    first, dtype = arrays[0], np.result_type(*{array.dtype for array in arrays})
+    has_floats = any(array.dtype.kind == "f" for array in arrays)
+    for array in arrays:
+        rounds = dtype.kind == "f" and array.dtype.str[1:] in ("i8", "u8")
+        if rounds and has_floats:
+            rounds = max(-int(array[:].min()), int(array[:].max())) > 2**53
+        if rounds or array.shape[1:] != first.shape[1:]:
+            other = next(a for a in arrays if (a.dtype, a.shape[1:]) != (array.dtype, array.shape[1:]))
+            raise ValueError(
+                f"attribute {name!r} is {array.dtype} of shape {array.shape[1:]} in one source and "
+                f"{other.dtype} of shape {other.shape[1:]} in another, and no type holds both; give it one"
+            )
+    return np.empty((0, *first.shape[1:]), dtype)
 
 
 def merge_records(slices: Sequence[Slice], schema: Schema, limit: int) -> tuple[Array, Array]:

@@ -15,20 +15,21 @@ from treeletcl.builder.assembly import Assembler, Recipe, Subtrees, grow_batch
 from treeletcl.builder.checks import (
     check_arguments,
     check_content,
-    check_output,
     check_spacing,
+    check_strays,
     explaining_full_disks,
 )
 from treeletcl.builder.grid import Grid, choose_grid
 from treeletcl.builder.intake import Content, Options, Source, read_sources
 from treeletcl.builder.interior import find_interior
+from treeletcl.builder.merging import common_schema
 from treeletcl.builder.partition import partition
 from treeletcl.builder.pieces import MeshPiece, Piece
 from treeletcl.builder.scratch import Scratch, discard
-from treeletcl.builder.shards import Shard, common_schema, group_pieces, slices_between, sort_pieces
+from treeletcl.builder.shards import Shard, group_pieces, slices_between, sort_pieces
 from treeletcl.builder.triangles import expected_records, triangle_jobs
 from treeletcl.builder.workers import Progress, Workers
-from treeletcl.files import StrPath, atomic_write
+from treeletcl.files import SCENE, StrPath, atomic_write
 from treeletcl.heap import keep_freed_memory
 from treeletcl.sizes import Size, parse_size
 from treeletcl.sources import Array
@@ -53,7 +54,8 @@ class BuildReport:
     """What `build` made.
 
     `resolution` is the one given or chosen, and None where the grid came from `voxel_size` or from voxels.
-    `item_count` counts the voxels, points and triangles read; `dropped_count` the points not finite.
+    `item_count` counts the voxels, points and triangles read; `dropped_count` the points among them that
+    are absent: not finite, no-data or withheld. `crs` is the scene's coordinate system as WKT, or None.
     """
 
     path: Path
@@ -69,6 +71,7 @@ class BuildReport:
     fill: float
     file_bytes: int
     seconds: float
+    crs: str | None
 
 
 def build(
@@ -82,6 +85,8 @@ def build(
     columns: str | None = None,
     merge: Mapping[str, str] | None = None,
     up: str | None = None,
+    crs: str | None = None,
+    threshold: float | None = None,
     treelet_bytes: Size | None = None,
     memory: Size = "2 GiB",
     workers: int | None = None,
@@ -101,6 +106,9 @@ def build(
     columns: the columns of text files, such as ``"x,y,z,_,red,green,blue"``.
     merge: "mean", "max", "min" or "mode" by attribute, for points in one voxel and for coarser levels.
     up: "x", "y" or "z", in place of what the first file's format says.
+    crs: the coordinate system of sources that name none, such as "EPSG:4326". "none" takes all
+        coordinates as they are stored, whatever system and units their files name.
+    threshold: the least value of a dense array's cell that makes a voxel.
     treelet_bytes: a power of two from 1 KiB to 64 KiB.
     memory: the build stays within this plus 400 MiB, and keeps the rest in temporary files.
     workers: the most threads to use; by default one a core.
@@ -110,8 +118,8 @@ def build(
     """
     started = time.perf_counter()
     keep_freed_memory()
-    check_arguments(resolution, voxel_size, merge, up, workers, executor)
-    check_output(Path(path))
+    crs = None if crs is None else str(crs)
+    check_arguments(resolution, voxel_size, merge, up, crs, threshold, workers, executor)
     resolution, voxel_size = resolution and int(resolution), voxel_size and float(voxel_size)
     if treelet_bytes is not None:
         treelet_bytes = choose_treelet_bytes(parse_size(treelet_bytes, "treelet_bytes"), 0)
@@ -122,11 +130,14 @@ def build(
     pool = Workers(executor, min(workers or CORE_COUNT, 1 + share // _TASK_BYTES))
     store = Scratch(Path(scratch).resolve() if scratch else target.parent, share if pool.share_memory else 0)
 
-    with explaining_full_disks(path, store), atomic_write(path) as file, store, pool:
-        content = read_sources(
-            source, Options(target, store, voxel_size, resolution, attributes, columns), pool, progress
-        )
-        schema = common_schema(content.pieces, merge)
+    with explaining_full_disks(path, store), atomic_write(path, SCENE) as file, store, pool:
+        options = Options(store, voxel_size, resolution, attributes, columns, threshold, crs)
+        content = read_sources(source, options, pool, progress)
+        schema = common_schema(content.pieces, merge, content.fractional)
+        if not voxel_size:
+            check_strays(content, resolution)
+        if threshold is not None and not any(part.reader == "arrays" for part in content.parts):
+            raise ValueError("threshold chooses the cells of a .npy or .npz grid, and no source is one")
         grid = choose_grid(content.pieces, content.placements, resolution, voxel_size)
         check_content(content, grid, schema, resolution, solid, store)
         is_cloud = all(isinstance(piece, Piece) and piece.kind == "points" for piece in content.pieces)
@@ -156,6 +167,7 @@ def build(
         fill=header.fill,
         file_bytes=header.file_bytes,
         seconds=time.perf_counter() - started,
+        crs=content.system.crs,
     )
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from treeletcl.builder.grid import Grid
-from treeletcl.builder.pieces import MeshPiece, Piece
+from treeletcl.builder.pieces import Piece
 from treeletcl.builder.scratch import Scratch, Stored, mapped, read_into
 from treeletcl.sources import Array
 from treeletcl.tree import keys as keying
@@ -98,26 +98,6 @@ def load(slices: Sequence[Slice]) -> tuple[Array, Array]:
         read_into(shard.values, start, values[rows])
         place = rows.stop
     return keys, values
-
-
-def common_schema(pieces: Sequence[Piece | MeshPiece], merge: Mapping[str, str] | None) -> Schema:
-    """Return every attribute that any piece has, each in a type that holds all its values."""
-    examples: dict[str, Array] = {}
-    for piece in sorted(pieces, key=lambda piece: not len(piece)):
-        own = piece.attributes if isinstance(piece, Piece) else {"color": _WHITE} if piece.has_color else {}
-        for name, array in own.items():
-            if name in examples and not len(piece):
-                continue
-            known = examples.setdefault(name, np.empty((0, *array.shape[1:]), array.dtype))
-            dtype = np.result_type(known.dtype, array.dtype)
-            rounds = dtype.kind == "f" and any(a.dtype.str[1:] in ("i8", "u8") for a in (known, array))
-            if known.shape[1:] != array.shape[1:] or rounds:
-                raise ValueError(
-                    f"attribute {name!r} is {known.dtype} of shape {known.shape[1:]} in one source and "
-                    f"{array.dtype} of shape {array.shape[1:]} in another; give it one type"
-                )
-            examples[name] = known.astype(dtype)
-    return Schema.of(examples, merge)
 
 
 def pack_values(schema: Schema, arrays: Mapping[str, Array], count: int) -> Array:

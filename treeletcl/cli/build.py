@@ -37,6 +37,10 @@ def build(
         list[str] | None, option("Merge an attribute by mean, max, min or mode. Repeatable.", "NAME=RULE")
     ] = None,
     up: Annotated[str | None, option("The axis that is up, if not the format's own.", "x|y|z")] = None,
+    crs: Annotated[
+        str | None, option("The system of sources that name none; 'none' converts nothing.", "EPSG:CODE")
+    ] = None,
+    threshold: Annotated[float | None, option("The least value of a dense array's voxels.", "VALUE")] = None,
     treelet_bytes: Annotated[str | None, option("A power of two from 1KiB to 64KiB.", "SIZE")] = None,
     memory: Annotated[str, option("Memory to use, besides 400 MiB.", "SIZE")] = "2GiB",
     workers: Annotated[int | None, option("The most threads; by default one a core.", "N")] = None,
@@ -49,6 +53,7 @@ def build(
     With neither --resolution nor --voxel-size, a resolution is chosen. Voxel files keep their indices.
     """
     from treeletcl.builder import pipeline
+    from treeletcl.crs import name_of
 
     if not all("=" in rule for rule in merge or []):
         raise ValueError("--merge takes NAME=RULE, such as intensity=max")
@@ -63,6 +68,8 @@ def build(
             columns=columns,
             merge=dict(rule.rsplit("=", 1) for rule in merge or []),
             up=up,
+            crs=crs,
+            threshold=threshold,
             treelet_bytes=treelet_bytes,
             memory=memory,
             workers=workers,
@@ -79,8 +86,10 @@ def build(
         "voxels": f"{report.voxel_count:,} in a grid of {' x '.join(map(str, report.shape))}",
         "resolution": report.resolution and f"{report.resolution}{chosen}",
         "voxel size": f"{report.voxel_size:.6g}",
+        "system": report.crs and name_of(report.crs),
         "attributes": ", ".join(report.attributes) or "none",
-        "points dropped": report.dropped_count and f"{report.dropped_count:,} not finite",
+        "points dropped": report.dropped_count
+        and f"{report.dropped_count:,} not finite, or marked as absent",
     }
     print_rows({label: value for label, value in rows.items() if value})
 

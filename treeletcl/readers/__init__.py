@@ -7,6 +7,7 @@ and `open_source` turns that into a SourceError that names the file.
 import importlib
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -52,11 +53,8 @@ def find_sources(path: str | os.PathLike[str]) -> list[Path]:
         return [path]
     found = [
         file
-        for file in sorted(path.rglob("*"))
-        if file.suffix.lower() in FORMATS
-        and not file.is_dir()
-        and not any(part.startswith(".") for part in file.relative_to(path).parts)
-        and not (file.suffix.lower() == ".txt" and _NOTES.match(file.stem))
+        for file in sorted(_files_in(path, set()))
+        if file.suffix.lower() in FORMATS and not (file.suffix.lower() == ".txt" and _NOTES.match(file.stem))
     ]
     reports = [
         suffix
@@ -69,6 +67,21 @@ def find_sources(path: str | os.PathLike[str]) -> list[Path]:
     return tiles
 
 
+def _files_in(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Yield each file that is not hidden once, however many symbolic links lead to it."""
+    seen.add(Path(os.path.realpath(folder)))
+    with _naming(folder):
+        entries = sorted(folder.iterdir())
+    for entry in entries:
+        if entry.name.startswith(".") or (target := Path(os.path.realpath(entry))) in seen:
+            continue
+        if entry.is_dir():
+            yield from _files_in(entry, seen)
+        else:
+            seen.update([target] if entry.suffix.lower() in FORMATS else [])
+            yield entry
+
+
 def open_source(
     path: str | os.PathLike[str],
     *,
@@ -76,6 +89,8 @@ def open_source(
     columns: str | None = None,
     voxel_size: float | None = None,
     resolution: int | None = None,
+    threshold: float | None = None,
+    color_depth: int | None = None,
 ) -> Reading:
     """Read a file's header. No file stays open, and the content is read by each call of ``chunks``.
 
@@ -83,6 +98,8 @@ def open_source(
     table in order, such as ``"x,y,z,intensity,red,green,blue"``, with ``_`` for one to skip.
     `voxel_size` and `resolution` are the build's: where they ask for another grid than the one that an
     exported PLY file records, the file is read as the points that it is.
+    `threshold` is the least value of a dense grid's cell that makes a voxel. `color_depth` is the value of
+    white in a cloud, in place of the one that its own colours suggest.
     """
     path = Path(path)
     _check_file(path)
@@ -90,7 +107,7 @@ def open_source(
         raise SourceError(f"{path}: the suffix is none of the known formats ({', '.join(FORMATS)})")
     names = [attributes] if isinstance(attributes, str) else attributes
     others = tuple(name for name in dict.fromkeys(names) if name != "color")
-    request = Request(others, columns, voxel_size, resolution)
+    request = Request(others, columns, voxel_size, resolution, threshold, color_depth)
     with _naming(path):
         if not path.stat().st_size:
             raise ValueError("the file is empty")
@@ -112,35 +129,35 @@ def open_source(
 
 def _regrouped(chunks: Iterator[Any], max_items: int) -> Iterator[Chunk]:
     """Readers yield the sizes that suit their caches. Cut those, or join them, into the size asked for."""
-    pending: list[dict[Any, Array]] = []
-    count = 0
+    pending: dict[tuple[str, ...], list[dict[Any, Array]]] = {}
+    counts: Counter[tuple[str, ...]] = Counter()
 
-    def joined() -> Chunk:
-        parts = {name: [part[name] for part in pending] for name in pending[0]}
-        pending.clear()
-        arrays = {name: np.concatenate(part) if len(part) > 1 else part[0] for name, part in parts.items()}
+    def joined(names: tuple[str, ...]) -> Chunk:
+        parts = {name: [part[name] for part in pending[names]] for name in (None, *names)}
+        del pending[names], counts[names]
+        arrays: dict[Any, Array] = {k: np.concatenate(v) if len(v) > 1 else v[0] for k, v in parts.items()}
         return kind(arrays.pop(None), **arrays)
 
     for chunk in chunks:
         kind: type[Voxels | Points] = type(chunk)
         arrays = {None: chunk.coords if kind is Voxels else chunk.positions, **chunk.attributes}
+        names = tuple(chunk.attributes)
         for start in range(0, len(chunk), max_items):
             size = min(max_items, len(chunk) - start)
-            if count + size > max_items:
-                count = 0
-                yield joined()
-            pending.append({name: values[start : start + size] for name, values in arrays.items()})
-            count += size
-    if pending:
-        yield joined()
+            if counts[names] + size > max_items:
+                yield joined(names)
+            pending.setdefault(names, []).append({k: v[start : start + size] for k, v in arrays.items()})
+            counts[names] += size
+    yield from map(joined, list(pending))
 
 
 def _holds_points(path: Path) -> bool:
-    from treeletcl.readers.text_layout import SAMPLE_BYTES, may_hold_points
+    from treeletcl.readers.text_layout import SAMPLE_BYTES, grid_header, may_hold_points
 
     _check_file(path)
     with _naming(path), path.open("rb") as file:
-        return may_hold_points(file.read(SAMPLE_BYTES))
+        head = file.read(SAMPLE_BYTES)
+        return bool(grid_header(head)) or may_hold_points(head)
 
 
 def _check_file(path: Path) -> None:

@@ -3,6 +3,7 @@
 Arrays are read a slab at a time. A memory map would leave every page that it has read in the process.
 """
 
+import itertools
 import math
 import tokenize
 import zipfile
@@ -15,8 +16,9 @@ from typing import IO
 
 import numpy as np
 
+from treeletcl.no_data import without_no_data
 from treeletcl.readers.clouds import Batch, Cloud
-from treeletcl.readers.columns import Columns, given_names, guess_names, native
+from treeletcl.readers.columns import Columns, check_guessed_color, given_names, guess_names, native
 from treeletcl.readers.reading import Reading, Request, checked_grid
 from treeletcl.sources import Array, Voxels, is_filled
 
@@ -146,9 +148,12 @@ def _read_one(array: _Stored, request: Request) -> Reading:
 
     def batches(max_items: int) -> Iterator[Batch]:
         for rows in array.rows(1, _step(max_items, array)):
-            yield columns.batch(list(rows.T) if rows.ndim == 2 else [rows[name] for name in names])
+            batch = columns.batch(list(rows.T) if rows.ndim == 2 else [rows[name] for name in names])
+            if rows.ndim == 2 and not request.columns:
+                check_guessed_color(batch)
+            yield batch
 
-    return Reading("points", "z", Cloud(batches), count=shape[0])
+    return Cloud(batches, request).reading(shape[0], columns.system)
 
 
 def _as_voxels(cloud: Cloud, max_items: int) -> Iterator[Voxels]:
@@ -157,20 +162,46 @@ def _as_voxels(cloud: Cloud, max_items: int) -> Iterator[Voxels]:
 
 
 def _dense(array: _Stored, request: Request) -> Callable[[int], Iterator[Voxels]]:
-    is_color = array.shape[3:] in ((3,), (4,))
+    """Zero means empty, unless there is a threshold or a negative value, which makes it a value like any."""
+    is_color, threshold = array.shape[3:] in ((3,), (4,)), request.threshold
 
-    def batches(max_items: int) -> Iterator[Batch]:
-        done = 0
-        for rows in array.rows(3, _step(max_items, array, axes=3)):
+    def slabs(max_items: int) -> Iterator[tuple[int, Array]]:
+        step = _step(max_items, array, axes=3)
+        for number, rows in enumerate(array.rows(3, step)):
+            yield number * step, rows if is_color else rows.ravel()
+
+    def batch(cells: Array, values: Array) -> Batch:
+        indices = np.unravel_index(cells, array.shape[:3], "F" if array.fortran_order else "C")
+        color = values[:, :3] if is_color else None
+        return Batch(np.stack(indices, axis=1), color, dict.fromkeys(request.attributes, values))
+
+    def chosen(rows: Array) -> Array:
+        return is_filled(rows) if threshold is None else rows >= np.float64(threshold)
+
+    def zeros(start: int, rows: Array) -> Batch:
+        return batch(start + (cells := np.flatnonzero(rows == 0)), rows[cells])
+
+    def colors(max_items: int) -> Iterator[Batch]:
+        for start, rows in slabs(max_items):
             # Alpha tells which cells are filled; without it, those that are not black.
-            channels = rows.reshape(len(rows), -1).T[3 if array.shape[3:] == (4,) else 0 :]
-            cells = np.flatnonzero(reduce(np.logical_or, map(is_filled, channels)))
-            indices = np.unravel_index(cells + done, array.shape[:3], "F" if array.fortran_order else "C")
-            done += len(rows)
-            values = {name: rows[cells].ravel() for name in request.attributes}
-            yield Batch(np.stack(indices, axis=1), rows[cells, :3] if is_color else None, values)
+            channels = rows.T[3 if array.shape[3] == 4 else 0 :]
+            cells = np.flatnonzero(reduce(np.logical_or, map(chosen, channels)))
+            yield batch(start + cells, rows[cells])
 
-    return partial(_as_voxels, Cloud(batches))
+    def numbers(max_items: int) -> Iterator[Batch]:
+        keeps_zeros = False
+        for number, (start, rows) in enumerate(slabs(max_items)):
+            cells = np.flatnonzero(chosen(rows))
+            if (values := without_no_data(stored := rows[cells])) is not stored:
+                cells, values = cells[~np.isnan(values)], values[~np.isnan(values)]
+            if threshold is None and not keeps_zeros and values.min(initial=0) < 0:
+                keeps_zeros = True
+                yield from itertools.starmap(zeros, itertools.islice(slabs(max_items), number))
+            yield batch(start + cells, values)
+            if keeps_zeros:
+                yield zeros(start, rows)
+
+    return partial(_as_voxels, Cloud(colors if is_color else numbers, request))
 
 
 def _read_list(key: str, arrays: dict[str, _Stored], request: Request) -> Reading:
@@ -197,8 +228,12 @@ def _read_list(key: str, arrays: dict[str, _Stored], request: Request) -> Readin
     def batches(max_items: int) -> Iterator[Batch]:
         step = _step(max_items, *stored)
         for positions, *rest in zip(*(array.rows(1, step) for array in stored), strict=True):
-            yield Batch(positions, rest.pop()[:, :3] if color else None, dict(zip(others, rest, strict=True)))
+            colors = rest.pop()[:, :3] if color else None
+            values = rest if is_voxels else map(without_no_data, rest)
+            yield Batch(positions, colors, dict(zip(others, values, strict=True)))
 
     if is_voxels:
-        return Reading("voxels", up, partial(_as_voxels, Cloud(batches)), origin, voxel_size, main.shape[0])
-    return Reading("points", up, Cloud(batches), count=main.shape[0])
+        return Reading(
+            "voxels", up, partial(_as_voxels, Cloud(batches, request)), origin, voxel_size, main.shape[0]
+        )
+    return Cloud(batches, request).reading(main.shape[0], up=up)

@@ -1,60 +1,75 @@
 """Batches of a cloud as Points, with the colour depth and the dtypes decided once for the whole file."""
 
+import itertools
 import pickle
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
-from treeletcl.readers.colors import brightest, color_depth, to_rgb
+from treeletcl.crs import System
+from treeletcl.readers.colors import depth_votes, to_rgb, voted_depth
+from treeletcl.readers.reading import Axis, Findings, Reading, Request
 from treeletcl.sources import Array, Points
 
 _HELD_IN_MEMORY = 16 << 20
 _HELD_ON_DISK = 1 << 30
+_DECISIVE_VOTES = 1 << 12
+"""So many 16-bit channels, if they are the majority so far, are no accident."""
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Points whose colours are still on the file's own scale."""
+    """Points whose colours are still on the file's own scale. A point marked as absent lies at NaN."""
 
     positions: Array
     color: Array | None = None
     attributes: dict[str, Array] = field(default_factory=dict)
+    skipped_count: int = 0
+    """The rows that hold coordinates and are no points."""
 
 
 @dataclass
 class _Survey:
     """What the batches so far tell about the file."""
 
-    top: float = 0
-    whole: set[str] = field(default_factory=set)
-    """The untyped attributes that have held only integers."""
+    varying: tuple[str, ...]
+    votes: Array = field(default_factory=lambda: np.zeros(4, np.int64))
+    dtypes: dict[str, np.dtype[Any]] = field(default_factory=dict)
+    fractional: set[str] = field(default_factory=set)
 
     def add(self, batch: Batch) -> bool:
-        """Return whether no later batch can change the outcome."""
-        self.whole = {name for name in self.whole if _is_whole(batch.attributes[name])}
-        if batch.color is not None and batch.color.dtype != np.uint8:
-            if (
-                batch.color.dtype.kind != "u"
-                and (darkest := np.fmin.reduce(batch.color, None, initial=0)) < -0.25
-            ):
-                raise ValueError(
-                    f"a colour is {darkest:g}; if those columns are something else, name them with "
-                    "columns= (--columns)"
-                )
-            self.top = max(self.top, brightest(batch.color))
-            return self.top >= 256 and not self.whole
-        return not self.whole
+        """Return whether the rest of the file need not be seen."""
+        for name in self.varying:
+            values = batch.attributes[name]
+            known = self.dtypes.get(name, values.dtype)
+            is_mixed = {known.kind, values.dtype.kind} == {"i", "u"}
+            self.dtypes[name] = np.dtype(np.uint64) if is_mixed else np.result_type(known, values.dtype)
+            if values.dtype.kind == "f" and (np.floor(values) < values).any():
+                self.fractional.add(name)
+        are_types_known = len(self.fractional) == len(self.varying)
+        if batch.color is None or batch.color.dtype == np.uint8:
+            return are_types_known
+        self.votes += depth_votes(batch.color)
+        return are_types_known and self.votes[2] > max(_DECISIVE_VOTES, self.votes.sum() / 2)
 
-    def points(self, batch: Batch) -> Points:
+    def points(self, batch: Batch, depth: int | None) -> Iterator[Points]:
+        attributes = dict(batch.attributes)
+        for name, dtype in self.dtypes.items():
+            attributes[name] = exactly(attributes[name], dtype, name)
         color = batch.color
-        if color is not None and color.dtype != np.uint8:
-            color = to_rgb(color, color_depth(self.top, color.dtype.kind != "f")) if self.top else None
-        attributes = {k: v.astype(np.int64) if k in self.whole else v for k, v in batch.attributes.items()}
-        return Points(batch.positions, color=color, **attributes)
+        if color is None or color.dtype == np.uint8 or not depth:
+            kept = color if color is not None and color.dtype == np.uint8 else None
+            yield Points(batch.positions, color=kept, **attributes)
+        elif color.dtype.kind == "f" and np.isnan(color).any():
+            bare = np.isnan(color).any(axis=1)
+            for rows, rgb in (~bare, to_rgb(color[~bare], depth)), (bare, None):
+                yield Points(batch.positions[rows], color=rgb, **{k: v[rows] for k, v in attributes.items()})
+        else:
+            yield Points(batch.positions, color=to_rgb(color, depth), **attributes)
 
 
 @dataclass
@@ -66,17 +81,32 @@ class Cloud:
     """
 
     batches: Callable[[int], Iterator[Batch]]
+    request: Request
     slow: bool = False
     """Whether decoding costs more than a temporary file does."""
-    untyped: tuple[str, ...] = ()
-    """Attributes that come as float64, and become int64 if all their values are whole."""
+    varying: tuple[str, ...] = ()
+    """Attributes that are integers in some batches, and floats in those with fractions or missing values."""
+    findings: Findings = field(default_factory=Findings)
     _survey: _Survey | None = None
 
+    def reading(self, count: int | None, system: System | None = None, up: Axis = "z") -> Reading:
+        """Return the cloud as a file of points."""
+        return Reading("points", up, self, count=count, system=system or System(), findings=self.findings)
+
     def __call__(self, max_items: int) -> Iterator[Points]:
+        self.findings.skipped_count = 0
+        for survey, batch in self._surveyed(max_items):
+            depth = (self.request.color_depth or voted_depth(survey.votes)) if survey.votes.any() else None
+            self.findings.color_depth = depth
+            self.findings.integers = set(self.varying) - survey.fractional
+            self.findings.skipped_count += batch.skipped_count
+            yield from survey.points(batch, depth)
+
+    def _surveyed(self, max_items: int) -> Iterator[tuple[_Survey, Batch]]:
         batches = self.batches(max_items)
         survey = self._survey
         if not survey:
-            survey = _Survey(whole=set(self.untyped))
+            survey = _Survey(self.varying)
             with tempfile.SpooledTemporaryFile(_HELD_IN_MEMORY) as held:
                 held_count, all_held = 0, True
                 for batch in batches:
@@ -88,12 +118,12 @@ class Cloud:
                 self._survey = survey
                 if all_held:
                     held.seek(0)
-                    yield from (survey.points(pickle.load(held)) for _ in range(held_count))
+                    yield from ((survey, pickle.load(held)) for _ in range(held_count))
                 else:
                     batches = self.batches(max_items)
                 with suppress(OSError):  # A full disk fails again when what is buffered is written.
                     held.close()
-        yield from map(survey.points, batches)
+        yield from zip(itertools.repeat(survey), batches)
 
     def _hold(self, batch: Batch, held: IO[bytes]) -> bool:
         if held.tell() + 2 * batch.positions.nbytes > (_HELD_ON_DISK if self.slow else _HELD_IN_MEMORY):
@@ -112,5 +142,18 @@ def _chain(first: Batch, rest: Iterator[Batch]) -> Iterator[Batch]:
     yield from rest
 
 
-def _is_whole(values: Array) -> bool:
-    return bool(((np.floor(values) == values) & (np.abs(values) <= 2**53)).all())
+def exactly(values: Array, dtype: np.dtype[Any], name: str) -> Array:
+    """Return an attribute's values as `dtype`, if that changes no integer."""
+    if values.dtype == dtype or values.dtype.kind == "f":
+        return values.astype(dtype, copy=False)
+    converted = values.astype(dtype)
+    if (changed := (converted.astype(values.dtype) != values) | ((converted < 0) != (values < 0))).any():
+        raise inexact(name, values[changed][0])
+    return converted
+
+
+def inexact(name: str, value: object) -> ValueError:
+    """Return the error for an integer that only rounding would fit beside an attribute's other values."""
+    return ValueError(
+        f"no type holds both {value} and the other values of {name!r}; give each point a 64-bit integer"
+    )

@@ -4,28 +4,62 @@ import numpy as np
 
 from treeletcl.sources import Array
 
-
-def color_depth(top: float, integers: bool = False) -> int:
-    """Return the value of white in a file whose brightest channel is `top`."""
-    if top > 65535:
-        raise ValueError(f"a colour is {top:g}; colours run to 1, 255 or 65535")
-    return 1 if top < 1.5 and not integers else 255 if top < 256 else 65535
+_DEPTHS = (1, 255, 65535)
 
 
-def brightest(values: Array) -> float:
-    """Return the largest of `values`, ignoring NaN."""
-    return float(np.fmax.reduce(values, axis=None, initial=0))
+def depth_votes(values: Array) -> Array:
+    """Count the channels that suit each depth, and those too bright for any. Zero and NaN suit all."""
+    if values.dtype.kind == "f":
+        above = [np.count_nonzero(values > limit) for limit in (0, 1.5, 255.5, 65535.5)]
+    else:
+        lit = np.count_nonzero(values if values.dtype.kind == "u" else values > 0)
+        above = [
+            lit,
+            lit,
+            np.count_nonzero(values > 255),
+            np.count_nonzero(values.itemsize > 2 and values > 65535),
+        ]
+    return -np.diff(above, append=0)
+
+
+def voted_depth(votes: Array) -> int:
+    """Return the value of white: the least that holds most channels. `votes` is a sum of `depth_votes`."""
+    held = np.cumsum(votes)
+    for depth, count in zip(_DEPTHS, held, strict=False):
+        if 2 * count > held[-1] or not held[-1]:
+            return depth
+    raise ValueError("most of its colours are above 65535; colours run to 1, 255 or 65535")
 
 
 def to_rgb(values: Array, depth: int | None = None) -> Array:
-    """Return uint8 colours. Without `depth`, `values` are all of the file's colours, and tell it."""
+    """Return uint8 colours, clamped. Without `depth`, `values` are all of the file's colours, and tell it."""
     if values.dtype == np.uint8:
         return values
-    depth = depth or color_depth(brightest(values), values.dtype.kind != "f")
-    if values.dtype.kind == "u" and depth > 1:
-        return (values >> 8 if depth == 65535 else values).astype(np.uint8)
+    depth = depth or voted_depth(depth_votes(values))
+    if values.dtype == np.uint16 and depth > 1:
+        return (values >> 8 if depth == 65535 else np.minimum(values, 255)).astype(np.uint8)
     # Writers widen 8 bits to 16 by 256 or by 257, and the high byte undoes both.
     scaled = np.fmin(np.fmax(values, 0.0), depth)
     scaled = scaled / 256 if depth == 65535 else np.rint(scaled * 255 if depth == 1 else scaled)
     rgb: Array = scaled.astype(np.uint8)
     return rgb
+
+
+def unpack_rgb(values: Array) -> Array:
+    """Return the colours that PCL and ROS pack as 0xAARRGGBB, into an integer or the bits of a float32."""
+    if values.dtype.kind == "f" and values.itemsize == 8:  # From text, which holds either kind.
+        is_integer = (values % 1 == 0) & (np.abs(values) < 2**32)
+        words = np.where(is_integer, values.astype(np.int64), values.astype(np.float32).view(np.uint32))
+    else:
+        words = values.astype(np.float32).view(np.uint32) if values.dtype.kind == "f" else values
+    return np.ascontiguousarray(words.astype("<u4").view(np.uint8).reshape(-1, 4)[:, 2::-1])
+
+
+def color_depth(top: float) -> int:
+    """Return the value of white in a file whose brightest channel is `top`."""
+    return voted_depth(depth_votes(np.array([top])))
+
+
+def brightest(values: Array) -> float:
+    """Return the largest of `values`, ignoring NaN."""
+    return float(np.fmax.reduce(values, axis=None, initial=0))

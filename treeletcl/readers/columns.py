@@ -6,7 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from treeletcl.crs import FOOT, LON_LAT, US_FOOT, System
+from treeletcl.merge_rules import UNIT
+from treeletcl.no_data import without_no_data
 from treeletcl.readers.clouds import Batch
+from treeletcl.readers.colors import unpack_rgb
 from treeletcl.readers.reading import Request
 from treeletcl.sources import Array
 
@@ -29,16 +33,43 @@ _FILLER = {
     "color",
     "colour",
 }
-_LENGTHS = {"m", "mm", "cm", "km", "ft", "feet", "meters", "metres", "deg"}
+_GEOGRAPHIC = {"longitude", "lon", "long", "lng", "latitude", "lat"}
+_UNITS = {
+    spelling: metres
+    for spellings, metres in {
+        "m meter meters metre metres": 1.0,
+        "km kilometers kilometres": 1e3,
+        "dm": 0.1,
+        "cm centimeters centimetres": 1e-2,
+        "mm millimeters millimetres": 1e-3,
+        "um \xb5m \u03bcm micron microns": 1e-6,
+        "nm": 1e-9,
+        "ft foot feet ift": FOOT,
+        "ftus usft usfeet sft ussurveyfoot ussurveyfeet": US_FOOT,
+        "in inch inches": 0.0254,
+        "yd yards": 0.9144,
+        "deg degree degrees dd \xb0": 0.0,
+    }.items()
+    for spelling in spellings.split()
+}
+"""The metres in each unit, and 0 for degrees."""
+_MOST_GUESSED_COLUMNS = 32
 _EXAMPLE = "such as columns='x,y,z,intensity,red,green,blue' (--columns), with _ for one to skip"
-UNIT = re.compile(r"\([^()]*\)|\[[^][]*\]")
 
 
 def plain(name: str) -> str:
     """Return a name without case, unit or decoration: ``"//X [m]"`` and ``"pos_x"`` are both ``"x"``."""
     words = re.findall(r"[^\W_]+", UNIT.sub("", name).lower())
-    kept = [word for word in words if word not in _FILLER and word not in _LENGTHS]
+    kept = [word for word in words if word not in _FILLER and word not in _UNITS]
     return "".join(kept or words)
+
+
+def unit_of(name: str) -> float | None:
+    """Return the unit in a name such as ``"z [mm]"`` or ``"height_in_ft"``: its metres, or 0 for degrees."""
+    marked = UNIT.findall(name)
+    words = re.findall(r"[^\W_]+|\xb0", (marked[-1] if marked else name).lower())
+    words = ["".join(words), *(word for word in words if word != "in")] if marked else words[:0:-1]
+    return next((_UNITS[word] for word in words if word in _UNITS), None)
 
 
 def find_triple(names: Sequence[str], spellings: Sequence[Sequence[str]] = _AXES) -> list[int] | None:
@@ -54,8 +85,26 @@ def is_axis(name: str) -> bool:
 
 
 def find_color(names: Sequence[str]) -> list[int] | None:
-    """Return the columns of red, green and blue, if `names` has all three."""
-    return find_triple(names, _CHANNELS)
+    """Return the columns of red, green and blue, or else the one column that packs all three."""
+    packed = [i for i, name in enumerate(names) if plain(name) in ("rgb", "rgba")]
+    return find_triple(names, _CHANNELS) or packed[:1] or None
+
+
+def stack_color(channels: Sequence[Array]) -> Array:
+    """Return (n, 3) colours from the columns that `find_color` gives."""
+    return np.stack(channels, axis=1) if len(channels) == 3 else unpack_rgb(channels[0])
+
+
+def _system(names: Sequence[str]) -> System:
+    """Return what the names of x, y and z say of them."""
+    x, y, z = map(unit_of, names)
+    is_angle = [
+        unit == 0 or (unit is None and plain(name) in _GEOGRAPHIC)
+        for name, unit in zip(names, (x, y), strict=False)
+    ]
+    if z == 0 or is_angle[0] != is_angle[1]:
+        raise ValueError(f"its columns {list(names)} mix angles and lengths; name them in order, {_EXAMPLE}")
+    return System(LON_LAT if is_angle[0] else None, (x or None, y or None, z))
 
 
 @dataclass(frozen=True)
@@ -65,6 +114,9 @@ class Columns:
     position: list[int]
     color: list[int] | None
     attributes: dict[str, int]
+    withheld: int | None
+    """LAS's flag for a deleted point, which its conversions to other formats keep."""
+    system: System
 
     @classmethod
     def named(cls, names: Sequence[str], request: Request) -> "Columns":
@@ -84,19 +136,31 @@ class Columns:
         for column in [*used, *attributes.values()]:
             if [name.lower() for name in names].count(names[column].lower()) > 1:
                 raise ValueError(f"two columns are called {names[column]!r}; name them in order, {_EXAMPLE}")
-        return cls(position, color, attributes)
+        withheld = keys.index("withheld") if "withheld" in keys else None
+        return cls(position, color, attributes, withheld, _system([names[i] for i in position]))
 
     @property
     def used(self) -> list[int]:
-        return sorted({*self.position, *(self.color or []), *self.attributes.values()})
+        flags = [] if self.withheld is None else [self.withheld]
+        return sorted({*self.position, *(self.color or []), *self.attributes.values(), *flags})
 
     def batch(self, table: Sequence[Array] | dict[int, Array]) -> Batch:
         """Pick from a table's columns."""
+        x, y, z = (table[i] for i in self.position)
+        z = without_no_data(z)
+        if self.withheld is not None and (withheld := table[self.withheld] > 0).any():
+            z = np.where(withheld, np.nan, z)
         return Batch(
-            np.stack([table[i] for i in self.position], axis=1),
-            np.stack([table[i] for i in self.color], axis=1) if self.color else None,
-            {name: np.ascontiguousarray(native(table[i])) for name, i in self.attributes.items()},
+            np.stack([x, y, z], axis=1),
+            stack_color([table[i] for i in self.color]) if self.color else None,
+            {k: without_no_data(np.ascontiguousarray(native(table[i]))) for k, i in self.attributes.items()},
         )
+
+
+def check_guessed_color(batch: Batch) -> None:
+    """Refuse columns that the first rows passed off as colours."""
+    if batch.color is not None and (darkest := np.fmin.reduce(batch.color, None, initial=0)) < -0.25:
+        raise ValueError(f"a colour is {darkest:g}; if it is something else, name the columns, {_EXAMPLE}")
 
 
 def native(values: Array) -> Array:
@@ -135,7 +199,9 @@ def guess_names(rows: Array, *, is_pts: bool = False) -> list[str]:
     def refuse(doubt: str) -> ValueError:
         return ValueError(f"it has no header, and {doubt}; name the columns in order, {_EXAMPLE}")
 
-    is_numbered = len(free) > 3 and len(rows) > 2 and _is_numbering(rows[:, free[0]], rows[:, free[3]])
+    if len(free) > _MOST_GUESSED_COLUMNS and len(rows) > 2:
+        raise refuse(f"its {len(free)} columns could be a raster, or a point each")
+    is_numbered = len(free) > 3 and len(rows) > 2 and _is_numbering(*rows[:, free[:4]].T)
     claim(free[:3], "x", "y", "z")
     for triple in triples():
         if _is_normal(rows[:, triple]):
@@ -156,14 +222,21 @@ def guess_names(rows: Array, *, is_pts: bool = False) -> list[str]:
     if colors:
         claim(colors[0], "red", "green", "blue")
     if is_numbered and free:
-        raise refuse("column 1 counts up, so it could be x or a point's number")
+        raise refuse("column 1 counts up or alone is whole, so it could be x or a point's number")
     if len(free) == 1:
         claim(free[:1], "intensity")
     return names
 
 
-def _is_numbering(first: Array, fourth: Array) -> bool:
-    return bool((first % 1 == 0).all() and (np.diff(first) > 0).all() and (fourth % 1 != 0).any())
+def _is_numbering(first: Array, second: Array, _: Array, fourth: Array) -> bool:
+    """Numbers may restart or come in any order. So does the x of a raster, but its y seldom changes."""
+    is_whole = [not (column % 1).any() for column in (first, second, fourth)]
+    rising, is_raster = np.mean(np.diff(first) > 0), np.mean(np.diff(second) == 0) >= 0.5
+    if is_raster:
+        return bool(is_whole[0] and not is_whole[2] and rising == 1)
+    return bool(
+        is_whole[0] and (rising >= 0.75 or not any(is_whole[1:]) or (rising >= 0.5 and not is_whole[2]))
+    )
 
 
 def _is_normal(values: Array) -> bool:

@@ -9,9 +9,11 @@ from typing import Any
 import laspy
 import numpy as np
 
-from treeletcl.readers.clouds import Batch, Cloud
+from treeletcl.readers.clouds import Batch, Cloud, exactly
 from treeletcl.readers.columns import plain
+from treeletcl.readers.las_system import read_system
 from treeletcl.readers.reading import Reading, Request
+from treeletcl.sources import Array
 
 _BATCH_BYTES = 32 << 20
 _VLR_HEADER_BYTES = 54
@@ -40,6 +42,7 @@ def read(path: Path, request: Request) -> Reading:
         file.seek(0)
         with _decoding():
             header = laspy.LasHeader.read_from(file)
+            system, no_data = read_system(file, header), _no_data(header)
     count, record_bytes = header.point_count, header.point_format.size
     backend = _choose_backend(path, header) if header.are_points_compressed and count else None
     room = ((header.start_of_first_evlr if header.number_of_evlrs else size) - start) // record_bytes
@@ -55,24 +58,51 @@ def read(path: Path, request: Request) -> Reading:
     wanted = {name: by_key[plain(name)] for name in request.attributes if plain(name) in by_key}
     request.check(dict.fromkeys([*dimensions, *wanted]))
 
-    def batches(max_items: int) -> Iterator[Batch]:
-        step = max(min(max_items, _BATCH_BYTES // record_bytes), 1024)
+    flags, withheld_bit = (
+        ("classification_flags", 4) if header.point_format.id >= 6 else ("raw_classification", 128)
+    )
+
+    def decoded(step: int) -> Iterator[Any]:
         with _decoding(), laspy.open(path, laz_backend=backend, read_evlrs=False) as reader:
             for done in range(0, count, step):
                 points = reader.read_points(step)
                 if len(points) < min(step, count - done):
                     raise ValueError(f"it declares {count:,} points and holds {done + len(points):,}")
-                records, positions = points.array, np.empty((3, len(points)))
-                for out, axis, scale, offset in zip(
-                    positions, "XYZ", header.scales, header.offsets, strict=True
-                ):
-                    np.multiply(records[axis], scale, out=out)
-                    out += offset
-                channels = [records[name] for name in ("red", "green", "blue") if name in dimensions]
-                attributes = {name: np.array(points[dimension]) for name, dimension in wanted.items()}
-                yield Batch(positions.T, np.stack(channels, axis=1) if channels else None, attributes)
+                yield points
 
-    return Reading("points", "z", Cloud(batches, slow=header.are_points_compressed), count=count)
+    def batches(max_items: int) -> Iterator[Batch]:
+        for points in decoded(max(min(max_items, _BATCH_BYTES // record_bytes), 1024)):
+            records, positions = points.array, np.empty((3, len(points)))
+            for out, axis, scale, offset in zip(positions, "XYZ", header.scales, header.offsets, strict=True):
+                np.multiply(records[axis], scale, out=out)
+                out += offset
+            if (withheld := records[flags] & withheld_bit).any():
+                positions[:, withheld > 0] = np.nan
+            channels = [records[name] for name in ("red", "green", "blue") if name in dimensions]
+            attributes = {name: _values(points, own, no_data.get(own)) for name, own in wanted.items()}
+            yield Batch(positions.T, np.stack(channels, axis=1) if channels else None, attributes)
+
+    varying = tuple(name for name, dimension in wanted.items() if dimension in no_data)
+    return Cloud(batches, request, header.are_points_compressed, varying).reading(count, system)
+
+
+def _no_data(header: Any) -> dict[str, Array]:
+    """Return the stored value that means "none", for each extra dimension that declares one."""
+    return {
+        described.format_name(): described.no_data
+        for record in header.vlrs.get("ExtraBytesVlr")
+        for described in record.extra_bytes_structs
+        if described.data_type and described.no_data is not None
+    }
+
+
+def _values(points: Any, dimension: str, no_data: Array | None) -> Array:
+    """Return a dimension's scaled values, with NaN for `no_data`."""
+    values = np.array(points[dimension])
+    if no_data is None or not (missing := points.array[dimension] == no_data).any():
+        return values
+    values = exactly(np.where(missing, 0, values), np.result_type(values.dtype, np.float32), dimension)
+    return np.where(missing, np.nan, values)
 
 
 def _choose_backend(path: Path, header: Any) -> Any:

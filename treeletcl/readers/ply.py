@@ -13,7 +13,7 @@ import numpy as np
 from treeletcl.readers import meshes
 from treeletcl.readers.clouds import Batch, Cloud
 from treeletcl.readers.colors import to_rgb
-from treeletcl.readers.columns import Columns, find_color, find_triple
+from treeletcl.readers.columns import Columns, find_color, find_triple, stack_color
 from treeletcl.readers.ply_elements import Element, Ply, Rows
 from treeletcl.readers.reading import Reading, Request, checked_grid
 from treeletcl.sources import Array, Mesh, Voxels
@@ -25,6 +25,7 @@ _INDEX_LISTS = ("vertex_indices", "vertex_index")
 _UV_NAMES = (("s", "t"), ("u", "v"), ("texture_u", "texture_v"), ("texture_s", "texture_t"))
 _SPLAT_COLOR = ["f_dc_0", "f_dc_1", "f_dc_2"]
 _SPLAT_SCALE = 0.5 / math.sqrt(math.pi)  # The constant spherical harmonic.
+_LEAST_SPLAT_OPACITY = -math.log(254)  # The logit of 1 / 255, below which viewers skip a splat.
 
 
 def read(path: Path, request: Request) -> Reading:
@@ -56,11 +57,15 @@ def _read_cloud(ply: Ply, request: Request) -> Reading:
             batch = columns.batch([rows[name] for name in names])
             if is_splats:
                 batch = replace(batch, color=to_rgb(0.5 + _SPLAT_SCALE * _stack(rows, _SPLAT_COLOR), 1))
+                if "opacity" in names and (unseen := rows["opacity"] < _LEAST_SPLAT_OPACITY).any():
+                    batch = replace(batch, positions=np.where(unseen[:, None], np.nan, batch.positions))
+            for name, values in batch.attributes.items() if ply.format == "ascii" else ():
+                if values.dtype.kind != "f" and max(-int(values.min()), int(values.max())) >= 2**53:
+                    raise ValueError(f"{name!r} has integers too long for ASCII PLY; save it as binary")
             yield batch
 
-    return Reading(
-        "points", "z", Cloud(batches, slow=ply.format == "ascii"), count=ply.elements["vertex"].count
-    )
+    cloud = Cloud(batches, request, slow=ply.format == "ascii")
+    return cloud.reading(ply.elements["vertex"].count, columns.system)
 
 
 def _read_exported(ply: Ply, request: Request) -> Reading | None:
@@ -123,7 +128,7 @@ def _scalars(rows: Rows) -> list[str]:
 def _color(rows: Rows) -> Array | None:
     names = _scalars(rows)
     columns = find_color(names)
-    return to_rgb(_stack(rows, [names[i] for i in columns])) if columns else None
+    return to_rgb(stack_color([rows[names[i]] for i in columns])) if columns else None
 
 
 def _whole_elements(ply: Ply) -> defaultdict[str, Rows]:

@@ -1,6 +1,7 @@
 """The PLY container: a header, then elements whose rows hold scalars and lists."""
 
 import codecs
+import functools
 import re
 import struct
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ TYPES = dict(
 _WINDOW_BYTES = 4 << 20
 _ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
 _SIZED_TYPE = re.compile(r"u?int(8|16|32|64)|float(16|32|64)")
+_COMMENT = re.compile(rb"(?<!\S)(?:#|comment\b)[^\r\n]*")
 
 Rows = dict[str, Any]
 """For each property an array; for a list, the pair of each row's length and all the values."""
@@ -92,7 +94,7 @@ class Ply:
         """Yield each element's name with some of its rows, in the file's order."""
         with self.path.open("rb") as file:
             file.seek(self.start)
-            body = _TextBody(file) if self.format == "ascii" else _Body(file, _ORDERS[self.format])
+            body = _TextBody(file, self) if self.format == "ascii" else _Body(file, _ORDERS[self.format])
             for element in self.elements.values():
                 left = element.count if element.properties else 0
                 while left:
@@ -134,11 +136,15 @@ class _Body:
                 )
             self.window += more
         rows, count, size = self._take_alike(element, limit, first) or self._take_mixed(element, limit)
+        return self.consume(element, rows, size), count
+
+    def consume(self, element: Element, rows: Rows, size: int) -> Rows:
+        """Move the window past the `size` bytes of `rows`, and give those their declared types."""
         self.window = self.window[size:]
         for name, (dtype, length_dtype) in element.properties.items():
             values = self.convert(rows[name] if length_dtype is None else rows[name][1], name, dtype)
             rows[name] = values if length_dtype is None else (rows[name][0], values)
-        return rows, count
+        return rows
 
     def _walk(self, element: Element, limit: int) -> list[int]:
         """Follow the rows that are whole in the window. Returns for each its lists' lengths, then its end."""
@@ -211,27 +217,70 @@ class _Body:
 
 
 class _TextBody(_Body):
-    """An ASCII body, turned into a binary one in which every value is a float64."""
+    """An ASCII body, turned into a binary one in which every value is a float64.
 
-    def __init__(self, file: BinaryIO) -> None:
+    A line is a row, and values after the declared ones are left out. From a row on that is cut into lines,
+    or in a file with fewer lines than rows, line ends mean nothing.
+    """
+
+    def __init__(self, file: BinaryIO, ply: Ply) -> None:
         from treeletcl.readers.words import Words, blocks
 
-        def parse(block: bytes) -> bytes:
-            words = Words(block)
-            return words.numbers(np.arange(len(words))).tobytes()
+        def parse(block: bytes) -> tuple[bytes, Array]:
+            words = Words(_COMMENT.sub(b"", block) if b"#" in block or b"m" in block else block)
+            return words.numbers(np.arange(len(words))).tobytes(), words.counts
+
+        @functools.cache
+        def has_a_line_a_row() -> bool:
+            with ply.path.open("rb") as again:
+                again.seek(ply.start)
+                line_count = sum(len(Words(block).counts) for block in blocks(again))
+            return line_count >= sum(element.count for element in ply.elements.values() if element.properties)
 
         super().__init__(file, "=")
-        self.blocks = filter(None, in_parallel(parse, blocks(file)))
+        self.blocks = (pair for pair in in_parallel(parse, blocks(file)) if pair[0])
+        self.has_a_line_a_row, self.is_by_line = has_a_line_a_row, True
+        self.counts: Array = np.empty(0, np.int64)
+        """The number of values on each line of the window."""
+
+    def take(self, element: Element, limit: int, done: int) -> tuple[Rows, int]:
+        if self.is_by_line:
+            self.window = self.window or self.more()
+            counts, self.counts = self.counts[:limit], self.counts[limit:]
+            if self.window and (rows := self._take_lines(element, counts)):
+                return self.consume(element, rows, 8 * int(counts.sum())), len(counts)
+            self.is_by_line = False
+        return super().take(element, limit, done)
+
+    def _take_lines(self, element: Element, counts: Array) -> Rows | None:
+        values, ends = np.frombuffer(self.window), counts.cumsum()
+        if (counts == len(element.scalars)).all() and len(element.scalars) == len(element.properties):
+            return dict(zip(element.properties, values[: ends[-1]].reshape(len(counts), -1).T, strict=True))
+        places = ends - counts
+        rows: Rows = {}
+        for name, declared in element.properties.items():
+            if (places >= ends).any():
+                return None
+            rows[name], places = values.take(places), places + 1
+            if declared.length_dtype is not None:
+                sizes = rows[name].astype(np.int64)
+                if not ((sizes == rows[name]) & (sizes >= 0) & (sizes <= ends - places)).all():
+                    return None
+                rows[name], places = (sizes, values.take(ranges(places, sizes))), places + sizes
+        return rows if (places == ends).all() or self.has_a_line_a_row() else None
 
     def stored(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
         return np.dtype(np.float64)
 
     def more(self) -> bytes:
-        return next(self.blocks, b"")
+        data, self.counts = next(self.blocks, (b"", self.counts))
+        return data
 
     def convert(self, values: Array, name: str, dtype: np.dtype[Any]) -> Array:
         if dtype.kind == "f":  # Map coordinates that are declared as float would lose their digits.
             return values
+        if name in ("red", "green", "blue", "alpha"):
+            values = values.clip(0, np.iinfo(dtype).max)
         with np.errstate(invalid="ignore"):
             converted = values.astype(dtype)
         if len(wrong := values[converted != values]):

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from treeletcl.crs import System
 from treeletcl.sources import Chunk
 
 Axis = Literal["x", "y", "z"]
@@ -20,6 +21,8 @@ class Request:
     columns: str | None = None
     voxel_size: float | None = None
     resolution: int | None = None
+    threshold: float | None = None
+    color_depth: int | None = None
 
     def check(self, available: Iterable[str] = ()) -> None:
         """Refuse an attribute that is not among those that the file has."""
@@ -43,6 +46,18 @@ def checked_grid(
     raise ValueError(f"its grid is impossible: origin {origin}, voxel_size {voxel_size}, up {up!r}")
 
 
+@dataclass
+class Findings:
+    """What only the content of a file tells. A reader fills it in as it goes."""
+
+    color_depth: int | None = None
+    """The value of white, unless the colours' type says it."""
+    integers: set[str] = field(default_factory=set)
+    """Attributes whose values are whole, even if they come as floats so that NaN can mark missing ones."""
+    skipped_count: int = 0
+    """The rows that hold coordinates and are no points: totals, and points that are commented out."""
+
+
 @dataclass(frozen=True)
 class Reading:
     """A source file whose header has been read."""
@@ -57,11 +72,15 @@ class Reading:
     """Voxels, points or faces, where the header tells. For progress only."""
     companions: tuple[Path, ...] = ()
     """The other files that are read: materials, textures, buffers."""
+    system: System = field(default_factory=System)
+    """What the file says of its coordinates. Chunks hold them as they are stored."""
+    findings: Findings = field(default_factory=Findings)
 
     def chunks(self, max_items: int = 1 << 20) -> Iterator[Chunk]:
         """Read the file from its start. No chunk is empty.
 
-        Voxels and points come at most `max_items` at a time, all with the same attributes and dtypes.
+        Voxels and points come at most `max_items` at a time, all with the same attributes and dtypes, except
+        that points whose colour is missing come without one.
         A mesh comes whole, as one Mesh for each material or primitive.
         """
         if max_items < 1:

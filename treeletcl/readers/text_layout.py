@@ -11,9 +11,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from treeletcl.readers.columns import UNIT, find_triple, given_names, guess_names, is_axis
+from treeletcl.merge_rules import UNIT
+from treeletcl.readers.columns import find_color, find_triple, given_names, guess_names, is_axis, unit_of
 
 SAMPLE_BYTES = 1 << 18
+LONG_INTEGER = re.compile(r"[-+]?\d{16,20}", re.ASCII)
+"""A number that float64 may round."""
 COMMENT = re.compile(r'\s*"?(?:#(?!N/A|[A-Z/0]+[!?])|//|%)')  # A spreadsheet's #DIV/0! is no comment.
 
 _SAMPLE_LINES = 400
@@ -26,10 +29,22 @@ _UNGROUPED = re.compile(
 _PLAIN = re.compile(r"-?\d+(?:\.\d*)?", re.ASCII)
 _MISSING = re.compile(r"|-|#?n/?a|null|none|-?1\.#(?:qnan|ind|inf)0*|-?nan\(ind\)", re.I)
 _OPEN_QUOTE = re.compile(rb'(?:^|[;\t|, ])"(?:[^"]|"")*$')
+_GRID_ENTRY = re.compile(
+    rb"(?:\xef\xbb\xbf)?\s*(ncols|nrows|[xy]ll(?:corner|center)|cellsize|d[xy]|nodata_value)[ \t]+(\S+)", re.I
+)
+_SPACED_UNIT = re.compile(f" {{0,8}}(?:{UNIT.pattern})")
 
 
 class _NoPointsError(ValueError):
     pass
+
+
+def grid_header(head: bytes) -> tuple[dict[str, bytes], int] | None:
+    """Return the keys and values at the start of a file and where they end, if it is an Esri grid."""
+    entries, end = {}, 0
+    while entry := _GRID_ENTRY.match(head, end):
+        entries[entry[1].lower().decode()], end = entry[2], entry.end()
+    return (entries, end) if entries.keys() & {"ncols", "nrows"} else None
 
 
 def records(data: bytes) -> Iterator[tuple[bytes, str]]:
@@ -62,6 +77,17 @@ def split(line: str, separator: str) -> list[str]:
 def filled_width(row: list[str]) -> int:
     """Return the number of cells, without the empty ones at the end."""
     return max((i + 1 for i, cell in enumerate(row) if cell), default=0)
+
+
+def note_start(row: list[str]) -> int:
+    """Return where free text starts after a point's numbers, or else the number of cells."""
+    numbers = 0
+    for i, cell in enumerate(row):
+        if _is_number(cell) or _MISSING.fullmatch(cell):
+            numbers += 1
+        elif numbers >= 3:
+            return i
+    return len(row)
 
 
 def is_count(row: list[str]) -> bool:
@@ -98,6 +124,11 @@ class Layout:
     """The number on a line of its own before the points."""
     header: list[str]
     names: list[str]
+    is_guessed: bool
+    note_start: int
+    """Where most rows end or go on with free text, which may hold separators."""
+    long_columns: frozenset[int]
+    """The columns that start with integers too long for float64."""
 
 
 def find_layout(head: bytes, columns: str | None, *, is_pts: bool) -> Layout:
@@ -118,11 +149,20 @@ def find_layout(head: bytes, columns: str | None, *, is_pts: bool) -> Layout:
     width = Counter(map(len, data)).most_common(1)[0][0] if data else len(header)
     decimal = _find_decimal(data, separator)
 
+    is_guessed = False
     if columns:
-        names = given_names(columns, width)
+        names = given_names(columns, max([width, *map(len, data)]))
     elif header and not _is_numbering(header) and (width > 3 or any(map(is_axis, header))):
-        names = header
-        if filled_width(header) > width or any(filled_width(row) > len(header) for row in data[:1]):
+        names = _with_units(header, rows[:first])
+        if (
+            data
+            and len(packed := find_color(names) or []) == 1
+            and not _is_number("".join(data[0][packed[0] :][:1]))
+        ):
+            names[packed[0]] = "_"
+        if filled_width(header) > width or any(
+            min(filled_width(row), note_start(row)) > len(header) for row in data[:1]
+        ):
             raise ValueError(
                 f"its header names {len(header)} columns, and line {first + 1} has {len(rows[first])}; "
                 "correct that, or name the columns in order with columns= (--columns)"
@@ -133,7 +173,7 @@ def find_layout(head: bytes, columns: str | None, *, is_pts: bool) -> Layout:
         )
         if header[:1] == [""]:  # The index of a data frame.
             values[:, 0] = np.nan
-        names = guess_names(values, is_pts=is_pts)
+        names, is_guessed = guess_names(values, is_pts=is_pts), True
     return Layout(
         start=sum(len(raw) for raw, _ in sample[:first]),
         separator=separator,
@@ -143,7 +183,22 @@ def find_layout(head: bytes, columns: str | None, *, is_pts: bool) -> Layout:
         count=next((int(row[0]) for row in reversed(rows[:first]) if is_count(row)), None),
         header=header,
         names=names,
+        is_guessed=is_guessed,
+        note_start=Counter(map(note_start, data[:20])).most_common(1)[0][0] if data else width,
+        long_columns=frozenset(
+            i for row in data[:1] for i, cell in enumerate(row) if LONG_INTEGER.fullmatch(cell)
+        ),
     )
+
+
+def _with_units(header: list[str], rows: list[list[str]]) -> list[str]:
+    """Add to the names the units that one of the `rows` before the points lists."""
+    axes = find_triple(header) or []
+    for row in reversed(rows):
+        units = {i: f"[{row[i].strip('[]()')}]" for i in axes if i < len(row) and not is_axis(row[i])}
+        if sum(unit_of(unit) is not None for unit in units.values()) == 3:
+            return [name + units.get(i, "") for i, name in enumerate(header)]
+    return list(header)
 
 
 def may_hold_points(head: bytes) -> bool:
@@ -181,6 +236,11 @@ def _fit(lines: list[str], separator: str) -> tuple[int, int]:
     return max(widths.values(), default=0), sum(map(bool, map(find_triple, rows[:8])))
 
 
+def _joined_unit(unit: re.Match[str]) -> str:
+    """Without blanks and separators, a unit stays in the cell of its name."""
+    return "[" + "_".join(re.findall(r"[\w\xb0]+", unit[0])) + "]"
+
+
 def _find_start(lines: list[str], rows: list[list[str]], separator: str) -> tuple[int, list[str]]:
     """Return the number of lines before the points, and the columns' names, if a line gives them."""
     data = [i for i, line in enumerate(lines) if _is_data(line, rows[i])]
@@ -192,7 +252,7 @@ def _find_start(lines: list[str], rows: list[list[str]], separator: str) -> tupl
     width = len(rows[first]) if data else 0
     header: list[str] = []
     for i in reversed(range(first)):
-        text = UNIT.sub("", lines[i]).lstrip("#/% ")
+        text = _SPACED_UNIT.sub(_joined_unit, lines[i]).lstrip("#/% ")
         names = split(text, separator)
         names = names if len(names) >= 3 else re.split(r"[,;]\s*|\s+", text.strip())
         is_comment, numbers = COMMENT.match(lines[i]), sum(map(_is_number, rows[i]))

@@ -1,0 +1,111 @@
+"""What all sources of a build must agree on: one coordinate system, and one colour depth for a format.
+
+Each file is first read by its own lights, so none waits for another. The few that turn out to differ from
+the rest are read again.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from treeletcl.crs import System, conversion, is_same_map, name_of, scene_system
+from treeletcl.errors import SourceError
+from treeletcl.sources import Array
+
+_NEEDLE = 100
+
+
+@dataclass
+class Part:
+    """A file, or all the arrays that the caller gave. It is filled in while it is read."""
+
+    path: Path | None
+    system: System
+    target: System | None = None
+    """The system that it was brought to."""
+    is_fixed: bool = False
+    """Whether it has meshes or voxels, which are never converted."""
+    bounds: Array = field(default_factory=lambda: np.empty((0, 3)))
+    """Of its points, in `target`."""
+    point_count: int = 0
+    reader: str = ""
+    color_depth: int | None = None
+
+    def __str__(self) -> str:
+        return str(self.path or "the arrays")
+
+    def place(self, positions: Array) -> Array:
+        """Return finite positions in the target system, which the first of them chooses if none is set."""
+        try:
+            self.target = self.target or scene_system(self.system, positions[0])
+            convert = conversion(self.system, self.target)
+            return convert(positions) if convert else positions
+        except ValueError as error:
+            raise SourceError(f"{self}: {error}") from None
+
+    def fix(self) -> None:
+        """Note that it has a mesh or voxels."""
+        if not self.is_fixed:
+            self.is_fixed, self.target = True, scene_system(self.system, None)
+
+    def add(self, count: int, bounds: Array) -> None:
+        """Count points that have been placed."""
+        both = np.vstack([self.bounds, bounds])
+        self.bounds = np.array([both.min(axis=0), both.max(axis=0)])
+        self.point_count += count
+
+
+def common_system(parts: Sequence[Part]) -> System:
+    """Return the scene's system: that of the first part that names one, but the arrays' before a file's."""
+    placed = [(part, part.target) for part in parts if part.target]
+    _, target = min(
+        placed,
+        key=lambda pair: (not pair[1].crs, not pair[1].units[0], bool(pair[0].path) and not pair[0].is_fixed),
+        default=(None, System()),
+    )
+    nameless = next((part for part, _ in placed if not part.system.crs), None)
+    for part, own in placed:
+        if nameless and part.system.crs and target.crs and not is_same_map(part.system.crs, target.crs):
+            raise SourceError(
+                f"{part} is in {name_of(part.system.crs)} and becomes {name_of(target.crs)}, but no system "
+                f"is known for {nameless}; name it with crs= (--crs)"
+            )
+        if (part.is_fixed or not part.path) and differs(part, own, target):
+            raise SourceError(f"{part}: only files of points can be brought to the others' system and units")
+    return target
+
+
+def differs(part: Part, own: System, target: System) -> bool:
+    """Return whether a part that was brought to `own` has to move to be in `target`."""
+    try:
+        return conversion(own, target) is not None
+    except ValueError as error:
+        raise SourceError(f"{part}: {error}") from None
+
+
+def common_depths(parts: Sequence[Part]) -> list[int | None]:
+    """Return each part's colour depth. Where most points of a format have 16 bits, so has a dark tile."""
+    counts: Counter[tuple[str, int | None]] = Counter()
+    for part in parts:
+        counts[part.reader, part.color_depth] += part.point_count
+    return [
+        65535 if p.color_depth == 255 and counts[p.reader, 65535] >= counts[p.reader, 255] else p.color_depth
+        for p in parts
+    ]
+
+
+def check_not_degrees(part: Part) -> None:
+    """Refuse a file that names no system and is a needle at a longitude and latitude."""
+    if not part.path or part.system != System() or part.point_count < 3:
+        return
+    *sides, height = np.ptp(part.bounds, axis=0)
+    reach = np.sort(np.abs(part.bounds[:, :2]).max(axis=0))
+    if min(sides) > 0 and _NEEDLE * max(sides) < min(height, reach[1]) and (reach <= (90, 360)).all():
+        raise SourceError(
+            f"{part}: x and y span {sides[0]:.2g} and {sides[1]:.2g} and z {height:.3g}, so they seem to be "
+            "degrees; name their system, as in crs='EPSG:4326' (--crs) for longitude and latitude, or give "
+            "crs='none' to take them as they are"
+        )
