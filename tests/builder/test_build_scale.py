@@ -121,7 +121,7 @@ def python(code, *arguments, **options):
 def test_memory_stays_bounded_when_points_crowd_into_a_corner(tmp_path):
     code = (
         "chunk = tcl.Points(np.random.default_rng(0).random((500_000, 3)) ** 20 * 3, heat=1.0)\n"
-        "far = tcl.Points([5000, 5000, 5000], heat=1.0)\n"
+        "far = tcl.Points(np.full((500_000, 3), 5000), heat=1.0)\n"
         "tcl.build(iter([far] + 40 * [chunk]), sys.argv[1], resolution=5000, memory='16 MiB')\n"
         "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     )
@@ -176,7 +176,7 @@ def test_a_dask_cluster_survives_a_killed_worker(tmp_path, tiles):
             """The worker that first sorts a shard dies when it has written it."""
 
             def submit(self, task, *arguments):
-                killed.append(getattr(task, "func", None) is pipeline.sort_pieces)
+                killed.append(any(getattr(each, "func", None) is pipeline.sort_pieces for each in arguments))
                 return executor.submit(*[die_once] * killed[-1], task, *arguments)
 
         tcl.build(tiles, tmp_path / "dask", executor=Deadly(), **options)
@@ -196,19 +196,19 @@ def test_ctrl_c_leaves_the_earlier_file_and_nothing_else(tmp_path, stage):
         if name == stage and done:
             raise KeyboardInterrupt
 
-    (out := tmp_path / "scene.tlt").write_bytes(b"earlier")
+    earlier = tcl.build(tcl.Voxels([0, 0, 0]), out := tmp_path / "scene.tlt").path.read_bytes()
     with pytest.raises(KeyboardInterrupt):
         tcl.build([tcl.Points(clustered(9000, 99.0)[0]), box(0, 50)], out, memory=0, progress=interrupt)
     for thread in threading.enumerate():
         if thread.name.startswith("treeletcl-build"):
             thread.join()
     assert list(tmp_path.iterdir()) == [out]
-    assert out.read_bytes() == b"earlier"
+    assert out.read_bytes() == earlier
 
 
 @pytest.mark.parametrize("memory", ["0", "1 GiB"])
 def test_a_full_disk_leaves_the_earlier_file_and_nothing_else(tmp_path, memory):
-    (out := tmp_path / "scene.tlt").write_bytes(b"earlier")
+    earlier = tcl.build(tcl.Voxels([0, 0, 0]), out := tmp_path / "scene.tlt").path.read_bytes()
     code = (
         "import resource\n"
         "resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))\n"
@@ -217,7 +217,7 @@ def test_a_full_disk_leaves_the_earlier_file_and_nothing_else(tmp_path, memory):
     )
     assert f"SceneFileError: cannot build {out}" in python(code, out, memory).stderr
     assert list(tmp_path.iterdir()) == [out]
-    assert out.read_bytes() == b"earlier"
+    assert out.read_bytes() == earlier
 
 
 def test_temporary_files_go_where_they_are_told(tmp_path):

@@ -10,12 +10,11 @@ import numpy as np
 from treeletcl.builder.grid import Grid
 from treeletcl.builder.pieces import Piece
 from treeletcl.builder.scratch import Scratch, Stored, mapped, read_into
-from treeletcl.sources import Array
+from treeletcl.sources import Array, with_color
 from treeletcl.tree import keys as keying
 from treeletcl.tree.schema import Schema
 
 _TABLE_CELLS = 1 << 20
-_WHITE = np.full((1, 3), 255, np.uint8)
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,7 +101,7 @@ def load(slices: Sequence[Slice]) -> tuple[Array, Array]:
 
 def pack_values(schema: Schema, arrays: Mapping[str, Array], count: int) -> Array:
     """Return packed values. A colour that is missing is white, and any other attribute zero."""
-    return schema.pack({"color": np.broadcast_to(_WHITE, (count, 3)), **arrays}, count)
+    return schema.pack(with_color(arrays, count), count)
 
 
 def group_pieces(pieces: list[Piece], record_count: int) -> Iterator[list[Piece]]:
