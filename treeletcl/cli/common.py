@@ -14,12 +14,6 @@ JsonOption = Annotated[bool, option("Print the report as JSON.", None, "--json")
 DeviceMemoryOption = Annotated[str | None, option("Device memory for the scene, such as 256MiB.", "SIZE")]
 
 
-def check_folder(path: Path) -> None:
-    """Refuse an output whose folder is missing, before the work of making it."""
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
-
-
 def examples(*lines: str) -> str:
     """Return an epilog for ``--help``. The backspace keeps its lines as they are."""
     return "\n  ".join(["\b\nExamples:", *lines])

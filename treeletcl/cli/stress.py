@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
-from treeletcl.cli.common import JsonOption, check_folder, examples, print_json, progress_bar
+from treeletcl.cli.common import JsonOption, examples, print_json, progress_bar
 from treeletcl.cli.parameters import option
 
 EXAMPLES = examples(
@@ -50,19 +50,25 @@ def stress(
 
     Give --strategy, --slot-bytes, --dirty and --pattern once for each value.
     """
+    from treeletcl.files import check_replaceable
     from treeletcl.pool import UPLOAD_STRATEGIES
+    from treeletcl.render.image_files import PICTURE
     from treeletcl.stress import PATTERNS, run_soak, run_stress
+    from treeletcl.stress.results import REPORT
     from treeletcl.stress.runs import DIRTY_COUNTS, SLOT_BYTES
 
     strategies = [_load_strategy(name) for name in strategy or UPLOAD_STRATEGIES]
     patterns = pattern or [*PATTERNS, "trace"]
     if soak is not None and (dirty or pattern or scene or plot or len(slot_bytes or ()) > 1):
         raise ValueError("--soak takes one --slot-bytes, and no --dirty, --pattern, --scene or --plot")
-    for name, path, suffix in (("--output", output, ".json"), ("--plot", plot, ".png")):
+    for name, path, suffix, kind in (
+        ("--output", output, ".json", REPORT),
+        ("--plot", plot, ".png", PICTURE),
+    ):
         if path and path.suffix.lower() != suffix:
             raise ValueError(f"{name} is {path}; give a name that ends in {suffix}")
         if path:
-            check_folder(path)
+            check_replaceable(path, kind)
     with _showing_own_faults(), progress_bar() as progress:
         if soak is not None:
             report = run_soak(soak, strategies, slot_bytes=(slot_bytes or ["4096"])[0], progress=progress)

@@ -1,13 +1,23 @@
 """What a stress test found."""
 
 import json
-import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
+from treeletcl.files import Kind, StrPath, atomic_write
+from treeletcl.render.image_files import PICTURE, image_format
 from treeletcl.sizes import format_size
+
+
+def _is_report(file: BinaryIO) -> bool:
+    try:
+        return {"device", "cases", "soaks"} <= set(json.load(file))
+    except (ValueError, TypeError):
+        return False
+
+
+REPORT = Kind("an earlier stress report", _is_report)
 
 
 @dataclass(frozen=True)
@@ -73,16 +83,18 @@ class StressReport:
     def as_dict(self) -> dict[str, Any]:
         return {**asdict(self), "wrong_bytes": self.wrong_bytes}
 
-    def save_json(self, path: str | os.PathLike[str]) -> None:
-        Path(path).write_text(json.dumps(self.as_dict(), indent=1) + "\n", encoding="utf-8")
+    def save_json(self, path: StrPath) -> None:
+        with atomic_write(path, REPORT) as file:
+            file.write(json.dumps(self.as_dict(), indent=1).encode() + b"\n")
 
-    def save_plot(self, path: str | os.PathLike[str]) -> None:
+    def save_plot(self, path: StrPath) -> None:
         """Draw flush times against dirty counts, a panel for each pattern and slot size, as a PNG."""
         from treeletcl.stress.plot import draw
 
         if not self.cases:
             raise ValueError("a soak has no timings to plot")
-        draw(self).save(path)
+        with atomic_write(path, PICTURE) as file:
+            draw(self).save(file, image_format(path))
 
     def _case_table(self) -> list[str]:
         strategies = list(dict.fromkeys(case.strategy for case in self.cases))
