@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from treeletcl import Voxels
-from treeletcl.writers import Grid, write_voxels
+from treeletcl import VoxelGrid, Voxels
+from treeletcl.writers import write_voxels
 
 
 def terrain(count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -126,7 +126,7 @@ def save_las(path: Path, count: int) -> None:
 
 def save_voxels(path: Path, count: int) -> None:
     points, color = terrain(count)
-    write_voxels(path, lambda: iter([Voxels(points.astype(np.int64), color=color)]), Grid())
+    write_voxels(path, lambda: iter([Voxels(points.astype(np.int64), color=color)]), VoxelGrid(up="z"))
 
 
 def _saving(make: Callable[..., bytes], **options: object) -> Callable[[Path, int], object]:

@@ -14,13 +14,12 @@
 
 // Records go out in bunches, so that few atomics are needed. `total` also counts those beyond `capacity`.
 typedef struct {
-    global int *total, *voxels;
-    global uchar *values;
+    global int *total, *voxels, *values;
     int capacity, count;
     int4 held[HELD_RECORDS];
 } Output;
 
-void start_output(Output *out, global int *total, int capacity, global int *voxels, global uchar *values)
+void start_output(Output *out, global int *total, int capacity, global int *voxels, global int *values)
 {
     out->total = total;
     out->capacity = capacity;
@@ -34,19 +33,19 @@ void flush(Output *out)
     int place = atomic_add(out->total, out->count);
     for (int i = 0; i < min(out->count, out->capacity - place); i++) {
         vstore3(out->held[i].xyz, place + i, out->voxels);
-        vstore3(as_uchar4(out->held[i].w).xyz, place + i, out->values);
+        out->values[place + i] = out->held[i].w;
     }
     out->count = 0;
 }
 
-void put(Output *out, long3 voxel, uchar3 value)
+void put(Output *out, long3 voxel, int value)
 {
-    out->held[out->count++] = (int4)(convert_int3(voxel), as_int((uchar4)(value, 0)));
+    out->held[out->count++] = (int4)(convert_int3(voxel), value);
     if (out->count == HELD_RECORDS)
         flush(out);
 }
 
-// A corner of a triangle: x, y, z; red, green, blue; and its column and row in the texture.
+// A corner of a triangle: x, y, z; its column and row in the texture; and red, green, blue.
 // The last five count in 1 / 2**FRACTION_BITS.
 typedef long8 Corner;
 
@@ -156,13 +155,44 @@ Corner blend(const Corner *corners, long3 weights)
     return (corners[0] * weights.x + corners[1] * weights.y + corners[2] * weights.z) >> WEIGHT_BITS;
 }
 
-// The host has moved texture coordinates by whole repeats, so that none is negative.
-uchar3 color_at(Corner point, global const uchar *texture, int width, int height)
+// A `width` of 0 means that the triangles have no colour. Rows count from the bottom of the image.
+// A point is shown if its alpha times the texel's is at least `cutoff`.
+typedef struct {
+    global const uchar *texels;
+    int width, height, wrap_u, wrap_v, channels, cutoff;
+} Texture;
+
+// Unless the texture is clamped, the host has moved `place` by whole repeats so that it is not negative.
+long wrapped(long place, long size, int wrap)
 {
-    long2 texel = point.s67 >> FRACTION_BITS;
-    uchar3 sampled = vload3(texel.y % height * width + texel.x % width, texture);
+    if (wrap == CLAMP)
+        return clamp(place, 0L, size - 1);
+    if (wrap == REPEAT)
+        return place % size;
+    place %= 2 * size;
+    return min(place, 2 * size - 1 - place);
+}
+
+// Red, green, blue, and 1 if the point is shown. `alphas` has each corner's.
+uchar4 color_at(const Corner *corners, long3 alphas, long3 weights, const Texture *texture)
+{
+    Corner point = blend(corners, weights);
+    // A texel holds its lower edges. Rounded weights err by up to 2 / 2**WEIGHT_BITS of the triangle's
+    // range, so adding that puts a point on an edge into the texel that starts there. At the upper end of
+    // the range, as at u = 1, the point stays in the last texel that the triangle covers.
+    long2 low = min(corners[0].s34, min(corners[1].s34, corners[2].s34));
+    long2 high = max(corners[0].s34, max(corners[1].s34, corners[2].s34));
+    long2 place = point.s34 + ((high - low) >> (WEIGHT_BITS - 1)) + 1;
+    place = max(low, min(place, high - 1)) >> FRACTION_BITS;
+    long row = texture->height - 1 - wrapped(place.y, texture->height, texture->wrap_v);
+    long index = row * texture->width + wrapped(place.x, texture->width, texture->wrap_u);
+    global const uchar *texel = texture->texels + index * texture->channels;
+
     long white = 255L << FRACTION_BITS;
-    return convert_uchar3((point.s345 * convert_long3(sampled) + white / 2) / white);
+    long3 color = (point.s567 * convert_long3(vload3(0, texel)) + white / 2) / white;
+    long3 shares = alphas * weights;
+    long alpha = ((shares.x + shares.y + shares.z) >> WEIGHT_BITS) * (texture->channels == 4 ? texel[3] : 255);
+    return (uchar4)(convert_uchar3(color), (uchar)(alpha >= texture->cutoff));
 }
 
 // A normal of a plane that holds the triangle, also where that is only a line or a point.
@@ -200,9 +230,7 @@ Tests tests_of(long3 u, long3 v, long3 w, long3 areas, long3 normal)
 
 // A voxel touches a triangle if it touches its box, its plane, and its outline seen along each axis.
 // The axes are turned to (u, v, w), with w nearest the normal, so that a column has at most three voxels.
-// A `width` of 0 means that the triangles have no colour.
-void surface_rows(const Corner *corners, int2 rows, global const uchar *texture, int width, int height,
-                  Output *out)
+void surface_rows(const Corner *corners, long3 alphas, int2 rows, const Texture *texture, Output *out)
 {
     long3 p0 = corners[0].s012, p1 = corners[1].s012, p2 = corners[2].s012;
     long3 areas = cross_product(p1 - p0, p2 - p0), normal = plane_normal(p1 - p0, p2 - p0, areas);
@@ -236,22 +264,20 @@ void surface_rows(const Corner *corners, int2 rows, global const uchar *texture,
             uint touched = 0;
             for (int layer = 0; layer < 4; layer++, values += tests.per_k)
                 touched |= (!any(as_long8(values)) & (first + layer <= last_layer)) << layer;
-            uchar3 color = 0;
-            if (width) {
-                Corner point = blend(corners, weights_nearest(outline, u, v, center.x, center.y));
-                color = color_at(point, texture, width, height);
-            }
+            uchar4 color = 0;
+            if (texture->width)
+                color = color_at(corners, alphas, weights_nearest(outline, u, v, center.x, center.y), texture);
             for (; touched; touched &= touched - 1) {
                 long3 cell = (long3)(i, j, first + 31 - clz(touched & -touched));
-                put(out, base + rotated(cell, (3 - turns) % 3), color);
+                put(out, base + rotated(cell, (3 - turns) % 3), as_int(color));
             }
         }
     }
 }
 
 // For each column whose centre line crosses the triangle: the first voxel whose centre is above the
-// crossing, and whether the triangle faces up.
-void crossing_rows(const Corner *corners, int2 rows, Output *out)
+// crossing, and the triangle's tag with its lowest bit flipped if the triangle faces up.
+void crossing_rows(const Corner *corners, int tag, int2 rows, Output *out)
 {
     long3 p0 = corners[0].s012, p1 = corners[1].s012, p2 = corners[2].s012;
     long3 base = min(p0, min(p1, p2)) >> UNIT_BITS;
@@ -267,30 +293,37 @@ void crossing_rows(const Corner *corners, int2 rows, Output *out)
         long2 range = row_range(owned, center, UNITS / 2, greatest(y) >> UNIT_BITS);
         for (long j = range.x; j <= range.y; j++) {
             long z = blend(corners, weights_inside(edge_values(outline, center, j * UNITS + UNITS / 2))).z;
-            put(out, (long3)(base.x + i, base.y + j, (z + UNITS / 2) >> UNIT_BITS), (uchar3)(area > 0));
+            put(out, (long3)(base.x + i, base.y + j, (z + UNITS / 2) >> UNIT_BITS), tag ^ (area > 0));
         }
     }
 }
 
 // `first_rows` counts the rows before each triangle, and then all. Each work-item takes `step` of them,
-// the first of which lies in its one of `first_triangles`.
-kernel void voxelize(global const long *triangles, int triangle_count, global const int *first_rows,
-                     global const int *first_triangles, int step, global const uchar *texture, int width,
-                     int height, int crossings, global int *total, int capacity, global int *voxels,
-                     global uchar *values)
+// the first of which lies in its one of `first_triangles`. `layout` is the texture's size and wraps.
+kernel void voxelize(global const long *triangles, int component_count, int triangle_count,
+                     global const int *first_rows, global const int *first_triangles, int step,
+                     global const uchar *texels, int4 layout, int channels, int cutoff, int crossings,
+                     global int *total, int capacity, global int *voxels, global int *values)
 {
+    Texture texture = {texels, layout.x, layout.y, layout.z, layout.w, channels, cutoff};
+    bool has_color = texture.width && !crossings;
     Output out;
     start_output(&out, total, capacity, voxels, values);
     int start = get_global_id(0) * step, triangle = first_triangles[get_global_id(0)];
     for (; triangle < triangle_count && first_rows[triangle] < start + step; triangle++) {
         Corner corners[3];
         for (int corner = 0; corner < 3; corner++)
-            corners[corner] = load_corner(triangles, triangle_count, triangle, corner, width && !crossings);
+            corners[corner] = load_corner(triangles, triangle_count, triangle, corner, has_color);
         int2 rows = (int2)(max(start, first_rows[triangle]), min(start + step, first_rows[triangle + 1]));
+        rows -= first_rows[triangle];
+        // After a Corner's components comes alpha, and the last component is the tag.
+        int component = crossings ? component_count - 1 : has_color ? 8 : 0;
+        global const long *at = triangles + 3 * component * triangle_count + triangle;
+        long3 extra = (long3)(at[0], at[triangle_count], at[2 * triangle_count]);
         if (crossings)
-            crossing_rows(corners, rows - first_rows[triangle], &out);
+            crossing_rows(corners, extra.x, rows, &out);
         else
-            surface_rows(corners, rows - first_rows[triangle], texture, width, height, &out);
+            surface_rows(corners, extra, rows, &texture, &out);
     }
     flush(&out);
 }

@@ -7,8 +7,8 @@ from pathlib import Path
 from treeletcl.files import StrPath
 from treeletcl.scene import Scene, open
 from treeletcl.shapes import Box
-from treeletcl.sources import Voxels
-from treeletcl.writers import Grid, write_voxels
+from treeletcl.sources import VoxelGrid, Voxels
+from treeletcl.writers import write_voxels
 
 
 def export(
@@ -16,13 +16,18 @@ def export(
     path: StrPath,
     box: Box | None = None,
     *,
+    overwrite: bool = False,
+    keep_indices: bool = False,
     progress: Callable[[str, int, int | None], None] | None = None,
 ) -> int:
     """Write the voxels of a scene, or those in `box`, and return their number. Needs no device.
 
-    The suffix of `path` picks the format. ``.ply`` (a point at each voxel's centre) and ``.npz`` keep the
-    grid and every attribute; ``.vox`` keeps indices, and colours within a palette of 255. The file appears
-    whole or not at all, and memory does not grow with the scene.
+    The suffix of `path` picks the format. ``.ply`` (a point at each voxel's centre) and ``.npz`` keep every
+    attribute; ``.vox`` keeps colours within a palette of 255. All three build back onto the scene's grid.
+    The file appears whole or not at all, and memory does not grow with the scene.
+
+    overwrite: replace a file that is not an earlier export.
+    keep_indices: put each voxel of a ``.vox`` file at its index, and not upright and centred.
     """
     with nullcontext(scene) if isinstance(scene, Scene) else open(scene) as opened:
         if Path(path).exists() and Path(path).samefile(opened.path):
@@ -39,5 +44,12 @@ def export(
             if not done:
                 yield opened.voxels(box)
 
-        grid = Grid(tuple(map(float, info.origin)), float(info.voxel_size), info.up)
-        return write_voxels(path, chunks, grid)
+        grid = VoxelGrid(info.origin, info.voxel_size, info.up)
+        return write_voxels(
+            path,
+            chunks,
+            grid,
+            exceeds=lambda limit: info.voxel_count > limit and opened.count(box, limit) > limit,
+            overwrite=overwrite,
+            keep_indices=keep_indices,
+        )

@@ -11,6 +11,10 @@ from numpy.typing import ArrayLike, NDArray
 
 Array = NDArray[Any]
 
+WRAPS = ("repeat", "clamp", "mirror")
+LEAST_ALPHA = 0.02
+"""A surface fainter than this cannot be seen. It is above zero because lossy images have noise."""
+
 _FOLD = 512
 _MISALIGNMENT = 1e-3
 """Two grids line up if no voxel moves by more than this share of its side from one to the other."""
@@ -45,13 +49,13 @@ def as_indices(values: ArrayLike, name: str) -> Array:
     return array.astype(np.int64)
 
 
-def as_color(values: ArrayLike, name: str = "color") -> Array:
-    """Return RGB as uint8, from integers in 0..255 or floats in 0..1. Alpha is dropped."""
+def as_color(values: ArrayLike, name: str = "color", channels: int = 3) -> Array:
+    """Return RGB as uint8, from integers in 0..255 or floats in 0..1. Alpha is kept if `channels` is 4."""
     array = np.asanyarray(values)
     if array.dtype.kind not in "iuf" or array.shape[-1:] not in ((3,), (4,)):
         raise ValueError(f"{name} must hold RGB triples, not {array.dtype} of shape {array.shape}")
     top = 1 if array.dtype.kind == "f" else 255
-    array = unmasked(array[..., :3], top)
+    array = unmasked(array[..., :channels], top)
     if array.dtype == np.uint8:
         return array
     if array.size and not (array.min() >= 0 and array.max() <= top):
@@ -229,7 +233,9 @@ class Mesh:
     """Triangles in world coordinates.
 
     A voxel's colour is the product of those that are given: `color` (one a vertex), `face_color` (one a
-    face) and `texture` (an RGB image, repeating, top row first) at `uv` (one pair a vertex, v upwards).
+    face) and `texture` (an image, top row first) at `uv` (one pair a vertex, v upwards). Each is RGB or RGBA.
+    Where the product's alpha is below `alpha_cutoff`, there is no voxel. `wrap` says what lies beyond the
+    image: "repeat", "clamp" or "mirror", or a pair of those for u and v.
     """
 
     vertices: Array
@@ -238,6 +244,8 @@ class Mesh:
     face_color: Array | None
     uv: Array | None
     texture: Array | None
+    wrap: tuple[str, str]
+    alpha_cutoff: float
 
     def __init__(
         self,
@@ -248,32 +256,55 @@ class Mesh:
         face_color: ArrayLike | None = None,
         uv: ArrayLike | None = None,
         texture: ArrayLike | None = None,
+        wrap: str | tuple[str, str] = "repeat",
+        alpha_cutoff: float = LEAST_ALPHA,
     ) -> None:
         vertices = as_triples(vertices, "vertices")
         faces = as_indices(faces, "faces")
-        if not np.isfinite(vertices).all():
-            raise ValueError(f"vertex {np.argmin(np.isfinite(vertices).all(axis=1))} is not finite")
         if faces.size and not (faces.min() >= 0 and faces.max() < len(vertices)):
             raise ValueError(f"faces name vertices {faces.min()} to {faces.max()}; there are {len(vertices)}")
+        if not np.isfinite(vertices).all():
+            is_finite = np.isfinite(vertices).min(axis=1)
+            if len(faulty := faces[~is_finite[faces]]):
+                raise ValueError(f"vertex {faulty[0]} is not finite")
+            vertices = np.where(is_finite[:, None], vertices, 0)
+        wraps = (wrap, wrap) if isinstance(wrap, str) else tuple(wrap)
+        if len(wraps) != 2 or not set(wraps) <= set(WRAPS):
+            raise ValueError(f"wrap is {wrap!r}; it must be one of {', '.join(WRAPS)}, or a pair of those")
+        if not 0 <= alpha_cutoff <= 1:
+            raise ValueError(f"alpha_cutoff is {alpha_cutoff}; it must be from 0 to 1")
         if (uv is None) != (texture is None):
             raise ValueError("uv and texture go together; give both or neither")
         if uv is not None and texture is not None:
-            uv, texture = np.asarray(uv, np.float64), as_color(texture, "texture")
+            uv, texture = np.asarray(uv, np.float64), as_color(texture, "texture", 4)
             if uv.shape != (len(vertices), 2):
                 raise ValueError(f"uv must have shape ({len(vertices)}, 2), not {uv.shape}")
             if texture.ndim != 3 or not texture.size:
-                raise ValueError(f"texture must have shape (height, width, 3), not {texture.shape}")
+                raise ValueError(f"texture must have shape (height, width, 3 or 4), not {texture.shape}")
         vars(self).update(
             vertices=vertices,
             faces=faces,
-            color=as_attributes({"color": color}, len(vertices)).get("color"),
-            face_color=as_attributes({"color": face_color}, len(faces)).get("color"),
+            color=_color_rows(color, "color", len(vertices)),
+            face_color=_color_rows(face_color, "face_color", len(faces)),
             uv=uv,
             texture=texture,
+            wrap=wraps,
+            alpha_cutoff=float(alpha_cutoff),
         )
 
     def __len__(self) -> int:
         return len(self.faces)
+
+
+def _color_rows(values: ArrayLike | None, name: str, count: int) -> Array | None:
+    """Return `count` colours, with alpha only if it is in use. A single colour stands for all."""
+    if values is None:
+        return None
+    colors = as_color(values, name, 4)
+    if colors.shape[:-1] not in ((), (count,)):
+        raise ValueError(f"{name} has shape {colors.shape}; it needs {count} rows")
+    colors = colors[..., :3] if (colors[..., 3:] == 255).all() else colors
+    return colors if colors.ndim == 2 else np.broadcast_to(colors, (count, len(colors)))
 
 
 Chunk = Voxels | Points | Mesh

@@ -36,6 +36,7 @@ RED, GREEN, BLUE = [255, 0, 0], [0, 255, 0], [0, 0, 255]
     "text",
     [
         THREE + "f 1 2 3",
+        "# 1.0, by hand\nv 0,0 0,0 0,0\nv 1,000000 0 0\nv 0 1,0e0 0\nv nan 0 0\nf 1 2 3\n",
         "\ufeff" + (THREE + "f -3 -2 -1\nv 5 5 5\n").replace("\n", "\r\n"),
         (THREE + "vn 0 0 1\nvt 0 0\nf 1//1 2/1/1 3/1\n").replace("\n", "\r"),
         "# f 9 9 9\n  v\t0 0 0 1\nv +1.0e0 0 0 # 1 2 3\nv 0 \\\n 1 0\ng f\nl 1 2\n\tf  1 2 \\\r\n3 #4\n",
@@ -101,7 +102,8 @@ def test_obj_vertex_colours_in_a_mesh_and_in_a_cloud(tmp_path, color):
         ("f 1 2 2.5\n", "fraction"),
         ("f 1 2", "truncated"),
         ("f 1 2 3\nv 1 2\n", "'v 1 2' is cut short"),
-        ("f 1 2 3\nv 1,5 2 3\n", "'1,5' is not a number"),
+        ("f 1 2 3\nv 1,5 2.5 3\n", "'1,5' is not a number"),
+        ("f 1 2 3\nv 1,500 2 3\n", "'1,500' is not a number"),
         ("v nan 0 0\nf 1 2 4\n", "not finite"),
     ],
 )
@@ -163,12 +165,33 @@ def test_stl_forms(tmp_path):
         stl_binary(two, b"solid part"),
         stl_ascii(two).upper(),
         stl_ascii(two[:1]) + stl_ascii(two[1:]),
+        stl_ascii(two).replace(".", ","),
+        stl_ascii(two).replace("\n ", " "),
+        stl_ascii(two).replace("\n  vertex", " 1\n  vertex"),
+        "; a comment\n" + stl_ascii(two) + "written by hand\n\x1a\0\0",
+        bytes(84) + stl_binary(two)[84:],
     ):
         assert (triangles(saved(tmp_path, "a.STL", data)) == two).all()
     (viscam,) = meshes(saved(tmp_path, "a.stl", stl_binary(two, colors=[0x8000 | 31, 0])))
     assert viscam.face_color.tolist() == [BLUE, [255] * 3]
     (magics,) = meshes(saved(tmp_path, "a.stl", stl_binary(two, b"COLOR=\0\xff\0\xff", [31, 0x8000])))
     assert magics.face_color.tolist() == [RED, GREEN]
+
+
+def test_stl_facets_may_be_polygons(tmp_path):
+    corners = triangles(saved(tmp_path, "a.stl", stl_ascii([CUBE[[0, 1, 3, 2]], TRIANGLE])))
+    assert (len(corners), area(corners)) == (3, 1.5)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_concave_polygons_and_strips_keep_their_winding(tmp_path, order):
+    outline = [(0, 0), (4, 0), (4, 4), (2, 1), (0, 4)][::order]
+    obj = saved(tmp_path, "a.obj", "".join(f"v {x} {y} 0\n" for x, y in outline) + "f 1 2 3 4 5\n")
+    vertices = [[x, y * order, 0] for x in range(4) for y in (1, 0)]
+    strips = (["list int int vertex_indices"], [[[0, 1, 2, 3, -1, 2, 3, 4, -1, 4, 5, 6, 7]]])
+    for path in obj, saved(tmp_path, "a.ply", ply("ascii", {"vertex": (XYZ, vertices), "tristrips": strips})):
+        a, b, c = triangles(path).swapaxes(0, 1)
+        assert (np.cross(b - a, c - a)[:, 2] * order > 0).all()
 
 
 def gltf_path(tmp_path, document):
@@ -204,6 +227,30 @@ def test_gltf_instances_of_quantized_interleaved_positions(tmp_path):
     assert (triangles(gltf_path(tmp_path, document)) == CUBE[:, None] - TRIANGLE).all()
 
 
+def test_gltf_is_refused_by_the_triangles_that_its_instances_make(tmp_path):
+    node = {"mesh": 0, "extensions": {"EXT_mesh_gpu_instancing": {"attributes": {"TRANSLATION": 1}}}}
+    arrays = [TRIANGLE, np.zeros((2000, 3), np.float32), np.tile(np.uint8([0, 1, 2]), 5000)]
+    document = gltf_document(arrays, {"indices": 2}, nodes=[node] * 500, scenes=[])
+    with pytest.raises(SourceError, match="5,000,000,000 or more triangles"):
+        open_source(gltf_path(tmp_path, document))
+    assert open_source(gltf_path(tmp_path, document | {"nodes": [node]})).count == 10**7
+
+
+def test_gltf_departures_that_viewers_allow(tmp_path):
+    document = gltf_document(
+        [CUBE[[0, 4, 2, 7]]],
+        nodes=[{"mesh": 0, "rotation": [0, 0, 0, 0]}],
+        scenes=[{"nodes": [0, 0]}],
+        extensionsRequired=["KHR_animation_pointer"],
+    )
+    assert triangles(gltf_path(tmp_path, document)).tolist() == [TRIANGLE.tolist()]
+
+
+def test_gltf_tiles_are_placed_by_their_centre(tmp_path):
+    document = gltf_document([TRIANGLE], extensions={"CESIUM_RTC": {"center": [6e6, 20, 30]}})
+    assert (triangles(gltf_path(tmp_path, document)) - TRIANGLE == [6e6, 30, -20]).all()
+
+
 def test_gltf_draco(tmp_path):
     import DracoPy
 
@@ -221,25 +268,6 @@ def test_gltf_colours_become_srgb(tmp_path):
     assert meshes(gltf_path(tmp_path, document))[0].color.tolist() == [[188, 128, 0]] * 3
     document["meshes"][0]["primitives"][0]["mode"] = 0
     assert items(gltf_path(tmp_path, document))[1]["color"].tolist() == [[188, 128, 0]] * 3
-
-
-@pytest.mark.parametrize(
-    ("uv", "wrap", "transform", "expected"),
-    [
-        ((0.25, 0.25), 10497, {}, RED),
-        ((1.25, 0.25), 10497, {}, RED),
-        ((1.25, 0.25), 33071, {}, GREEN),
-        ((1.25, 0.25), 33648, {}, GREEN),
-        ((1.75, 0.25), 33648, {}, RED),
-        ((0.25, 0.25), 10497, {"offset": [0, 0.5]}, BLUE),
-        ((0.25, 0.25), 10497, {"scale": [3, 1]}, GREEN),
-        ((0.25, 0.25), 10497, {"rotation": np.pi / 2}, BLUE),
-    ],
-)
-def test_gltf_textures(tmp_path, uv, wrap, transform, expected):
-    info = {"extensions": {"KHR_texture_transform": transform}}
-    document = gltf_textured(uv, info, textures=[{"source": 0, "sampler": 0}], samplers=[{"wrapS": wrap}])
-    assert texels(meshes(gltf_path(tmp_path, document))[0]) == [expected]
 
 
 @pytest.mark.parametrize(

@@ -84,6 +84,27 @@ def test_faulty_graphs_are_refused(tmp_path, chunks, cause):
         cells(tmp_path, DOT, *chunks)
 
 
+def test_instances_are_limited_by_their_voxels(tmp_path):
+    model = vox_model((64, 64, 64), np.column_stack([np.argwhere(np.ones((64,) * 3)), np.ones(64**3)]))
+
+    def doublings(first):
+        groups = [vox_chunk(b"nGRP", i, first if i == 0 else {}, 2, i + 1, i + 1) for i in range(16)]
+        return saved(tmp_path, "a.vox", vox(model, *groups, vox_chunk(b"nSHP", 16, {}, 1, 0, {})))
+
+    with pytest.raises(SourceError, match="17,179,869,184 voxels"):
+        open_source(doublings({}))
+    assert open_source(doublings({"_hidden": "1"})).count == 0
+
+
+def test_colour_index_zero_is_empty(tmp_path):
+    assert list(cells(tmp_path, vox_model((2, 1, 1), [(0, 0, 0, 0), (1, 0, 0, 1)]))) == [(0, 0, 0)]
+
+
+def test_a_short_palette_and_trailing_bytes_are_harmless(tmp_path):
+    data = vox(DOT, vox_chunk(b"RGBA", bytes([7, 8, 9, 255]))) + b"saved by another program"
+    assert colors_by_cell(saved(tmp_path, "a.vox", data)) == {(0, 0, 0): (7, 8, 9)}
+
+
 def test_binvox_needs_only_its_dimensions(tmp_path):
     path = saved(tmp_path, "a.binvox", b"#binvox 1\n# comment\ndim 2 2 2\ndata\n\0\1\1\1\0\6")
     assert items(path)[0].tolist() == [[0, 1, 0]]

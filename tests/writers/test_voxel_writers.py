@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from tests.readers.source_files import items
-from treeletcl import Voxels
+from treeletcl import VoxelGrid, Voxels
 from treeletcl.readers import open_source
-from treeletcl.writers import Grid, write_voxels
+from treeletcl.writers import write_voxels
 
-GRID = Grid((636_001.76, -0.1, 1 / 3), 0.05, "y")
+GRID = VoxelGrid((636_001.76, -0.1, 1 / 3), 0.05, "y")
 
 
 def scattered(count=3000, reach=700):
@@ -22,7 +22,7 @@ def write(path, coords, grid=GRID, /, **attributes):
             part = slice(start, start + 1000)
             yield Voxels(coords[part], **{name: values[part] for name, values in attributes.items()})
 
-    assert write_voxels(path, chunks, grid) == len(coords)
+    assert write_voxels(path, chunks, grid, overwrite=True, keep_indices=True) == len(coords)
     return path
 
 
@@ -43,7 +43,7 @@ def test_the_grid_and_every_attribute_read_back(tmp_path, suffix):
     } | {name: rng.integers(0, 99, 3000, np.int8) for name in ("x", "red", "rgb", "origin", "coords")}
     path = write(tmp_path / f"a{suffix}", coords, **attributes)
     reading, (found, found_attributes) = open_source(path), items(path, 700)
-    assert (reading.kind, Grid(reading.origin, reading.voxel_size, reading.up)) == ("voxels", GRID)
+    assert (reading.kind, VoxelGrid(reading.origin, reading.voxel_size, reading.up)) == ("voxels", GRID)
     assert (found == coords).all()
     assert found_attributes.keys() == attributes.keys()
     for name, values in attributes.items():
@@ -57,7 +57,9 @@ def test_other_programs_see_plain_arrays_and_points(tmp_path):
     grid = {"origin": list(GRID.origin), "voxel_size": 0.05, "up": "y"}
     assert found == {"coords": [[1, -2, 3]], "color": [[7, 8, 9]], **grid}
     header, body = (
-        write(tmp_path / "a.ply", coords, Grid((1, 1, 1), 2), color=color).read_bytes().split(b"end_header\n")
+        write(tmp_path / "a.ply", coords, VoxelGrid((1, 1, 1), 2), color=color)
+        .read_bytes()
+        .split(b"end_header\n")
     )
     assert b"element vertex 1\nproperty double x\n" in header
     assert header.endswith(b"property uchar blue\n")
@@ -65,13 +67,13 @@ def test_other_programs_see_plain_arrays_and_points(tmp_path):
 
 
 def test_ply_points_that_were_moved_off_their_grid_are_a_cloud(tmp_path):
-    path = write(tmp_path / "a.ply", np.array([[0, 0, 0]]), Grid())
+    path = write(tmp_path / "a.ply", np.array([[0, 0, 0]]), VoxelGrid(up="z"))
     path.write_bytes(path.read_bytes()[:-24] + struct.pack("<3d", 0.1, 0.2, 0.3))
     assert items(path)[0].tolist() == [[0.1, 0.2, 0.3]]
 
 
 def test_ply_points_are_a_cloud_to_a_build_on_another_grid(tmp_path):
-    path = write(tmp_path / "a.ply", np.array([[0, 1, 2]]), Grid((0, 0, 0), 2))
+    path = write(tmp_path / "a.ply", np.array([[0, 1, 2]]), VoxelGrid((0, 0, 0), 2, "z"))
     assert items(path, voxel_size=2)[0].tolist() == [[0, 1, 2]]
     assert items(path, voxel_size=4)[0].tolist() == items(path, resolution=8)[0].tolist() == [[1, 3, 5]]
 

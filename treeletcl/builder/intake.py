@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,15 +15,12 @@ import numpy as np
 
 from treeletcl.builder.grid import Placement, check_indices
 from treeletcl.builder.pieces import (
-    SLIVER_POWER,
     MeshPiece,
     Piece,
-    corners_of,
-    projected_areas,
-    sides_of,
 )
 from treeletcl.builder.scratch import Scratch, Stored, discard
 from treeletcl.builder.survey import Part, check_not_degrees, common_depths, common_system, differs
+from treeletcl.builder.triangles import mesh_piece
 from treeletcl.builder.workers import Progress, Workers
 from treeletcl.crs import System
 from treeletcl.files import StrPath
@@ -34,7 +32,6 @@ Source = StrPath | Chunk | Iterable["Source"]
 _PIECE_ITEMS = 1 << 18
 _PIECE_BYTES = 1 << 24
 _PIECE_PARTS = 1 << 12
-_FACES_AT_ONCE = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -286,19 +283,8 @@ class _Collector:
         self._content.pieces.append(Piece(kind, stored, base, attributes, bounds))
 
     def _add_mesh(self, mesh: Mesh, is_stable: bool) -> None:
-        bounds, area, reach = [np.empty((0, 3))], 0.0, 0.0
-        for start in range(0, len(mesh), _FACES_AT_ONCE):
-            corners = corners_of(mesh.vertices, mesh.faces[start : start + _FACES_AT_ONCE])
-            bounds.append(bounds_of(corners.reshape(3, -1).T))
-            with np.errstate(over="ignore", invalid="ignore"):
-                area += float(projected_areas(corners).sum())
-                reach += float((sides_of(corners).max(axis=0) ** SLIVER_POWER).sum())
-        arrays = {
-            name: self._keep_once(array) if is_stable else self._keep(array, False)
-            for name, array in vars(mesh).items()
-            if array is not None
-        }
-        self._content.pieces.append(MeshPiece(arrays, np.vstack(bounds), area, reach))
+        keep = self._keep_once if is_stable else partial(self._keep, borrow=False)
+        self._content.pieces.append(mesh_piece(mesh, keep, keeps_lines=self._part.path is None))
         self._tick(len(mesh))
 
     def _keep_once(self, array: Array) -> Stored:

@@ -5,11 +5,13 @@ decides it and a filled mesh costs its surface. Look-ups count where the line th
 centres crosses the surface.
 """
 
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from treeletcl.builder.bodies import Bodies
 from treeletcl.builder.grid import Grid
 from treeletcl.builder.scratch import OnDisk, Scratch, Stored, mapped
 from treeletcl.builder.shards import Shard, load, slices_between
@@ -81,25 +83,25 @@ class Interior:
         return (inside & 1).astype(bool)
 
 
-def find_interior(crossings: Sequence[Shard], grid: Grid, limit: int, scratch: Scratch) -> Interior | None:
-    """Find the inside from the surface's crossings: column keys, with 1 for upward faces and 0 for others.
+def find_interior(
+    crossings: Sequence[Shard], bodies: Bodies | None, grid: Grid, limit: int, scratch: Scratch
+) -> Interior | None:
+    """Find the inside from the surface's crossings: column keys, each with ``body << 1 | faces_up``.
 
-    Where all faces agree on which side is out, bodies that overlap are joined. Otherwise each crossing
-    changes sides.
+    A place is inside if more solid bodies than cavities hold it.
     """
-    if not crossings:
+    if bodies is None:
         return None
-    path = scratch.new_path()
-    for is_oriented in (True, False):
+    path, count = scratch.new_path(), 0
+    if crossings:
+        weights = np.where(_find_cavities(crossings, bodies.volumes, grid, limit), -1, 1)
         with path.open("wb") as file:
-            for keys, upward in _columns(crossings, limit):
-                borders = _borders(keys, upward, is_oriented, grid)
-                if borders is None:
-                    break
-                file.write(borders.data)
-            else:
-                count = file.tell() // 8
-                break
+            for keys, tags in _columns(crossings, limit):
+                keys, body, steps = _passages(keys, tags, grid)
+                is_inside = np.cumsum(steps * weights[body]) > 0
+                file.write(keys.compress(np.diff(is_inside, prepend=False)).data)
+            count = file.tell() // 8
+    _check_holes(bodies, grid)
     return Interior(OnDisk(str(path), np.dtype(np.int64), (count,))) if count else None
 
 
@@ -109,24 +111,73 @@ def _columns(crossings: Sequence[Shard], limit: int) -> Iterator[tuple[Array, Ar
     samples = np.sort(np.concatenate([mapped(shard.keys)[::step].copy() for shard in crossings]))
     edges = np.unique(samples[:: limit // step] >> _AXIS_BITS) << _AXIS_BITS
     for slices in slices_between(crossings, edges):
-        keys, upward = keying.sort(*load(slices))
-        yield keys, upward[:, 0]
+        keys, tags = keying.sort(*load(slices))
+        yield keys, tags.view("<u4")[:, 0]
 
 
-def _borders(keys: Array, upward: Array, is_oriented: bool, grid: Grid) -> Array | None:
-    starts = group_starts(keys >> _AXIS_BITS)
-    if (leaks := group_sizes(starts, len(keys)) & 1).any():
-        column = keys[starts[leaks.argmax()]] >> _AXIS_BITS
-        x, y = (np.divmod(column, 1 << _AXIS_BITS) + grid.corner[:2] + 0.5) * grid.voxel_size + grid.origin[
-            :2
-        ]
+def _passages(keys: Array, tags: Array, grid: Grid) -> tuple[Array, Array, Array]:
+    """Return in order where columns enter (1) or leave (-1) a body: the keys, the bodies and those steps."""
+    body, order = keying.sort((tags >> 1).astype(np.int64), np.arange(len(keys)))
+    columns = keys[order] >> _AXIS_BITS
+    starts = np.flatnonzero(np.diff(columns, prepend=-1) | np.diff(body, prepend=-1))
+    sizes = group_sizes(starts, len(keys))
+    if (sizes & 1).any():
+        column = np.divmod(columns[starts[(sizes & 1).argmax()]], 1 << _AXIS_BITS)
+        x, y = (column + grid.corner[:2] + 0.5) * grid.voxel_size + grid.origin[:2]
         raise ValueError(
             f"solid needs closed meshes, but the line along z at x = {x:.7g}, y = {y:.7g} enters the surface "
             "and never leaves; close the holes, or build without solid"
         )
-    if not is_oriented:
-        return keys
-    windings = np.cumsum(upward.astype(np.int8) * 2 - 1)
-    if windings[starts - 1].any():
-        return None
-    return keys.compress(np.diff(windings != 0, prepend=False))
+    turns = (tags[order] & 1).astype(np.int64) * 2 - 1
+    # Faces that no edge joins may still disagree. In such a column each crossing changes sides.
+    if (is_mixed := np.add.reduceat(turns, starts) != 0).any():
+        turns = np.where(is_mixed.repeat(sizes), 1 - 2 * (np.arange(len(keys)) & 1), turns)
+    steps = np.empty(len(keys), np.int8)
+    steps[order] = np.diff((turns.cumsum() != 0).view(np.int8), prepend=np.int8(0))
+    return keys[steps != 0], tags[steps != 0] >> 1, steps[steps != 0]
+
+
+def _find_cavities(crossings: Sequence[Shard], volumes: Array, grid: Grid, limit: int) -> Array:
+    """Return which bodies are cavities: wholly within larger bodies that face the other way.
+
+    An island in a cavity is within as many bodies that face its own way, and so is solid. So is a mirrored
+    part, which faces inwards, if any of it sticks out.
+    """
+    faces_in = volumes < 0
+    if faces_in.all() or not faces_in.any():
+        return np.zeros(len(volumes), bool)
+    ranks = np.unique(abs(volumes).astype(np.float32), return_inverse=True)[1] + 1
+    # For each body, the least anywhere in it of: the bodies that face the other way, the bodies that face
+    # its own way (itself included), and the sum of the first kind's ranks by volume.
+    least = np.full((3, len(volumes)), np.iinfo(np.int64).max)
+    for keys, tags in _columns(crossings, limit):
+        keys, body, steps = _passages(keys, tags, grid)
+        # Stretch i of the columns runs from the i-th distinct key to the next.
+        starts = group_starts(keys)
+        stretch = np.arange(len(starts)).repeat(group_sizes(starts, len(keys)))
+        owners, spans = keying.sort(body.astype(np.int64), stretch)
+        owners, spans = owners[::2], spans.reshape(-1, 2)
+        for inward in (False, True):
+            mine = np.flatnonzero((faces_in[owners] == inward) & (spans[:, 0] < spans[:, 1]))
+            mine = mine[spans[mine, 0].argsort()]
+            same = faces_in[body] == inward
+            for row, weights in zip(least, (~same, same, ~same * ranks[body]), strict=True):
+                if len(mine):
+                    totals = np.add.reduceat(steps * weights, starts, dtype=np.int64).cumsum()
+                    np.minimum.at(row, owners[mine], np.minimum.reduceat(totals, spans[mine].ravel())[::2])
+    opposite, alike, opposite_ranks = least
+    is_cavity: Array = (opposite >= alike) & (opposite_ranks > ranks)
+    return is_cavity
+
+
+def _check_holes(bodies: Bodies, grid: Grid) -> None:
+    """Filling along z closes a hole with upright faces, which is right only if the hole is upright."""
+    if (leans := bodies.hole_areas[:, 2] > 1).any():
+        x, y, z = (bodies.holes[leans.argmax()] + grid.corner) * grid.voxel_size + grid.origin
+        raise ValueError(
+            f"solid needs closed meshes, but there is a hole with a corner at ({x:.7g}, {y:.7g}, {z:.7g}); "
+            "close the holes, or build without solid"
+        )
+    if len(bodies.holes):
+        message = "the meshes have edges with a face on one side only; solid closed those holes flat"
+        warnings.warn(message, stacklevel=4)

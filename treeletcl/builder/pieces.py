@@ -35,12 +35,15 @@ class MeshPiece:
     """The arrays of a `Mesh`, by their names there.
 
     Over its triangles, `area` sums the three axis projections, and `reach` the length to SLIVER_POWER.
+    `alpha_cutoff` is 0 if nothing has alpha.
     """
 
     arrays: dict[str, Stored]
     bounds: Array
     area: float
     reach: float
+    wrap: tuple[str, str]
+    alpha_cutoff: float
 
     def __len__(self) -> int:
         return len(self.arrays["faces"])

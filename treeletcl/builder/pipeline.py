@@ -1,7 +1,6 @@
 """`build`: its arguments, its budget, and its steps in order."""
 
 import time
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
@@ -12,6 +11,7 @@ from typing import BinaryIO
 import numpy as np
 
 from treeletcl.builder.assembly import Assembler, Recipe, Subtrees, grow_batch
+from treeletcl.builder.bodies import Bodies, find_bodies
 from treeletcl.builder.checks import (
     check_arguments,
     check_content,
@@ -27,7 +27,7 @@ from treeletcl.builder.partition import partition
 from treeletcl.builder.pieces import MeshPiece, Piece
 from treeletcl.builder.scratch import Scratch, discard
 from treeletcl.builder.shards import Shard, group_pieces, slices_between, sort_pieces
-from treeletcl.builder.triangles import expected_records, triangle_jobs
+from treeletcl.builder.triangles import expected_records, tightened, triangle_jobs
 from treeletcl.builder.workers import Progress, Workers
 from treeletcl.files import SCENE, StrPath, atomic_write
 from treeletcl.heap import keep_freed_memory
@@ -143,9 +143,17 @@ def build(
         is_cloud = all(isinstance(piece, Piece) and piece.kind == "points" for piece in content.pieces)
         header = _blank_header(grid, schema, treelet_bytes, up or content.up or "z")
         fitting = max(share // pool.count, _TASK_BYTES) // (64 + 4 * schema.value_bytes)
-        shards, crossings = _make_shards(content, grid, schema, solid, fitting, store, pool, progress)
+        meshes = [piece for piece in content.pieces if isinstance(piece, MeshPiece) and len(piece)]
+        bodies = find_bodies(meshes, grid) if solid and meshes else None
+        has_cutouts = any(mesh.alpha_cutoff for mesh in meshes)
+        shards, crossings = _make_shards(
+            content, meshes, bodies, grid, schema, fitting, store, pool, progress
+        )
+        if has_cutouts:
+            grid = tightened(grid, shards)
+            header = _blank_header(grid, schema, treelet_bytes, header.up)
         limit = _batch_limit(schema, grid, sum(len(shard.keys) for shard in shards))
-        interior = find_interior(crossings, grid, limit, store)
+        interior = find_interior(crossings, bodies, grid, limit, store)
         recipe = Recipe(schema, header.treelet_bytes, limit, interior, None if pool.share_memory else store)
         ahead_bytes = min(share // 8, _AHEAD_BYTES) if pool.share_memory else 0
         header, entry_counts = _write_scene(file, header, shards, grid, recipe, ahead_bytes, pool, progress)
@@ -200,9 +208,10 @@ def _blank_header(grid: Grid, schema: Schema, treelet_bytes: int | None, up: str
 
 def _make_shards(
     content: Content,
+    meshes: list[MeshPiece],
+    bodies: Bodies | None,
     grid: Grid,
     schema: Schema,
-    solid: bool,
     fitting: int,
     store: Scratch,
     pool: Workers,
@@ -210,7 +219,6 @@ def _make_shards(
 ) -> tuple[list[Shard], list[Shard]]:
     """Return the records of all sources, and the crossings of meshes, at most `fitting` to a shard."""
     pieces = [piece for piece in content.pieces if isinstance(piece, Piece) and len(piece)]
-    meshes = [piece for piece in content.pieces if isinstance(piece, MeshPiece) and len(piece)]
     content.pieces.clear()
     shards: list[Shard] = []
     crossings: list[Shard] = []
@@ -229,21 +237,16 @@ def _make_shards(
 
     from treeletcl.builder.voxelize import voxelize
 
-    done, total, rim = 0, int(expected_records(meshes, grid.voxel_size)), 0
-    jobs = triangle_jobs(meshes, grid, shard_size(total))
+    done, total, solid = 0, int(expected_records(meshes, grid.voxel_size)), bodies is not None
+    jobs = triangle_jobs(meshes, bodies.tags if bodies else None, grid, shard_size(total))
     if not pool.share_memory:
         jobs = (replace(job, corners=store.keep(job.corners[:])) for job in jobs)
-    for job, (surface, crossing, own_rim) in pool.map(partial(voxelize, grid, schema, store, solid), jobs):
+    for job, (surface, crossing) in pool.map(partial(voxelize, grid, schema, store, solid), jobs):
         shards += filter(None, [surface])
         crossings += filter(None, [crossing])
-        rim ^= own_rim
         discard(job.corners)
         progress("Voxelizing", done := min(done + job.record_count, total), total)
-    if rim:
-        message = (
-            "the meshes have edges with a face on one side only, so solid may fill too little or too much"
-        )
-        warnings.warn(message, stacklevel=3)
+    meshes.clear()
     return shards, crossings
 
 

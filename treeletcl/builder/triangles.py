@@ -1,15 +1,18 @@
 """Meshes as jobs for the voxelizer: triangles on the grid, none too large and not too many at a time."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from treeletcl.builder.grid import VOXEL_UNITS, Grid
 from treeletcl.builder.pieces import SLIVER_POWER, MeshPiece, corners_of, projected_areas, sides_of
 from treeletcl.builder.scratch import Stored, mapped
-from treeletcl.sources import Array
+from treeletcl.builder.shards import Shard
+from treeletcl.sources import Array, Mesh, bounds_of
+from treeletcl.tree import morton
+from treeletcl.tree.keys import LOWER_DEPTH
 
 FRACTION_BITS = 8
 """Colours and places in a texture are kept to this many binary places."""
@@ -18,27 +21,82 @@ _LONGEST_EDGE = 2**23 - 2
 """In units, along any axis: as much as the kernel's 64-bit products allow, less the rounding of two ends."""
 _TRIANGLES_AT_ONCE = 1 << 15
 _MOST_REPEATS = 1 << 20
+_UV_ROUNDING = 2.0**-23
+"""A texel's edge that was rounded to float32 still counts as on the edge."""
 
 
 @dataclass(frozen=True, eq=False)
 class Triangles:
     """Triangles that make about `record_count` records.
 
-    `corners` is int64, by component, corner and triangle. The components are those of the kernel's Corner,
-    or with no colour just the first three.
+    `corners` is int64, by component, corner and triangle. The components are x, y and z; with `has_color`,
+    u, v, red, green, blue and alpha; and last, for a solid build, the triangle's tag.
     """
 
     corners: Stored
+    has_color: bool
     texture: Stored | None
+    wrap: tuple[str, str]
+    alpha_cutoff: float
     record_count: int
 
 
-def triangle_jobs(meshes: Sequence[MeshPiece], grid: Grid, record_count: int) -> Iterator[Triangles]:
-    """Yield the meshes' triangles, for about `record_count` records at a time. Small meshes share a job."""
-    groups: dict[tuple[int, bool], list[MeshPiece]] = {}
-    for mesh in meshes:
-        groups.setdefault((id(mesh.arrays.get("texture")), mesh.has_color), []).append(mesh)
+def mesh_piece(mesh: Mesh, keep: Callable[[Array], Stored], keeps_lines: bool) -> MeshPiece:
+    """Measure the faces that can be seen, and put the mesh's arrays away with `keep`.
+
+    Without `keeps_lines`, a triangle with two corners in one place is left out, as viewers leave it.
+    """
+    arrays = {name: array for name, array in vars(mesh).items() if isinstance(array, np.ndarray)}
+    is_shown = _may_show(mesh)
+    bounds, area, reach = [np.empty((0, 3))], 0.0, 0.0
+    for start in range(0, len(mesh), _TRIANGLES_AT_ONCE):
+        corners = corners_of(mesh.vertices, mesh.faces[start : start + _TRIANGLES_AT_ONCE])
+        shown = is_shown[start : start + _TRIANGLES_AT_ONCE]
+        with np.errstate(over="ignore", invalid="ignore"):
+            areas = projected_areas(corners)
+            if not keeps_lines and not areas.all():
+                flat = corners[..., areas == 0]
+                shown[areas == 0] &= (flat != flat[:, [1, 2, 0]]).any(axis=0).all(axis=0)
+            if not shown.all():
+                corners, areas = corners.compress(shown, axis=2), areas[shown]
+            area += float(areas.sum())
+            reach += float((sides_of(corners).max(axis=0) ** SLIVER_POWER).sum())
+        if len(areas):
+            bounds.append(bounds_of(corners.reshape(3, -1).T))
+    if not is_shown.all():
+        arrays |= {name: arrays[name][is_shown] for name in arrays.keys() & {"faces", "face_color"}}
+    kept = {name: keep(array) for name, array in arrays.items()}
+    has_alpha = any(array.shape[-1] == 4 for array in arrays.values())
+    return MeshPiece(kept, np.vstack(bounds), area, reach, mesh.wrap, mesh.alpha_cutoff * has_alpha)
+
+
+def _may_show(mesh: Mesh) -> Array:
+    """Return False for each face whose alpha is surely below the cutoff all over."""
+    alpha = np.ones(len(mesh))
+    if mesh.color is not None and mesh.color.shape[1] == 4:
+        alpha *= mesh.color[:, 3].take(mesh.faces.T).max(axis=0) / 255
+    if mesh.face_color is not None and mesh.face_color.shape[1] == 4:
+        alpha *= mesh.face_color[:, 3] / 255
+    # Many parts may share a large texture, so it is scanned only if a sample of it is clear.
+    if mesh.texture is not None and mesh.texture.shape[2] == 4 and not mesh.texture[::32, ::32, 3].any():
+        alpha *= mesh.texture[..., 3].max() / 255
+    return alpha >= mesh.alpha_cutoff
+
+
+def triangle_jobs(
+    meshes: Sequence[MeshPiece], tags: Array | None, grid: Grid, record_count: int
+) -> Iterator[Triangles]:
+    """Yield the meshes' triangles, for about `record_count` records at a time. Small meshes share a job.
+
+    `tags` are those of `Bodies`, for a solid build.
+    """
+    groups: dict[object, list[tuple[MeshPiece, Array | None]]] = {}
+    for mesh, end in zip(meshes, itertools.accumulate(map(len, meshes)), strict=True):
+        key = id(mesh.arrays.get("texture")), mesh.has_color, mesh.wrap, mesh.alpha_cutoff
+        groups.setdefault(key, []).append((mesh, None if tags is None else tags[end - len(mesh) : end]))
     for alike in groups.values():
+        mesh = alike[0][0]
+        look = mesh.has_color, mesh.arrays.get("texture"), mesh.wrap, mesh.alpha_cutoff
         for corners in itertools.chain.from_iterable(map(_split, _blocks(alike, grid))):
             # This is how many voxels a triangle touches, on average over where it might lie.
             counts = (
@@ -48,7 +106,7 @@ def triangle_jobs(meshes: Sequence[MeshPiece], grid: Grid, record_count: int) ->
             steps = totals.searchsorted(np.linspace(0, totals[-1], int(totals[-1] / record_count) + 1, False))
             for start, stop in itertools.pairwise(np.unique([*steps, len(counts)])):
                 rounded = np.rint(corners[..., start:stop]).astype(np.int64, order="C")
-                yield Triangles(rounded, alike[0].arrays.get("texture"), int(counts[start:stop].sum()))
+                yield Triangles(rounded, *look, int(counts[start:stop].sum()))
 
 
 def expected_records(meshes: Sequence[MeshPiece], voxel_size: float) -> float:
@@ -60,26 +118,29 @@ def expected_records(meshes: Sequence[MeshPiece], voxel_size: float) -> float:
         return float(sum(map(len, meshes)) + area / voxel_size / voxel_size + slivers)
 
 
-def rim_hash(corners: Array) -> int:
-    """Hash triangles' edges so that pairs cancel: over a closed surface, the exclusive or of all is 0."""
-    vertices = _mixed(_mixed(_mixed(corners[0]) + corners[1]) + corners[2])
-    following = vertices[[1, 2, 0]]
-    return int(np.bitwise_xor.reduce(_mixed(vertices + following)[vertices != following], initial=0))
+def tightened(grid: Grid, shards: Sequence[Shard]) -> Grid:
+    """Return the grid with the bounds of the records, which transparency may have left short of its own."""
+    if not shards:
+        return replace(grid, high=grid.low, corner=grid.low, depth=1)
+    corners = []
+    for shard in shards:
+        keys = shard.keys[:]
+        coords = morton.decode(keys.real.astype(np.int64))
+        if keys.dtype.kind == "c":
+            coords = coords << 2 * LOWER_DEPTH | morton.decode(keys.imag.astype(np.int64))
+        corners.append(bounds_of(coords))
+    low, high = bounds_of(np.vstack(corners))
+    return replace(grid, low=grid.corner + low, high=grid.corner + high + 1)
 
 
-def _mixed(numbers: Array) -> Array:
-    scrambled: Array = (numbers + 1) * 0x5851F42D4C957F2D
-    scrambled ^= scrambled >> 29
-    return scrambled
-
-
-def _blocks(meshes: Sequence[MeshPiece], grid: Grid) -> Iterator[Array]:
+def _blocks(meshes: Sequence[tuple[MeshPiece, Array | None]], grid: Grid) -> Iterator[Array]:
     parts: list[Array] = []
     count = 0
-    for mesh in meshes:
+    for mesh, tags in meshes:
         for start in range(0, len(mesh), _TRIANGLES_AT_ONCE):
-            parts.append(_corners(mesh, slice(start, start + _TRIANGLES_AT_ONCE), grid))
-            if (count := count + parts[-1].shape[2]) >= _TRIANGLES_AT_ONCE:
+            corners = _corners(mesh, rows := slice(start, start + _TRIANGLES_AT_ONCE), grid)
+            parts.append(corners if tags is None else np.vstack([corners, np.tile(tags[rows], (1, 3, 1))]))
+            if (count := count + corners.shape[2]) >= _TRIANGLES_AT_ONCE:
                 yield np.concatenate(parts, axis=2)
                 parts, count = [], 0
     if parts:
@@ -93,19 +154,23 @@ def _corners(mesh: MeshPiece, rows: slice, grid: Grid) -> Array:
     grid.to_units(positions)
     if not mesh.has_color:
         return positions
-    corners = np.zeros((8, 3, len(faces)))
+    corners = np.zeros((9, 3, len(faces)))
     corners[:3] = positions
-    corners[3:6] = corners_of(mapped(arrays["color"]), faces) if "color" in arrays else 255
-    corners[3:6] *= 2**FRACTION_BITS * (
-        arrays["face_color"][rows].T[:, None] / 255 if "face_color" in arrays else 1
-    )
+    rgba = corners[5:]
+    rgba[:] = 255 << FRACTION_BITS
+    if "color" in arrays:
+        color = corners_of(mapped(arrays["color"]), faces)
+        np.multiply(color, 2**FRACTION_BITS, out=rgba[: len(color)])
+    if "face_color" in arrays:
+        color = arrays["face_color"][rows].T[:, None]
+        rgba[: len(color)] *= color / 255
     if "texture" in arrays:
         height, width, _ = arrays["texture"].shape
-        u, v = np.nan_to_num(corners_of(mapped(arrays["uv"]), faces), posinf=0, neginf=0)
-        for out, place, size in zip(corners[6:], (u, -v), (width, height), strict=True):
-            repeats = np.minimum(place - np.floor(place.min(axis=0)), _MOST_REPEATS)
-            # A corner on the image's far side, as at u = 1, still belongs to its last texel.
-            np.maximum(repeats * (size << FRACTION_BITS) - 1, 0, out=out)
+        uv = np.nan_to_num(corners_of(mapped(arrays["uv"]), faces), posinf=0, neginf=0) + _UV_ROUNDING
+        for out, place, size, wrap in zip(corners[3:5], uv, (width, height), mesh.wrap, strict=True):
+            if wrap != "clamp":
+                place -= np.floor(place.min(axis=0) / 2) * 2
+            np.floor(place.clip(-_MOST_REPEATS, _MOST_REPEATS) * (size << FRACTION_BITS), out=out)
     return corners
 
 

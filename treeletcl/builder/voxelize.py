@@ -1,6 +1,7 @@
 """Triangles to records, on an OpenCL device."""
 
 import functools
+import math
 import threading
 
 import numpy as np
@@ -11,14 +12,18 @@ from treeletcl.builder.interior import column_keys
 from treeletcl.builder.pieces import sides_of
 from treeletcl.builder.scratch import Scratch, mapped
 from treeletcl.builder.shards import Shard, make_shard, pack_values
-from treeletcl.builder.triangles import FRACTION_BITS, Triangles, rim_hash
+from treeletcl.builder.triangles import FRACTION_BITS, Triangles
 from treeletcl.device import build_program, device_errors, kernel_source, resolve_queue
-from treeletcl.sources import Array
+from treeletcl.sources import WRAPS, Array
 from treeletcl.tree import keys as keying
 from treeletcl.tree.schema import Schema
 
 _UNIT_BITS = VOXEL_UNITS.bit_length() - 1
-_CONSTANTS = f"#define UNIT_BITS {_UNIT_BITS}\n#define FRACTION_BITS {FRACTION_BITS}\n"
+_CONSTANTS = f"""
+#define UNIT_BITS {_UNIT_BITS}
+#define FRACTION_BITS {FRACTION_BITS}
+enum {{ {", ".join(WRAPS).upper()} }};
+"""
 _GROUP_ITEMS = 64
 _WORK_ITEMS = 1 << 12
 _WHITE = np.full((1, 1, 3), 255, np.uint8)
@@ -29,21 +34,29 @@ _device_lock = threading.Lock()
 
 def voxelize(
     grid: Grid, schema: Schema, scratch: Scratch, solid: bool, triangles: Triangles
-) -> tuple[Shard | None, Shard | None, int]:
-    """Return the voxels that triangles touch and, with `solid`, their crossings and their rim's hash."""
+) -> tuple[Shard | None, Shard | None]:
+    """Return the voxels that triangles touch and, with `solid`, their crossings."""
     surface = crossings = None
     with device_errors("voxelizing a mesh"):
-        launcher = _Launcher(corners := triangles.corners[:], triangles)
-        coords, colors = launcher.run(crossings=False)
+        launcher = _Launcher(triangles.corners[:], triangles)
+        coords, values = launcher.run(crossings=False)
+        if triangles.alpha_cutoff and not (is_shown := values[:, 3] != 0).all():
+            if solid:
+                x, y, z = (coords[is_shown.argmin()] + grid.corner + 0.5) * grid.voxel_size + grid.origin
+                raise ValueError(
+                    f"solid needs closed meshes, but transparency cuts a hole at ({x:.7g}, {y:.7g}, "
+                    f"{z:.7g}); make the material opaque, or build without solid"
+                )
+            coords, values = coords[is_shown], values[is_shown]
         if len(coords):
-            own = {"color": colors} if len(corners) > 3 else {}
+            own = {"color": values[:, :3]} if triangles.has_color else {}
             values = pack_values(schema, own, len(coords))
             surface = make_shard(keying.encode(coords, grid.depth), values, frozenset(own), False, scratch)
         if solid:
-            coords, faces_up = launcher.run(crossings=True)
+            coords, tags = launcher.run(crossings=True)
             if len(coords):
-                crossings = make_shard(column_keys(coords), faces_up[:, :1], frozenset(), False, scratch)
-    return surface, crossings, rim_hash(corners) if solid else 0
+                crossings = make_shard(column_keys(coords), tags, frozenset(), False, scratch)
+    return surface, crossings
 
 
 @functools.lru_cache(maxsize=1)
@@ -66,31 +79,34 @@ class _Launcher:
         self._size = -(-int(first_rows[-1]) // (step * _GROUP_ITEMS)) * _GROUP_ITEMS
         first_triangles = first_rows.searchsorted(np.arange(self._size, dtype=np.int32) * step, "right") - 1
         texture = _WHITE if triangles.texture is None else mapped(triangles.texture)
+        height, width, channels = texture.shape
         self._capacity = triangles.record_count * 5 // 4
-        self._inputs: tuple[cl.Buffer | np.int32, ...] = (
+        self._inputs: tuple[cl.Buffer | np.int32 | Array, ...] = (
             self._buffer(corners),
+            np.int32(len(corners)),
             np.int32(corners.shape[2]),
             self._buffer(first_rows),
             self._buffer(first_triangles.astype(np.int32)),
             np.int32(step),
             self._buffer(texture),
-            np.int32(texture.shape[1] * (len(corners) > 3)),
-            np.int32(texture.shape[0]),
+            np.array([width * triangles.has_color, height, *map(WRAPS.index, triangles.wrap)], np.int32),
+            np.int32(channels),
+            np.int32(math.ceil(triangles.alpha_cutoff * (255 * 255 << FRACTION_BITS) - 1e-6)),
         )
 
     def run(self, crossings: bool) -> tuple[Array, Array]:
-        """Return the records' voxels, and three bytes of value for each. If they overflow, run again."""
+        """Return the records' voxels, and four bytes of value for each. If they overflow, run again."""
         capacity, total = np.int32(self._capacity), np.zeros(1, np.int32)
         counter = self._buffer(total)
         outputs = [
-            cl.Buffer(self._queue.context, cl.mem_flags.READ_WRITE, size * self._capacity) for size in (12, 3)
+            cl.Buffer(self._queue.context, cl.mem_flags.READ_WRITE, size * self._capacity) for size in (12, 4)
         ]
         with _device_lock:
             self._kernel.set_args(*self._inputs, np.int32(crossings), counter, capacity, *outputs)
             cl.enqueue_nd_range_kernel(self._queue, self._kernel, (self._size,), (_GROUP_ITEMS,))
             cl.enqueue_copy(self._queue, total, counter)
             if total[0] <= capacity:
-                coords, values = np.empty((total[0], 3), np.int32), np.empty((total[0], 3), np.uint8)
+                coords, values = np.empty((total[0], 3), np.int32), np.empty((total[0], 4), np.uint8)
                 if total[0]:
                     cl.enqueue_copy(self._queue, coords, outputs[0])
                     cl.enqueue_copy(self._queue, values, outputs[1])

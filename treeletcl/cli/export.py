@@ -23,6 +23,12 @@ def export(
             "X0 Y0 Z0 X1 Y1 Z1",
         ),
     ] = None,
+    overwrite: Annotated[
+        bool, option("Replace a file that is not an earlier export.", None, "--overwrite")
+    ] = False,
+    keep_indices: Annotated[
+        bool, option("In .vox, put each voxel at its index, not upright and centred.", None, "--keep-indices")
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Write a scene, or a box of it, as PLY points, MagicaVoxel models or NumPy arrays."""
@@ -30,7 +36,14 @@ def export(
     from treeletcl.shapes import Box
 
     with progress_bar() as progress:
-        count = exporting.export(scene, output, box and Box(box[:3], box[3:]), progress=progress)
+        count = exporting.export(
+            scene,
+            output,
+            box and Box(box[:3], box[3:]),
+            overwrite=overwrite,
+            keep_indices=keep_indices,
+            progress=progress,
+        )
     size = output.stat().st_size
     if as_json:
         print_json({"path": output, "voxel_count": count, "file_bytes": size})

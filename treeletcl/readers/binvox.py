@@ -53,7 +53,8 @@ def read(path: Path, request: Request) -> Reading:
                 ends = done + np.cumsum(lengths, dtype=np.int64)
                 last = min(int(np.searchsorted(ends, total)), len(ends) - 1)
                 done = int(ends[last])
-                if done > total or (data[2 * last + 2 :] + (file.read(64) if done == total else b"")).strip():
+                after = data[2 * last + 2 :] + (file.read(64) if done == total else b"")
+                if done > total or after.strip(b"\0\x1a \t\r\n"):
                     raise ValueError(
                         f"it is damaged: it holds more than the {total:,} cells that it declares"
                     )

@@ -3,6 +3,7 @@
 import base64
 import json
 import struct
+import sys
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -73,7 +74,7 @@ class Document:
     def _buffer(self, index: int) -> bytes:
         buffer = self.item("buffers", index)
         if index not in self._buffers:
-            file, (start, size) = self.locate(buffer, needed=True), (0, buffer["byteLength"])
+            file, (start, size) = self.locate(buffer, needed=True), (0, sys.maxsize)
             if "uri" not in buffer and self._binary_span:
                 file, (start, size) = self.path, self._binary_span
             if file:

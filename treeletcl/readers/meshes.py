@@ -69,24 +69,31 @@ def _cut(vertices: Array, polygons: Array) -> Array:
         for polygon in folded:
             flat = np.delete(points[polygon], np.abs(normals[polygon]).argmax(), axis=1)
             ears = mapbox_earcut.triangulate_float64(flat, np.array([size], np.uint32)).reshape(-1, 3)
-            # Corners on a straight line give no ear. Repeat one, so that every polygon gives size - 2.
             if len(ears):
-                cuts[polygon] = ears[np.minimum(np.arange(size - 2), len(ears) - 1)]
+                # Earcut winds every polygon one way. Corners on a straight line give no ear, so triangles
+                # without area make up the size - 2.
+                a, b, c = points[polygon, ears.T]
+                is_reversed = np.cross(b - a, c - a).sum(axis=0) @ normals[polygon] < 0
+                cuts[polygon] = ears[0, 0]
+                cuts[polygon, : len(ears)] = (ears[:, ::-1] if is_reversed else ears)[: size - 2]
     return cuts
 
 
 def strip_triangles(indices: Array) -> Array:
     """Return the triangles of strips, which a negative index separates, without the joining ones."""
-    faces = np.stack([indices[:-2], indices[1:-1], indices[2:]], axis=1)
-    kept: Array = faces[((faces >= 0) & (faces != np.roll(faces, 1, axis=1))).all(axis=1)]
-    return kept
+    a, b, c = indices[:-2], indices[1:-1], indices[2:]
+    firsts = np.flatnonzero(((a | b | c) >= 0) & (a != b) & (b != c) & (c != a))
+    # Every second triangle of a strip is listed backwards.
+    starts = np.append(0, np.flatnonzero(indices < 0) + 1)
+    is_odd = (firsts ^ starts.repeat(np.diff(starts, append=len(indices)))[firsts]) & 1
+    return np.stack([indices[firsts + is_odd], indices[firsts + 1 - is_odd], c[firsts]], axis=1)
 
 
 def compact(faces: Array, vertex_count: int) -> tuple[Array | slice, Array]:
     """Return the vertices that `faces` use, and the faces as indices into those."""
     if faces.size < vertex_count // 16:
-        used, faces = np.unique(faces.ravel(), return_inverse=True)
-        return used, faces.reshape(-1, 3)
+        used, numbers = np.unique(faces.ravel(), return_inverse=True)
+        return used, numbers.reshape(faces.shape)
     is_used = np.zeros(vertex_count, bool)
     is_used[faces] = True
     return (slice(None), faces) if is_used.all() else (is_used, (np.cumsum(is_used) - 1)[faces])
@@ -97,6 +104,20 @@ def split_by_uv(corners: Array, uv_indices: Array) -> tuple[Array, Array, Array]
     span = int(uv_indices.max(initial=0)) + 1
     pairs, faces = np.unique(corners.ravel() * span + uv_indices.ravel(), return_inverse=True)
     return pairs // span, pairs % span, faces.reshape(-1, 3)
+
+
+def with_decimal_points(block: bytes) -> bytes:
+    """Undo the decimal commas that an exporter's locale put into the numbers of OBJ or STL text.
+
+    A block that also has decimal points, or whose commas could all separate thousands, stays as it is.
+    """
+    if b"," not in block:
+        return block
+    lines = re.compile(rb"(?im)^[ \t]*(?:v|vt|vertex)[ \t][^#\r\n]*")
+    numbers = b"\n".join(lines.findall(block))
+    if b"." in numbers or not re.search(rb",(?!\d{3}\b)", numbers):
+        return block
+    return lines.sub(lambda line: line[0].replace(b",", b"."), block)
 
 
 def find_companion(owner: Path, reference: str) -> Path | None:
@@ -132,7 +153,7 @@ def find_optional(owner: Path, reference: str) -> Path | None:
 
 
 def load_texture(source: Path | bytes) -> Array:
-    """Decode an image to (height, width, 3) uint8."""
+    """Decode an image to uint8 of shape (height, width, 3), or 4 if it has alpha."""
     from PIL import Image
 
     formats = ["PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "DDS", "PPM", "TGA"]
@@ -143,6 +164,6 @@ def load_texture(source: Path | bytes) -> Array:
                 raise ValueError(f"it is {image.width} x {image.height}; the limit is {MAX_TEXTURE_SIDE}")
             if image.mode.startswith("I;16"):  # Pillow's conversion would clip, not scale.
                 return np.repeat((np.asarray(image) >> 8).astype(np.uint8)[..., None], 3, axis=2)
-            return np.asarray(image.convert("RGBA" if image.mode == "P" else "RGB"))[..., :3]
+            return np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
     except (OSError, ValueError, SyntaxError, NotImplementedError, Image.DecompressionBombError) as error:
         raise ValueError(f"the texture {name} cannot be read: {error}") from error

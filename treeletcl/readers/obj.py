@@ -5,29 +5,21 @@ import functools
 import mmap
 import os
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from treeletcl.groups import ranges
 from treeletcl.readers import meshes
-from treeletcl.readers.colors import brightest, color_depth, to_rgb
+from treeletcl.readers.colors import depth_votes, to_rgb, voted_depth
+from treeletcl.readers.mtl import Material, read_library, uncommented
 from treeletcl.readers.reading import Reading, Request
 from treeletcl.readers.words import Words, blocks
-from treeletcl.sources import Array, Mesh, Points
+from treeletcl.sources import LEAST_ALPHA, Array, Mesh, Points
 from treeletcl.threads import in_parallel
-
-_MAP_OPTION = re.compile(rb"-([ost])((?:\s+[-+.\deE]+(?=\s)){1,3})\s+|-mm\s+\S+\s+\S+\s+|-\w+\s+\S+\s+")
-
-
-@dataclass
-class _Material:
-    color: Array | None = None
-    texture: Path | None = None
-    uv_scale: Array | float = 1.0
-    uv_offset: Array | float = 0.0
 
 
 @dataclass
@@ -57,8 +49,8 @@ def read(path: Path, request: Request) -> Reading:
             return Reading("points", "y", functools.partial(_points, path))
         references = dict.fromkeys(filter(None, _statements(data, b"mtllib")))
     libraries = [library for line in references for library in _find_libraries(path, os.fsdecode(line))]
-    materials = {name: material for file in libraries for name, material in _read_library(file).items()}
-    textures = [material.texture for material in materials.values() if material.texture]
+    materials = {name: material for file in libraries for name, material in read_library(file).items()}
+    textures = [image.path for material in materials.values() for image in material.maps]
     companions = tuple(dict.fromkeys(libraries + textures))
     return Reading("mesh", "y", lambda _: _meshes(path, materials), companions=companions)
 
@@ -82,38 +74,13 @@ def _find_libraries(path: Path, line: str) -> list[Path]:
     return [file for file in [whole, *(meshes.find_optional(path, name) for name in names)] if file]
 
 
-def _read_library(path: Path) -> dict[bytes, _Material]:
-    materials: dict[bytes, _Material] = {}
-    material = _Material()
-    for line in path.read_bytes().removeprefix(codecs.BOM_UTF8).splitlines():
-        keyword, rest, *_ = [*line.strip().split(None, 1), b"", b""]
-        if keyword.lower() == b"newmtl":
-            material = materials[rest] = _Material()
-        elif keyword.lower() == b"kd" and not rest.startswith((b"spectral", b"xyz")):
-            material.color = to_rgb(np.resize(_floats(path, rest.split(b"#")[0]), 3))
-        elif keyword.lower() == b"map_kd" and rest:
-            while option := _MAP_OPTION.match(rest):
-                rest = rest[option.end() :]
-                if option[1] == b"s":
-                    material.uv_scale = np.append(_floats(path, option[2]), 1)[:2]
-                elif option[1] == b"o":
-                    material.uv_offset = np.append(_floats(path, option[2]), 0)[:2]
-            material.texture = meshes.find_optional(path, os.fsdecode(rest))
-    return materials
-
-
-def _floats(path: Path, text: bytes) -> Array:
-    try:
-        return np.array([float(word) for word in text.replace(b",", b".").split()])
-    except ValueError:
-        raise ValueError(f"{path.name} has {text[:80].decode(errors='replace')!r} for numbers") from None
-
-
 def _parse(block: bytes, textured: bool) -> _Block:
     block = block.removeprefix(codecs.BOM_UTF8)
     if b"\\" in block:
         block = re.sub(rb"\\\r?\n(?=[ \t]*[-+.\d])", b" ", block)
-    words = Words(block, b"/")
+    if textured and (b".#" in block or b"(" in block):  # Visual C++'s spellings of NaN.
+        block = re.sub(rb"-?(?:1\.#[A-Z]+\d*|nan\(\w+\))", b"nan", block)
+    words = Words(meshes.with_decimal_points(block), b"/")
     firsts, counts = words.firsts, words.counts - 1
     if b"#" in block:
         comments = np.append(np.flatnonzero(words.data[words.starts] == ord("#")), len(words))
@@ -148,7 +115,7 @@ def _parse(block: bytes, textured: bool) -> _Block:
     if len(f) and sizes[-1] < 3 and not block.endswith((b"\n", b"\r")):
         raise ValueError(f"it is truncated in the line {words.quote(firsts[f[-1]])}")
     switches = [
-        (int(np.searchsorted(f, line)), words.line(firsts[line])[len("usemtl") :].strip())
+        (int(np.searchsorted(f, line)), uncommented(words.line(firsts[line])[len("usemtl") :]))
         for line in lines(b"usemtl", -1)
     ]
     vertices = words.numbers(firsts[v, None] + [1, 2, 3])
@@ -161,6 +128,11 @@ def _read_blocks(path: Path, textured: bool = False) -> Iterator[_Block]:
         yield from in_parallel(lambda block: _parse(block, textured), blocks(file))
 
 
+def _color_depth(parts: Iterable[_Block]) -> int | None:
+    votes = [depth_votes(part.colors) for part in parts if part.colors is not None]
+    return voted_depth(np.sum(votes, axis=0)) if votes else None
+
+
 def _colors(block: _Block, depth: int) -> Array:
     if block.colors is None:
         return np.full((len(block.vertices), 3), 255, np.uint8)
@@ -168,9 +140,9 @@ def _colors(block: _Block, depth: int) -> Array:
 
 
 def _points(path: Path, _: int) -> Iterator[Points]:
-    tops = [brightest(block.colors) for block in _read_blocks(path) if block.colors is not None]
+    depth = _color_depth(_read_blocks(path))
     for block in _read_blocks(path):
-        yield Points(block.vertices, color=_colors(block, color_depth(max(tops))) if tops else None)
+        yield Points(block.vertices, color=_colors(block, depth) if depth else None)
 
 
 def _from_zero(indices: Array, sizes: Array, before: Array) -> Array:
@@ -179,8 +151,8 @@ def _from_zero(indices: Array, sizes: Array, before: Array) -> Array:
     return np.where(indices < 0, indices + np.repeat(before, sizes), indices - 1)
 
 
-def _meshes(path: Path, materials: dict[bytes, _Material]) -> Iterator[Mesh]:
-    textured = any(material.texture for material in materials.values())
+def _meshes(path: Path, materials: dict[bytes, Material]) -> Iterator[Mesh]:
+    textured = any(material.maps for material in materials.values())
     parts = list(_read_blocks(path, textured))
     numbers = {name: number for number, name in enumerate(materials, 1)}
     switches, switch_materials = [0], [0]
@@ -200,8 +172,8 @@ def _meshes(path: Path, materials: dict[bytes, _Material]) -> Iterator[Mesh]:
     vertices, uv, uv_corners = joined("vertices"), joined("uv"), joined("uv_corners")
     corners = meshes.checked_indices(joined("corners"), vertex_count)
     triangles, polygons = meshes.triangulate(vertices, corners, joined("sizes"))
-    tops = [brightest(part.colors) for part in parts if part.colors is not None]
-    color = np.concatenate([_colors(part, color_depth(max(tops))) for part in parts]) if tops else None
+    depth = _color_depth(parts)
+    color = np.concatenate([_colors(part, depth) for part in parts]) if depth else None
     parts.clear()
 
     # A face without uv takes its material's plain colour, so it goes into a group of its own.
@@ -209,19 +181,36 @@ def _meshes(path: Path, materials: dict[bytes, _Material]) -> Iterator[Mesh]:
     if textured and uv_count:
         groups += (uv_corners[triangles] >= 0).all(axis=1)
     order = np.argsort(groups, kind="stable")
+    by_number = [Material(), *materials.values()]
+    members = np.split(order, np.flatnonzero(np.diff(groups[order])) + 1) if len(order) else []
+    used_materials = [by_number[groups[group[0]] // 2] for group in members]
+    if members and not any(material.is_shown for material in used_materials):
+        # MeshLab and others write "Tr 1" for opaque. Nobody saves a model that is clear all over.
+        if any(material.dissolve is not None for material in used_materials):
+            raise ValueError("all of its materials are clear; for an opaque one, write 'd 1' in the MTL file")
+        used_materials = [replace(material, transparency=0) for material in used_materials]
     load_texture = functools.lru_cache(4)(meshes.load_texture)
-    by_number = [_Material(), *materials.values()]
-    for group in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1) if len(order) else []:
-        material, has_uv = by_number[groups[group[0]] // 2], groups[group[0]] % 2
+    for group, material in zip(members, used_materials, strict=True):
+        if not material.is_shown:
+            continue
         chosen = triangles if len(group) == len(triangles) else triangles[group]
-        if material.texture and has_uv:
+        mapping: dict[str, Any] = {}
+        used: Array | slice
+        if material.maps and groups[group[0]] % 2:
             uv_indices = meshes.checked_indices(uv_corners[chosen], uv_count, "texture coordinates")
             used, uv_used, faces = meshes.split_by_uv(corners[chosen], uv_indices)
-            mapped = uv[uv_used] * material.uv_scale + material.uv_offset
-            yield Mesh(vertices[used], faces, uv=mapped, texture=load_texture(material.texture))
+            first = material.maps[0]
+            mapping = {
+                "uv": uv[uv_used] * first.scale + first.offset,
+                "texture": material.texture(load_texture),
+                "wrap": first.wrap,
+                "alpha_cutoff": LEAST_ALPHA / material.alpha,
+            }
         else:
-            kept, faces = meshes.compact(corners[chosen], vertex_count)
-            if color is None:
-                yield Mesh(vertices[kept], faces, face_color=material.color)
-            else:
-                yield Mesh(vertices[kept], faces, color[kept])
+            used, faces = meshes.compact(corners[chosen], vertex_count)
+        if mapping and material.color_map:
+            yield Mesh(vertices[used], faces, **mapping)
+        elif color is None:
+            yield Mesh(vertices[used], faces, face_color=material.color, **mapping)
+        else:
+            yield Mesh(vertices[used], faces, color[used], **mapping)

@@ -128,7 +128,13 @@ def _scalars(rows: Rows) -> list[str]:
 def _color(rows: Rows) -> Array | None:
     names = _scalars(rows)
     columns = find_color(names)
-    return to_rgb(stack_color([rows[names[i]] for i in columns])) if columns else None
+    if not columns:
+        return None
+    rgb = to_rgb(stack_color([rows[names[i]] for i in columns]))
+    # Alpha that is zero throughout is a property that was never filled in.
+    if "alpha" in names and rows["alpha"].any():
+        return np.column_stack([rgb, to_rgb(rows["alpha"])])
+    return rgb
 
 
 def _whole_elements(ply: Ply) -> defaultdict[str, Rows]:

@@ -1,11 +1,14 @@
 """STL, binary or ASCII, with the face colours of VisCAM and Materialise files."""
 
 import codecs
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
+from treeletcl.groups import ranges
+from treeletcl.readers import meshes
 from treeletcl.readers.reading import Reading, Request
 from treeletcl.sources import Array, Mesh
 from treeletcl.threads import in_parallel
@@ -21,10 +24,12 @@ def read(path: Path, request: Request) -> Reading:
     count, size = int.from_bytes(head[80:_HEADER_BYTES], "little"), path.stat().st_size
     spare = size - _HEADER_BYTES - count * _FACET.itemsize
     # Binary files may start with "solid" too, but their count has a zero byte or matches their size.
-    is_text = head.removeprefix(codecs.BOM_UTF8).lstrip()[:5].lower() == b"solid" and b"\0" not in head
-    if is_text and spare:
+    start = head.removeprefix(codecs.BOM_UTF8).lstrip().lower()
+    if spare and b"\0" not in head[:_HEADER_BYTES] and (start.startswith(b"solid") or b"facet" in start):
         return Reading("mesh", "z", lambda _: _read_ascii(path))
-    if spare < 0 or (spare >= _FACET.itemsize and (not count or spare % _FACET.itemsize == 0)):
+    if spare > 0 and spare % _FACET.itemsize == 0:  # Programs that stream leave the count at zero.
+        count += spare // _FACET.itemsize
+    elif spare < 0 or (spare >= _FACET.itemsize and not count):
         raise ValueError(
             f"it is truncated, or is no STL file: {count:,} triangles take {size - spare:,} bytes, "
             f"and it has {size:,}"
@@ -32,14 +37,10 @@ def read(path: Path, request: Request) -> Reading:
     return Reading("mesh", "z", lambda _: _read_binary(path, head[:80], count), count=count)
 
 
-def _soup(corners: Array, face_color: Array | None = None) -> Mesh:
-    vertices = corners.reshape(-1, 3)
-    return Mesh(vertices, np.arange(len(vertices)).reshape(-1, 3), face_color=face_color)
-
-
 def _read_binary(path: Path, header: bytes, count: int) -> Iterator[Mesh]:
     facets = np.fromfile(path, _FACET, count, offset=_HEADER_BYTES)
-    yield _soup(facets["corners"], _face_colors(header, facets["color"]))
+    faces = np.arange(3 * count).reshape(-1, 3)
+    yield Mesh(facets["corners"].reshape(-1, 3), faces, face_color=_face_colors(header, facets["color"]))
 
 
 def _face_colors(header: bytes, words: Array) -> Array | None:
@@ -58,20 +59,30 @@ def _face_colors(header: bytes, words: Array) -> Array | None:
 def _read_ascii(path: Path) -> Iterator[Mesh]:
     from treeletcl.readers.words import Words, blocks
 
-    def parse(block: bytes) -> tuple[Array, int, bytes]:
-        words = Words(block)
-        is_vertex = words.match(words.firsts, b"vertex")
-        if len(faulty := words.firsts[is_vertex & (words.counts != 4)]):
+    def parse(block: bytes) -> tuple[Array, Array, bool | None]:
+        """Return the vertices, how many come before each loop's end, and whether the last solid is ended."""
+        words = Words(meshes.with_decimal_points(block))
+        # A keyword starts its line, unless a facet is written on one. `left` counts words to the line's end.
+        keywords, left = words.firsts, words.counts
+        if words.match(keywords[words.counts > 5], b"facet").any():
+            is_statement = ~(words.match(keywords, b"solid") | words.match(keywords, b"endsolid"))
+            firsts, counts = keywords[is_statement], left[is_statement]
+            keywords, left = ranges(firsts, counts), ranges(counts, counts, -1)
+        is_vertex = words.match(keywords, b"vertex")
+        vertices = keywords[is_vertex]
+        if len(faulty := keywords[is_vertex & (left < 4)]):
             raise ValueError(f"the line {words.quote(faulty[0])} does not have three numbers")
-        facets = int(words.match(words.firsts, b"endloop").sum())
-        last = words.line(words.firsts[-1]) if len(words) else b""
-        return words.numbers(words.firsts[is_vertex, None] + [1, 2, 3]), facets, last
+        ends = vertices.searchsorted(keywords[words.match(keywords, b"endloop")])
+        tail = words.block[words.starts[vertices[-1]] if len(vertices) else 0 :]
+        is_ended = True if re.search(rb"(?i)end\s*solid", tail) else False if len(vertices) else None
+        return words.numbers(vertices[:, None] + [1, 2, 3]), ends, is_ended
 
     with path.open("rb") as file:
-        corners, facets, last_lines = zip(*in_parallel(parse, blocks(file)), strict=True)
-    vertices = np.concatenate(corners)
-    if not [b"", *filter(None, last_lines)][-1].lower().replace(b" ", b"").startswith(b"endsolid"):
-        raise ValueError("it is truncated: the last line is not 'endsolid'")
-    if len(vertices) != 3 * sum(facets):
-        raise ValueError(f"its {sum(facets):,} facets have {len(vertices):,} vertices, not three each")
-    yield _soup(vertices)
+        corners, ends, endings = zip(*in_parallel(parse, blocks(file)), strict=True)
+    if not [False, *(ending for ending in endings if ending is not None)][-1]:
+        raise ValueError("it is truncated: no 'endsolid' follows its last facet. If it is whole, add one")
+    vertices, befores = np.concatenate(corners), np.cumsum([0, *map(len, corners)])
+    sizes = np.diff(np.concatenate([*map(np.add, ends, befores)]), prepend=0)
+    if sizes.sum() != len(vertices) or sizes.min(initial=3) < 3:
+        raise ValueError(f"its {len(sizes):,} facets have {len(vertices):,} vertices, not three each")
+    yield Mesh(vertices, meshes.triangulate(vertices, np.arange(len(vertices)), sizes)[0])

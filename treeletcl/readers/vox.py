@@ -1,6 +1,7 @@
 """MagicaVoxel ``.vox``: the visible models of the first frame, placed by the scene graph."""
 
 import itertools
+import json
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -8,37 +9,46 @@ from pathlib import Path
 
 import numpy as np
 
-from treeletcl.readers.reading import Reading, Request
+from treeletcl.readers.reading import Axis, Reading, Request, checked_grid
 from treeletcl.sources import Array, Voxels
 
 MAX_DEPTH = 256
 MAX_PLACED_NODES = 1_000_000
+MAX_PLACED_VOXELS = 1 << 30
+GRID_KEY = b"treeletcl_grid"
+"""In the root node of an export: the scene's grid, and the pose that turns the file's voxels back onto it."""
+
+_CHUNK_NAMES = (b"SIZE", b"XYZI", b"RGBA", b"LAYR", b"nTRN", b"nGRP", b"nSHP")
 
 _Triple = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class _Pose:
+class Pose:
     """Output axis k is ``signs[k] * input[axes[k]] + shift[k]``."""
 
     axes: _Triple = (0, 1, 2)
     signs: _Triple = (1, 1, 1)
     shift: _Triple = (0, 0, 0)
 
-    def after(self, inner: "_Pose") -> "_Pose":
+    def after(self, inner: "Pose") -> "Pose":
         rows = list(zip(self.axes, self.signs, self.shift, strict=True))
-        return _Pose(
+        return Pose(
             tuple(inner.axes[axis] for axis in self.axes),
             tuple(sign * inner.signs[axis] for axis, sign, _ in rows),
             tuple(sign * inner.shift[axis] + shift for axis, sign, shift in rows),
         )
+
+    def inverse(self) -> "Pose":
+        rows = sorted(zip(self.axes, range(3), self.signs, self.shift, strict=True))
+        return Pose(*zip(*((out, sign, -sign * shift) for _, out, sign, shift in rows), strict=True))
 
 
 @dataclass
 class _Node:
     hidden: bool
     children: list[int] = field(default_factory=list)
-    pose: _Pose | None = None
+    pose: Pose | None = None
     layer: int = -1
     model: int | None = None
 
@@ -77,15 +87,20 @@ class _File:
         self.hidden_layers: set[int] = set()
         self.palette = _default_palette()
         self.models_are_frames = False
+        self.recorded_grid: bytes | None = None
         if bytes(cursor.take(4)) != b"MAIN":
             raise ValueError("it is damaged: the MAIN chunk is missing")
         content_size, children_size = cursor.integer(), cursor.integer()
         cursor.take(content_size)
         if children_size > len(cursor.data):
             raise ValueError(f"it is truncated: {children_size} bytes are declared, {len(cursor.data)} left")
-        # Some exporters understate MAIN's size, so chunks are read for as long as a header fits.
+        # Some exporters understate MAIN's size, and others leave padding after it.
+        spare = len(cursor.data) - children_size
         while len(cursor.data) >= 12:
             name, content_size, _ = bytes(cursor.take(4)), cursor.integer(), cursor.integer()
+            is_junk = len(cursor.data) < spare and name not in _CHUNK_NAMES
+            if is_junk and not 0 <= content_size <= len(cursor.data):
+                break
             self._add(name, _Cursor(cursor.take(content_size)))
         if not self.models or len(self.models) != len(self.sizes):
             raise ValueError(f"it has {len(self.sizes)} SIZE chunks and {len(self.models)} XYZI chunks")
@@ -94,25 +109,30 @@ class _File:
         if name == b"SIZE":
             self.sizes.append((chunk.integer(), chunk.integer(), chunk.integer()))
         elif name == b"XYZI":
-            self.models.append(np.frombuffer(chunk.take(4 * chunk.integer()), np.uint8).reshape(-1, 4))
+            cells = np.frombuffer(chunk.take(4 * chunk.integer()), np.uint8).reshape(-1, 4)
+            has_gaps = cells.view("<u4").min(initial=1 << 24) < 1 << 24  # Colour index 0 is empty.
+            self.models.append(cells[cells[:, 3] != 0] if has_gaps else cells)
         elif name == b"RGBA":  # Entry i is the colour of index i + 1.
-            self.palette = np.roll(np.frombuffer(chunk.take(1024), np.uint8).reshape(256, 4)[:, :3], 1, 0)
+            entries = np.frombuffer(chunk.take(min(len(chunk.data) & ~3, 1020)), np.uint8).reshape(-1, 4)
+            self.palette[1 : 1 + len(entries)] = entries[:, :3]
         elif name == b"PACK":
             self.models_are_frames = True
         elif name in (b"LAYR", b"nTRN", b"nGRP", b"nSHP"):
-            number, hidden = chunk.integer(), chunk.dictionary().get(b"_hidden") == b"1"
+            number, attributes = chunk.integer(), chunk.dictionary()
+            hidden = attributes.get(b"_hidden") == b"1"
+            self.recorded_grid = attributes.get(GRID_KEY, self.recorded_grid)
             if name != b"LAYR":
                 self.nodes[number] = _read_node(name, chunk, _Node(hidden))
             elif hidden:
                 self.hidden_layers.add(number)
 
-    def instances(self) -> list[tuple[int, _Pose]]:
+    def instances(self, root: Pose) -> list[tuple[int, Pose]]:
         """Return each visible model with its pose, so that of overlapping ones the last shows."""
-        placed: list[tuple[int, _Pose]] = []
+        placed: list[tuple[int, Pose]] = []
         if not self.nodes:
-            return [(model, _Pose()) for model in range(1 if self.models_are_frames else len(self.models))]
+            return [(model, root) for model in range(1 if self.models_are_frames else len(self.models))]
         self._check_graph()
-        pending = [(0, _Pose())]
+        pending = [(0, root)]
         while pending:
             number, pose = pending.pop()
             node = self.nodes[number]
@@ -121,25 +141,36 @@ class _File:
             pose = pose.after(node.pose) if node.pose else pose
             pending += [(child, pose) for child in reversed(node.children)]
             if node.model is not None:
-                if not 0 <= node.model < len(self.models):
-                    raise ValueError(f"node {number} shows model {node.model}; there are {len(self.models)}")
                 placed.append((node.model, pose))
         return placed[::-1] if self.version >= 200 else placed
 
     def _check_graph(self) -> None:
-        sizes: dict[int, int] = {}
+        """Count the nodes and voxels that the graph places, visiting each node once."""
+        known: dict[int, tuple[int, int]] = {}
 
-        def size(number: int, depth: int) -> int:
+        def counts(number: int, depth: int) -> tuple[int, int]:
             if number not in self.nodes:
                 raise ValueError(f"the scene graph names node {number}, which is missing")
             if depth > MAX_DEPTH:
                 raise ValueError(f"the scene graph has a cycle, or is more than {MAX_DEPTH} nodes deep")
-            if number not in sizes:
-                sizes[number] = 1 + sum(size(child, depth + 1) for child in self.nodes[number].children)
-            return sizes[number]
+            node = self.nodes[number]
+            if node.hidden or node.layer in self.hidden_layers:
+                return 1, 0
+            if node.model is not None and not 0 <= node.model < len(self.models):
+                raise ValueError(f"node {number} shows model {node.model}; there are {len(self.models)}")
+            if number not in known:
+                own = 1, 0 if node.model is None else len(self.models[node.model])
+                nodes, voxels = zip(own, *(counts(child, depth + 1) for child in node.children), strict=True)
+                known[number] = sum(nodes), sum(voxels)
+            return known[number]
 
-        if size(0, 1) > MAX_PLACED_NODES:
-            raise ValueError(f"the scene graph places more than {MAX_PLACED_NODES:,} nodes")
+        limits = {"nodes": MAX_PLACED_NODES, "voxels": MAX_PLACED_VOXELS}
+        for count, (name, limit) in zip(counts(0, 1), limits.items(), strict=True):
+            if count > limit:
+                raise ValueError(
+                    f"with every instance counted it has {count:,} {name}, more than the limit of {limit:,}; "
+                    "hide some, or save fewer to a file"
+                )
 
 
 def _read_node(name: bytes, chunk: _Cursor, node: _Node) -> _Node:
@@ -158,7 +189,7 @@ def _read_node(name: bytes, chunk: _Cursor, node: _Node) -> _Node:
     return node
 
 
-def _read_pose(frame: dict[bytes, bytes]) -> _Pose:
+def _read_pose(frame: dict[bytes, bytes]) -> Pose:
     bits = int(frame.get(b"_r", 4))
     first, second = bits & 3, bits >> 2 & 3
     shift = tuple(map(int, frame.get(b"_t", b"0 0 0").split()))
@@ -167,7 +198,7 @@ def _read_pose(frame: dict[bytes, bytes]) -> _Pose:
     if len(shift) != 3 or max(map(abs, shift)) > 2**31:
         raise ValueError(f"a node's translation is {shift}; it must be three 32-bit integers")
     signs = tuple(-1 if bits >> bit & 1 else 1 for bit in (4, 5, 6))
-    return _Pose((first, second, 3 - first - second), signs, shift)
+    return Pose((first, second, 3 - first - second), signs, shift)
 
 
 def _default_palette() -> Array:
@@ -181,18 +212,32 @@ def _default_palette() -> Array:
 def read(path: Path, request: Request) -> Reading:
     request.check()
     header = _File(path.read_bytes())
-    count = sum(len(header.models[model]) for model, _ in header.instances())
+    origin, voxel_size, up, root = _recorded_grid(header.recorded_grid)
+    count = sum(len(header.models[model]) for model, _ in header.instances(root))
 
     def chunks(_: int) -> Iterator[Voxels]:
         file = _File(path.read_bytes())
-        for model, pose in file.instances():
+        for model, pose in file.instances(root):
             cells = file.models[model]
             yield Voxels(_place(cells, file.sizes[model], pose), color=file.palette.take(cells[:, 3], axis=0))
 
-    return Reading("voxels", "z", chunks, origin=(0.0, 0.0, 0.0), voxel_size=1.0, count=count)
+    return Reading("voxels", up, chunks, origin=origin, voxel_size=voxel_size, count=count)
 
 
-def _place(cells: Array, size: _Triple, pose: _Pose) -> Array:
+def _recorded_grid(text: bytes | None) -> tuple[tuple[float, float, float], float, Axis, Pose]:
+    if text is None:
+        return *checked_grid(), Pose()
+    try:
+        record = json.loads(text)
+        rows = np.array([record["pose"][name] for name in ("axes", "signs", "shift")], np.int64).reshape(3, 3)
+        if sorted(rows[0]) != [0, 1, 2] or set(rows[1]) - {-1, 1} or abs(rows[2]).max() > 2**61:
+            raise ValueError("the pose is impossible")
+        return *checked_grid(**record["grid"]), Pose(*map(tuple, rows.tolist()))
+    except (ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
+        raise ValueError(f"the grid that it records is damaged: {error}") from error
+
+
+def _place(cells: Array, size: _Triple, pose: Pose) -> Array:
     """A cell v lands at ``floor(R (v + 0.5 - size // 2) + t)``, so a mirrored axis moves it down by one."""
     coords = np.empty((len(cells), 3), np.int64)
     for out, axis, sign, shift in zip(coords.T, pose.axes, pose.signs, pose.shift, strict=True):

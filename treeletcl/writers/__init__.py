@@ -1,20 +1,53 @@
-"""Voxels as files that other programs read. One module a format, each with ``write(file, chunks, grid)``."""
+"""Voxels as files that other programs read.
 
+One module a format, each with ``write(file, chunks, grid)``, ``is_export(file)``, which tells its own files
+from all others, and ``voxel_bytes(voxels)``, the room on disk that writing one such voxel takes.
+"""
+
+import shutil
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
-from treeletcl.files import StrPath, atomic_write
+from treeletcl.files import ANY_FILE, Kind, StrPath, atomic_write
+from treeletcl.sizes import format_size
+from treeletcl.sources import VoxelGrid
 from treeletcl.writers import npz, ply, vox
-from treeletcl.writers.stream import Chunks, Grid
+from treeletcl.writers.stream import Chunks
 
-__all__ = ["WRITERS", "Chunks", "Grid", "write_voxels"]
+__all__ = ["WRITERS", "Chunks", "write_voxels"]
 
-WRITERS = {".ply": ply.write, ".vox": vox.write, ".npz": npz.write}
+WRITERS = {".ply": ply, ".vox": vox, ".npz": npz}
 
 
-def write_voxels(path: StrPath, chunks: Chunks, grid: Grid) -> int:
-    """Write a file in the format of its suffix, whole or not at all. Returns the number of voxels."""
-    write = WRITERS.get(Path(path).suffix.lower())
-    if not write:
+def write_voxels(
+    path: StrPath,
+    chunks: Chunks,
+    grid: VoxelGrid,
+    *,
+    exceeds: Callable[[int], bool] = lambda limit: False,
+    overwrite: bool = False,
+    keep_indices: bool = False,
+) -> int:
+    """Write a file in the format of its suffix, whole or not at all. Returns the number of voxels.
+
+    `exceeds` tells quickly whether there are more voxels than a limit.
+    """
+    writer = WRITERS.get(Path(path).suffix.lower())
+    if not writer:
         raise ValueError(f"cannot export to {path}: its suffix must be one of {', '.join(WRITERS)}")
-    with atomic_write(path) as file:
+    earlier = Kind("an earlier export", writer.is_export, "to replace it, give overwrite=True or --overwrite")
+    write: Callable[[BinaryIO, Chunks, VoxelGrid], int] = writer.write
+    with atomic_write(path, ANY_FILE if overwrite else earlier) as file:
+        room = shutil.disk_usage(Path(path).resolve().parent).free
+        reason = f"the disk has {format_size(room)} free"
+        if writer is vox:
+            write = partial(vox.write, keep_indices=keep_indices)
+            room, reason = min((room, reason), (vox.MAX_BYTES, ".vox holds at most 2 GiB"))
+        if exceeds(limit := room // writer.voxel_bytes(next(chunks()))):
+            raise ValueError(
+                f"cannot export to {path}: there are more than {limit:,} voxels, and {reason}; "
+                "export a smaller box"
+            )
         return write(file, chunks, grid)

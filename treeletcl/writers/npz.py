@@ -1,5 +1,7 @@
 """NumPy ``.npz``: ``coords``, an array for each attribute, ``origin``, ``voxel_size`` and ``up``."""
 
+import math
+import os
 import shutil
 import tempfile
 import zipfile
@@ -11,15 +13,30 @@ from typing import IO, BinaryIO
 import numpy as np
 
 from treeletcl.readers.arrays import RESERVED_NAMES
-from treeletcl.sources import Array
-from treeletcl.writers.stream import Chunks, Grid
+from treeletcl.sources import Array, VoxelGrid, Voxels
+from treeletcl.writers.stream import Chunks
+
+_COMMENT = b"treeletcl export"
 
 
-def write(file: BinaryIO, chunks: Chunks, grid: Grid) -> int:
+def is_export(file: BinaryIO) -> bool:
+    """An archive ends with its comment, which NumPy doesn't keep when it saves the arrays again."""
+    file.seek(max(0, file.seek(0, os.SEEK_END) - len(_COMMENT)))
+    return file.read() == _COMMENT
+
+
+def voxel_bytes(voxels: Voxels) -> int:
+    """One array at a time is on disk twice."""
+    sizes = [24, *(values.itemsize * math.prod(values.shape[1:]) for values in voxels.attributes.values())]
+    return sum(sizes) + max(sizes)
+
+
+def write(file: BinaryIO, chunks: Chunks, grid: VoxelGrid) -> int:
     """An archive takes one array at a time, so the others wait in unnamed files beside it."""
     count, folder = 0, Path(file.name).parent
     waiting: dict[str, tuple[IO[bytes], Array]] = {}
     with ExitStack() as stack, zipfile.ZipFile(file, "w") as archive:
+        archive.comment = _COMMENT
         for chunk in chunks():
             arrays = {"coords": chunk.coords} | {
                 f"attributes/{name}" if name in RESERVED_NAMES or "/" in name else name: values

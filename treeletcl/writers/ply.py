@@ -10,16 +10,27 @@ import numpy as np
 
 from treeletcl.readers.ply import ATTRIBUTE_COMMENT, GRID_COMMENT
 from treeletcl.readers.ply_elements import TYPES
-from treeletcl.sources import Array, Voxels
-from treeletcl.writers.stream import Chunks, Grid
+from treeletcl.sources import Array, VoxelGrid, Voxels
+from treeletcl.writers.stream import Chunks
 
+_START = f"ply\nformat binary_little_endian 1.0\ncomment {GRID_COMMENT}"
 _COUNT_DIGITS = 19
 _ROWS = 1 << 15  # Filled a column at a time, so they must stay in the cache.
 _TYPE_NAMES = {np.dtype(code): name for name, code in TYPES.items()}
 _STAND_INS = {"bool": "u1", "float16": "<f4", "int64": "<f8", "uint64": "<f8"}
 
 
-def write(file: BinaryIO, chunks: Chunks, grid: Grid) -> int:
+def is_export(file: BinaryIO) -> bool:
+    """Programs that edit a file may keep its comments, so it must still be just the points."""
+    header = file.read(1 << 20).partition(b"end_header\n")[0]
+    return header.startswith(_START.encode()) and header.count(b"\nelement ") == 1
+
+
+def voxel_bytes(voxels: Voxels) -> int:
+    return 24 + sum(_stored(v).itemsize * math.prod(v.shape[1:]) for v in voxels.attributes.values())
+
+
+def write(file: BinaryIO, chunks: Chunks, grid: VoxelGrid) -> int:
     count, sample = 0, None
     for chunk in chunks():
         if sample is None:
@@ -67,7 +78,7 @@ def _property_names(voxels: Voxels) -> dict[str, list[str]]:
 
 
 def _header(
-    count: int, row: np.dtype[np.void], sample: Voxels, properties: dict[str, list[str]], grid: Grid
+    count: int, row: np.dtype[np.void], sample: Voxels, properties: dict[str, list[str]], grid: VoxelGrid
 ) -> bytes:
     """The length does not depend on `count`, which is known only at the end."""
     attributes = [
@@ -75,9 +86,7 @@ def _header(
         for name, values in sample.attributes.items()
     ]
     lines = [
-        "ply",
-        "format binary_little_endian 1.0",
-        f"comment {GRID_COMMENT}{json.dumps(asdict(grid))}{' ' * (_COUNT_DIGITS - len(str(count)))}",
+        f"{_START}{json.dumps(asdict(grid))}{' ' * (_COUNT_DIGITS - len(str(count)))}",
         *(f"comment {ATTRIBUTE_COMMENT}{json.dumps(attribute)}" for attribute in attributes),
         f"element vertex {count}",
         *(f"property {_TYPE_NAMES[row[name]]} {name}" for name in row.names or ()),
@@ -86,7 +95,7 @@ def _header(
     return "\n".join(lines).encode()
 
 
-def _check_exact(chunk: Voxels, grid: Grid) -> None:
+def _check_exact(chunk: Voxels, grid: VoxelGrid) -> None:
     """PLY's widest type is a double. Refuse what would not read back from it."""
 
     def largest(values: Array) -> int:
