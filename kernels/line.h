@@ -37,6 +37,7 @@ typedef struct {
     float3 ahead;   /* From there to its far faces. */
     float3 speed;
     float3 inverse;
+    float3 residue; /* See tcl_ray. */
 } tcl_path;
 
 TCL_INLINE tcl_path tcl_mirror(const tcl_task *task, tcl_point origin, float3 direction)
@@ -50,6 +51,7 @@ TCL_INLINE tcl_path tcl_mirror(const tcl_task *task, tcl_point origin, float3 di
     path.ahead = select(1.0f - origin.offset, origin.offset, is_negative);
     path.speed = max(fabs(direction), TCL_TINY);
     path.inverse = tcl_reciprocals(path.speed);
+    path.residue = 0.0f;
     return path;
 }
 
@@ -94,11 +96,19 @@ typedef struct {
     tcl_shadow xy, xz, yz;
 } tcl_line;
 
-TCL_INLINE tcl_shadow tcl_project(uint plane, int2 origin, uint2 offset, float2 speed)
+TCL_INLINE tcl_shadow tcl_project(uint plane, int2 origin, uint2 offset, float2 speed, float2 residue)
 {
     /* The slope is speed.x / (speed.x + speed.y). Its remainder gives the bits that a float lacks. */
     float inverse = tcl_reciprocal(speed.x + speed.y), rough = speed.x * inverse;
+#ifdef TCL_FINE_DIRECTIONS
+    /* Add what the sum rounds off, the residue, and what `(int)` cuts off a small slope: the slope is then the
+     * nearest one, and the line strays by at most 2**-31 of the way. */
+    float sum = speed.x + speed.y, lost = min(speed.x, speed.y) - (sum - max(speed.x, speed.y));
+    float remainder = fma(-rough, sum, speed.x) + rough * (speed.y * (residue.x - residue.y) - lost)
+                      + (rough * TCL_ONE - (int)(rough * TCL_ONE)) * sum * 0x1p-30f;
+#else
     float remainder = fma(-rough, speed.y, fma(-rough, speed.x, speed.x));
+#endif
     uint slope = clamp((int)(rough * TCL_ONE) + convert_int_rte(remainder * inverse * TCL_ONE), 0, TCL_ONE);
     uint rest = TCL_ONE - slope;
     tcl_shadow shadow;
@@ -114,9 +124,9 @@ TCL_INLINE tcl_line tcl_line_of(const tcl_path *path)
     /* Strictly inside its voxel, so that a ray along a face belongs to one side only. */
     uint3 offset = convert_uint3(clamp(path->behind * TCL_ONE, 1.0f, TCL_ONE - 64.0f));
     tcl_line line = {
-        tcl_project(0, path->origin.xy, offset.xy, path->speed.xy),
-        tcl_project(1, path->origin.xz, offset.xz, path->speed.xz),
-        tcl_project(2, path->origin.yz, offset.yz, path->speed.yz),
+        tcl_project(0, path->origin.xy, offset.xy, path->speed.xy, path->residue.xy),
+        tcl_project(1, path->origin.xz, offset.xz, path->speed.xz, path->residue.xz),
+        tcl_project(2, path->origin.yz, offset.yz, path->speed.yz, path->residue.yz),
     };
     return line;
 }

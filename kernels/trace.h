@@ -14,6 +14,10 @@ typedef struct {
      * `spread` * t. With both 0 the ray goes down to voxels. */
     int level;
     float spread;
+#ifdef TCL_FINE_DIRECTIONS
+    /* The line follows direction * (1 + residue). A float alone strays several voxels across the largest scenes. */
+    float3 residue;
+#endif
 } tcl_ray;
 
 typedef struct {
@@ -165,6 +169,9 @@ TCL_INLINE tcl_status tcl_trace(tcl_task *task, const tcl_ray *ray, tcl_need nee
     hit->exact = true;
     if (ray->t_min == INFINITY) return TCL_MISS;
     tcl_path path = tcl_mirror(task, ray->origin, ray->direction);
+#ifdef TCL_FINE_DIRECTIONS
+    path.residue = ray->residue;
+#endif
     int3 start = task->cursor, end = tcl_voxel_at(&path, ray->t_max, TCL_SLACK);
     tcl_limits limits = tcl_limits_of(&path, ray, end);
 

@@ -67,6 +67,13 @@ TCL_INLINE float tcl_to_float(tcl_real real, int scale)
            * as_float((exponent - half_exponent + 127) << 23);
 }
 
+/* What tcl_to_float rounds off, as a share of the number. */
+TCL_INLINE float tcl_residue(tcl_real real)
+{
+    float rounded = convert_float(real.significand);
+    return real.significand ? (real.significand - convert_long(rounded)) / rounded : 0.0f;
+}
+
 /* The bits of the float64 value * 2**scale, for a value that is 0, positive or infinite. */
 TCL_INLINE ulong tcl_to_double(float value, int scale)
 {

@@ -54,3 +54,13 @@ def test_float32_directions_on_the_device_do_not_round_the_origins(scene_of):
     down = pyopencl.array.to_device(scene.queue, np.float32([(0, 0, -1)]))
     t = scene.cast(np.add(scene.info.bounds.mean(axis=0), (0, 0, 2)), down).t.get()
     assert (t.dtype, t[0]) == (np.float32, pytest.approx(1.995))
+
+
+@pytest.mark.parametrize("side", [10**7, 10**8, 4**14 - 1])
+def test_rays_across_the_largest_scenes_hit_the_voxels_that_they_aim_at(scene_of, side):
+    random = np.random.default_rng(2)
+    voxels, origins = random.integers(0, side, (500, 3)), random.uniform(-side / 2, 1.5 * side, (500, 3))
+    scene = scene_of(tcl.Voxels(np.vstack([voxels, (0, 0, 0)])))
+    hits = scene.cast(origins, voxels + 0.5 - origins)
+    np.testing.assert_array_equal(hits.voxel, voxels)
+    np.testing.assert_allclose(hits.t, 1, rtol=1e-6)
