@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import os
-import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,8 +22,9 @@ from treeletcl.device import (
     selectors,
 )
 from treeletcl.errors import DeviceError, TreeletError
-from treeletcl.sources import Voxels
 
+_SCENE = Path(__file__).with_name("known_answers.tlt")
+"""A solid cube from voxel 0 to 7 on each axis with label 1, and the voxel (39, -41, 58) with label 2."""
 _RAYS = [
     # Origin, direction, and the right t, voxel, normal and label.
     ((-0.5, 0.5, 0.5), (1, 0, 0), 0.5, (0, 0, 0), (-1, 0, 0), 1),
@@ -34,7 +34,6 @@ _RAYS = [
     ((-3e7 + 39.5, -40.5, 4e7 + 59), (0.6, 0, -0.8), 5e7, (39, -41, 58), (0, 0, 1), 2),
     ((8.5, 0.5, 0.5), (0, 1, 1), np.inf, (0, 0, 0), (0, 0, 0), 0),
 ]
-"""They meet a solid cube of 8 voxels a side with label 1, and one voxel with label 2."""
 
 
 @dataclass(frozen=True)
@@ -89,9 +88,11 @@ def tracing_queue(queue: cl.CommandQueue | None = None) -> cl.CommandQueue:
 def _problem(device: cl.Device) -> str | None:
     """The trace takes a second to compile, so a pass is remembered on disk, as an empty file."""
     passed = platformdirs.user_cache_path("treeletcl") / "devices" / _fingerprint(device)
-    problem = None
-    with suppress(OSError):  # A disk that takes no files is no fault of the device.
-        if not passed.exists() and not (problem := build_problem(device) or _trace_problem(device)):
+    with suppress(OSError):
+        if passed.exists():
+            return None
+    if not (problem := build_problem(device) or _trace_problem(device)):
+        with suppress(OSError):
             passed.parent.mkdir(parents=True, exist_ok=True)
             passed.touch()
     return problem
@@ -107,18 +108,14 @@ def _fingerprint(device: cl.Device) -> str:
 
 
 def _trace_problem(device: cl.Device) -> str | None:
-    from treeletcl.builder.pipeline import build
     from treeletcl.scene import open
 
     origins, directions, *expected = map(np.array, zip(*_RAYS, strict=True))
-    coords = np.vstack([np.argwhere(np.ones((8, 8, 8))), (39, -41, 58)])
-    with tempfile.TemporaryDirectory(prefix="treeletcl-") as folder:
-        path = build(Voxels(coords, label=[1] * 8**3 + [2]), Path(folder, "test.tlt")).path
-        try:
-            with open(path, queue=_TrialQueue(context_of(device))) as scene:
-                hits = scene.cast(origins, directions)
-        except (TreeletError, ValueError, cl.Error) as error:
-            return "a test trace fails on it: " + " ".join(str(error).split())[:300]
+    try:
+        with open(_SCENE, queue=_TrialQueue(context_of(device))) as scene:
+            hits = scene.cast(origins, directions)
+    except (TreeletError, ValueError, cl.Error) as error:
+        return "a test trace fails on it: " + " ".join(str(error).split())[:300]
     found = {"t": hits.t, "voxel": hits.voxel, "normal": hits.normal, "label": hits.attributes["label"]}
     for (name, values), right in zip(found.items(), expected, strict=True):
         is_right = np.isclose(values, right, rtol=0, atol=1e-3).reshape(len(right), -1).all(axis=1)
