@@ -119,7 +119,8 @@ def test_a_numbered_picture_does_not_replace_the_sources_texture(command, tmp_pa
     (tmp_path / "a.obj").write_text(
         "mtllib a.mtl\nusemtl m\nv 0 0 0\nv 1 0 0\nv 0 1 0\nvt 0 0\nf 1/1 2/1 3/1\n"
     )
-    assert "is made from wall1.png" in command("render a.obj -o wall#.png --turntable 2")
+    for source in ("a.obj", "."):
+        assert "is made from wall1.png" in command("render", source, "-o wall#.png --turntable 2")
 
 
 def test_pictures_that_would_fill_the_disk_are_refused(command, land, tmp_path, monkeypatch):

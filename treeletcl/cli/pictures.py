@@ -66,10 +66,10 @@ def check_outputs(paths: Sequence[Path], source: Path | None = None) -> None:
     image_format(paths[0])
     existing = [path for path in paths if path.exists()]
     inputs = [source] if source else []
-    if source and source.is_file() and existing and not is_scene(source):
-        from treeletcl.readers import open_source
+    if source and source.exists() and existing and not is_scene(source):
+        from treeletcl.readers import find_sources, open_source
 
-        inputs += open_source(source).companions
+        inputs += [each for file in find_sources(source) for each in open_source(file).companions]
     resolved = set(map(Path.resolve, inputs))
     for path in (paths[0], *existing):
         if path.resolve() in resolved:

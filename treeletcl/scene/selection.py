@@ -115,7 +115,7 @@ def _trace_problem(device: cl.Device) -> str | None:
         with open(_SCENE, queue=_TrialQueue(context_of(device))) as scene:
             hits = scene.cast(origins, directions)
     except (TreeletError, ValueError, cl.Error) as error:
-        return "a test trace fails on it: " + " ".join(str(error).split())[:300]
+        return "a test trace that works elsewhere fails on it with: " + " ".join(str(error).split())[:300]
     found = {"t": hits.t, "voxel": hits.voxel, "normal": hits.normal, "label": hits.attributes["label"]}
     for (name, values), right in zip(found.items(), expected, strict=True):
         is_right = np.isclose(values, right, rtol=0, atol=1e-3).reshape(len(right), -1).all(axis=1)
