@@ -60,6 +60,8 @@ CASES = {
     "a body twice": ([cube(0, 9), cube(0, 9)], 1000),
     "a double-sided body": ([cube(0, 9), cube(0, 9, ALL)], 1000),
     "a cavity": ([cube(0, 19, [11]), cube(4, 15, range(10))], 20**3 - 10**3),
+    "a cavity with jumbled faces": ([cube(0, 19, range(5)), cube(4, 15, range(0, 10, 2))], 20**3 - 10**3),
+    "a body within a body, with a face flipped": ([cube(0, 19, [0]), cube(4, 15, [10, 11])], 20**3),
     "a cavity beside a mirrored body": ([cube(0, 19), cube(4, 15, ALL), cube(30, 39, ALL)], 20**3),
     "a body that reaches into a cavity": (
         [cube(0, 19), cube(4, 15, ALL), cube((8, 8, 10), (11, 11, 24), ALL)],

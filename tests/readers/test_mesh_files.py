@@ -244,6 +244,8 @@ def test_gltf_departures_that_viewers_allow(tmp_path):
         extensionsRequired=["KHR_animation_pointer"],
     )
     assert triangles(gltf_path(tmp_path, document)).tolist() == [TRIANGLE.tolist()]
+    overstated = glb(document)[:8] + b"\xff\xff\0\0" + glb(document)[12:]
+    assert triangles(saved(tmp_path, "a.glb", overstated)).tolist() == [TRIANGLE.tolist()]
 
 
 def test_gltf_tiles_are_placed_by_their_centre(tmp_path):

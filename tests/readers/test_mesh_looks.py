@@ -265,3 +265,9 @@ def test_bounds_are_tight_in_a_scene_with_wide_keys(tmp_path):
     cut = tcl.Mesh(QUAD * 15.9, FACES, uv=SQUARE, texture=HALF_CLEAR)
     report = tcl.build([cut, tcl.Voxels([[2**22, 0, 0]])], tmp_path / "a.tlt", voxel_size=1)
     assert report.shape[0] in (2**22 - 7, 2**22 - 6)
+
+
+def test_gltf_is_in_metres(tmp_path):
+    cloud = saved(tmp_path, "a.csv", "x [mm],y [mm],z [mm]\n500,500,2500\n")
+    mesh = saved(tmp_path, "a.gltf", json.dumps(gltf_quad()))
+    assert tcl.build([cloud, mesh], tmp_path / "a.tlt", voxel_size=1, up="y").shape == (2, 2, 3)

@@ -21,12 +21,14 @@ from treeletcl.tree import keys as keying
 class Bodies:
     """`tags` has ``body << 1 | is_turned`` for each triangle of the meshes, in order.
 
-    `volumes` compares the bodies' sizes, and is negative where one faces inwards. `holes` has a corner of
-    each hole, in voxels from the grid's corner, and `hole_areas` its area as seen along each axis.
+    `volumes` compares the bodies' sizes, and is negative where one faces inwards. That means nothing where
+    it `is_jumbled`: over a quarter of its faces had to be turned. `holes` has a corner of each hole, in
+    voxels from the grid's corner, and `hole_areas` its area as seen along each axis.
     """
 
     tags: Array
     volumes: Array
+    is_jumbled: Array
     holes: Array
     hole_areas: Array
 
@@ -71,7 +73,9 @@ def find_bodies(meshes: Sequence[MeshPiece], grid: Grid) -> Bodies:
         a, b, c = points.take(faces.T, axis=0) - points[faces[first, 0]].take(body, axis=0)
         cones = np.einsum("ij,ij->i", a, np.cross(b, c))
         volumes = np.bincount(body, np.where(is_turned, -cones, cones))
-    return Bodies(body << 1 | is_turned, volumes, *_holes(points, numbers % len(points), is_turned[rest]))
+    is_jumbled = 4 * np.bincount(body, is_turned) > np.bincount(body)
+    holes = _holes(points, numbers % len(points), is_turned[rest])
+    return Bodies(body << 1 | is_turned, volumes, is_jumbled, *holes)
 
 
 def _joined(meshes: Sequence[MeshPiece], grid: Grid) -> tuple[Array, Array]:
@@ -100,7 +104,7 @@ def _welded(points: Array, faces: Array) -> Array:
     return welded
 
 
-def _equal_rows(triples: Array) -> tuple[Array, Array]:
+def _equal_rows(triples: Array, stable: bool = False) -> tuple[Array, Array]:
     """Return an order that brings equal rows together, and where each group starts in it.
 
     Sorting by a hash is several times as fast as by three columns.
@@ -109,14 +113,14 @@ def _equal_rows(triples: Array) -> tuple[Array, Array]:
     for column in triples.T:
         hashes = (hashes + column + 1) * 0x5851F42D4C957F2D
         hashes ^= hashes >> 29
-    order = hashes.argsort()
+    order = hashes.argsort(stable=stable)
     x, y, z = np.diff(triples.take(order, axis=0), axis=0).T
     return order, np.append(0, np.flatnonzero(x | y | z) + 1)
 
 
 def _copy_numbers(faces: Array) -> Array:
     """Count the earlier copies of each triangle, in clumps where every triangle has a copy; else 0."""
-    order, starts = _equal_rows(np.sort(faces, axis=1))
+    order, starts = _equal_rows(np.sort(faces, axis=1), stable=True)
     sizes, clump = group_sizes(starts, len(faces)), _Edges(faces).clumps()
     numbers = np.empty(len(faces), np.int64)
     numbers[order] = np.arange(len(faces)) - starts.repeat(sizes)

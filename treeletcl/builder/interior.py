@@ -94,7 +94,7 @@ def find_interior(
         return None
     path, count = scratch.new_path(), 0
     if crossings:
-        weights = np.where(_find_cavities(crossings, bodies.volumes, grid, limit), -1, 1)
+        weights = np.where(_find_cavities(crossings, bodies, grid, limit), -1, 1)
         with path.open("wb") as file:
             for keys, tags in _columns(crossings, limit):
                 keys, body, steps = _passages(keys, tags, grid)
@@ -137,19 +137,27 @@ def _passages(keys: Array, tags: Array, grid: Grid) -> tuple[Array, Array, Array
     return keys[steps != 0], tags[steps != 0] >> 1, steps[steps != 0]
 
 
-def _find_cavities(crossings: Sequence[Shard], volumes: Array, grid: Grid, limit: int) -> Array:
+def _find_cavities(crossings: Sequence[Shard], bodies: Bodies, grid: Grid, limit: int) -> Array:
     """Return which bodies are cavities: wholly within larger bodies that face the other way.
 
     An island in a cavity is within as many bodies that face its own way, and so is solid. So is a mirrored
-    part, which faces inwards, if any of it sticks out.
+    part, which faces inwards, if any of it sticks out. Where faces are jumbled, nested bodies alternate.
     """
-    faces_in = volumes < 0
-    if faces_in.all() or not faces_in.any():
-        return np.zeros(len(volumes), bool)
-    ranks = np.unique(abs(volumes).astype(np.float32), return_inverse=True)[1] + 1
-    # For each body, the least anywhere in it of: the bodies that face the other way, the bodies that face
-    # its own way (itself included), and the sum of the first kind's ranks by volume.
-    least = np.full((3, len(volumes)), np.iinfo(np.int64).max)
+    faces_in = bodies.volumes < 0
+    if len(faces_in) == 1 or not (bodies.is_jumbled.any() or faces_in.any() != faces_in.all()):
+        return np.zeros(len(faces_in), bool)
+    ranks = np.unique(abs(bodies.volumes).astype(np.float32), return_inverse=True)[1] + 1
+    weights = np.array([faces_in, ~faces_in, bodies.is_jumbled, ranks])
+    inward, outward, jumbled, rank_sums = _least_sums(crossings, weights, grid, limit) - weights
+    alike, opposite = np.where(faces_in, (inward, outward), (outward, inward))
+    is_hollow = np.where(bodies.is_jumbled | (jumbled > 0), (alike + opposite) % 2 == 1, opposite > alike)
+    is_cavity: Array = is_hollow & (rank_sums > ranks)  # Two bodies that coincide are not within each other.
+    return is_cavity
+
+
+def _least_sums(crossings: Sequence[Shard], weights: Array, grid: Grid, limit: int) -> Array:
+    """Sum each row of `weights` over the bodies that hold a place. Return the least sum within each body."""
+    least = np.full(weights.shape, np.iinfo(np.int32).max, np.int64)
     for keys, tags in _columns(crossings, limit):
         keys, body, steps = _passages(keys, tags, grid)
         # Stretch i of the columns runs from the i-th distinct key to the next.
@@ -157,17 +165,13 @@ def _find_cavities(crossings: Sequence[Shard], volumes: Array, grid: Grid, limit
         stretch = np.arange(len(starts)).repeat(group_sizes(starts, len(keys)))
         owners, spans = keying.sort(body.astype(np.int64), stretch)
         owners, spans = owners[::2], spans.reshape(-1, 2)
-        for inward in (False, True):
-            mine = np.flatnonzero((faces_in[owners] == inward) & (spans[:, 0] < spans[:, 1]))
-            mine = mine[spans[mine, 0].argsort()]
-            same = faces_in[body] == inward
-            for row, weights in zip(least, (~same, same, ~same * ranks[body]), strict=True):
-                if len(mine):
-                    totals = np.add.reduceat(steps * weights, starts, dtype=np.int64).cumsum()
-                    np.minimum.at(row, owners[mine], np.minimum.reduceat(totals, spans[mine].ravel())[::2])
-    opposite, alike, opposite_ranks = least
-    is_cavity: Array = (opposite >= alike) & (opposite_ranks > ranks)
-    return is_cavity
+        # In the order of their starts, the gaps between spans, which reduceat also reduces, don't overlap.
+        order = np.flatnonzero(spans[:, 0] < spans[:, 1])
+        order = order[spans[order, 0].argsort()]
+        for row, weight in zip(least, weights, strict=True) if len(order) else ():
+            sums = np.add.reduceat(steps * weight[body], starts).cumsum()
+            np.minimum.at(row, owners[order], np.minimum.reduceat(sums, spans[order].ravel())[::2])
+    return least
 
 
 def _check_holes(bodies: Bodies, grid: Grid) -> None:

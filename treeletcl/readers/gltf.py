@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from treeletcl.crs import System
 from treeletcl.readers import meshes
 from treeletcl.readers.gltf_document import Document, Json
 from treeletcl.readers.gltf_materials import Material
@@ -60,6 +61,7 @@ def read(path: Path, request: Request) -> Reading:
         "y",
         lambda _: _chunks(path, is_colored),
         count=count,
+        system=System(units=(1.0, 1.0, 1.0)),
         companions=tuple(dict.fromkeys(file for file in files if file)),
     )
 

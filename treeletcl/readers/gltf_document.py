@@ -34,14 +34,14 @@ class Document:
                 version, size, text_size = struct.unpack_from("<III", text.ljust(20, b"\xff"), 4)
                 if version == 1:
                     raise ValueError("it is glTF 1; convert it to glTF 2")
-                if max(size, 20 + text_size) > (held := path.stat().st_size):
-                    raise ValueError(f"it is truncated: it declares {size:,} bytes and holds {held:,}")
-                text = file.read(text_size).rstrip(b"\0")
+                held = path.stat().st_size
+                text = file.read(min(text_size, held)).rstrip(b"\0")
                 if found := (after := file.read(11)).find(b"BIN\0", 4) + 1:  # Padding may be uncounted.
-                    self._binary_span = (
-                        23 + text_size + found,
-                        int.from_bytes(after[found - 5 : found - 1], "little"),
-                    )
+                    length = int.from_bytes(after[found - 5 : found - 1], "little")
+                    self._binary_span = 23 + text_size + found, length
+                    size = min(size, sum(self._binary_span))  # Some exporters overstate the total.
+                if max(size, 20 + text_size) > held:
+                    raise ValueError(f"it is truncated: it declares {size:,} bytes and holds {held:,}")
             else:
                 text += file.read()
         try:
