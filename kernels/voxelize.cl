@@ -191,7 +191,8 @@ uchar4 color_at(const Corner *corners, long3 alphas, long3 weights, const Textur
     long white = 255L << FRACTION_BITS;
     long3 color = (point.s567 * convert_long3(vload3(0, texel)) + white / 2) / white;
     long3 shares = alphas * weights;
-    long alpha = ((shares.x + shares.y + shares.z) >> WEIGHT_BITS) * (texture->channels == 4 ? texel[3] : 255);
+    long alpha = (shares.x + shares.y + shares.z) >> WEIGHT_BITS;
+    alpha *= texture->channels == 4 ? texel[3] : 255;
     return (uchar4)(convert_uchar3(color), (uchar)(alpha >= texture->cutoff));
 }
 
@@ -265,8 +266,10 @@ void surface_rows(const Corner *corners, long3 alphas, int2 rows, const Texture 
             for (int layer = 0; layer < 4; layer++, values += tests.per_k)
                 touched |= (!any(as_long8(values)) & (first + layer <= last_layer)) << layer;
             uchar4 color = 0;
-            if (texture->width)
-                color = color_at(corners, alphas, weights_nearest(outline, u, v, center.x, center.y), texture);
+            if (texture->width) {
+                long3 weights = weights_nearest(outline, u, v, center.x, center.y);
+                color = color_at(corners, alphas, weights, texture);
+            }
             for (; touched; touched &= touched - 1) {
                 long3 cell = (long3)(i, j, first + 31 - clz(touched & -touched));
                 put(out, base + rotated(cell, (3 - turns) % 3), as_int(color));
