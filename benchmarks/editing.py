@@ -18,7 +18,7 @@ import numpy as np
 import treeletcl as tcl
 from benchmarks import scenes
 from benchmarks.report import Table, median_seconds, publish
-from treeletcl.files import atomic_write
+from treeletcl.files import SCENE, atomic_write
 from treeletcl.sources import Array
 
 RED = (200, 30, 30)
@@ -83,7 +83,7 @@ def time_bulk(scene: tcl.Scene, coords: Array, spots: Array) -> dict[str, float]
     times[f"save after {len(spots)} spheres"] = milliseconds(scene, scene.save)
     times["compact"] = milliseconds(scene, scene.compact)
     start = time.perf_counter()
-    with atomic_write(scene.path.with_suffix(".copy")) as copy, scene.path.open("rb") as file:
+    with atomic_write(scene.path.with_suffix(".copy"), SCENE) as copy, scene.path.open("rb") as file:
         shutil.copyfileobj(file, copy)
     times["limit of compact: copy the file and sync it"] = (time.perf_counter() - start) * 1e3
     return times

@@ -70,7 +70,7 @@ def check_replaceable(path: StrPath, may_replace: Kind) -> None:
 
 
 @contextmanager
-def atomic_write(path: StrPath, may_replace: Kind = ANY_FILE) -> Iterator[BinaryIO]:
+def atomic_write(path: StrPath, may_replace: Kind) -> Iterator[BinaryIO]:
     """Yield a new file, open to read and write, that durably takes the name `path` if the block succeeds.
 
     It keeps the owner, group, mode and extended attributes of a file that it replaces, as far as this user

@@ -43,6 +43,9 @@ def test_voxel_files_keep_their_grid(tmp_path):
     report = tcl.build(first, out)
     assert (report.origin, report.voxel_size, report.resolution) == ((3, 0, 0), 0.5, None)
     assert as_set(voxels(out)[0]) == {(0, 1, 0)}
+    tcl.build([first, second], out)
+    assert as_set(voxels(out)[0]) == {(0, 1, 0), (2, 1, 0)}
+    second.write_bytes(second.read_bytes().replace(b"translate 4", b"translate 4.1"))
     with pytest.raises(ValueError, match=r"a.binvox has origin.*b.binvox has origin"):
         tcl.build([first, second], out)
 

@@ -88,3 +88,58 @@ def test_masked_entries_are_missing():
     points = tcl.Points(masked, color=masked)
     np.testing.assert_array_equal(points.positions, [[1, 2, 3], [np.nan] * 3])
     assert points.attributes["color"].tolist() == [[1, 2, 3], [255] * 3]
+
+
+def built(source, path, **options):
+    with tcl.open(tcl.build(source, path, **options).path) as scene:
+        return scene.voxels()
+
+
+@pytest.mark.parametrize("options", [{}, {"voxel_size": 100 / 30}, {"memory": 1}])
+def test_a_build_keeps_voxels_in_their_place(tmp_path, options):
+    a, b = tile(tmp_path / "a.tlt", 0, up="y"), tile(tmp_path / "b.tlt", 100, up="y")
+    assert built(a, tmp_path / "copy.tlt", **options).grid == a.grid
+    for suffix in ("ply", "npz"):
+        tcl.export(tmp_path / "b.tlt", tmp_path / f"b.{suffix}")
+    for second in (b, tmp_path / "b.ply", tmp_path / "b.npz"):
+        both = built(iter([a, second]), tmp_path / "both.tlt", **options)
+        assert (both.grid, centres(both)) == (a.grid, centres(a, b))
+
+
+def test_points_and_plain_voxels_join_a_scenes_grid(tmp_path):
+    a = tile(tmp_path / "a.tlt", 0)
+    found = built([tcl.Voxels([[-5, 0, 0]]), tcl.Points(SURVEY - 1), a], tmp_path / "s.tlt")
+    assert centres(found) == centres(a, tcl.Voxels([[-5, 0, 0], [-1, -1, -1]], a.grid))
+
+
+def test_voxel_size_beside_placed_voxels(tmp_path):
+    voxels, point = tcl.Voxels([[1, 0, 0]], tcl.VoxelGrid((10, 0, 0), 2)), tcl.Points([[0.5, 0.5, 0.5]])
+    assert centres(built(voxels, tmp_path / "s.tlt", voxel_size=4)) == {(16, 2, 2)}
+    assert centres(built([voxels, point], tmp_path / "s.tlt", voxel_size=2)) == {(13, 1, 1), (1, 1, 1)}
+    with pytest.raises(ValueError, match="leave voxel_size out"):
+        tcl.build([voxels, point], tmp_path / "s.tlt", voxel_size=4)
+
+
+def test_a_build_refuses_grids_that_do_not_line_up(tmp_path):
+    a, askew = tile(tmp_path / "a.tlt", 0), tile(tmp_path / "b.tlt", 101)
+    on_its_side = tile(tmp_path / "b.tlt", 100, up="y")
+    for other in (askew, on_its_side):
+        with pytest.raises(ValueError, match="don't line up"):
+            tcl.build([a, other], tmp_path / "s.tlt")
+    assert built([a, on_its_side], tmp_path / "s.tlt", up="x").grid.up == "x"
+
+
+def test_an_empty_scene_can_have_a_grid(tmp_path):
+    grid = tcl.VoxelGrid(SURVEY, 0.25, "y")
+    assert built(tcl.Voxels(np.empty((0, 3), int), grid), tmp_path / "s.tlt").grid == grid
+
+
+def test_a_voxel_without_a_colour_is_white_in_builds_and_edits(tmp_path):
+    tcl.build(
+        [tcl.Voxels([[0, 0, 0]], color=(9, 9, 9)), tcl.Voxels([[1, 0, 0]], label=7)], tmp_path / "s.tlt"
+    )
+    with tcl.open(tmp_path / "s.tlt", writable=True) as scene:
+        scene.set([[2, 0, 0]], label=7)
+        scene.fill(tcl.Box((3, 0, 0), (4, 1, 1)))
+        scene.paint([[0, 0, 0]], label=1)
+        assert scene.voxels().attributes["color"].tolist() == [[9] * 3, *[[255] * 3] * 3]

@@ -102,7 +102,7 @@ def check_content(
 ) -> None:
     """Refuse what can't be built before the work starts, and warn of options that change nothing."""
     meshes = [piece for piece in content.pieces if isinstance(piece, MeshPiece)]
-    if resolution and content.placements:
+    if resolution and any(len(content.pieces[index]) for index in content.placements):
         if meshes or any(isinstance(p, Piece) and p.kind == "points" for p in content.pieces):
             raise ValueError(
                 "voxels keep their indices, so to join them with points or meshes give voxel_size"

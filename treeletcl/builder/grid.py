@@ -2,16 +2,15 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from treeletcl.builder.pieces import MeshPiece, Piece
 from treeletcl.builder.scratch import mapped
 from treeletcl.groups import group_sizes, group_starts
-from treeletcl.sources import Array
+from treeletcl.sources import Array, VoxelGrid
 from treeletcl.tree import keys as keying
 from treeletcl.tree.layout import MAX_DEPTH
 
@@ -27,13 +26,6 @@ _LEAST_MESH_VOXELS = 1 << 21
 _VOXELS_A_TRIANGLE = 32
 _LEAST_RESOLUTION = 32
 _SAMPLE_POINTS = 1 << 14
-
-
-class Placement(NamedTuple):
-    """The lowest corner of voxel (0, 0, 0), and a voxel's side."""
-
-    origin: tuple[float, float, float]
-    voxel_size: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,17 +66,11 @@ class Grid:
             np.minimum(row, (self.high[axis] - self.corner[axis]) * VOXEL_UNITS - 1, out=row)
 
 
-def choose_grid(
-    pieces: Sequence[Piece | MeshPiece],
-    placements: Mapping[Placement, str],
-    resolution: int | None,
-    voxel_size: float | None,
-) -> Grid:
-    """Place the grid as `voxel_size` says, or else the sources' voxels, or else `resolution`."""
+def choose_grid(pieces: Sequence[Piece | MeshPiece], given: VoxelGrid | None, resolution: int | None) -> Grid:
+    """Take the origin and voxel size that are `given`, or else fit the grid to the sources."""
     pieces = [piece for piece in pieces if len(piece)]
-    if voxel_size or placements or not pieces:
-        placement = Placement((0, 0, 0), voxel_size) if voxel_size else _shared(placements)
-        origin, voxel_size, resolution = np.array(placement.origin, np.float64), placement.voxel_size, None
+    if given:
+        origin, voxel_size, resolution = np.array(given.origin), given.voxel_size, None
         spans = [check_indices(_span(piece, origin, voxel_size)) for piece in pieces]
         low, high = (
             (np.min(spans, (0, 1)), np.max(spans, (0, 1)) + 1) if spans else np.zeros((2, 3), np.int64)
@@ -122,15 +108,6 @@ def check_indices(bounds: Array) -> Array:
             "either way; use larger voxels, or remove what lies far from the rest"
         )
     return bounds.astype(np.int64)
-
-
-def _shared(placements: Mapping[Placement, str]) -> Placement:
-    if len(placements) > 1:
-        first, second, *_ = (
-            f"{name} has origin {p.origin} and voxel size {p.voxel_size:g}" for p, name in placements.items()
-        )
-        raise ValueError(f"{first}, but {second}; give voxel_size to join them by their indices")
-    return next(iter(placements), Placement((0, 0, 0), 1.0))
 
 
 def _span(piece: Piece | MeshPiece, origin: Array, voxel_size: float) -> Array:

@@ -13,11 +13,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from treeletcl.builder.grid import Placement, check_indices
-from treeletcl.builder.pieces import (
-    MeshPiece,
-    Piece,
-)
+from treeletcl.builder.grid import check_indices
+from treeletcl.builder.pieces import MeshPiece, Piece
+from treeletcl.builder.placing import Placement
 from treeletcl.builder.scratch import Scratch, Stored, discard
 from treeletcl.builder.survey import Part, check_not_degrees, common_depths, common_system, differs
 from treeletcl.builder.triangles import mesh_piece
@@ -25,7 +23,7 @@ from treeletcl.builder.workers import Progress, Workers
 from treeletcl.crs import System
 from treeletcl.files import StrPath
 from treeletcl.no_data import LEAST_FILL_VALUE, is_absent
-from treeletcl.sources import Array, Chunk, Mesh, Points, Voxels, bounds_of
+from treeletcl.sources import Array, Chunk, Mesh, Points, VoxelGrid, Voxels, bounds_of
 
 Source = StrPath | Chunk | Iterable["Source"]
 
@@ -55,10 +53,10 @@ class Options:
 
 @dataclass
 class Content:
-    """What sources hold. `placements` gives each grid that voxels came on, and a source that has it."""
+    """What sources hold. `placements` gives the grid of each piece of voxels, by its index."""
 
     pieces: list[Piece | MeshPiece] = field(default_factory=list)
-    placements: dict[Placement, str] = field(default_factory=dict)
+    placements: dict[int, Placement] = field(default_factory=dict)
     up: str | None = None
     item_count: int = 0
     dropped_count: int = 0
@@ -69,8 +67,8 @@ class Content:
 
     def extend(self, other: "Content") -> None:
         """Add the content of later sources."""
+        self.placements |= {len(self.pieces) + index: each for index, each in other.placements.items()}
         self.pieces += other.pieces
-        self.placements = self.placements | other.placements
         self.up = self.up or other.up
         self.item_count += other.item_count
         self.dropped_count += other.dropped_count
@@ -184,13 +182,16 @@ def _read_file(path: Path, options: Options, tally: _Tally | None) -> Content:
     collector = _Collector(options, part, tally.add if tally else lambda count: None, may_borrow=False)
     for chunk in reading.chunks(_PIECE_ITEMS):
         collector.add(chunk, is_stable=True)
+    if reading.kind == "voxels" and not collector.has_chunks:
+        collector.add(Voxels(np.empty((0, 3), int)), is_stable=True)  # An empty file has a grid too.
     content = collector.finish()
     content.up, part.color_depth = reading.up, reading.findings.color_depth
     content.fractional -= reading.findings.integers
     content.item_count += reading.findings.skipped_count
     content.dropped_count += reading.findings.skipped_count
     if reading.kind == "voxels":
-        content.placements = {Placement(reading.origin or (0, 0, 0), reading.voxel_size or 1.0): str(path)}
+        grid = VoxelGrid(reading.origin or (0, 0, 0), reading.voxel_size or 1.0, reading.up)
+        content.placements = dict.fromkeys(content.placements, Placement(grid, str(path)))
     return content
 
 
@@ -220,11 +221,11 @@ class _Collector:
             self._flush()
             self._add_mesh(chunk, is_stable)
             return
-        if isinstance(chunk, Voxels) and len(chunk):
-            self._content.placements.setdefault(Placement((0, 0, 0), 1.0), "Voxels")
+        grid = chunk.grid if isinstance(chunk, Voxels) else None
+        self._content.up = self._content.up or (grid.up if grid else None)
         arrays = [chunk.coords if isinstance(chunk, Voxels) else chunk.positions, *chunk.attributes.values()]
         kind = "voxels" if isinstance(chunk, Voxels) else "points"
-        form = (kind, list(chunk.attributes), [(array.dtype, array.shape[1:]) for array in arrays])
+        form = (kind, list(chunk.attributes), [(array.dtype, array.shape[1:]) for array in arrays], grid)
         self._content.fractional |= {name for name, a in chunk.attributes.items() if a.dtype.kind == "f"}
         step = min(_PIECE_ITEMS, _PIECE_BYTES // max(1, sum(array[:1].nbytes for array in arrays)) + 1)
         if form != self._form or len(chunk) >= step // 4:
@@ -238,6 +239,10 @@ class _Collector:
         self._waiting_count += len(chunk)
         if self._waiting_count >= step or len(self._waiting) >= _PIECE_PARTS:
             self._flush()
+
+    @property
+    def has_chunks(self) -> bool:
+        return bool(self._form)
 
     def finish(self) -> Content:
         self._flush()
@@ -280,6 +285,8 @@ class _Collector:
         else:
             stored, base = self._keep(coords, borrow), np.zeros(3, np.int64) if kind == "voxels" else None
         attributes = {name: self._keep(a, borrow) for name, a in zip(self._form[1], values, strict=True)}
+        if kind == "voxels":
+            self._content.placements[len(self._content.pieces)] = Placement(self._form[3], "Voxels")
         self._content.pieces.append(Piece(kind, stored, base, attributes, bounds))
 
     def _add_mesh(self, mesh: Mesh, is_stable: bool) -> None:

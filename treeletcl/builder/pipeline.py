@@ -25,6 +25,7 @@ from treeletcl.builder.interior import find_interior
 from treeletcl.builder.merging import common_schema
 from treeletcl.builder.partition import partition
 from treeletcl.builder.pieces import MeshPiece, Piece
+from treeletcl.builder.placing import join_grids
 from treeletcl.builder.scratch import Scratch, discard
 from treeletcl.builder.shards import Shard, group_pieces, slices_between, sort_pieces
 from treeletcl.builder.triangles import expected_records, tightened, triangle_jobs
@@ -100,7 +101,7 @@ def build(
 
     resolution: the voxels along the longest side, with the origin at the lowest corner.
     voxel_size: a voxel's side, with the origin at 0. With neither, a resolution is chosen.
-        Voxels always keep their indices.
+        Voxels keep their own grid, or with none their indices; `voxel_size` scales them about its origin.
     solid: fill closed meshes.
     attributes: what to read from files besides colour, such as ``["intensity"]``.
     columns: the columns of text files, such as ``"x,y,z,_,red,green,blue"``.
@@ -138,7 +139,8 @@ def build(
             check_strays(content, resolution)
         if threshold is not None and not any(part.reader == "arrays" for part in content.parts):
             raise ValueError("threshold chooses the cells of a .npy or .npz grid, and no source is one")
-        grid = choose_grid(content.pieces, content.placements, resolution, voxel_size)
+        given = join_grids(content.pieces, content.placements, voxel_size, up)
+        grid = choose_grid(content.pieces, given, resolution)
         check_content(content, grid, schema, resolution, solid, store)
         is_cloud = all(isinstance(piece, Piece) and piece.kind == "points" for piece in content.pieces)
         header = _blank_header(grid, schema, treelet_bytes, up or content.up or "z")

@@ -1,0 +1,56 @@
+"""Bringing voxels that came on different grids onto one, each in its own place in the world."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from treeletcl.builder.pieces import MeshPiece, Piece
+from treeletcl.sources import VoxelGrid
+
+
+class Placement(NamedTuple):
+    """The grid that a piece of voxels came on, if any, and the name of its source."""
+
+    grid: VoxelGrid | None
+    source: str
+
+
+def join_grids(
+    pieces: list[Piece | MeshPiece],
+    placements: Mapping[int, Placement],
+    voxel_size: float | None,
+    up: str | None,
+) -> VoxelGrid | None:
+    """Shift the pieces of voxels, which `placements` lists by index, onto the first grid among them.
+
+    Return the scene's grid, or None if neither voxels nor `voxel_size` set it. `voxel_size` scales voxels
+    about their origin, unless there are points or meshes too: with it, those lie on a grid through 0.
+    """
+    filled = {index for index, piece in enumerate(pieces) if len(piece)}
+    voxels = {index: each for index, each in placements.items() if index in filled or not filled}
+    placed = {
+        index: (replace(grid, up=up) if up else grid, source)
+        for index, (grid, source) in voxels.items()
+        if grid
+    }
+    if voxel_size and all(replace(grid, up=None) == VoxelGrid() for grid, _ in placed.values()):
+        placed = {}  # Bare indices, such as those of a .vox file, take any size.
+    if not placed:
+        return VoxelGrid(voxel_size=voxel_size or 1.0) if voxel_size or voxels or not filled else None
+    first, first_source = next(iter(placed.values()))
+    first = replace(first, up=next((grid.up for grid, _ in placed.values() if grid.up), None))
+    remedy = "build them from their own sources with one voxel_size, or name the up axis if only that differs"
+    if voxel_size and filled - set(voxels):
+        first, first_source = VoxelGrid(voxel_size=voxel_size, up=first.up), "the grid of voxel_size"
+        remedy = "leave voxel_size out, and points and meshes go on the voxels' grid"
+    for index, (grid, source) in placed.items():
+        piece = pieces[index]
+        if grid == first or index not in filled:
+            continue
+        assert isinstance(piece, Piece)
+        if (shift := grid.shift_to(first, piece.bounds)) is None:
+            raise ValueError(
+                f"{first_source} has {first}, but {source} has {grid}; they don't line up: {remedy}"
+            )
+        pieces[index] = replace(piece, base=shift + piece.base, bounds=piece.bounds + shift)
+    return replace(first, voxel_size=voxel_size or first.voxel_size)
