@@ -271,3 +271,8 @@ def test_gltf_is_in_metres(tmp_path):
     cloud = saved(tmp_path, "a.csv", "x [mm],y [mm],z [mm]\n500,500,2500\n")
     mesh = saved(tmp_path, "a.gltf", json.dumps(gltf_quad()))
     assert tcl.build([cloud, mesh], tmp_path / "a.tlt", voxel_size=1, up="y").shape == (2, 2, 3)
+
+
+def test_the_first_library_that_has_a_material_gives_it(build, obj, tmp_path):
+    saved(tmp_path, "b.mtl", "newmtl a\nKd 0 0 1\n")
+    assert build(obj("Kd 1 0 0", f"mtllib b.mtl\nusemtl a\n{OBJ_QUAD}")) == columns(0)

@@ -49,7 +49,7 @@ def read(path: Path, request: Request) -> Reading:
             return Reading("points", "y", functools.partial(_points, path))
         references = dict.fromkeys(filter(None, _statements(data, b"mtllib")))
     libraries = [library for line in references for library in _find_libraries(path, os.fsdecode(line))]
-    materials = {name: material for file in libraries for name, material in read_library(file).items()}
+    materials = {name: material for file in libraries[::-1] for name, material in read_library(file).items()}
     textures = [image.path for material in materials.values() for image in material.maps]
     companions = tuple(dict.fromkeys(libraries + textures))
     return Reading("mesh", "y", lambda _: _meshes(path, materials), companions=companions)
