@@ -1,53 +1,68 @@
-/* The host's side of the page table, which lies in the links of the resident treelets. */
+/* The host's side of a scene's page table, which lies in the links of the resident treelets. */
 
 #include "scene.h"
 
-/* Complete each request from its link, and leave the link free to ask again. */
-kernel void collect_requests(global uint4 *cells, global tcl_request *requests, uint count)
+/* Complete each request from its link, and leave the link free to ask again. With a `stamp`, also count the
+ * slots that have it. Any number of work-items share the work, so the host need not know the count. */
+kernel void collect_requests(uint stamp, global uint4 *cells, global tcl_feedback *feedback, uint capacity,
+                             global const uint *stamps, uint slot_count)
 {
-    if (get_global_id(0) >= count) return;
-    global tcl_request *request = requests + get_global_id(0);
-    if (!request->link) return;
-    request->votes = atomic_and((global uint *)(cells + request->link), ~TCL_VOTES) & TCL_VOTES;
-    request->distance = cells[request->link].z;
-    request->checksum = cells[request->link].w;
-}
+    global tcl_request *requests = TCL_REQUESTS(feedback);
+    uint count = feedback->request_count > capacity ? capacity + TCL_MAX_DEPTH : feedback->request_count;
+    for (uint i = get_global_id(0); i < count; i += get_global_size(0)) {
+        uint link = requests[i].link;
+        if (!link) continue;
+        requests[i].votes = atomic_and((global uint *)(cells + link), ~TCL_VOTES) & TCL_VOTES;
+        requests[i].distance = cells[link].z;
+        requests[i].checksum = cells[link].w;
+    }
+    if (!stamp) return;
 
-/* Point each link at the first entry of a slot, or at nothing. `changes` holds (link, target) pairs. */
-kernel void set_links(global uint4 *cells, global const uint2 *changes, uint count, uint cell_mask, uint stamp)
-{
-    if (get_global_id(0) >= count) return;
-    uint2 change = changes[get_global_id(0)];
-    global uint *link = (global uint *)(cells + change.x);
-    link[0] = change.y == TCL_MISSING ? TCL_MISSING : (change.x & ~cell_mask) ^ change.y;
-    link[1] &= 0xffff;
-    if (change.y != TCL_MISSING) ((global uint *)(cells + (change.y & ~cell_mask)))[3] = stamp;
+    global const uint *block_stamps = TCL_BLOCK_STAMPS(feedback, capacity);
+    uint used = 0;
+    for (uint block = get_global_id(0); block * TCL_BLOCK_SLOTS < slot_count; block += get_global_size(0)) {
+        if (block_stamps[block] != stamp) continue;
+        uint first = block * TCL_BLOCK_SLOTS, end = min(first + TCL_BLOCK_SLOTS, slot_count);
+        for (uint slot = first; slot < end; slot++) used += stamps[slot] == stamp;
+    }
+    if (used) atomic_add(&feedback->used_count, used);
 }
 
 /* The kernels below give a work-group to each treelet. */
 
-/* Compare checksums with those in `expected`, (slot, checksum) pairs, and reject the slots that differ. */
-kernel void check_treelets(global const uint *words, global const uint2 *expected, uint cell_shift,
-                           global const ulong *keys, global tcl_feedback *feedback)
+/* Point a link at the first entry of a slot or, for TCL_UNLINK, at nothing. Link 0 is no link. For TCL_CHECK the
+ * treelet must have its checksum (docs/format.md), or it is reported as damaged and not linked. */
+kernel void change_links(uint stamp, global uint4 *cells, global tcl_feedback *feedback,
+                         global const tcl_change *changes, uint cell_shift, global const ulong *keys)
 {
     local ulong sums[MAX_GROUP_SIZE];
-    uint2 treelet = expected[get_group_id(0)];
-    words += (ulong)treelet.x << cell_shift << 2;
+    tcl_change change = changes[get_group_id(0)];
+    uint header = change.slot << cell_shift, eights = change.action == TCL_CHECK ? 1u << cell_shift >> 1 : 0;
     ulong8 eight = 0;
-    for (uint i = get_local_id(0); i < 1u << cell_shift >> 1; i += get_local_size(0))
-        eight += convert_ulong8(vload8(i, words)) * vload8(i, keys + 1);
+    for (uint i = get_local_id(0); i < eights; i += get_local_size(0))
+        eight += convert_ulong8(vload8(i, (global const uint *)(cells + header))) * vload8(i, keys + 1);
     ulong4 four = eight.lo + eight.hi;
     sums[get_local_id(0)] = four.x + four.y + four.z + four.w;
-    barrier(CLK_LOCAL_MEM_FENCE);
+    barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
     if (get_local_id(0)) return;
+
     ulong sum = keys[0];
     for (uint i = 0; i < get_local_size(0); i++) sum += sums[i];
-    if (sum >> 32 != treelet.y) atomic_max(&feedback->rejected, ~treelet.x);
+    if (change.action == TCL_CHECK && sum >> 32 != change.checksum) {
+        atomic_max(&feedback->damaged, ~change.slot);
+        return;
+    }
+    if (!change.link) return;
+    global uint *link = (global uint *)(cells + change.link);
+    /* A target is stored XOR its own slot's address, which makes links within a treelet the same in any slot. */
+    link[0] = change.action == TCL_UNLINK ? TCL_MISSING : (change.link >> cell_shift << cell_shift) ^ (header | 1);
+    link[1] &= 0xffff;
+    if (change.action != TCL_UNLINK) ((global uint *)(cells + header))[3] = stamp;
 }
 
-/* Request all that some treelets link to. They need not have been checked. */
-kernel void request_children(global const uint4 *cells, global const uint *slots, uint cell_shift,
-                             global tcl_request *requests, uint capacity, global tcl_feedback *feedback)
+/* List the links out of some treelets as requests. The treelets need not have been checked. */
+kernel void list_children(uint linked_only, global const uint4 *cells, global tcl_feedback *feedback,
+                          global const uint *slots, uint cell_shift, uint capacity)
 {
     uint base = slots[get_group_id(0)] << cell_shift;
     uint4 header = cells[base];
@@ -56,9 +71,9 @@ kernel void request_children(global const uint4 *cells, global const uint *slots
     uint level = clamp((int)(header.y & 0xffff) - 1, 0, TCL_MAX_DEPTH - 1);
     for (uint cell = first + get_local_id(0); cell < end; cell += get_local_size(0)) {
         uint4 link = cells[base | cell];
-        if (!link.z) continue;
+        if (!link.z || (linked_only && link.x & TCL_MISSING)) continue;
         uint index = atomic_inc(&feedback->request_count);
         tcl_request request = {base | cell, level, 0, link.z, link.w};
-        if (index < capacity) requests[index] = request;
+        if (index < capacity) TCL_REQUESTS(feedback)[index] = request;
     }
 }

@@ -20,7 +20,7 @@ typedef struct {
 /* The first parameters of every kernel. */
 #define TCL_PARAMS                                                                                   \
     tcl_scene tcl_scene_, global const ulong *restrict tcl_crossings_, global uint4 *tcl_cells_,     \
-        global tcl_feedback *tcl_feedback_, global tcl_request *tcl_requests_,                       \
+        global tcl_feedback *tcl_feedback_, global uint *tcl_stamps_,                                \
         global const tcl_waiter *tcl_woken_, global tcl_waiter *tcl_waiters_
 
 /* The first statement of every kernel. It declares `task`, or returns where there is nothing to do. */
@@ -30,16 +30,21 @@ typedef struct {
     task.crossings = tcl_crossings_;                                                                 \
     task.cells = tcl_cells_;                                                                         \
     task.feedback = tcl_feedback_;                                                                   \
-    task.stamps = (global uint *)(tcl_feedback_ + 1);                                                \
-    task.requests = tcl_requests_;                                                                   \
+    task.stamps = tcl_stamps_;                                                                       \
+    task.requests = TCL_REQUESTS(tcl_feedback_);                                                     \
     task.waiters = tcl_waiters_;                                                                     \
     if (!tcl_begin(&task, tcl_woken_)) return
 
 /* Everything is inlined, so that options fold away and the task stays in registers. */
 #define TCL_INLINE static inline __attribute__((always_inline))
 
-/* Note that this pass used the treelet in a slot. */
-TCL_INLINE void tcl_stamp(tcl_task *task, uint slot) { task->stamps[slot] = task->scene.stamp; }
+/* Note that this pass used the treelet in a slot. Its block is stamped too, so that counting the used slots
+ * can skip the rest of the pool. */
+TCL_INLINE void tcl_stamp(tcl_task *task, uint slot)
+{
+    task->stamps[slot] = task->scene.stamp;
+    TCL_BLOCK_STAMPS(task->feedback, task->scene.request_capacity)[slot / TCL_BLOCK_SLOTS] = task->scene.stamp;
+}
 
 #define TCL_ENOUGH_VOTES 4096u /* More would only queue up atomics on one word. */
 

@@ -1,5 +1,14 @@
 from treeletcl.builder.pipeline import BuildReport as BuildReport
 from treeletcl.builder.pipeline import build as build
+from treeletcl.cache.cache import PageCache as PageCache
+from treeletcl.cache.eviction import Candidates as Candidates
+from treeletcl.cache.eviction import EvictionPolicy as EvictionPolicy
+from treeletcl.cache.eviction import LeastRecentlyUsed as LeastRecentlyUsed
+from treeletcl.cache.files import PageFile as PageFile
+from treeletcl.cache.kernels import CacheKernel as CacheKernel
+from treeletcl.cache.stats import CacheStats as CacheStats
+from treeletcl.cache.stats import SceneStats as SceneStats
+from treeletcl.cache.stats import UpdateReport as UpdateReport
 from treeletcl.errors import DeviceError as DeviceError
 from treeletcl.errors import PoolError as PoolError
 from treeletcl.errors import SceneError as SceneError
@@ -11,14 +20,6 @@ from treeletcl.pool import UPLOAD_STRATEGIES as UPLOAD_STRATEGIES
 from treeletcl.pool import FlushReport as FlushReport
 from treeletcl.pool import SlotPool as SlotPool
 from treeletcl.pool import aligned_zeros as aligned_zeros
-from treeletcl.scene.selection import DeviceInfo as DeviceInfo
-from treeletcl.scene.selection import list_devices as list_devices
-from treeletcl.sources import Mesh as Mesh
-from treeletcl.sources import Points as Points
-from treeletcl.sources import VoxelGrid as VoxelGrid
-from treeletcl.sources import Voxels as Voxels
-
-__version__: str
 from treeletcl.render.animation import camera_path as camera_path
 from treeletcl.render.camera import Camera as Camera
 from treeletcl.render.frame import Frame as Frame
@@ -31,12 +32,16 @@ from treeletcl.scene import open as open
 from treeletcl.scene.kernels import SceneKernel as SceneKernel
 from treeletcl.scene.results import Hits as Hits
 from treeletcl.scene.results import Lookup as Lookup
+from treeletcl.scene.selection import DeviceInfo as DeviceInfo
+from treeletcl.scene.selection import list_devices as list_devices
 from treeletcl.shapes import Box as Box
 from treeletcl.shapes import Sphere as Sphere
-from treeletcl.streaming.eviction import Candidates as Candidates
-from treeletcl.streaming.eviction import EvictionPolicy as EvictionPolicy
-from treeletcl.streaming.eviction import LeastRecentlyUsed as LeastRecentlyUsed
-from treeletcl.streaming.stats import SceneStats as SceneStats
+from treeletcl.sources import Mesh as Mesh
+from treeletcl.sources import Points as Points
+from treeletcl.sources import VoxelGrid as VoxelGrid
+from treeletcl.sources import Voxels as Voxels
 from treeletcl.tree.checking import VerifyReport as VerifyReport
 from treeletcl.tree.checking import verify as verify
 from treeletcl.tree.info import SceneInfo as SceneInfo
+
+__version__: str

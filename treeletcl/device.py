@@ -98,6 +98,11 @@ def unmap_bytes(queue: cl.CommandQueue, array: Any) -> cl.Event:
     return event
 
 
+def default_memory(device: cl.Device) -> int:
+    """Return the default `device_memory`: 1 GiB, or a quarter of the device."""
+    return min(1 << 30, device.global_mem_size // 4)
+
+
 def largest_group(kernel: cl.Kernel, device: cl.Device, wanted: int) -> int:
     """Return the group size `wanted` or, if the kernel cannot have it, the largest power of two it can."""
     limit: int = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)

@@ -6,6 +6,9 @@ import re
 Size = int | str
 """A number of bytes, or a text such as ``"256 MiB"``."""
 
+DEFAULT_UPLOAD_BUDGET = "32 MiB"
+"""What a frame may upload: under a millisecond of a PCIe 5 bus."""
+
 _PREFIXES = "kmgt"
 _SIZE = re.compile(rf"\s*(\d+\.?\d*|\.\d+)\s*(?:([{_PREFIXES}])(i?))?(b?)\s*", re.IGNORECASE)
 
@@ -35,3 +38,13 @@ def format_size(byte_count: float) -> str:
     power = min(max(int(byte_count).bit_length() - 1, 0) // 10, len(_PREFIXES))
     unit = f"{_PREFIXES[power - 1].upper()}iB" if power else "B"
     return f"{byte_count / 1024**power:.4g} {unit}"
+
+
+def parse_upload_budget(budget: Size, page_bytes: int) -> int:
+    """Return the bytes that a frame may upload: none, or at least a page."""
+    byte_count = parse_size(budget, "upload_budget")
+    if 0 < byte_count < page_bytes:
+        raise ValueError(
+            f"upload_budget is {byte_count} bytes; the least that loads anything is {page_bytes}"
+        )
+    return byte_count

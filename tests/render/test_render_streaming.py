@@ -9,8 +9,10 @@ import pytest
 from render_scenes import OVER_LAND, SIZE, assert_same_frame, least_memory, settle
 
 import treeletcl as tcl
+from treeletcl.render import passes
 from treeletcl.streaming.budget import Budget
-from treeletcl.streaming.frames import FrameStreamer
+from treeletcl.testing import StreamingMachine
+from treeletcl.tree.store import Store
 
 LARGE = (200, 150)
 """At this size the view needs about half of the file."""
@@ -19,7 +21,7 @@ LARGE = (200, 150)
 @pytest.fixture
 def patient_frames(monkeypatch):
     """Let each read land in the next frame, however busy the machine is."""
-    monkeypatch.setattr("treeletcl.streaming.frames._PATIENCE_SECONDS", 60)
+    monkeypatch.setattr("treeletcl.streaming.stream._PATIENCE_SECONDS", 60)
 
 
 @pytest.mark.parametrize("camera", [OVER_LAND, tcl.Camera((300, 0, 200), (128, 128, 0), orthographic=True)])
@@ -117,8 +119,9 @@ def test_a_moving_camera_prefetches_where_it_is_going(land, queue, monkeypatch, 
 
 
 def test_a_slow_disk_delays_detail_and_not_frames(scene, monkeypatch):
-    renderer, disk, read = tcl.Renderer(scene, SIZE, samples=1), threading.Event(), FrameStreamer._read
-    monkeypatch.setattr(FrameStreamer, "_read", lambda *arguments: disk.wait(60) and read(*arguments))
+    renderer, disk, read = tcl.Renderer(scene, SIZE, samples=1), threading.Event(), Store.read_unchecked
+    scene.lookup([(-9, -9, -9)])  # Loads the root.
+    monkeypatch.setattr(Store, "read_unchecked", lambda *arguments: disk.wait(60) and read(*arguments))
     frames = [renderer.step(OVER_LAND) for _ in range(5)]
     disk.set()
     assert not frames[-1].complete
@@ -135,6 +138,25 @@ def test_a_damaged_treelet_fails_the_step_that_it_was_read_for(land, queue, tmp_
         for _ in range(2):
             with pytest.raises(tcl.SceneFileError, match="checksum"):
                 settle(renderer, tcl.Camera.framing(scene))
+
+
+def test_a_frame_with_rays_too_long_for_one_launch_is_drawn_again(land, queue, scene, monkeypatch):
+    complete = tcl.Renderer(scene, SIZE, samples=2).render(OVER_LAND)
+    monkeypatch.setattr(passes, "DEFINITIONS", f"#define TCL_STEP_LIMIT 8u\n{passes.DEFINITIONS}")
+    renderer = tcl.Renderer(scene, SIZE, samples=2)
+    assert_same_frame(settle(renderer, OVER_LAND), complete)
+    assert renderer._has_long_rays
+
+
+@pytest.mark.parametrize("slot_count", [6, 7, 8])
+def test_every_legal_pool_settles(slot_count):
+    machine = StreamingMachine()
+    machine.open_with(slot_count)
+    try:
+        for seed in (18, 3, 44, 101):
+            machine.rest(seed)
+    finally:
+        machine.teardown()
 
 
 def test_render_and_step_can_alternate(scene):

@@ -29,7 +29,7 @@ def test_the_budget_never_changes_an_answer(world, rays):
             np.testing.assert_array_equal(found.attributes["color"], voxels.attributes["color"][::50])
             assert scene.stats.evictions > 0
             assert 0.8 * memory < scene.stats.device_bytes <= memory
-            audit(scene._stream().cache)
+            audit(scene)
 
 
 def test_the_least_budget_is_the_least(world):
@@ -51,7 +51,7 @@ def test_requests_survive_a_list_that_overflows(world, rays, monkeypatch):
     with tcl.open(world[0]) as scene:
         assert_same_hits(expected, scene.cast(*rays))
         assert scene.stats.passes > 50
-        audit(scene._stream().cache)
+        audit(scene)
 
 
 def test_only_what_rays_need_is_loaded(world, rays):
@@ -97,7 +97,19 @@ def test_random_rays_cameras_and_budgets(eviction):
     fuzz_streaming(eviction, examples=6)
 
 
+def test_a_policy_that_changes_its_candidates_changes_no_answer(world, rays):
+    class Meddling:
+        def rank(self, candidates):
+            candidates.slots.flags.writeable = True
+            candidates.slots[:] = candidates.slots[::-1] + 1
+            return candidates.last_used
+
+    with tcl.open(world[0]) as whole, tcl.open(world[0], "60 KiB", eviction=Meddling()) as scene:
+        assert_same_hits(whole.cast(*rays), scene.cast(*rays))
+        audit(scene)
+
+
 def test_the_machine_catches_a_link_left_to_an_evicted_treelet(monkeypatch):
-    monkeypatch.setattr(table, "MISSING", 1)
+    monkeypatch.setattr(table, "UNLINK", 0)
     with pytest.raises((AssertionError, tcl.TreeletError)):
         fuzz_streaming(examples=10)

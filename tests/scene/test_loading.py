@@ -1,17 +1,11 @@
 import shutil
-from types import SimpleNamespace
 
 import numpy as np
-import pyopencl as cl
 import pytest
 from reference import assert_same_hits
 
 import treeletcl as tcl
-from treeletcl.pool import staging
-from treeletcl.pool.opencl import OpenCLBus
-from treeletcl.scene import transfers
-from treeletcl.streaming import loading
-from treeletcl.streaming.budget import Budget
+from treeletcl.pool import merge_ranges
 from treeletcl.testing.streaming import audit
 from treeletcl.tree.header import DATA_OFFSET
 
@@ -22,24 +16,15 @@ def expected(world, rays):
         return scene.cast(*rays)
 
 
-@pytest.fixture
-def small_chunks(monkeypatch):
-    monkeypatch.setattr(staging, "CHUNK_BYTES", 70_000)
-    staging._idle.cache_clear()
-    yield
-    staging._idle.cache_clear()
-
-
-@pytest.fixture(params=["staged", "host copy"])
-def either_way(request, monkeypatch, small_chunks):
-    monkeypatch.setattr(loading, "_can_stage", lambda queue: request.param == "staged")
-    monkeypatch.setattr(loading, "_THREAD_BYTES", 20_000)
+@pytest.fixture(params=["auto", "direct", "ranges"])
+def upload(request):
+    return request.param
 
 
 @pytest.mark.parametrize("memory", [None, "200 KiB"])
 @pytest.mark.parametrize("casts_first", [False, True])
-def test_preload_fills_the_pool_once(world, rays, expected, either_way, memory, casts_first):
-    with tcl.open(world[0], memory) as scene:
+def test_preload_fills_the_pool_once(world, rays, expected, upload, memory, casts_first):
+    with tcl.open(world[0], memory, upload=upload) as scene:
         scene.pool.trace = trace = []
         if casts_first:
             scene.cast(rays[0][:9], rays[1][:9])
@@ -47,28 +32,28 @@ def test_preload_fills_the_pool_once(world, rays, expected, either_way, memory, 
         scene.preload()
         stats = scene.stats
         assert stats.loads == stats.resident_count == stats.slot_count == sum(map(len, trace))
-        audit(scene._stream().cache)
+        audit(scene)
         assert_same_hits(expected, scene.cast(*rays))
         assert memory or scene.stats.passes == stats.passes + 1
-        audit(scene._stream().cache)
+        audit(scene)
 
 
-def test_a_preloaded_scene_takes_edits_and_an_edited_one_preloads(world, rays, tmp_path, either_way):
+def test_a_preloaded_scene_takes_edits_and_an_edited_one_preloads(world, rays, tmp_path, upload):
     path = shutil.copy(world[0], tmp_path / "copy.tlt")
-    with tcl.open(path, writable=True) as scene:
+    with tcl.open(path, upload=upload, writable=True) as scene:
         scene.preload()
         scene.carve(tcl.Sphere((0, 0, -70), 40))
         edited = scene.cast(*rays)
-        audit(scene._stream().cache)
+        audit(scene)
         scene.save()
-    with tcl.open(path) as scene:
+    with tcl.open(path, upload=upload) as scene:
         scene.preload()
         assert_same_hits(edited, scene.cast(*rays))
         assert (scene.stats.loads, scene.stats.passes) == (scene.info.treelet_count, 1)
 
 
 @pytest.mark.parametrize("treelet_bytes", [1024, 65536])
-def test_damage_is_named_and_never_used(world, tmp_path, either_way, treelet_bytes):
+def test_damage_is_named_and_never_used(world, tmp_path, upload, treelet_bytes):
     path, voxels, random = tmp_path / "a.tlt", world[1], np.random.default_rng(0)
     count = tcl.build(voxels, path, treelet_bytes=treelet_bytes).treelet_count
     sound = path.read_bytes()
@@ -82,7 +67,7 @@ def test_damage_is_named_and_never_used(world, tmp_path, either_way, treelet_byt
         data = bytearray(sound)
         data[DATA_OFFSET + page * treelet_bytes + byte] ^= 128
         path.write_bytes(data)
-        with tcl.open(path) as scene:
+        with tcl.open(path, upload=upload) as scene:
             for call in (scene.preload, lambda scene=scene: scene.lookup(voxels.coords)):
                 with pytest.raises(tcl.SceneFileError, match=f"damaged: treelet {page} fails its checksum"):
                     call()
@@ -92,39 +77,42 @@ def test_damage_is_named_and_never_used(world, tmp_path, either_way, treelet_byt
             )
 
 
-@pytest.mark.parametrize("spacing", [1, 2])
-def test_chunks_are_not_reused_while_the_device_is_busy(queue, keep_busy, either_way, spacing):
-    loader, slots = loading.Loader(Budget(800, 1024), queue, "auto"), np.arange(400) * spacing
-    for seed in range(2):  # The first round builds the kernel, which outlasts the busy spell.
-        treelets = np.random.default_rng(seed).integers(0, 256, (400, 1024), np.uint8)
-        keep_busy()
-        loader.write(treelets, np.arange(400), slots)
-        np.testing.assert_array_equal(loader.pool.read(slots, loading.STREAM), treelets)
-    loader.close()
+def test_a_strategy_of_your_own_sees_all_of_a_scenes_uploads(world, rays, expected):
+    counts = []
 
+    class Spy:
+        def upload(self, upload):
+            counts.append(len(upload.slots))
+            for start, stop in merge_ranges(upload.slots):
+                (stream,) = upload.streams
+                upload.bus.write(stream.buffer, start * stream.slot_bytes, stream.host[start:stop])
 
-@pytest.mark.parametrize(("run", "delay", "is_slow"), [(1, 0, False), (1, 1e-3, True), (64, 0, True)])
-def test_only_long_or_waiting_reads_are_shared_among_threads(monkeypatch, run, delay, is_slow):
-    pages, clock = np.arange(640) + np.arange(640) // run, [0.0]
-    monkeypatch.setattr(loading, "time", SimpleNamespace(perf_counter=lambda: sum(clock)))
-    assert loading._is_slow(lambda part, out: clock.append(delay), pages, 1024) == is_slow
-
-
-def test_a_gpu_holds_no_host_copy_of_a_scene(world, rays, expected, queue, monkeypatch):
-    if not loading._can_stage(queue):
-        pytest.skip("it needs a device with its own memory, whose kernels can read the host's")
-    monkeypatch.delattr(OpenCLBus, "host_buffer")
-    with tcl.open(world[0], "200 KiB", queue) as scene:
+    with tcl.open(world[0], "200 KiB", upload=Spy) as scene:
+        renderer = tcl.Renderer(scene, (64, 48), samples=1)
+        while not renderer.step(tcl.Camera.framing(scene)).settled:
+            pass
         assert_same_hits(expected, scene.cast(*rays))
+        assert sum(counts) == scene.stats.loads > scene.stats.slot_count
 
 
-@pytest.mark.parametrize("size", [5, 70_000, 70_001, 333_333])
-def test_rays_and_results_pass_through_chunks(queue, small_chunks, monkeypatch, size):
-    monkeypatch.setattr(transfers, "_STAGE_BYTES", 1)
-    monkeypatch.setattr(transfers, "_SHARE_BYTES", 9000)
-    mover, data = transfers.Transfers(queue), np.random.default_rng(size).integers(0, 256, size, np.uint8)
-    mover._is_unified = False
-    buffer, on_device = mover.upload(0, data), np.empty_like(data)
-    cl.enqueue_copy(queue, on_device, buffer)
-    np.testing.assert_array_equal(on_device, data)
-    np.testing.assert_array_equal(mover.download(buffer, size), data)
+@pytest.mark.parametrize("share", [0.3, 1.1])
+def test_an_edit_frees_what_it_replaces_and_keeps_the_rest(world, rays, tmp_path, share):
+    path = shutil.copy(world[0], tmp_path / "copy.tlt")
+    with tcl.open(path, int(path.stat().st_size * share) + 20_000, writable=True) as scene:
+        scene.preload()
+        for index in range(12):
+            before = scene.stats
+            if index % 4 == 2:
+                scene.undo()
+            elif index % 4 == 3:
+                scene.save()
+            else:
+                scene.paint(tcl.Sphere(world[1].coords[index * 7000], 6), color=(index, 0, 0))
+            audit(scene)
+            assert scene.stats.evictions == 0
+            assert scene.stats.loads - before.loads < 40
+            assert scene.stats.resident_count > before.resident_count - 10
+            assert share < 1 or scene.stats.resident_count == scene.info.treelet_count
+        scene.carve(tcl.Box((-np.inf,) * 3, (np.inf, np.inf, 100)))
+        audit(scene)
+        assert scene.stats.resident_count <= scene.info.treelet_count < 40

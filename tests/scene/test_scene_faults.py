@@ -19,9 +19,11 @@ from hypothesis import strategies as st
 from reference import assert_same_hits
 
 import treeletcl as tcl
-from treeletcl.streaming import loading, stream
+from treeletcl.cache import cache
+from treeletcl.cache.residents import Residents
+from treeletcl.streaming import stream
 from treeletcl.streaming.feedback import Feedback
-from treeletcl.streaming.table import PageTable
+from treeletcl.streaming.table import LinkTable
 from treeletcl.tree.header import Header
 from treeletcl.tree.store import Store
 
@@ -116,11 +118,12 @@ def test_a_malformed_tree_with_right_checksums_ends_cleanly(world, tmp_path_fact
     ("owner", "method"),
     [
         (Feedback, "take_counts"),
-        (Feedback, "set_links"),
-        (PageTable, "place"),
+        (Feedback, "change_links"),
+        (LinkTable, "change"),
+        (Residents, "choose_victims"),
         (Store, "read_unchecked"),
-        (Feedback, "first_damaged"),
-        (loading.Loader, "read"),
+        (Feedback, "take_requests"),
+        (tcl.SlotPool, "fill"),
     ],
 )
 def test_an_interrupted_cast_leaves_the_scene_usable(
@@ -224,14 +227,14 @@ def test_a_pool_that_cannot_grow_after_an_edit_stays_as_it_was(copy, monkeypatch
     monkeypatch.setattr(stream, "_EDIT_ROOM_BYTES", 0)
     with tcl.open(copy, writable=True) as scene:
         scene.lookup([(0, 0, 0)])
-        slot_count, real = scene.stats.slot_count, loading.SlotPool
+        slot_count, real = scene.stats.slot_count, cache.SlotPool
 
         def pool(count, *args, **kwargs):
             if count > slot_count:
                 raise tcl.DeviceError("out of memory")
             return real(count, *args, **kwargs)
 
-        monkeypatch.setattr(loading, "SlotPool", pool)
+        monkeypatch.setattr(cache, "SlotPool", pool)
         dust = np.random.default_rng(0).integers(0, 3000, (20_000, 3))
         scene.set(dust, color=(1, 2, 3))
         assert scene.lookup(dust).hit.all()

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import os
 import tempfile
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import BinaryIO, Self
 
@@ -17,8 +16,6 @@ from treeletcl.files import StrPath, open_locked, rewrite
 from treeletcl.interrupts import uninterrupted
 from treeletcl.sources import Array
 from treeletcl.tree.header import COPY_BYTES, DATA_OFFSET, MAX_PAGES, Header
-from treeletcl.tree.layout import checksums
-from treeletcl.tree.runs import Link
 from treeletcl.tree.store import Store
 
 MIN_RECLAIMED_BYTES = 1 << 20
@@ -73,24 +70,18 @@ class WritableStore(Store):
         self._spill.close()
         super().close()
 
-    def read_unchecked(self, page: int, block: Array) -> None:
-        """Fill the rows of `block` with the pages from `page` on, saved or not."""
-        saved = max(self._saved.page_count - page, 0)
-        if saved:
-            super().read_unchecked(page, block[:saved])
-        if saved < len(block):
-            system.read_at(self._spill, self._spill_offset(page + saved), block[saved:])
-
-    def treelets(self, links: Sequence[Link]) -> Array:
-        """Return the checked bytes behind links. A small edit reads one at a time, the short way."""
-        if len(links) <= 1:
-            treelets = np.empty((len(links), self.header.treelet_bytes), np.uint8)
-            if not links:
-                return treelets
-            self.read_unchecked(links[0].page, treelets)
-            if checksums(treelets).item() == links[0].checksum:
-                return treelets
-        return super().treelets(links)
+    def read_unchecked(self, pages: Array, out: Array) -> None:
+        """Fill the rows of `out` with some pages, saved or not."""
+        is_saved = pages < self._saved.page_count
+        if is_saved.all():
+            super().read_unchecked(pages, out)
+        elif not is_saved.any():
+            self._read_from(self._spill, self._spill_offset(0), pages, out)
+        else:
+            for rows in (is_saved, ~is_saved):
+                part = np.empty((np.count_nonzero(rows), out.shape[1]), np.uint8)
+                self.read_unchecked(pages[rows], part)
+                out[rows] = part
 
     def _spill_offset(self, page: int) -> int:
         return (page - self._saved.page_count) * self.header.treelet_bytes

@@ -2,7 +2,7 @@
 
 import math
 
-from treeletcl.streaming.frames import Demand
+from treeletcl.streaming.stream import Demand
 
 _STEPS_AN_OCTAVE = 4
 _MOST_STEPS = 24 * _STEPS_AN_OCTAVE
@@ -31,6 +31,11 @@ class Governor:
     def has_room(self) -> bool:
         """Whether the pool can spare slots for what the camera may see next."""
         return self._load < _ROOMY
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether even the coarsest frame overflows the pool. The cells around the eye are never coarse."""
+        return self._step == _MOST_STEPS and self._load > 1
 
     def forget(self) -> None:
         """Start on another view, in which any step may fit."""

@@ -140,8 +140,6 @@ class Passes:
         times, surfaces, _, sunlight, _, openness, sums, _ = self._buffers.values()
         inputs = times, surfaces, self._normals, sunlight, openness, self._linear
         self._launch(self._shade, view, _extent(view, 0), *inputs, sums, np.int32(keeps), colors)
-        if colors:
-            self._queue.finish()  # A pending kernel doesn't keep its buffers alive on every runtime.
 
     def _allocate(self, pixels: int) -> None:
         self._buffers, self._capacity = {}, 0

@@ -18,7 +18,7 @@ from treeletcl.render.passes import Passes
 from treeletcl.render.style import Style
 from treeletcl.render.view import aim, choose_sample, styled_view
 from treeletcl.scene import Scene
-from treeletcl.sizes import Size, format_size
+from treeletcl.sizes import DEFAULT_UPLOAD_BUDGET, Size, format_size
 from treeletcl.sources import Array
 
 _BYTES_A_PIXEL = 98
@@ -47,6 +47,8 @@ class Renderer:
         self._camera: Camera | None = None
         self._settled: Frame | None = None
         self._kept_count, self._is_aimed = 0, False
+        self._has_long_rays = False
+        """Whether a ray has needed a second launch, so that `step` must wait for each kernel to find out."""
 
     @property
     def size(self) -> tuple[int, int]:
@@ -89,9 +91,10 @@ class Renderer:
                     if progress:
                         done = first * samples + (end - first) * (sample + 1)
                         progress("rendering", done, self._size[1] * samples)
+            self.scene.queue.finish()  # A pending kernel doesn't keep its buffers alive on every runtime.
             return self._frame(colors, samples, 1.0, is_settled=True)
 
-    def step(self, camera: Camera, upload_budget: Size = "8 MiB") -> Frame:
+    def step(self, camera: Camera, upload_budget: Size = DEFAULT_UPLOAD_BUDGET) -> Frame:
         """Return a frame now, coarser where data is missing, and load up to `upload_budget` for later ones.
 
         While the camera and the scene stay the same, each call adds a sample, until the frame is `settled`.
@@ -104,20 +107,30 @@ class Renderer:
             view, sample, coarseness = self._view, self._kept_count, governor.coarseness
             choose_sample(view, sample, self._style, self._info.up, coarseness)
             ahead = self._ahead(before, camera) if before and is_moving and governor.has_room else None
+            passes, is_last = self._passes, sample + 1 == self._style.samples
             if sample == 0:
-                self._passes.start_picture(view)
-            with uninterrupted(), self.scene.streaming(upload_budget) as streamed:
-                self._passes.trace(view)
+                passes.start_picture(view)
+            colors, may_keep = passes.picture(view), not (is_moving and coarseness > 1)
+            self._kept_count = 0  # In case of an interrupt, with the sums half changed.
+            with uninterrupted(), self.scene.streaming(upload_budget, wait=self._has_long_rays) as streamed:
+                passes.trace(view)
                 if ahead is not None:
-                    self._passes.prefetch(ahead)
+                    passes.prefetch(ahead)
+                if sample == 0:  # It spoils no earlier sums, so it need not wait to learn whether it is kept.
+                    passes.shade(view, may_keep and not is_last, colors)
+            if streamed.is_unfinished:
+                self._has_long_rays = True
+                return self.step(camera, 0)
             assert streamed.demand
             has_changed = governor.follow(streamed.demand, is_moving, ahead is not None)
             # Only a sample that lacked nothing is kept, so the sum is the one that `render` makes.
-            keeps = not (streamed.demand.requested_count or has_changed or (is_moving and coarseness > 1))
-            self._kept_count = 0  # In case of an interrupt, with the sums half changed.
-            colors = self._passes.picture(view)
-            self._passes.shade(view, keeps and sample + 1 < self._style.samples, colors)
-            is_settled = keeps and sample + 1 == self._style.samples
+            keeps = (
+                may_keep and not has_changed and (not streamed.demand.requested_count or governor.is_stuck)
+            )
+            if sample:
+                passes.shade(view, keeps and not is_last, colors)
+                self.scene.queue.finish()
+            is_settled = keeps and is_last
             frame = self._frame(colors, sample + 1, coarseness, is_settled)
             self._kept_count = 0 if has_changed else sample + keeps
             self._settled = frame if is_settled else None

@@ -166,12 +166,9 @@ class Queries:
             else transfers.results(size)
         )
         output = [results, np.uint32(stride)]
-        table, holds_scene = stream.cache.table, stream.cache.holds_scene
-        defers = layout.kernel == "cast" and count >= _DEFER_VALUES_FROM and not holds_scene
+        defers = layout.kernel == "cast" and count >= _DEFER_VALUES_FROM and not stream.holds_scene
         options = [np.uint32(defers)] if layout.kernel == "cast" else []
-        has_scouts = (
-            holds_scene and table.resident_count < self._header().treelet_count and count >= _SCOUTS_FROM
-        )
+        has_scouts = count >= _SCOUTS_FROM and stream.holds_scene and not stream.is_resident
         for spacing in (_SCOUT_SPACING, 1) if has_scouts else (1,):
             every = [*arguments, *scalars, np.uint32(spacing), *output, *options]
             if stream.run(stream.kernel(layout.source, layout.kernel), count // spacing, every) is not None:

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from treeletcl.cache.eviction import EvictionPolicy
+from treeletcl.cache.stats import SceneStats
 from treeletcl.errors import SceneError
 from treeletcl.files import StrPath
 from treeletcl.interrupts import uninterrupted
@@ -18,10 +20,8 @@ from treeletcl.scene import listing
 from treeletcl.scene.device import DeviceSide
 from treeletcl.scene.results import Hits, Lookup
 from treeletcl.shapes import Box, Sphere
-from treeletcl.sizes import Size
+from treeletcl.sizes import DEFAULT_UPLOAD_BUDGET, Size
 from treeletcl.sources import Array, Voxels, as_triples
-from treeletcl.streaming.eviction import EvictionPolicy
-from treeletcl.streaming.stats import SceneStats
 from treeletcl.tree.info import SceneInfo
 from treeletcl.tree.store import Store
 
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from treeletcl.scene.editor import Editor
     from treeletcl.scene.kernels import SceneKernel
     from treeletcl.scene.queries import Rays
-    from treeletcl.streaming.stream import Stream, StreamedFrame
+    from treeletcl.streaming.stream import StreamedFrame
 
 
 class Scene:
@@ -155,7 +155,7 @@ class Scene:
     def preload(self) -> None:
         """Fill the pool's free slots now, from the root down, instead of as rays ask."""
         with self._using() as device:
-            device.preload()
+            device.stream().preload()
 
     def kernel(self, source: str, name: str) -> "SceneKernel":
         """Build a kernel of your own that includes ``treeletcl.h``. See docs/kernels.md."""
@@ -164,13 +164,15 @@ class Scene:
         return SceneKernel(self, source, name)
 
     @contextmanager
-    def streaming(self, upload_budget: Size = "8 MiB") -> Iterator["StreamedFrame"]:
+    def streaming(
+        self, upload_budget: Size = DEFAULT_UPLOAD_BUDGET, *, wait: bool = True
+    ) -> Iterator["StreamedFrame"]:
         """Surround the kernels of one frame. They don't wait: a missing treelet's parent stands in for it.
 
         What they request is read in the background, and at most `upload_budget` of it is uploaded as a later
-        frame begins.
+        frame begins. With ``wait=False`` each kernel call only enqueues its kernel.
         """
-        with self._using() as device, device.frame(upload_budget) as frame:
+        with self._using() as device, device.frame(upload_budget, wait) as frame:
             yield frame
 
     # The editor.
@@ -268,10 +270,7 @@ class Scene:
                 if self._store.header is not before:
                     with uninterrupted():
                         self.revision += 1
-                        device.changed(range(before.page_count, self._store.header.page_count))
-
-    def _stream(self) -> "Stream":
-        return self._device.stream()
+                        device.changed()
 
     def _close(self, error: BaseException | None) -> None:
         with self._lock:

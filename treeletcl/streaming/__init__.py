@@ -1,1 +1,1 @@
-"""Keeping the treelets that rays need in a slot pool: the page table, requests and eviction."""
+"""A scene as a client of the page cache: its links as the page table, and rays that wait for treelets."""

@@ -4,12 +4,12 @@ import bisect
 import functools
 from dataclasses import dataclass
 
+from treeletcl.cache.table import STAMP_BYTES
 from treeletcl.errors import SceneError
 from treeletcl.sizes import format_size
-from treeletcl.streaming.interface import FEEDBACK, REQUEST
+from treeletcl.streaming.interface import BLOCK_SLOTS, CHANGE, FEEDBACK, REQUEST
 from treeletcl.tree.layout import CELL_BYTES, MAX_DEPTH, MISSING
 
-CHANGE_BYTES = 8
 MAX_POOL_BYTES = MISSING * CELL_BYTES
 """A link's target has 31 bits for a cell."""
 
@@ -37,21 +37,22 @@ class Budget:
         return max(self.slot_count, min(self.slot_count * (self.treelet_bytes >> 11), 1 << 17))
 
     @property
-    def feedback_bytes(self) -> int:
-        return FEEDBACK.itemsize + 4 * self.slot_count
+    def block_count(self) -> int:
+        return -(-self.slot_count // BLOCK_SLOTS)
 
     @property
-    def request_bytes(self) -> int:
-        return REQUEST.itemsize * (self.request_capacity + MAX_DEPTH)
+    def feedback_bytes(self) -> int:
+        requests = REQUEST.itemsize * (self.request_capacity + MAX_DEPTH)
+        return FEEDBACK.itemsize + requests + STAMP_BYTES * self.block_count
 
     @property
     def change_bytes(self) -> int:
-        return CHANGE_BYTES * min(self.slot_count, 1 << 16)
+        """Room to load and to evict a quarter of the pool in one launch."""
+        return CHANGE.itemsize * max(min(self.slot_count // 2 - 1, 1 << 15), 1)
 
     @property
     def total_bytes(self) -> int:
-        tables = self.feedback_bytes + self.request_bytes + self.change_bytes
-        return self.slot_count * self.treelet_bytes + tables
+        return self.slot_count * (self.treelet_bytes + STAMP_BYTES) + self.feedback_bytes + self.change_bytes
 
 
 def least_slots(depth: int) -> int:

@@ -13,7 +13,10 @@ from treeletcl.tree import accessors
 from treeletcl.tree.header import Header
 from treeletcl.tree.schema import Schema
 
+STREAM = "treelets"
+"""The one stream of a scene's pool."""
 FRACTION_BITS = 30
+BLOCK_SLOTS = 64
 
 
 def _words(*names: str) -> list[Any]:
@@ -41,8 +44,11 @@ SCENE = np.dtype(
     ],
     align=True,
 )
-FEEDBACK = np.dtype(_words("waiter_count", "advanced", "rejected", "request_count"))
-"""The counts of one pass. A stamp for each slot follows it in the same buffer."""
+FEEDBACK = np.dtype(_words("waiter_count", "advanced", "rejected", "damaged", "used_count", "request_count"))
+"""What kernels count. Its buffer goes on with the requests, a spare one a level, and a stamp a block."""
+CHANGE = np.dtype(_words("action", "link", "slot", "checksum"))
+"""A change of the page table. Action 0 links the slot; the others are below."""
+CHECK, UNLINK = 1, 2
 REQUEST = np.dtype(_words("link", "level", "votes", "distance", "checksum"))
 WAITER = np.dtype([*_words("item", "stage", "link", "level"), ("cursor", np.int32, 3)])
 
@@ -73,11 +79,15 @@ def headers(schema: Schema) -> dict[str, str]:
     """Return the OpenCL C headers that depend on a scene's attributes, by name."""
     from treeletcl.pool.structs import c_declaration  # It imports OpenCL, which `Budget` must not.
 
-    structs = {"tcl_scene": SCENE, "tcl_feedback": FEEDBACK, "tcl_request": REQUEST, "tcl_waiter": WAITER}
+    structs = {"scene": SCENE, "feedback": FEEDBACK, "request": REQUEST, "waiter": WAITER, "change": CHANGE}
     scene = [
         accessors.definitions(schema),
         f"#define TCL_FRACTION_BITS {FRACTION_BITS}",
         f"#define TCL_SLOPE_BITS {SLOPE_BITS}\n#define TCL_PLACE_BITS {PLACE_BITS}",
-        *(c_declaration(dtype, name) for name, dtype in structs.items()),
+        *(c_declaration(dtype, f"tcl_{name}") for name, dtype in structs.items()),
+        f"#define TCL_CHECK {CHECK}u\n#define TCL_UNLINK {UNLINK}u\n#define TCL_BLOCK_SLOTS {BLOCK_SLOTS}u",
+        "#define TCL_REQUESTS(feedback) ((global tcl_request *)((feedback) + 1))",
+        "#define TCL_BLOCK_STAMPS(feedback, capacity) "
+        "((global uint *)(TCL_REQUESTS(feedback) + (capacity) + TCL_MAX_DEPTH))",
     ]
     return {"scene.h": "\n".join(scene), "attributes.h": accessors.getters(schema)}

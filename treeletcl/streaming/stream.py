@@ -1,124 +1,209 @@
-"""A scene's place on a device: the pool that its budget allows, and the kernels that trace it."""
+"""A scene's place on a device: the cache that its budget allows, and the kernels and frames that use it."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import pyopencl as cl
 
-from treeletcl.device import build_program, resolve_queue
-from treeletcl.errors import DeviceError, PoolError
+from treeletcl.cache.cache import PageCache
+from treeletcl.cache.eviction import EvictionPolicy
+from treeletcl.cache.kernels import kernel_named
+from treeletcl.device import build_program, default_memory
+from treeletcl.errors import DeviceError, PoolError, SceneFileError
 from treeletcl.streaming.budget import Budget, least_slots, slots_within
-from treeletcl.streaming.cache import TreeletCache
-from treeletcl.streaming.eviction import EvictionPolicy, LeastRecentlyUsed
-from treeletcl.streaming.frames import Demand, FrameStreamer
-from treeletcl.streaming.interface import headers
+from treeletcl.streaming.interface import STREAM, describe, headers
 from treeletcl.streaming.launcher import Launcher
-from treeletcl.streaming.stats import Totals
+from treeletcl.streaming.rooting import Root
+from treeletcl.streaming.table import LinkTable
 from treeletcl.tree.store import Store
 
-DEFAULT_DEVICE_BYTES = 1 << 30
 _EDIT_ROOM_BYTES = 32 << 20
 _NVIDIA_OPTIONS = ("-cl-nv-maxrregcount=56",)
 """The traversal fits these registers. Left alone the compiler takes more, and fewer rays are in flight."""
+_PATIENCE_SECONDS = 0.0002
+"""A read that is this close to done is worth a wait: it saves a frame of coarse detail."""
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What one frame asked of the pool, in treelets. It has all it needs when `requested_count` is 0."""
+
+    requested_count: int
+    used_count: int
+    slot_count: int
+    holds_scene: bool
+    """Whether the pool has a slot for every treelet, so that no view can be too much for it."""
 
 
 @dataclass
 class StreamedFrame:
-    """A frame in progress. `demand` is set when its with block ends."""
+    """A frame in progress. The other fields are set when its with block ends."""
 
+    waits: bool
     demand: Demand | None = None
+    is_unfinished: bool = False
+    """Whether, in a frame whose calls don't wait, some item returned ``TCL_WAIT`` and so has no result."""
 
 
 class Stream:
     """Everything that a scene holds on its device."""
 
+    root: Root
+    launcher: Launcher
+    _is_sound: bool
+
     def __init__(
         self,
         store: Callable[[], Store],
         device_memory: int | None,
-        queue: cl.CommandQueue | None,
+        queue: cl.CommandQueue,
         upload: str,
         policy: EvictionPolicy | None,
         grows: bool,
     ) -> None:
-        self.queue = resolve_queue(queue)
-        self.totals: Totals = defaultdict(int)
-        """The running counts, which outlive a cache."""
-        self._store, self._device_memory, self._upload, self._grows = store, device_memory, upload, grows
-        self._policy = policy or LeastRecentlyUsed()
+        self.queue = queue
+        self._store, self._device_memory, self._grows = store, device_memory, grows
+        self._upload, self._policy = upload, policy
         self._kernels: dict[tuple[object, ...], cl.Kernel] = {}
-        self._in_frame = False
+        self._frame: StreamedFrame | None = None
         self._allocate()
+        self._fetched_for = store().header
+        """The state whose pages the reads in flight were started for."""
+
+    @property
+    def holds_scene(self) -> bool:
+        """Whether the pool has a slot for each of the scene's treelets."""
+        return self.cache.pool.slot_count >= self._store().header.treelet_count
+
+    @property
+    def is_resident(self) -> bool:
+        """Whether all of the scene's treelets are in the pool."""
+        return self.cache.stats.resident_count >= self._store().header.treelet_count
 
     def kernel(self, source: str, name: str) -> cl.Kernel:
         """Return a kernel of `source`, built for the scene's attributes."""
         schema = self._store().header.schema
         if (key := (source, name, schema)) not in self._kernels:
             options = _NVIDIA_OPTIONS if "cl_nv_compiler_options" in self.queue.device.extensions else ()
-            program = build_program(self.queue.context, source, headers(schema), options)
-            if name not in (names := program.kernel_names.split(";")):
-                raise ValueError(f"the source has no kernel {name!r}; it has {', '.join(names) or 'none'}")
-            self._kernels[key] = cl.Kernel(program, name)
+            self._kernels[key] = kernel_named(
+                build_program(self.queue.context, source, headers(schema), options), name
+            )
         return self._kernels[key]
 
     def run(self, kernel: cl.Kernel, count: int, arguments: Sequence[object]) -> int | None:
         """Run a kernel: within a frame on what is resident, and otherwise exactly. See `Launcher.run`."""
-        if self._in_frame:
+        if self._frame is None:
+            with self._working():
+                return self.launcher.run(kernel, count, arguments, approximate=False)
+        if self._frame.waits:
             return self.launcher.run(kernel, count, arguments, approximate=True)
-        with self.cache.working():
-            return self.launcher.run(kernel, count, arguments, approximate=False)
+        self.launcher.start(kernel, count, arguments)
+        return None
 
     @contextmanager
-    def frame(self, upload_bytes: int) -> Iterator[StreamedFrame]:
-        """Surround the kernels of one frame that doesn't wait."""
+    def frame(self, upload_bytes: int, waits: bool) -> Iterator[StreamedFrame]:
+        """Surround the kernels of one frame. It uploads what earlier frames requested, and reads its own."""
         self.refuse_in_frame("start another")
-        frame = StreamedFrame()
-        with self.cache.working():
-            self._frames.begin(upload_bytes)
+        frame = StreamedFrame(waits)
+        with self._working():
+            cache, header = self.cache, self._store().header
             try:
-                self._in_frame = True
+                cache.land(upload_bytes, _PATIENCE_SECONDS)
+            except SceneFileError:
+                # A save may have renumbered the pages under a read. If not, the rays will ask again.
+                if self._fetched_for is header:
+                    raise
+            try:
+                self._frame = frame
                 yield frame
             finally:
-                self._in_frame = False
-            frame.demand = self._frames.end(upload_bytes)
+                self._frame = None
+            counts, wanted = self.table.take_frame()
+            cache.launches.ended()
+            used_count, slot_count = counts.used_count + 1, cache.pool.slot_count  # No ray stamps the root.
+            cache.fetch(wanted, upload_bytes, slot_count - used_count)
+            frame.demand = Demand(len(wanted), used_count, slot_count, self.holds_scene)
+            frame.is_unfinished, self._fetched_for = counts.waiter_count > 0, header
+        if counts.rejected is not None:
+            raise ValueError(f"a kernel of this frame rejected item {counts.rejected}")
+
+    def preload(self) -> None:
+        """Fill the free slots, from the root down."""
+        self.refuse_in_frame("preload")
+        with self._working(loads_file=True):
+            if not self.is_resident:
+                self.root.load_below()
+            self.table.take_counts()
 
     def refuse_in_frame(self, doing: str) -> None:
         """Raise if a frame is in progress."""
-        if self._in_frame:
+        if self._frame:
             raise ValueError(f"cannot {doing} within `with scene.streaming(...)`; end that block first")
 
-    def changed(self, fresh_pages: range) -> None:
+    def changed(self) -> None:
         """Follow an edit, in a new pool if the scene has outgrown this one and the budget allows it."""
-        slot_count = self.cache.budget.slot_count
-        if slot_count < min(self._store().header.treelet_count, self._most_slots()):
+        slot_count, header = self.cache.pool.slot_count, self._store().header
+        if slot_count < min(header.treelet_count, self._most_slots()):
+            totals = self.cache.totals
             self.close()
             try:
                 self._allocate()
             except (DeviceError, PoolError):
-                self._device_memory = Budget(slot_count, self._store().header.treelet_bytes).total_bytes
+                self._device_memory = Budget(slot_count, header.treelet_bytes).total_bytes
                 self._allocate()
-        with self.cache.working(fresh_pages):
+            self.cache.totals.update(totals)
+        with self._working():
             pass
 
     def close(self) -> None:
         """Free the device's memory."""
-        self._frames.close()
         self.cache.close()
-        self.launcher.close()
+        del self.table, self.launcher, self.root
+
+    @contextmanager
+    def _working(self, loads_file: bool = False) -> Iterator[None]:
+        """Surround all use. Whatever an error or an interrupt left half done, the next use starts afresh."""
+        with self.cache.using():
+            was_sound, self._is_sound = self._is_sound, False
+            root, store = self.root, self._store()
+            if not was_sound:
+                root.forget()
+            if root.header is not store.header:
+                if not (loads_file and root.load_file(store)):
+                    root.follow(store)
+                describe(store.header, self.launcher.scene)
+                self.launcher.scene["root"] = root.slot << self.table.cell_shift | 1
+            try:
+                yield
+            except BaseException:
+                self.queue.finish()  # A kernel doesn't keep alive the memory that it writes to.
+                raise
+            self._is_sound = True
 
     def _most_slots(self) -> int:
         header, device = self._store().header, self.queue.device
-        memory = self._device_memory or min(DEFAULT_DEVICE_BYTES, device.global_mem_size // 4)
-        within = slots_within(memory, header.treelet_bytes, header.depth)
+        within = slots_within(
+            self._device_memory or default_memory(device), header.treelet_bytes, header.depth
+        )
         return min(within, device.max_mem_alloc_size // header.treelet_bytes)
 
     def _allocate(self) -> None:
-        header = self._store().header
+        store, header = self._store, self._store().header
         useful = max(header.treelet_count, least_slots(header.depth))
         if self._grows:
             useful += useful // 2 + _EDIT_ROOM_BYTES // header.treelet_bytes
         budget = Budget(min(useful, self._most_slots()), header.treelet_bytes)
-        self.cache = TreeletCache(self._store, budget, self.queue, self._upload, self._policy, self.totals)
-        self.launcher, self._frames = Launcher(self.cache), FrameStreamer(self.cache)
+        self.cache = cache = PageCache(
+            lambda pages, rows: store().read_unchecked(pages, rows[STREAM]),
+            header.page_count,
+            {STREAM: header.treelet_bytes},
+            queue=self.queue,
+            upload=self._upload,
+            eviction=self._policy,
+            slot_count=budget.slot_count,
+            table=lambda cache: LinkTable(cache, store, budget),
+        )
+        assert isinstance(cache.table, LinkTable)
+        self.table, self._is_sound = cache.table, True
+        self.root, self.launcher = Root(cache, self.table, header), Launcher(cache, self.table, store, budget)

@@ -1,157 +1,186 @@
-"""The host's record of which treelet is in which slot. It works on whole arrays, and uses no OpenCL."""
+"""A scene's page table, which is the links inside its resident treelets.
 
-from dataclasses import dataclass
+Resident treelets form one tree. Each holds its parent in the cache, so only leaves are evicted and a link
+never outlives its target. The table grows with the pool and not with the scene, and a load or an eviction
+changes one word on the device.
+"""
+
+from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 
-from treeletcl.groups import group_starts
+from treeletcl.cache.cache import PageCache
+from treeletcl.cache.table import NONE, Pages, Slots, Wanted
+from treeletcl.errors import SceneFileError
 from treeletcl.sources import Array
-from treeletcl.streaming.eviction import Candidates, EvictionPolicy
-from treeletcl.tree.header import Header
-from treeletcl.tree.layout import MISSING
-
-NONE = -1
+from treeletcl.streaming.budget import Budget
+from treeletcl.streaming.feedback import Counts, Feedback
+from treeletcl.streaming.interface import CHANGE, CHECK, STREAM, UNLINK
+from treeletcl.tree.store import Store
 
 WANTED = np.dtype(
     [(name, np.int64) for name in ("page", "checksum", "level", "link", "parent", "parent_loaded_at")]
 )
-"""A treelet to bring in, and the link to point at it: a cell of the slot `parent`, which may be NONE."""
+"""A treelet to load, and the address of the link to it, in the slot `parent`. With no parent that is 0."""
+UNKNOWN = -1
+"""As a wanted treelet's checksum: it is checked when it is attached."""
 
 
-@dataclass(frozen=True)
-class Placement:
-    """Where wanted treelets went. `changes` holds the (link, target) pairs that the device must apply."""
+class LinkTable:
+    """The `PageTable` of a scene. Its arrays are indexed by slot."""
 
-    loaded: Array
-    """Which of the wanted treelets must be uploaded, by index."""
-    slots: Array
-    changes: Array
-    eviction_count: int
-
-
-class PageTable:
-    """Resident treelets form trees, and only their leaves are evicted, so a link never outlives its target.
-
-    A treelet is known by its page and checksum. One that an edit has cut off stays until it is evicted, and
-    an undo links it again without a load.
-    """
-
-    def __init__(self, slot_count: int, cell_shift: int, policy: EvictionPolicy) -> None:
-        self.slot_count, self.cell_shift, self.policy = slot_count, cell_shift, policy
-        self.resident_count = 0
-        self.root = NONE
-        self.page, self.checksum, self.level, self.link, self.parent, self.loaded_at = (
-            np.zeros(slot_count, np.int64) for _ in range(6)
+    def __init__(self, cache: PageCache, store: Callable[[], Store], budget: Budget) -> None:
+        self._cache, self._residents, self._store = cache, cache.residents, store
+        self.cell_shift, self.device_bytes = budget.cell_shift, budget.feedback_bytes + budget.change_bytes
+        self.feedback = Feedback(cache.queue, cache.pool.buffers[STREAM], cache.residents.stamps, budget)
+        self.checksum, self.level, self.link = (np.zeros(budget.slot_count, np.int64) for _ in range(3))
+        self._boxes, self._boxed_at = (
+            np.zeros((budget.slot_count, 2, 3)),
+            np.zeros(budget.slot_count, np.int64),
         )
-        # Only entries that `page` confirms count, so it starts as untouched zeros and is never cleared.
-        self._slot_of_page = np.zeros(0, np.int32)
 
-    @property
-    def free_count(self) -> int:
-        """How many slots were never used. They are the highest."""
-        return self.slot_count - self.resident_count
+    def parents(self, slots: Slots) -> Slots:
+        """Return the slot that links to each of some slots, or `NONE`."""
+        links = self.link[slots]
+        return np.where(links > 0, links >> self.cell_shift, NONE)
 
-    def wanted(self, addresses: Array, links: Array, levels: Array) -> tuple[Array, Array]:
-        """Describe the distinct treelets behind links of resident ones, in file order.
+    def wanted(self, pages: Pages) -> Wanted:
+        wanted = np.zeros(len(pages), WANTED)
+        wanted["page"], wanted["checksum"], wanted["parent"] = pages, UNKNOWN, NONE
+        return wanted
 
-        `links` has a `distance` and a `checksum` for each address. Also returns each treelet's index in it.
+    def take_counts(self) -> Counts:
+        """Wait for the kernels, and take the counts of their pass."""
+        return self._checked(self.feedback.take_counts())
+
+    def take_requests(self) -> Wanted:
+        """The deepest come first, and of those the first in the file, where neighbours lie together.
+
+        So the rays of one region finish before those of the next begin. The ray that made the deepest request
+        either moves on or asks for something deeper still, so every few passes some ray advances, however
+        small the pool.
         """
-        distances = links["distance"]
-        # A link must lead backwards, or the tree could hold a cycle. The file refuses page -1.
-        pages = np.where(
-            distances > 0, np.maximum(self.page[addresses >> self.cell_shift] - distances, NONE), NONE
-        )
-        order = pages.argsort()
-        order = order[group_starts(pages[order])]
-        wanted = np.empty(len(order), WANTED)
-        wanted["page"], wanted["checksum"], wanted["level"] = (
-            pages[order],
-            links["checksum"][order],
-            levels[order],
-        )
-        wanted["link"] = addresses[order]
-        wanted["parent"] = parents = wanted["link"] >> self.cell_shift
-        wanted["parent_loaded_at"] = self.loaded_at[parents]
-        return wanted, order
+        counts, requests = self.feedback.take_requests()
+        self._checked(counts)
+        wanted = self._missing(requests)
+        return np.take(wanted, (wanted["level"] << 32 | wanted["page"]).argsort())
 
-    def is_current(self, wanted: Array) -> Array:
-        """Whether each wanted treelet's parent is still in its slot."""
-        current: Array = self.loaded_at[wanted["parent"]] == wanted["parent_loaded_at"]
+    def take_frame(self) -> tuple[Counts, Wanted]:
+        """Take the counts and requests of a frame, those with the most votes first."""
+        counts, requests = self.feedback.take_requests(self._cache.frame_start & 0xFFFFFFFF)
+        self._checked(counts)
+        if len(requests) > 1:
+            requests = requests.take(np.argsort(~requests["votes"]))
+        return counts, self._missing(requests)
+
+    def children(self, slots: Slots, *, linked_only: bool = False) -> Wanted:
+        """Return the treelets that some slots link to: as many as can be listed, or the resident ones."""
+        counts, requests = self.feedback.children(slots, linked_only=linked_only)
+        self._checked(counts)
+        return self._behind(requests)
+
+    def is_current(self, wanted: Wanted) -> NDArray[np.bool_]:
+        current: NDArray[np.bool_] = self._residents.loaded_at[wanted["parent"]] == wanted["parent_loaded_at"]
         return current
 
-    def find(self, wanted: Array) -> Array:
-        """Return the slot of each wanted treelet, or NONE."""
-        needed = int(wanted["page"].max(initial=0)) + 1
-        if needed > len(self._slot_of_page):
-            self._slot_of_page = np.zeros(2 * needed, np.int32)
-            self._slot_of_page[self.page[: self.resident_count]] = np.arange(self.resident_count)
-        slots = self._slot_of_page[wanted["page"]].astype(np.int64)
-        is_there = (self.page[slots] == wanted["page"]) & (self.checksum[slots] == wanted["checksum"])
-        return np.where(is_there & (slots < self.resident_count), slots, NONE)
+    def needs(self, wanted: Wanted) -> Slots:
+        return np.compress(wanted["parent"] != NONE, wanted["parent"])
 
-    def place(self, wanted: Array, now: int, last_used: Array | None, before: float = np.inf) -> Placement:
-        """Give slots to as many of the distinct wanted treelets as fit, in their order.
+    def change(self, removed: Slots, wanted: Wanted, slots: Slots) -> None:
+        """The device checks each new treelet against its checksum, and links it only if that is right."""
+        links = self.link[removed]
+        self.detach(removed)
+        changes = self._changes(wanted, slots, extra=len(links))
+        changes["action"][: len(slots)] = np.where(wanted["checksum"] == UNKNOWN, 0, CHECK)
+        changes["link"][len(slots) :], changes["action"][len(slots) :] = links, UNLINK
+        self._apply(changes)
 
-        With `last_used`, each slot's stamp, treelets last used `before` that time may be evicted.
-        """
-        slots = self.find(wanted)
-        absent = (slots == NONE).nonzero()[0]
-        victims = np.empty(0, np.int64)
-        if len(absent) > self.free_count and last_used is not None:
-            keep = np.concatenate([wanted["parent"], slots, [self.root]])
-            victims = self._victims(len(absent) - self.free_count, keep, last_used, before)
-        fresh = np.arange(self.resident_count, min(self.resident_count + len(absent), self.slot_count))
-        # In the order of both pages and slots, reads and uploads merge into the longest ranges.
-        loaded = absent[: len(fresh) + len(victims)]
-        loaded = loaded[wanted["page"][loaded].argsort(kind="stable")]
-        moved = slots[(slots != NONE) & (self.link[slots] != wanted["link"])]
-        slots[loaded] = new_slots = np.concatenate([victims, fresh])
-        placed, slots = wanted.compress(slots != NONE), slots[slots != NONE]
+    def check(self, wanted: Wanted, slots: Slots) -> None:
+        """Wait for the device to check treelets that were loaded with an `UNKNOWN` checksum."""
+        changes = np.zeros(len(slots), CHANGE)
+        changes["slot"], changes["checksum"], changes["action"] = slots, wanted["checksum"], CHECK
+        self._apply(changes)
+        self.take_counts()
 
-        unlinked = np.concatenate([victims, moved])
-        unlinked = unlinked[self.parent[unlinked] != NONE]
-        has_parent = placed["parent"] != NONE
-        changes = np.empty((len(unlinked) + int(has_parent.sum()), 2), np.uint32)
-        changes[:, 0] = np.concatenate([self.link[unlinked], placed["link"][has_parent]])
-        changes[: len(unlinked), 1] = MISSING
-        changes[len(unlinked) :, 1] = slots[has_parent] << self.cell_shift | 1
+    def attach(self, wanted: Wanted, slots: Slots) -> None:
+        """Link resident treelets that have no parent."""
+        self._apply(self._changes(wanted, slots))
 
-        self.resident_count += len(fresh)
-        self.loaded_at[new_slots] = now
-        self._slot_of_page[placed["page"]] = slots
-        for name in ("page", "checksum", "level", "link", "parent"):
-            getattr(self, name)[slots] = placed[name]
-        return Placement(loaded, new_slots, changes, len(victims))
+    def detach(self, slots: Slots) -> None:
+        """Forget the parents of some slots. The device's links stay, so those parents must go or change."""
+        links = self.link[slots]
+        np.subtract.at(self._residents.holds, links[links > 0] >> self.cell_shift, 1)
+        self.link[slots] = 0
 
-    def hold_file(self, header: Header, requests: Array, now: int) -> Array | None:
-        """Note, in an empty table, a file whose page p is in slot p. `requests` has all its links.
+    def levels(self, slots: Slots) -> NDArray[np.int64]:
+        return self.level[slots]
 
-        Returns the changes that link it or, unless the pages form one tree under the last, None.
-        """
-        root, count, links = header.root.page, header.page_count, requests["link"].astype(np.int64)
-        parents, slots = links >> self.cell_shift, np.arange(count, dtype=np.int32)
-        pages = parents - requests["distance"]
-        if root != count - 1 or not np.array_equal(np.sort(pages), slots[:root]):
-            return None
-        self.page[:count], self.loaded_at[:count] = slots, now
-        self.link[pages], self.parent[pages] = links, parents
-        self.checksum[pages], self.level[pages] = requests["checksum"], requests["level"]
-        self.checksum[root], self.level[root], self.parent[root] = header.root.checksum, header.depth, NONE
-        self.root, self.resident_count, self._slot_of_page = root, count, slots
-        changes = np.empty((root, 2), np.uint32)
-        changes[:, 0], changes[:, 1] = links, pages << self.cell_shift | 1
+    def boxes(self, slots: Slots) -> NDArray[np.float64]:
+        """A box takes reading the treelet's ancestors, so each is found when first asked for, and kept."""
+        from treeletcl.tree.boxes import treelet_boxes  # Only a policy that looks needs the decoder.
+
+        loaded_at, family = (
+            self._residents.loaded_at,
+            [slots[self._boxed_at[slots] != self._residents.loaded_at[slots]]],
+        )
+        while len(family[-1]):
+            parents = np.unique(self.parents(family[-1]))
+            family.append(parents[parents != NONE])
+        if len(members := np.unique(np.concatenate(family))):
+            store, parents = self._store(), self.parents(members)
+            indices = treelet_boxes(
+                store,
+                self._residents.page[members],
+                np.where(parents == NONE, NONE, members.searchsorted(parents)),
+            )
+            self._boxes[members] = np.add(store.header.origin, indices * store.header.voxel_size)
+            self._boxed_at[members] = loaded_at[members]
+        return self._boxes[slots]
+
+    def clear(self) -> None:
+        self.link = np.zeros_like(self.link)
+        self.feedback.clear()
+
+    def _checked(self, counts: Counts) -> Counts:
+        if counts.damaged is not None:
+            raise self._store().damaged(self._residents.page[counts.damaged])
+        return counts
+
+    def _behind(self, requests: Array) -> Wanted:
+        wanted = np.empty(len(requests), WANTED)
+        wanted["link"], wanted["checksum"], wanted["level"] = (
+            requests[name] for name in ("link", "checksum", "level")
+        )
+        wanted["parent"] = parents = wanted["link"] >> self.cell_shift
+        wanted["parent_loaded_at"] = self._residents.loaded_at[parents]
+        wanted["page"] = self._residents.page[parents] - requests["distance"]
+        # A link must lead backwards, or the tree could hold a cycle.
+        if len(wanted) and (wanted["page"].min() < 0 or not requests["distance"].all()):
+            raise SceneFileError(f"{self._store().path} is malformed: a link leads outside the file")
+        return wanted
+
+    def _missing(self, requests: Array) -> Wanted:
+        wanted = self._behind(requests)
+        self.refuse_shared(wanted)
+        return wanted
+
+    def refuse_shared(self, wanted: Wanted) -> None:
+        """Raise unless the treelets behind some missing links are distinct, and none is resident."""
+        pages = np.sort(wanted["page"])
+        if len(pages) and ((pages[1:] == pages[:-1]).any() or self._residents.find(pages).max() != NONE):
+            raise SceneFileError(f"{self._store().path} is malformed: two links lead to one treelet")
+
+    def _changes(self, wanted: Wanted, slots: Slots, extra: int = 0) -> Array:
+        """Record treelets and their links, and return the changes that link them, then `extra` blank ones."""
+        changes = np.zeros(len(slots) + extra, CHANGE)
+        own = changes[: len(slots)]
+        own["slot"], own["link"], own["checksum"] = slots, wanted["link"], wanted["checksum"]
+        self.checksum[slots], self.level[slots], self.link[slots] = (
+            wanted[name] for name in ("checksum", "level", "link")
+        )
+        np.add.at(self._residents.holds, self.needs(wanted), 1)
         return changes
 
-    def _victims(self, count: int, keep: Array, last_used: Array, before: float) -> Array:
-        resident = slice(self.resident_count)
-        may_go = np.zeros(self.slot_count + 1, bool)  # NONE marks the spare last element.
-        may_go[resident] = last_used[resident] < before
-        may_go[self.parent[resident]] = may_go[keep] = False
-        slots = may_go.nonzero()[0]
-        if len(slots) <= count:
-            return slots
-        candidates = Candidates(slots, last_used[slots], self.loaded_at[slots], self.level[slots])
-        ranks = np.asarray(self.policy.rank(candidates))
-        if ranks.shape != slots.shape:
-            raise ValueError(f"the eviction policy gave shape {ranks.shape} for {len(slots)} candidates")
-        return np.sort(slots[ranks.argpartition(count)[:count]])
+    def _apply(self, changes: Array) -> None:
+        self.feedback.change_links(changes, self._cache.now & 0xFFFFFFFF)

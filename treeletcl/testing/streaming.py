@@ -13,12 +13,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 import treeletcl as tcl
+from treeletcl.cache.eviction import EvictionPolicy, LeastRecentlyUsed
 from treeletcl.files import StrPath
 from treeletcl.sources import Array
 from treeletcl.streaming.budget import Budget, least_slots
-from treeletcl.streaming.cache import TreeletCache
-from treeletcl.streaming.eviction import EvictionPolicy, LeastRecentlyUsed
-from treeletcl.streaming.loading import STREAM
+from treeletcl.streaming.interface import STREAM
 from treeletcl.tree.layout import HEADER, LINK, MISSING, VOTES, remote_links
 
 _SEEDS = st.integers(0, 2**16)
@@ -38,10 +37,14 @@ class StreamingMachine(RuleBasedStateMachine):
 
     @initialize(share=st.sampled_from([0, 0.02, 0.1, 0.3, 0.7]))
     def open(self, share: float) -> None:
+        self.open_with(share=share)
+
+    def open_with(self, slot_count: int = 0, share: float = 0) -> None:
+        """Open the scene with some slots, or a share of its treelets, but no fewer than work."""
         path = type(self).path or Path(_small_scene().name, "scene.tlt")
         self.whole = self.cleanup.enter_context(tcl.open(path))
         info = self.whole.info
-        slot_count = max(int(share * info.treelet_count), least_slots(info.depth))
+        slot_count = max(slot_count, int(share * info.treelet_count), least_slots(info.depth))
         self.budget = Budget(slot_count, info.treelet_bytes).total_bytes
         self.scene = self.cleanup.enter_context(tcl.open(path, self.budget, eviction=type(self).eviction()))
         self.renderer, self.reference = (tcl.Renderer(s, _SIZE, samples=1) for s in (self.scene, self.whole))
@@ -84,7 +87,7 @@ class StreamingMachine(RuleBasedStateMachine):
     @invariant()
     def page_table_is_sound(self) -> None:
         if self.scene.stats.resident_count:
-            audit(self.scene._stream().cache)
+            audit(self.scene)
 
     def _points(self, seed: int, count: int) -> Array:
         low, high = self.scene.info.bounds
@@ -95,30 +98,33 @@ class StreamingMachine(RuleBasedStateMachine):
         return tcl.Camera(self._points(seed, 1)[0], self.scene.info.bounds.mean(axis=0))
 
 
-def audit(cache: TreeletCache) -> None:
-    """Assert that the device's treelets and links are those of the file, and agree with the host's table."""
-    table = cache.table
-    slots = np.arange(table.resident_count)
-    on_device, in_file = (
-        cache.pool.read(slots, STREAM),
-        np.empty((len(slots), cache.budget.treelet_bytes), "u1"),
-    )
-    assert len(np.unique(table.page[slots])) == len(slots), "a treelet has two slots"
-    cache.store().read(table.page[slots], table.checksum[slots], in_file)
+def audit(scene: "tcl.Scene") -> None:
+    """Assert that the device's treelets and links are the file's, and agree with the host's records."""
+    stream = scene._device.stream()
+    cache, table, residents = stream.cache, stream.table, stream.cache.residents
+    slots = residents.occupied()
+    pages = residents.page[slots]
+    assert len(slots) == cache.stats.resident_count, "the pool has slots that no treelet owns"
+    assert (residents.find(pages) == slots).all(), "a treelet has two slots"
+    on_device, in_file = cache.pool.read(slots, STREAM), np.empty((len(slots), cache.page_bytes), np.uint8)
+    scene._store.read(pages, table.checksum[slots], in_file)
 
-    parents, cells, links = remote_links(on_device, slots)
+    rows, cells, links = remote_links(on_device, np.arange(len(slots)))
     is_missing = links["target"] >= MISSING
     assert not (links["target"][is_missing] & VOTES).any(), "a request is stuck in its link"
     assert not links["stamp"][is_missing].any(), "a missing link has a stamp"
-    parents, cells, links = parents[~is_missing], cells[~is_missing], links[~is_missing]
+    parents, cells, links = slots[rows[~is_missing]], cells[~is_missing], links[~is_missing]
     targets = parents ^ links["target"] >> table.cell_shift
-    assert len(np.unique(targets)) == len(targets), "a slot has two owners"
-    assert (table.page[targets] == table.page[parents] - links["distance"]).all(), (
+    owned = np.append(targets, stream.root.slot)
+    assert np.array_equal(np.sort(owned), slots), "the resident treelets don't form one tree"
+    assert (residents.page[targets] == residents.page[parents] - links["distance"]).all(), (
         "a link leads to an evicted treelet"
     )
     assert (table.link[targets] == parents << table.cell_shift | cells).all(), (
         "the host doesn't know of a link"
     )
+    holds = np.bincount(np.append(parents, stream.root.slot), minlength=len(residents.holds))
+    assert (residents.holds == holds).all(), "a parent isn't held by exactly its resident children"
 
     for treelets in (on_device, in_file):
         treelets.view(HEADER)["stamp"][:, 0] = 0

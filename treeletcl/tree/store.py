@@ -1,9 +1,7 @@
 """Reading a scene file: its header at once, and its treelets, checked, as they are asked for."""
 
-import bisect
-import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO, Self
 
@@ -11,7 +9,9 @@ import numpy as np
 
 from treeletcl.errors import SceneFileError
 from treeletcl.files import StrPath
+from treeletcl.gather import FileEnded, read_rows
 from treeletcl.sources import Array
+from treeletcl.system import read_at
 from treeletcl.tree.header import COPY_BYTES, DATA_OFFSET, BadHeader, Header, NewerHeader
 from treeletcl.tree.layout import checksums
 from treeletcl.tree.packing import MalformedTreelet, unpack
@@ -24,14 +24,13 @@ _READ_BYTES = 1 << 21
 class Store:
     """One state of a scene file. Pages never change once written, so the state outlives later saves.
 
-    Reads may come from any thread. They use ``pread``, not a memory map, which would turn a truncated
-    file into a crash.
+    Reads may come from any thread.
     """
 
-    def __init__(self, path: StrPath, mode: str = "rb") -> None:
+    def __init__(self, path: StrPath) -> None:
         self.path = Path(path)
         try:
-            self.file: BinaryIO = self.path.open(mode, buffering=0)  # type: ignore[assignment]
+            self.file: BinaryIO = self.path.open("rb", buffering=0)
         except OSError as error:
             raise SceneFileError(f"{self.path} cannot be opened: {error.strerror}") from error
         try:
@@ -52,7 +51,8 @@ class Store:
 
     def header_copies(self) -> list[Header | BadHeader]:
         """Return each stored copy of the header, or what is wrong with it."""
-        stored = os.pread(self.file.fileno(), DATA_OFFSET, 0)
+        start = np.empty(DATA_OFFSET, np.uint8)
+        stored = start[: read_at(self.file, 0, start)].tobytes()
         copies: list[Header | BadHeader] = []
         for offset in (0, COPY_BYTES):
             try:
@@ -76,46 +76,35 @@ class Store:
 
     def read(self, pages: Array, expected: Array, out: Array) -> None:
         """Read `pages` into the rows of `out`, and check them against their `expected` checksums."""
-        read, step = self.reader(pages), _READ_BYTES // self.header.treelet_bytes
+        if len(pages) and (pages.min() < 0 or pages.max() >= self.header.page_count):
+            raise SceneFileError(f"{self.path} is malformed: a link leads outside the file")
+        step = _READ_BYTES // self.header.treelet_bytes
         for first in range(0, len(pages), step):
-            part = slice(first, min(first + step, len(pages)))
-            read(part, out[part])
+            part = slice(first, first + step)
+            self.read_unchecked(pages[part], out[part])
             if (wrong := checksums(out[part]) != expected[part]).any():
                 raise self.damaged(pages[first + wrong.argmax()])
 
-    def reader(self, pages: Array) -> Callable[[slice, Array], None]:
-        """Return a call that fills the rows of an array with a part of `pages`, unchecked.
-
-        Pages that follow each other in the file take one system call. The call does no arithmetic in NumPy:
-        with several threads in it, each operation would queue for the GIL.
-        """
-        if len(pages) and (pages.min() < 0 or pages.max() >= self.header.page_count):
-            raise SceneFileError(f"{self.path} is malformed: a link leads outside the file")
-        breaks = ((pages[1:] - pages[:-1] != 1).nonzero()[0] + 1).tolist()
-
-        def read(part: slice, out: Array) -> None:
-            first, end = part.start, part.stop
-            inner = breaks[bisect.bisect_right(breaks, first) : bisect.bisect_left(breaks, end)]
-            for start, stop in itertools.pairwise([first, *inner, end]):
-                self.read_unchecked(pages.item(start), out[start - first : stop - first])
-
-        return read
+    def read_unchecked(self, pages: Array, out: Array) -> None:
+        """Fill the rows of `out` with some pages. Sorted pages are read fastest."""
+        self._read_from(self.file, DATA_OFFSET, pages, out)
 
     def damaged(self, page: int) -> SceneFileError:
         """Return the error for a treelet that fails its checksum."""
         return SceneFileError(f"{self.path} is damaged: treelet {page} fails its checksum")
 
-    def read_unchecked(self, page: int, block: Array) -> None:
-        """Fill the rows of `block` with the pages from `page` on."""
+    def _read_from(self, file: BinaryIO, offset: int, pages: Array, out: Array) -> None:
+        """Read from a file that has, or would have, page 0 at `offset`."""
         try:
-            count = os.preadv(
-                self.file.fileno(), [block.data], DATA_OFFSET + page * self.header.treelet_bytes
-            )
-        except OSError as error:
-            raise SceneFileError(f"{self.path} cannot be read: {error.strerror}") from error
-        if count != block.size:
-            gone = page + count // self.header.treelet_bytes
-            raise SceneFileError(f"{self.path} was truncated while open: treelet {gone} is gone")
+            read_rows(file, np.multiply(pages, out.shape[1], dtype=np.int64) + offset, out)
+        except FileEnded as end:
+            raise SceneFileError(
+                f"{self.path} was truncated while open: treelet {pages[end.row]} is gone"
+            ) from None
+        except (OSError, ValueError) as error:  # Compacting closes the old file under any reads in flight.
+            raise SceneFileError(
+                f"{self.path} cannot be read: {getattr(error, 'strerror', error)}"
+            ) from error
 
     def treelets(self, links: Sequence[Link]) -> Array:
         """Return the checked bytes behind links, one row each."""

@@ -1,0 +1,408 @@
+"""The page cache."""
+
+import contextlib
+import operator
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Self
+
+import numpy as np
+import pyopencl as cl
+from numpy.typing import ArrayLike, NDArray
+
+from treeletcl.cache import flat
+from treeletcl.cache.backlog import Backlog
+from treeletcl.cache.eviction import EvictionPolicy, checked_policy
+from treeletcl.cache.kernels import CacheKernel
+from treeletcl.cache.launching import Launches
+from treeletcl.cache.reader import Read, Reader, Source
+from treeletcl.cache.residents import Residents
+from treeletcl.cache.stats import CacheStats, Totals, UpdateReport
+from treeletcl.cache.table import NO_SLOTS, NONE, Pages, PageTable, Slots, Wanted
+from treeletcl.device import check_process, default_memory, device_errors, resolve_queue
+from treeletcl.errors import PoolError
+from treeletcl.groups import group_starts
+from treeletcl.interrupts import uninterrupted
+from treeletcl.pool import LowestFirst, SlotPool, UploadStrategy
+from treeletcl.pool.allocator import AllocatorFactory
+from treeletcl.pool.streams import Stream, StreamSpec
+from treeletcl.pool.upload import StrategyFactory
+from treeletcl.sizes import DEFAULT_UPLOAD_BUDGET, Size, parse_size, parse_upload_budget
+
+MAX_PAGES = 2**32 - 1
+_MOST_BYTES_IN_FLIGHT = 64 << 20
+"""Reads in flight hold pinned memory."""
+_SERVE_SHARE = 4
+"""`serve` evicts at most a quarter of the pool. Less takes more passes; more evicts pages needed soon."""
+
+
+class PageCache:
+    """Keeps the pages that kernels use, numbered 0 to `page_count` - 1, in a `SlotPool`.
+
+    ``read(pages, rows)`` fills ``rows[stream]``, which has a row for each of `pages`. Threads call it.
+    `streams`, `queue`, `upload` and `allocator` are as for `SlotPool`. `device_memory` bounds the pool and
+    its tables: by default 1 GiB, or a quarter of a smaller device. `slot_count` sizes the pool instead.
+    `table` is for clients, such as scenes, that bring a `PageTable` of their own.
+
+    Threads may share a cache; its calls take turns.
+    """
+
+    def __init__(
+        self,
+        read: Source,
+        page_count: int,
+        streams: Mapping[str, StreamSpec],
+        device_memory: Size | None = None,
+        queue: cl.CommandQueue | None = None,
+        upload: str | StrategyFactory | UploadStrategy = "auto",
+        *,
+        eviction: EvictionPolicy | None = None,
+        allocator: AllocatorFactory = LowestFirst,
+        slot_count: int | None = None,
+        table: Callable[["PageCache"], PageTable] | None = None,
+    ) -> None:
+        if not callable(read):
+            raise TypeError(f"read must be a function of (pages, rows), not {type(read).__name__}")
+        self.page_count = operator.index(page_count)
+        if not 1 <= self.page_count <= MAX_PAGES:
+            raise ValueError(f"page_count is {page_count}; a cache has 1 to {MAX_PAGES:,} pages")
+        self._read, self._policy, self.queue = read, checked_policy(eviction), resolve_queue(queue)
+        if slot_count is None:
+            slot_count = self._slots_within(device_memory, streams)
+        elif device_memory is not None:
+            raise ValueError("give device_memory or slot_count, not both")
+        self.pool = SlotPool(slot_count, streams, self.queue, upload, allocator=allocator, staging_bytes=0)
+        self.page_bytes = sum(self.pool.slot_bytes.values())
+        self.totals: Totals = defaultdict(int)
+        self.now = self.frame_start = 1
+        """The clock that stamps and eviction go by, and its time when the current frame began."""
+        self.closed = False
+        with device_errors("allocating a page table"):
+            self.residents = Residents(self.queue, self.pool.slot_count, self.page_count)
+            self.launches = Launches(self.queue, self.totals)
+            self.table = table(self) if table else flat.FlatTable(self.queue, self.residents, self.page_count)
+        self._reader, self._backlog = Reader(read, self.pool, self.page_count), Backlog(self.pool.slot_count)
+        self._is_pinned, self._pinned_count = np.zeros(self.page_count, bool), 0
+        self._budget_bytes, self._lock = parse_size(DEFAULT_UPLOAD_BUDGET), threading.RLock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        state = "closed" if self.closed else f"{self.stats.resident_count} resident"
+        return f"<PageCache of {self.page_count} pages in {self.pool.slot_count} slots, {state}>"
+
+    @property
+    def stats(self) -> CacheStats:
+        """What the cache has done, and what it holds now."""
+        with self._lock:
+            if self.closed:
+                return CacheStats(**self.totals)
+            return CacheStats(
+                **self.totals,
+                device_bytes=self.pool.device_bytes + self.residents.stamps.size + self.table.device_bytes,
+                slot_count=self.pool.slot_count,
+                resident_count=self.pool.slot_count - self.pool.free_count,
+            )
+
+    def kernel(self, source: str, name: str) -> CacheKernel:
+        """Build a kernel of your own that includes ``pagecache.h``. See docs/cache.md."""
+        with self.using():
+            return CacheKernel(self, source, name)
+
+    def find(self, pages: ArrayLike) -> Slots:
+        """Return each page's slot, or -1 where it is not resident. This does not count as a use."""
+        with self.using():
+            return self.residents.find(self._checked(pages))
+
+    def require(self, pages: ArrayLike) -> Slots:
+        """Load the pages that are missing, now, and return each page's slot.
+
+        If they cannot all be resident beside the pinned ones, raise `PoolError` and change nothing.
+        """
+        with self.using():
+            given = self._checked(pages)
+            ordered, room = _distinct(given), self.pool.slot_count - self._pinned_count
+            if (needed := len(ordered) - np.count_nonzero(self._is_pinned[ordered])) > room:
+                raise PoolError(
+                    f"{needed} pages don't fit: the cache has {self.pool.slot_count} slots, of which "
+                    f"{self._pinned_count} are pinned; ask for fewer, or give it more device_memory"
+                )
+            slots = self.residents.find(ordered)
+            kept = slots[slots != NONE]
+            self.load(self.table.wanted(ordered[slots == NONE]), keep=kept)
+            self.residents.touched_at[kept] = self.now
+            return self.residents.find(given)
+
+    def prefetch(self, pages: ArrayLike) -> None:
+        """Start reading pages in the background, in this order, after any that kernels have requested."""
+        with self.using():
+            given = self._checked(pages)
+            self._backlog.add(given[np.sort(np.unique(given, return_index=True)[1])], first=False)
+            self._fetch_backlog()
+
+    def pin(self, pages: ArrayLike) -> Slots:
+        """`require` pages, and keep them in those slots until `unpin`. Pinning twice is as pinning once."""
+        with self.using():
+            slots = self.require(pages)
+            self._set_pinned(pages, True)
+            return slots
+
+    def unpin(self, pages: ArrayLike) -> None:
+        """Let pages be evicted again."""
+        with self.using():
+            self._set_pinned(pages, False)
+
+    def invalidate(self, pages: ArrayLike) -> None:
+        """Tell that some pages have changed at the source. No later kernel sees their old contents.
+
+        Pinned pages are read again at once, into the same slots. The others load when they are next wanted.
+        """
+        with self.using():
+            ordered = _distinct(self._checked(pages))
+            self._reader.invalidate(ordered)
+            slots = self.residents.find(ordered)
+            ordered, slots = ordered[slots != NONE], slots[slots != NONE]
+            is_pinned = self._is_pinned[ordered]
+            try:
+                self._fill(ordered[is_pinned], slots[is_pinned])
+                self._count_loads(int(is_pinned.sum()))
+                slots = slots[~is_pinned]
+            except BaseException:
+                self._backlog.add(ordered[is_pinned], first=True)
+                raise
+            finally:
+                self.drop(slots)
+
+    def update(self, upload_budget: Size = DEFAULT_UPLOAD_BUDGET) -> UpdateReport:
+        """End a frame: start reading what its kernels requested, and upload what has been read by now.
+
+        It waits for the kernels, but never for a read. It uploads at most `upload_budget`, and evicts nothing
+        that this frame used. If the source has raised meanwhile, so does this, once the rest is done.
+        """
+        with self.using():
+            self._budget_bytes = parse_upload_budget(upload_budget, self.page_bytes)
+            requested = self._take_requests()
+            self._backlog.add(requested["page"], first=True)
+            finished = self._reader.finished(self._budget_bytes // self.page_bytes, 0)
+            self._fetch_backlog()  # First, so that reading overlaps the uploads.
+            loaded_count = self._land(finished, self._budget_bytes)
+            return UpdateReport(len(requested), loaded_count, len(self._backlog) + self._reader.page_count)
+
+    def serve(self) -> int:
+        """Load what kernels have requested, or its most wanted part, now. Return how many pages that loaded.
+
+        For exact work: run the kernel again until this returns 0. Unlike `update` it waits for the source,
+        and may evict pages that the kernel has just used.
+        """
+        with self.using():
+            wanted, pool = self._take_requests(), self.pool
+            if not len(wanted):
+                return 0
+            if len(wanted) > pool.free_count:
+                self.residents.touched_at[self.table.needs(wanted)] = self.now
+            some = wanted[: max(pool.free_count, pool.slot_count // _SERVE_SHARE, 1)]
+            if not (count := len(self.load(some)) or len(self.load(wanted[:1]))):
+                raise PoolError(f"No requested page can load: all {pool.slot_count} slots are pinned")
+            return count
+
+    def close(self) -> None:
+        """Wait for the queue and for the reads that have begun, and free the memory."""
+        with self._lock:
+            if not self.closed:
+                self.closed = True
+                self._reader.close()
+                self.pool.close()
+                self.launches.ended()
+                del self.table, self.residents
+
+    # The calls below are for clients with their own page table, within `using`.
+
+    @contextlib.contextmanager
+    def using(self) -> Iterator[None]:
+        """Admit one thread at a time to an open cache."""
+        check_process()
+        with self._lock, device_errors("using a page cache"):
+            if self.closed:
+                raise PoolError("The cache is closed")
+            yield
+
+    def grow(self, page_count: int) -> None:
+        """Allow page numbers below `page_count`."""
+        self.page_count = max(self.page_count, page_count)
+        self.residents.grow(page_count)
+        self._reader.grow(page_count)
+
+    def load(self, wanted: Wanted, keep: Slots = NO_SLOTS, evicts: bool = True) -> Slots:
+        """Read and upload the first of some missing pages that fit, now, and return their slots."""
+        with self._placing(wanted, keep, np.inf if evicts else 0) as slots:
+            order = wanted["page"][: len(slots)].argsort()
+            self._fill(wanted["page"][order], slots[order])
+        return slots
+
+    def fetch(self, wanted: Wanted, budget_bytes: int, room: int) -> None:
+        """Start reading the first of some missing pages, so that at most `room` are in flight."""
+        count = self._fetch_count(budget_bytes, room)
+        self._reader.start(wanted[(~self._reader.is_reading(wanted["page"])).nonzero()[0][:count]])
+
+    def land(self, budget_bytes: int, patience: float) -> None:
+        """Upload what has been read within `patience` seconds, and begin a frame."""
+        self._land(self._reader.finished(budget_bytes // self.page_bytes, patience), budget_bytes)
+
+    def drop(self, slots: Slots) -> None:
+        """Free slots whose pages are of no more use."""
+        if len(slots):
+            with uninterrupted():
+                self.table.change(slots, self.table.wanted(NO_SLOTS), NO_SLOTS)
+                self._free(slots)
+
+    def clear(self) -> None:
+        """Forget all pages, requests and reads."""
+        with uninterrupted():
+            self._reader.clear()
+            self._free(self.residents.occupied())
+            self.table.clear()
+
+    def _slots_within(self, device_memory: Size | None, streams: Mapping[str, StreamSpec]) -> int:
+        device, sizes = (
+            self.queue.device,
+            [stream.slot_bytes for stream in Stream.parse_all(streams).values()],
+        )
+        memory = (
+            default_memory(device) if device_memory is None else parse_size(device_memory, "device_memory")
+        )
+        within = flat.slots_within(memory, self.page_count, sum(sizes))
+        return max(min(within, device.max_mem_alloc_size // max(sizes)), 1)
+
+    def _checked(self, pages: ArrayLike) -> Pages:
+        array = np.atleast_1d(np.asarray(pages))
+        if array.dtype.kind not in "iu" and array.size:
+            raise TypeError(f"pages must be integers, not {array.dtype}")
+        if array.ndim > 1:
+            raise ValueError(f"pages must be a number or a flat sequence, not of shape {array.shape}")
+        if array.size and not 0 <= array.min() <= array.max() < self.page_count:
+            stray = array.min() if array.min() < 0 else array.max()
+            raise ValueError(f"page {stray} is out of range; the cache has pages 0 to {self.page_count - 1}")
+        return array.astype(np.int64)
+
+    def _set_pinned(self, pages: ArrayLike, is_pinned: bool) -> None:
+        ordered = _distinct(self._checked(pages))
+        changed, step = ordered[self._is_pinned[ordered] != is_pinned], 1 if is_pinned else -1
+        slots = self.residents.find(changed)
+        with uninterrupted():
+            self._is_pinned[changed] = is_pinned
+            self._pinned_count += step * len(changed)
+            self.residents.holds[slots[slots != NONE]] += step
+
+    def _take_requests(self) -> Wanted:
+        wanted = self.table.take_requests()
+        self.launches.ended()
+        return wanted
+
+    def _is_needed(self, pages: Pages) -> NDArray[np.bool_]:
+        return np.where(self._reader.is_reading(pages), False, self.residents.find(pages) == NONE)
+
+    def _fetch_count(self, budget_bytes: int, room: int) -> int:
+        """One budget is read while the one before waits to be uploaded."""
+        most = min(2 * budget_bytes, max(_MOST_BYTES_IN_FLIGHT, self.page_bytes)) // self.page_bytes
+        return max(min(budget_bytes // self.page_bytes, min(most, room) - self._reader.page_count), 0)
+
+    def _fetch_backlog(self) -> None:
+        count = self._fetch_count(self._budget_bytes, 2 * self.pool.slot_count)
+        with uninterrupted():
+            pages = self._backlog.take(min(count, self.pool.slot_count), self._is_needed)
+            self._reader.start(self.table.wanted(pages))
+
+    def _fill(self, pages: Pages, slots: Slots) -> None:
+        if len(pages):
+            self.pool.fill(slots, lambda part, rows: self._read(pages[part].copy(), rows))
+
+    def _land(self, finished: list[Read], budget_bytes: int) -> int:
+        errors = [(read, error) for read in finished if (error := read.result.exception())]
+        reads = [read for read in finished if not read.result.exception()]
+        with uninterrupted():
+            for read, _ in errors:
+                self._reader.end(read, failed=True)
+            try:
+                count = self._upload(reads, budget_bytes // self.page_bytes) if reads else 0
+            finally:
+                self.now += 1
+                self.frame_start = self.now
+        if errors:
+            raise errors[0][1]
+        return count
+
+    def _upload(self, reads: list[Read], most: int) -> int:
+        """Send the first `most` pages of finished reads that are still wanted and that find a slot."""
+        wanted = np.concatenate([read.wanted for read in reads])
+        is_wanted = np.concatenate([read.is_fresh for read in reads]) & self.table.is_current(wanted)
+        is_wanted &= self.residents.find(wanted["page"]) == NONE
+        rows, slots = is_wanted.nonzero()[0][:most], np.full(len(wanted), NONE)
+        with self._placing(wanted[rows], NO_SLOTS, self.frame_start) as placed:
+            slots[rows[: len(placed)]], end = placed, 0
+            for read in reads:
+                part = slice(end, end := end + len(read.wanted))
+                targets = slots[part][read.order]
+                sent = (targets != NONE).nonzero()[0]
+                if not len(sent) and is_wanted[part].any():
+                    continue  # It waits for room.
+                self._reader.end(read)
+                if len(sent) == len(targets):
+                    self.pool.send(targets, read.result.result())
+                    continue
+                self.pool.send(targets[sent], read.result.result(), sent)
+                self._backlog.add(read.wanted["page"][is_wanted[part] & (slots[part] == NONE)], first=True)
+        return len(placed)
+
+    @contextlib.contextmanager
+    def _placing(self, wanted: Wanted, keep: Slots, before: float) -> Iterator[Slots]:
+        """Yield slots for the first wanted pages that fit, evicting pages last used `before` some time.
+
+        The block uploads them. If it raises, the victims are gone and the new pages are not resident.
+        """
+        victims = slots = NO_SLOTS
+        if (shortage := len(wanted) - self.pool.free_count) > 0 and before:
+            keep = np.concatenate([keep, self.table.needs(wanted)])
+            chosen = self.residents.choose_victims(shortage, self._policy, self.table, keep, self.now, before)
+        else:
+            chosen = NO_SLOTS
+        self.now += 1
+        try:
+            with uninterrupted():
+                self._free(victims := chosen)
+                self.totals["evictions"] += len(victims)
+                slots = self.pool.allocate(min(len(wanted), self.pool.free_count))
+            wanted, in_page_order = wanted[: len(slots)], np.empty_like(slots)
+            # With pages and slots in the same order, reads and uploads merge into the longest ranges.
+            in_page_order[wanted["page"].argsort()] = slots
+            yield in_page_order
+            with uninterrupted():
+                self.table.change(victims, wanted, in_page_order)
+                self.residents.add(wanted["page"], in_page_order, self.now)
+                if self._pinned_count:
+                    self.residents.holds[in_page_order] += self._is_pinned[wanted["page"]]
+                self._count_loads(len(slots))
+                victims = slots = NO_SLOTS
+        except BaseException:
+            with uninterrupted():
+                self.table.change(victims, wanted[:0], NO_SLOTS)
+                self.pool.free(slots)
+            raise
+
+    def _free(self, slots: Slots) -> None:
+        if len(slots):
+            self.pool.free(slots)
+            self.residents.remove(slots)
+
+    def _count_loads(self, count: int) -> None:
+        self.totals["loads"] += count
+        self.totals["bytes_uploaded"] += count * self.page_bytes
+
+
+def _distinct(pages: Pages) -> Pages:
+    ordered = np.sort(pages)
+    return ordered[group_starts(ordered)]

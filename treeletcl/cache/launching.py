@@ -1,0 +1,80 @@
+"""Launching kernels on a cache's pages, and sending small lists to a page table's own kernels."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+from numpy.typing import NDArray
+
+from treeletcl.cache.stats import Totals
+from treeletcl.device import is_cpu, largest_group
+
+GROUP_SIZE = 128
+"""Two 8 x 8 tiles of pixels."""
+MAX_ITEMS = 2**32 - 1 - GROUP_SIZE
+_MOST_IN_FLIGHT = 256
+
+
+class Launches:
+    """Enqueues kernels of one item a work-item, and keeps their arguments alive until they have ended."""
+
+    def __init__(self, queue: cl.CommandQueue, totals: Totals) -> None:
+        self._queue, self._totals, device = queue, totals, queue.device
+        # Short launches keep a display driver's watchdog quiet, and Ctrl-C prompt.
+        self._step = 1 << 20 if is_cpu(device) else max(1 << 20, device.max_compute_units << 16)
+        self._is_profiled = bool(queue.properties & cl.command_queue_properties.PROFILING_ENABLE)
+        self._declared: dict[cl.Kernel, tuple[list[type], tuple[int]]] = {}
+        self._in_flight: list[tuple[cl.Event, Sequence[Any]]] = []
+
+    def start(self, kernel: cl.Kernel, count: int, arguments: Sequence[Any]) -> None:
+        """Run at least `count` work-items. The kernel must let those beyond return."""
+        if len(self._in_flight) > _MOST_IN_FLIGHT:
+            self._queue.finish()
+            self.ended()
+        group = self._declare(kernel, arguments)
+        kernel.set_args(*arguments)
+        for first in range(0, count, self._step):
+            size = min(count - first, self._step)
+            size += -size % GROUP_SIZE
+            event = cl.enqueue_nd_range_kernel(self._queue, kernel, (size,), group, (first,))
+            self._in_flight.append((event, arguments))
+        self._totals["passes"] += 1
+
+    def ended(self) -> None:
+        """Call this after waiting for the queue."""
+        if self._is_profiled:
+            nanoseconds = sum(event.profile.end - event.profile.start for event, _ in self._in_flight)
+            self._totals["kernel_seconds"] += nanoseconds / 1e9
+        self._in_flight.clear()
+
+    def _declare(self, kernel: cl.Kernel, arguments: Sequence[Any]) -> tuple[int]:
+        """Return the work-group size. PyOpenCL sets a scalar ten times faster once it is told the type."""
+        types = list(map(type, arguments))
+        if kernel not in self._declared or self._declared[kernel][0] != types:
+            # Structs go as plain bytes: PyOpenCL's cache confuses two struct types of one size.
+            kernel.set_scalar_arg_dtypes(
+                [np.dtype(each.dtype.str) if isinstance(each, np.generic) else None for each in arguments]
+            )
+            most = largest_group(kernel, self._queue.device, GROUP_SIZE)
+            self._declared[kernel] = types, (1 << most.bit_length() - 1,)
+        return self._declared[kernel][1]
+
+
+class Mailbox:
+    """A small device buffer through which the host passes lists of any length to a kernel."""
+
+    def __init__(self, queue: cl.CommandQueue, size: int) -> None:
+        self._queue, self.buffer = queue, cl.Buffer(queue.context, cl.mem_flags.READ_ONLY, size)
+        self._writes: list[cl.Event] = []
+
+    def send(self, rows: NDArray[Any]) -> Iterator[int]:
+        """Write one part of `rows` after another, and yield its length for the caller to launch on."""
+        # Dropping the event of an unfinished write would block.
+        while self._writes and self._writes[0].command_execution_status <= 0:
+            del self._writes[0]
+        step = self.buffer.size // rows.strides[0] if len(rows) else 1
+        for first in range(0, len(rows), step):
+            part = rows[first : first + step]
+            self._writes.append(cl.enqueue_copy(self._queue, self.buffer, part, is_blocking=False))
+            yield len(part)

@@ -1,0 +1,165 @@
+"""Giving the cache a scene's root: at first, after each edit, and with all that fits below it."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treeletcl.cache.cache import PageCache
+from treeletcl.cache.table import NO_SLOTS, NONE, Slots, Wanted, grown
+from treeletcl.errors import SceneFileError
+from treeletcl.streaming.table import WANTED, LinkTable
+from treeletcl.tree.header import Header
+from treeletcl.tree.layout import HEADER, remote_links
+from treeletcl.tree.store import Store
+
+_MOST_CHANGED_BYTES = 32 << 20
+"""Of a larger edit, the lower treelets load when rays ask for them."""
+
+
+class Root:
+    """Keeps the resident tree that of the store's header.
+
+    An edit copies the path from the root to each treelet that it changes, and shares all the rest::
+
+           old root      new root
+            /    \\       /    \\
+           a      b     a      b'         a and c stay in their slots, under new parents;
+                 / \\          / \\         the old root, b and d are freed;
+                c   d        c   d'       the new root, b' and d' load into free slots.
+    """
+
+    def __init__(self, cache: PageCache, table: LinkTable, header: Header) -> None:
+        self._cache, self._table = cache, table
+        self.slot = NONE
+        self.header: Header | None = None
+        """The state that the cache holds."""
+        self._saved_count = header.page_count
+        """A save gives new numbers to the pages from this one on."""
+        self._was_freed = np.zeros(0, bool)
+        """By page: whether an edit has replaced it, so that an undo loads it again."""
+
+    def forget(self) -> None:
+        """Empty the cache."""
+        self._cache.clear()
+        self.slot, self.header = NONE, None
+
+    def follow(self, store: Store) -> None:
+        """Change to the store's state: keep what the two share, free the rest, and load what is new."""
+        cache, table, header, before = self._cache, self._table, store.header, self.header or store.header
+        first_new = before.page_count
+        if header.generation != before.generation or header.page_count < before.page_count:
+            first_new, self._saved_count = self._saved_count, header.page_count
+            self._was_freed = np.zeros(0, bool)
+        cache.grow(header.page_count)
+        self._was_freed = grown(self._was_freed, cache.page_count)
+        tree, parent_rows, is_kept = self._upper_tree(store, first_new)
+
+        kept = cache.residents.find(tree["page"][is_kept])
+        table.detach(kept)
+        if self.slot != NONE:
+            cache.residents.holds[self.slot] -= 1
+            self._free(np.setdiff1d([self.slot], kept))
+        new = tree[~is_kept]
+        table.refuse_shared(new)
+        new["link"] = 0
+        if len(new) and not len(cache.load(new, evicts=False)):
+            cache.load(new[:1])
+
+        slots = cache.residents.find(tree["page"])
+        self.slot, parents = slots.item(0), slots[parent_rows]
+        cache.residents.holds[self.slot] += 1
+        tree["parent"], tree["link"] = parents, tree["link"] | parents << table.cell_shift
+        has_parent, is_resident = parents != NONE, slots != NONE
+        is_resident[0] = False
+        table.attach(tree[is_resident & has_parent], slots[is_resident & has_parent])
+        self._free(slots[is_resident & ~has_parent])
+        self.header = header
+
+    def load_file(self, store: Store) -> bool:
+        """Load the whole file in one go, if it holds nothing but its tree, and an empty pool has room."""
+        cache, table, header = self._cache, self._table, store.header
+        count, root = header.page_count, header.root
+        if self.header or not root.page + 1 == count == header.treelet_count <= cache.pool.free_count:
+            return False
+        cache.grow(count)
+        slots = cache.load(table.wanted(np.arange(count)))
+        try:
+            tree = np.concatenate([table.children(slots), self._root_of(header)])
+            tree = tree.take(tree["page"].argsort())
+            if np.array_equal(tree["page"], np.arange(count)):
+                table.check(tree, slots)
+                table.attach(tree, slots)
+                self.slot, self.header = slots.item(-1), header
+                cache.residents.holds[self.slot] += 1
+                return True
+        except SceneFileError:
+            pass  # Loading from the root down will tell which treelet is at fault.
+        self.forget()
+        return False
+
+    def load_below(self) -> None:
+        """Fill the free slots, from the root down."""
+        cache, table, parents = self._cache, self._table, np.array([self.slot])
+        while len(parents) and cache.pool.free_count:
+            children = table.children(parents)
+            children = children.take(children["page"].argsort())
+            slots = cache.residents.find(children["page"])
+            missing = children[(slots == NONE) | (table.link[slots] != children["link"])]
+            table.refuse_shared(missing)
+            cache.load(missing, evicts=False)
+            parents = cache.residents.find(children["page"][children["level"] > 0])
+            parents = parents[parents != NONE]
+
+    def _root_of(self, header: Header) -> Wanted:
+        root = self._table.wanted(np.array([header.root.page]))
+        root["checksum"], root["level"] = header.root.checksum, header.depth
+        return root
+
+    def _upper_tree(self, store: Store, first_new: int) -> tuple[Wanted, Slots, NDArray[np.bool_]]:
+        """Read the store's tree from the root down through changed treelets, as far as resident ones.
+
+        Returns both kinds, parents first, with the link's place in its parent as "link"; each one's parent as
+        a row of that array; and which are resident.
+        """
+        cache, size = self._cache, store.header.treelet_bytes
+        room = min(max(cache.pool.slot_count // 2, 1), _MOST_CHANGED_BYTES // size)
+        found: list[tuple[Wanted, Slots, NDArray[np.bool_]]] = []
+        layer, parent_rows, row_count = self._root_of(store.header), np.zeros(1, np.int64), 0
+        while len(layer):
+            slots = cache.residents.find(layer["page"])
+            is_kept = (slots != NONE) & (self._table.checksum[slots] == layer["checksum"])
+            is_new = ~is_kept & ((layer["page"] >= first_new) | self._was_freed[layer["page"]] | (not found))
+            is_new &= is_new.cumsum() <= room
+            layer, parent_rows, is_kept = (array[is_kept | is_new] for array in (layer, parent_rows, is_kept))
+            found.append((layer, parent_rows, is_kept))
+
+            new = (~is_kept).nonzero()[0]
+            treelets = np.empty((len(new), size), np.uint8)
+            store.read(layer["page"][new], layer["checksum"][new], treelets)
+            layer["level"][is_kept] = self._table.level[cache.residents.find(layer["page"][is_kept])]
+            layer["level"][new] = treelets.view(HEADER)[:, 0]["level"]
+            index, cells, links = remote_links(treelets, np.arange(len(new)))
+            pages = layer["page"][new[index]] - links["distance"]
+            if len(pages) and pages.min() < 0:
+                raise SceneFileError(f"{store.path} is malformed: a link leads outside the file")
+            parent_rows, row_count, room = row_count + new[index], row_count + len(layer), room - len(new)
+            layer = np.zeros(len(pages), WANTED)
+            layer["page"], layer["checksum"], layer["link"], layer["parent"] = (
+                pages,
+                links["checksum"],
+                cells,
+                NONE,
+            )
+        tree, parent_rows, is_kept = map(np.concatenate, zip(*found, strict=True))
+        return tree, parent_rows, is_kept
+
+    def _free(self, tops: Slots) -> None:
+        """Free treelets that have no parent, and all that is still attached below them."""
+        cache, table, dead = self._cache, self._table, [NO_SLOTS, tops]
+        while len(parents := dead[-1][cache.residents.holds[dead[-1]] > 0]):
+            children = table.children(parents, linked_only=True)
+            slots = cache.residents.find(children["page"])
+            dead.append(slots[(slots != NONE) & (table.link[slots] == children["link"])])
+        slots = np.concatenate(dead)
+        table.detach(slots)
+        self._was_freed[cache.residents.page[slots]] = True
+        cache.drop(slots)
