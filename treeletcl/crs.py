@@ -6,6 +6,7 @@ pyproj is imported only for a source that names a system. Its network access is 
 import functools
 import json
 import math
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ LON_LAT = "OGC:CRS84"
 FOOT, US_FOOT = 0.3048, 1200 / 3937
 
 _UNIT_NAMES = {1.0: "metre", FOOT: "foot", US_FOOT: "US survey foot"}
+_NAMED_UNIT = re.compile(r" \((m|ft|ftUS)\)$")
 _UTM_REACH = 1e6
 """How far east or west of a UTM zone's middle a scene may reach, in metres. Lengths there are 1.2% off."""
 _AS_THEY_ARE = "or give crs='none' (--crs none) to take the numbers as they are"
@@ -187,7 +189,7 @@ def _in_unit(crs: Any, unit: float) -> Any:
     fields = whole.get("source_crs", whole)
     for axis in fields["coordinate_system"]["axis"]:
         axis["unit"] = {"type": "LinearUnit", "name": name, "conversion_factor": unit}
-    fields["name"] += f", in {name}"
+    fields["name"] = f"{_NAMED_UNIT.sub('', fields['name'])} ({name})"
     for part in fields, fields["coordinate_system"]:
         part.pop("id", None)
     return _parse(json.dumps(whole))

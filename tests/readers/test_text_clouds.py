@@ -64,6 +64,7 @@ def test_pts_holds_several_scans_with_intensity_before_colour(tmp_path):
 def test_missing_coordinates_pass_through_as_nan(tmp_path):
     positions, _ = items(saved(tmp_path, "a.csv", "x,y,z\n,2,3\n1,NaN,3\n#N/A,2,3\n1,2,-inf\n1,2,3\n"))
     assert np.isfinite(positions).all(axis=1).tolist() == [False] * 4 + [True]
+    assert len(items(saved(tmp_path, "b.csv", "x,y,z\n1,,\n1,2,\n"))[0]) == 2
 
 
 @pytest.mark.parametrize(
@@ -75,6 +76,8 @@ def test_missing_coordinates_pass_through_as_nan(tmp_path):
         ("1,105,205,35,7\n2,115,215,35,7\n3,125,225,35,8\n", "point's number"),
         ("7,10.5,20.5,3.5\n3,11.5,21.5,3.5\n1,12.5,22.5,3.5\n", "point's number"),
         pytest.param(("5.5 " * 40 + "\n") * 3, "could be a raster", id="raster"),
+        ("1,10.5,20.5,3.5,EP\n2,10.5,21.5,3.5,EP\n", "point's number"),
+        ("1,500000,4000000,3,7\n2,500000,4000001,3,7\n1,500000,4000002,3,7\n", "point's number"),
         ("lon,y,z\n1,2,3\n", "mix angles and lengths"),
         ("ncols 2\nnrows 2\nxllcorner 0\nyllcorner 0\ncellsize 1\n1 2 3\n", "declares 4 cells and holds 3"),
         ("ncols 2\nnrows 2\nxllcorner 0\nyllcorner 0\n1 2 3 4\n", "cellsize"),
@@ -163,3 +166,17 @@ def test_long_integers_are_exact(tmp_path, ids):
     assert items(saved(tmp_path, "a.csv", text), attributes=["id"])[1]["id"].tolist() == ids
     with pytest.raises(SourceError, match="no type holds both"):
         items(saved(tmp_path, "a.csv", text + "1,2,3,0.5\n"), attributes=["id"])
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [
+        ("256 100 50", "200 100 50", [[255, 100, 50], [200, 100, 50]]),
+        ("1.6 1 0.4", "0.2 0 0.4", [[255, 255, 102], [51, 0, 102]]),
+        ("255 0 0", "1 1 1", [[255, 0, 0], [1, 1, 1]]),
+        ("1 0 0", "1 1 1", [[255, 0, 0], [255, 255, 255]]),
+    ],
+)
+def test_most_channels_decide_the_depth(tmp_path, first, second, expected):
+    path = saved(tmp_path, "a.xyz", f"0 0 0 {first}\n1 0 0 {second}\n")
+    assert items(path)[1]["color"].tolist() == expected

@@ -16,6 +16,8 @@ from treeletcl.errors import SourceError
 from treeletcl.sources import Array
 
 _NEEDLE = 100
+_DECLARED_UP = {"gltf": "y", "vox": "z", "las": "z"}
+"""The formats that prescribe it. In the others it is only a habit."""
 
 
 @dataclass
@@ -95,6 +97,16 @@ def common_depths(parts: Sequence[Part]) -> list[int | None]:
         65535 if p.color_depth == 255 and counts[p.reader, 65535] >= counts[p.reader, 255] else p.color_depth
         for p in parts
     ]
+
+
+def check_upright(parts: Sequence[Part]) -> None:
+    """Refuse sources that disagree on which axis is up, since one of them would lie on its side."""
+    declared = {_DECLARED_UP.get(part.reader, part.system.crs and "z"): part for part in parts}
+    if "y" in declared and "z" in declared:
+        raise SourceError(
+            f"y is up in {declared['y']}, and z in {declared['z']}; turn one of them, or give up= (--up) to "
+            "join them as they are"
+        )
 
 
 def check_not_degrees(part: Part) -> None:

@@ -191,9 +191,9 @@ def _dense(array: _Stored, request: Request) -> Callable[[int], Iterator[Voxels]
     def numbers(max_items: int) -> Iterator[Batch]:
         keeps_zeros = False
         for number, (start, rows) in enumerate(slabs(max_items)):
-            cells = np.flatnonzero(chosen(rows))
-            if (values := without_no_data(stored := rows[cells])) is not stored:
-                cells, values = cells[~np.isnan(values)], values[~np.isnan(values)]
+            cells = np.flatnonzero(rows != 0 if threshold is None else chosen(rows))
+            if (missing := np.isnan(values := without_no_data(rows.take(cells)))).any():
+                cells, values = cells[~missing], values[~missing]
             if threshold is None and not keeps_zeros and values.min(initial=0) < 0:
                 keeps_zeros = True
                 yield from itertools.starmap(zeros, itertools.islice(slabs(max_items), number))

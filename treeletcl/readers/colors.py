@@ -11,6 +11,8 @@ def depth_votes(values: Array) -> Array:
     """Count the channels that suit each depth, and those too bright for any. Zero and NaN suit all."""
     if values.dtype.kind == "f":
         above = [np.count_nonzero(values > limit) for limit in (0, 1.5, 255.5, 65535.5)]
+        if 0 < above[1] == above[0] - np.count_nonzero(values == 1):  # Without fractions, 1 is not white.
+            above[1] = above[0]
     else:
         lit = np.count_nonzero(values if values.dtype.kind == "u" else values > 0)
         above = [
@@ -37,7 +39,8 @@ def to_rgb(values: Array, depth: int | None = None) -> Array:
         return values
     depth = depth or voted_depth(depth_votes(values))
     if values.dtype == np.uint16 and depth > 1:
-        return (values >> 8 if depth == 65535 else np.minimum(values, 255)).astype(np.uint8)
+        narrow, limit = (np.right_shift, 8) if depth == 65535 else (np.minimum, 255)
+        return np.asarray(narrow(values, limit, out=np.empty_like(values, np.uint8), casting="unsafe"))
     # Writers widen 8 bits to 16 by 256 or by 257, and the high byte undoes both.
     scaled = np.fmin(np.fmax(values, 0.0), depth)
     scaled = scaled / 256 if depth == 65535 else np.rint(scaled * 255 if depth == 1 else scaled)
@@ -53,13 +56,3 @@ def unpack_rgb(values: Array) -> Array:
     else:
         words = values.astype(np.float32).view(np.uint32) if values.dtype.kind == "f" else values
     return np.ascontiguousarray(words.astype("<u4").view(np.uint8).reshape(-1, 4)[:, 2::-1])
-
-
-def color_depth(top: float) -> int:
-    """Return the value of white in a file whose brightest channel is `top`."""
-    return voted_depth(depth_votes(np.array([top])))
-
-
-def brightest(values: Array) -> float:
-    """Return the largest of `values`, ignoring NaN."""
-    return float(np.fmax.reduce(values, axis=None, initial=0))

@@ -92,7 +92,7 @@ def find_color(names: Sequence[str]) -> list[int] | None:
 
 def stack_color(channels: Sequence[Array]) -> Array:
     """Return (n, 3) colours from the columns that `find_color` gives."""
-    return np.stack(channels, axis=1) if len(channels) == 3 else unpack_rgb(channels[0])
+    return np.stack(channels).T if len(channels) == 3 else unpack_rgb(channels[0])
 
 
 def _system(names: Sequence[str]) -> System:
@@ -146,12 +146,13 @@ class Columns:
 
     def batch(self, table: Sequence[Array] | dict[int, Array]) -> Batch:
         """Pick from a table's columns."""
-        x, y, z = (table[i] for i in self.position)
-        z = without_no_data(z)
+        axes = np.stack([table[i] for i in self.position])
+        axes[2] = without_no_data(axes[2])
+        positions = axes.T
         if self.withheld is not None and (withheld := table[self.withheld] > 0).any():
-            z = np.where(withheld, np.nan, z)
+            positions = np.where(withheld[:, None], np.nan, positions)
         return Batch(
-            np.stack([x, y, z], axis=1),
+            positions,
             stack_color([table[i] for i in self.color]) if self.color else None,
             {k: without_no_data(np.ascontiguousarray(native(table[i]))) for k, i in self.attributes.items()},
         )
@@ -201,7 +202,7 @@ def guess_names(rows: Array, *, is_pts: bool = False) -> list[str]:
 
     if len(free) > _MOST_GUESSED_COLUMNS and len(rows) > 2:
         raise refuse(f"its {len(free)} columns could be a raster, or a point each")
-    is_numbered = len(free) > 3 and len(rows) > 2 and _is_numbering(*rows[:, free[:4]].T)
+    is_numbered = len(free) > 3 and len(rows) > 1 and _is_numbering(rows[:, free[:4]])
     claim(free[:3], "x", "y", "z")
     for triple in triples():
         if _is_normal(rows[:, triple]):
@@ -228,15 +229,16 @@ def guess_names(rows: Array, *, is_pts: bool = False) -> list[str]:
     return names
 
 
-def _is_numbering(first: Array, second: Array, _: Array, fourth: Array) -> bool:
-    """Numbers may restart or come in any order. So does the x of a raster, but its y seldom changes."""
-    is_whole = [not (column % 1).any() for column in (first, second, fourth)]
-    rising, is_raster = np.mean(np.diff(first) > 0), np.mean(np.diff(second) == 0) >= 0.5
-    if is_raster:
-        return bool(is_whole[0] and not is_whole[2] and rising == 1)
-    return bool(
-        is_whole[0] and (rising >= 0.75 or not any(is_whole[1:]) or (rising >= 0.5 and not is_whole[2]))
-    )
+def _is_numbering(rows: Array) -> bool:
+    """Return whether four columns could be a point's number, x, y and z. Numbers may restart or be shuffled."""
+    first, second, third, fourth = ~(rows % 1).any(axis=0)
+    if not first or not (second or third or fourth):
+        return bool(first)
+    rising = np.mean(np.diff(rows[:, 0]) > 0) if len(rows) > 2 else 0
+    if np.mean(np.diff(rows[:, 1]) == 0) < 0.5:
+        return bool(rising >= (0.75 if fourth else 0.5))
+    # The x of a raster rises and restarts too, while its y seldom changes. But its z is no northing.
+    return bool((rising == 1 and not fourth) or (rising >= 0.5 and np.abs(rows[:, 2]).min() > 1e4))
 
 
 def _is_normal(values: Array) -> bool:
@@ -246,4 +248,5 @@ def _is_normal(values: Array) -> bool:
 
 def _is_color(values: Array) -> bool:
     top = values.max()
-    return bool(values.min() >= 0 and (top <= 1 or (top <= 65535 and (values % 1 == 0).all())))
+    is_fractions = top < 2 and np.mean(values > 1) < 0.2
+    return bool(values.min() >= 0 and (is_fractions or (top <= 65535 and (values % 1 == 0).all())))

@@ -80,7 +80,7 @@ def read(path: Path, request: Request) -> Reading:
                 positions[:, withheld > 0] = np.nan
             channels = [records[name] for name in ("red", "green", "blue") if name in dimensions]
             attributes = {name: _values(points, own, no_data.get(own)) for name, own in wanted.items()}
-            yield Batch(positions.T, np.stack(channels, axis=1) if channels else None, attributes)
+            yield Batch(positions.T, np.stack(channels).T if channels else None, attributes)
 
     varying = tuple(name for name, dimension in wanted.items() if dimension in no_data)
     return Cloud(batches, request, header.are_points_compressed, varying).reading(count, system)

@@ -257,7 +257,10 @@ def _find_start(lines: list[str], rows: list[list[str]], separator: str) -> tupl
         names = names if len(names) >= 3 else re.split(r"[,;]\s*|\s+", text.strip())
         is_comment, numbers = COMMENT.match(lines[i]), sum(map(_is_number, rows[i]))
         if find_triple(names) and not (is_comment and data and filled_width(names) > width):
-            return first, names
+            partial = (
+                j for j in range(i + 1, first) if len(rows[j]) == len(names) and any(map(_is_number, rows[j]))
+            )
+            return next((j for j in partial if not COMMENT.match(lines[j])), first), names
         if is_comment:
             continue
         if numbers >= 2 and len(rows[i]) in (width, numbers):  # A damaged point is no title.
