@@ -230,15 +230,15 @@ def guess_names(rows: Array, *, is_pts: bool = False) -> list[str]:
 
 
 def _is_numbering(rows: Array) -> bool:
-    """Return whether four columns could be a point's number, x, y and z. Numbers may restart or be shuffled."""
-    first, second, third, fourth = ~(rows % 1).any(axis=0)
-    if not first or not (second or third or fourth):
-        return bool(first)
+    """Return whether four columns could be a number, x, y and z. Numbers may restart or be shuffled."""
+    is_whole = [not (column % 1).any() for column in rows.T]
+    if not is_whole[0] or not any(is_whole[1:]):
+        return is_whole[0]
     rising = np.mean(np.diff(rows[:, 0]) > 0) if len(rows) > 2 else 0
     if np.mean(np.diff(rows[:, 1]) == 0) < 0.5:
-        return bool(rising >= (0.75 if fourth else 0.5))
+        return bool(rising >= (0.75 if is_whole[3] else 0.5))
     # The x of a raster rises and restarts too, while its y seldom changes. But its z is no northing.
-    return bool((rising == 1 and not fourth) or (rising >= 0.5 and np.abs(rows[:, 2]).min() > 1e4))
+    return bool((rising == 1 and not is_whole[3]) or (rising >= 0.5 and np.abs(rows[:, 2]).min() > 1e4))
 
 
 def _is_normal(values: Array) -> bool:
