@@ -12,7 +12,7 @@ from laspy.vlrs.vlrlist import VLRList
 
 import treeletcl as tcl
 from tests.builder.built import as_set, box, voxels
-from tests.readers.source_files import saved
+from tests.readers.source_files import examples, saved
 
 pytestmark = pytest.mark.filterwarnings("ignore:the points lie far apart")
 
@@ -131,6 +131,7 @@ def test_what_cannot_be_placed_is_refused(tmp_path, out):
         (text(tmp_path, "a.csv", "x,y,z", DEGREES), {}, "a.csv.*seem to be degrees.*--crs"),
         (text(tmp_path, "b.csv", "lon,lat,alt", SURVEY), {}, "b.csv.*no longitude and latitude"),
         (text(tmp_path, "c.csv", "lon,lat,alt", [*DEGREES, (-120, 40, 0)]), {}, r"\(-120.0, 40.0.*outside"),
+        ([heights[0], saved(tmp_path, "a.glb", examples()["strip.glb"])], {}, "y is up in .*a.glb, and z"),
         (heights, {}, "NAP height.*DHHN92 height"),
         (box((9, 45, 0), (10, 46, 1)), {"crs": "EPSG:4326"}, "only points"),
         (tcl.Points(SURVEY), {"crs": "EPSG:1"}, "crs is 'EPSG:1'"),

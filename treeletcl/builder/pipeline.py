@@ -28,6 +28,7 @@ from treeletcl.builder.pieces import MeshPiece, Piece
 from treeletcl.builder.placing import join_grids
 from treeletcl.builder.scratch import Scratch, discard
 from treeletcl.builder.shards import Shard, group_pieces, slices_between, sort_pieces
+from treeletcl.builder.survey import check_upright
 from treeletcl.builder.triangles import expected_records, tightened, triangle_jobs
 from treeletcl.builder.workers import Progress, Workers
 from treeletcl.files import SCENE, StrPath, atomic_write
@@ -135,6 +136,8 @@ def build(
         options = Options(store, voxel_size, resolution, attributes, columns, threshold, crs)
         content = read_sources(source, options, pool, progress)
         schema = common_schema(content.pieces, merge, content.fractional)
+        if not up:
+            check_upright(content.parts)
         if not voxel_size:
             check_strays(content, resolution)
         if threshold is not None and not any(part.reader == "arrays" for part in content.parts):

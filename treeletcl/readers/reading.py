@@ -5,10 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
-
 from treeletcl.crs import System
-from treeletcl.sources import Chunk
+from treeletcl.sources import Chunk, VoxelGrid
 
 Axis = Literal["x", "y", "z"]
 
@@ -38,9 +36,9 @@ def checked_grid(
 ) -> tuple[tuple[float, float, float], float, Axis]:
     """Return the grid that a file records, once it is known to be one."""
     try:
-        x, y, z, size = np.array([*origin, voxel_size], np.float64).tolist()
-        if np.isfinite([x, y, z, size]).all() and size > 0 and up in ("x", "y", "z"):
-            return (x, y, z), size, up
+        grid = VoxelGrid(origin, voxel_size, up)
+        if grid.up:
+            return grid.origin, grid.voxel_size, up
     except (TypeError, ValueError, OverflowError):
         pass
     raise ValueError(f"its grid is impossible: origin {origin}, voxel_size {voxel_size}, up {up!r}")
