@@ -1,6 +1,8 @@
 """Scattered uploads through the slot pool, beside the per-slot loop, PyTorch and the bus itself."""
 
+import contextlib
 import importlib.util
+import itertools
 import os
 import statistics
 import time
@@ -12,7 +14,7 @@ import treeletcl as tcl
 from benchmarks.report import Table, publish
 from treeletcl.device import is_cpu, resolve_queue
 from treeletcl.pool.opencl import OpenCLBus
-from treeletcl.stress import run_stress
+from treeletcl.stress.patterns import PATTERNS
 
 STREAMS = ("nodes", "attributes")
 rng = np.random.default_rng(0)
@@ -91,6 +93,7 @@ def upload_tables(queue, slot_count, slot_bytes, counts):
         f"{slot_count:,} slots, two streams of {slot_bytes // 1024} KiB, slots scattered at random, "
         "upload='auto'. Time until the device has the data: the best of three medians."
     )
+    from_arrays = ["write and flush", "fill", *torch_column, *["PyTorch, packed rows"] * len(torch_column)]
     peers = ["per-slot loop", "one pinned copy"]
     marked = Table(
         "Uploads: mark_dirty and flush",
@@ -102,16 +105,21 @@ def upload_tables(queue, slot_count, slot_bytes, counts):
         unit="microseconds",
     )
     written = Table(
-        "Uploads: write and flush",
-        f"{what} The data starts in ordinary arrays, one row a slot."
+        "Uploads: write and flush, and fill",
+        f"{what} The data starts in ordinary arrays, one row a slot, and fill's function copies it."
         + " PyTorch is as above; with packed rows it copies them to pinned memory and keeps no host copy."
         * len(torch_column),
-        ["slots", "treeletcl", *torch_column, *["PyTorch, packed rows"] * len(torch_column), "per-slot loop"],
-        plot=["treeletcl", *torch_column, "per-slot loop"],
+        ["slots", *from_arrays, "per-slot loop"],
+        plot=from_arrays if with_torch else [*from_arrays, "per-slot loop"],
         unit="microseconds",
     )
     bus, loop = OpenCLBus(queue), per_slot_loop(queue, host)
-    with tcl.SlotPool(slot_count, dict.fromkeys(STREAMS, slot_bytes), queue) as pool:
+    streams = dict.fromkeys(STREAMS, slot_bytes)
+    with (
+        tcl.SlotPool(slot_count, streams, queue) as pool,
+        tcl.SlotPool(slot_count, streams, queue) as filling,
+    ):
+        filling.allocate(slot_count)
         pool.write(pool.allocate(slot_count), **dict(zip(STREAMS, host, strict=True)))
         pool.flush()
 
@@ -126,79 +134,140 @@ def upload_tables(queue, slot_count, slot_bytes, counts):
                 pool.write(slots, **rows)
                 pool.flush().event.wait()
 
+            def fill(slots, given=rows):
+                def produce(part, into):
+                    for name in STREAMS:
+                        into[name][:] = given[name][part]
+
+                filling.fill(slots, produce).event.wait()
+
             limit = pinned_copy(bus, count * slot_bytes * len(STREAMS))
-            uploads = mark, write, loop, limit
+            uploads = mark, write, fill, loop, limit
             rounds = [[microseconds(upload, slot_count, count) for upload in uploads] for _ in range(3)]
-            ours, ours_written, looped, copied = np.min(rounds, axis=0).tolist()
+            ours, ours_written, filled, looped, copied = np.min(rounds, axis=0).tolist()
             torch = pytorch_microseconds(host, list(rows.values())) if with_torch else ()
             marked.rows.append([f"{count:,}", ours, *torch[:1], looped, copied, 100 * copied / ours])
-            written.rows.append([f"{count:,}", ours_written, *torch, looped])
-            write(slots := rng.choice(slot_count, count, replace=False))
-            assert all(np.array_equal(pool.read(slots, name), rows[name]) for name in STREAMS)
+            written.rows.append([f"{count:,}", ours_written, filled, *torch, looped])
+            for upload, target in ((write, pool), (fill, filling)):
+                upload(slots := rng.choice(slot_count, count, replace=False))
+                assert all(np.array_equal(target.read(slots, name), rows[name]) for name in STREAMS)
     bus.close()
     # Where memory is shared, a flush alone moves nothing, and there is no bus to compare it with.
     return [written] if pool.shares_memory else [marked, written]
 
 
+def grid_seconds(pools, slot_bytes, count, pattern):
+    """Each pool's median seconds for write and flush, and for the flush alone. The pools take turns."""
+    rows = {name: rng.integers(0, 256, (count, slot_bytes), np.uint8) for name in STREAMS}
+    times = np.empty((5, len(pools), 4, 2))
+    for turn in times:
+        for index in rng.permutation(len(pools)):
+            for repeat in turn[index]:
+                slots, start = pattern(rng, pools[index].slot_count, count), time.perf_counter()
+                pools[index].write(slots, **rows)
+                written = time.perf_counter()
+                pools[index].flush().event.wait()
+                repeat[:] = time.perf_counter() - np.array([start, written])
+            assert all(np.array_equal(pools[index].read(slots[-2:], n), rows[n][-2:]) for n in STREAMS)
+    return np.median(times[:, :, 1:], axis=(0, 2))  # The first of a turn only warms up.
+
+
 def auto_table(queue):
-    table = Table(
-        "Uploads: auto beside the best fixed strategy",
-        "The default grid of `treeletcl stress`, the better of two passes. "
-        "At each point, auto's time for write and flush, and for the "
-        "flush alone, is divided by that of the fastest fixed strategy. Geometric means and worst cases.",
-        ["pattern", "write and flush", "worst", "flush alone", "worst"],
-    )
     # These never come near the best, and would take most of the run.
     slow = ["per_slot"] if queue.device.host_unified_memory else ["per_slot", "zero_copy", "mapped"]
-    table.method += f" Left out as too slow: {', '.join(slow)}."
-    names = [name for name in tcl.UPLOAD_STRATEGIES if name not in slow]
-    grids = [run_stress(order, repeats=7, queue=queue).grid() for order in (names, names[::-1])]
-    ratios = {}
-    for point in grids[0]:
-        runs = [[grid[point][name] for grid in grids] for name in names]
-        assert not any(case.wrong_bytes for cases in runs for case in cases)
-        times = [[(c.write_seconds + c.flush_seconds, c.flush_seconds) for c in cases] for cases in runs]
-        auto, *fixed = np.min(times, axis=1)
-        ratios.setdefault(point[0], []).append(auto / np.min(fixed, axis=0))
+    table = Table(
+        "Uploads: auto beside the best fixed strategy",
+        "The default grid of `treeletcl stress`: 16, 128 and 1,024 dirty slots of 4,096, two streams of 1, "
+        "2, 4 or 16 KiB. The strategies take turns, and each time is a median of 15. "
+        "At each point, auto's time for write and flush, and for the "
+        "flush alone, is divided by that of the fastest fixed strategy. Geometric means and worst cases. "
+        f"Left out as too slow: {', '.join(slow)}.",
+        ["pattern", "write and flush", "worst", "flush alone", "worst"],
+    )
+    names, ratios = [name for name in tcl.UPLOAD_STRATEGIES if name not in slow], {}
+    for slot_bytes in (1024, 2048, 4096, 16384):
+        with contextlib.ExitStack() as stack:
+            streams = dict.fromkeys(STREAMS, slot_bytes)
+            pools = [stack.enter_context(tcl.SlotPool(4096, streams, queue, name)) for name in names]
+            for pool in pools:
+                pool.allocate(4096)
+            for count, (name, pattern) in itertools.product((16, 128, 1024), PATTERNS.items()):
+                auto, *fixed = grid_seconds(pools, slot_bytes, count, pattern)
+                ratios.setdefault(name, []).append(auto / np.min(fixed, axis=0))
     for pattern, values in ratios.items():
         means, worst = np.exp(np.log(values).mean(axis=0)), np.max(values, axis=0)
         table.rows.append([pattern, means[0], worst[0], means[1], worst[1]])
     return table
 
 
+def sending_table(queue):
+    table = Table(
+        "Uploads: stage and send",
+        "Loans of 8 KiB rows go to scattered slots of a pool of 512 MiB, with up to 64 MiB on loan or in "
+        "flight. The rows are not filled, so the rate is that of the pool alone. Medians, with the time that "
+        "each call takes on the host in microseconds.",
+        ["rows a loan", "stage", "send", "GB/s"],
+    )
+    with tcl.SlotPool(65_536, {"pages": 8192}, queue, staging_bytes=0) as pool:
+        order = rng.permutation(pool.allocate(65_536))
+        for count in (16, 128, 512):
+            times, rates = [], []
+            for parts in order.reshape(8, -1, count)[:, :64]:
+                marks = [time.perf_counter()]
+                loans = [pool.stage(count) for _ in parts]
+                marks.append(time.perf_counter())
+                reports = [pool.send(slots, staged) for slots, staged in zip(parts, loans, strict=True)]
+                marks.append(time.perf_counter())
+                reports[-1].event.wait()
+                rates.append(parts.size * 8192 / (time.perf_counter() - marks[0]) / 1e9)
+                times.append(np.diff(marks) / len(parts) * 1e6)
+            table.rows.append([f"{count:,}", *np.median(times, axis=0), np.median(rates)])
+    return table
+
+
 def allocator_table(queue):
     table = Table(
         "Allocating and freeing slots",
-        "10,000 slots at a time in a pool of 1,000,000 whose free slots are scattered at random. "
-        "The best of three medians.",
-        ["free slots", "allocate", "free"],
+        "4,096 slots at a time, in a pool whose free slots are scattered at random. Runs are single "
+        "calls for 1 to 16 contiguous slots, in a pool full of such runs of which half are free. Medians.",
+        ["slots", "free slots", "allocate", "free", "allocate a run", "free a run"],
         unit="microseconds",
     )
-    for free_count in (10_000, 500_000):
-        with tcl.SlotPool(1_000_000, {"word": 4}, queue) as pool:
-            order = rng.permutation(pool.allocate(1_000_000))
+    for slot_count, free_count in ((20_000, 4096), (2_000_000, 4096), (2_000_000, 1_000_000)):
+        with tcl.SlotPool(slot_count, {"word": 4}, queue) as pool:
+            order = rng.permutation(pool.allocate(slot_count))
             pool.free(order[:free_count])
             held, times = order[free_count:].copy(), []
-            for _ in range(3 * 21):
-                chosen = rng.choice(len(held), 10_000, replace=False)
-                slots = held[chosen]
-                start = time.perf_counter()
-                pool.free(slots)
-                freed = time.perf_counter()
-                slots = pool.allocate(10_000)
-                times.append([time.perf_counter() - freed, freed - start])
-                held[chosen] = slots
-        table.rows.append(
-            [f"{free_count:,}", *np.median(np.reshape(times, (3, -1, 2)), axis=1).min(axis=0) * 1e6]
-        )
+            for _ in range(61):
+                chosen = rng.choice(len(held), 4096, replace=False)
+                held[chosen], seconds = exchange(pool, held[chosen], 4096)
+                times.append(seconds)
+        with tcl.SlotPool(slot_count, {"word": 4}, queue) as pool:
+            edges = rng.integers(1, 17, slot_count // 9).cumsum()
+            runs = np.split(pool.allocate(slot_count), edges[edges < slot_count])
+            pool.free(np.concatenate(runs[::2]))
+            run_times = [exchange(pool, run, len(run), contiguous=True)[1] for run in runs[1:400:2]]
+        medians = np.r_[np.median(times, axis=0), np.median(run_times, axis=0)] * 1e6
+        table.rows.append([f"{slot_count:,}", f"{free_count:,}", *medians])
     return table
+
+
+def exchange(pool, slots, count, **options):
+    """Free slots and allocate others. Return those, and the seconds to allocate and to free."""
+    start = time.perf_counter()
+    pool.free(slots)
+    freed = time.perf_counter()
+    slots = pool.allocate(count, **options)
+    return slots, [time.perf_counter() - freed, freed - start]
 
 
 def main():
     queue = resolve_queue()
     slot_bytes = 1024 if is_cpu(queue.device) else 4096
     tables = upload_tables(queue, 65_536, slot_bytes, (16, 1024, 16_384))
-    publish("uploads", [*tables, auto_table(queue), allocator_table(queue)], queue.device)
+    publish(
+        "uploads", [*tables, sending_table(queue), auto_table(queue), allocator_table(queue)], queue.device
+    )
 
 
 if __name__ == "__main__":

@@ -6,10 +6,11 @@ time of a copy of 8 MiB.
 
 import functools
 import itertools
+import operator
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -53,40 +54,19 @@ class _Task:
 
 def in_parallel(
     work: Callable[[_Item], _Result], items: Iterable[_Item], ahead: int = THREAD_COUNT
-) -> Iterator[_Result]:
-    """Like ``map``, on threads that run at most `ahead` items ahead. None runs on once the iterator ends."""
-    yield from _results((functools.partial(work, item) for item in items), ahead, keep_first=False)
+) -> Generator[_Result, None, None]:
+    """Like ``map``, on threads that run at most `ahead` items ahead. This thread takes the first item.
 
-
-def run_all(calls: Sequence[Callable[[], object]]) -> None:
-    """Run some calls at once, the first on this thread. None is still running on return, even by an error."""
-    if len(calls) == 1:
-        calls[0]()
-    else:
-        deque(_results(calls, len(calls), keep_first=True), maxlen=0)
-
-
-def share_count(count: int, least: int) -> int:
-    """Return how many threads can share `count` items, if each is to get `least`."""
-    return max(min(THREAD_COUNT, count // max(least, 1)), 1)
-
-
-def in_parts(work: Callable[[slice], object], count: int, least: int) -> None:
-    """Call `work` on parts of ``range(count)`` at once, each at least `least` long."""
-    part_count = share_count(count, least)
-    edges = [count * index // part_count for index in range(part_count + 1)]
-    run_all([functools.partial(work, slice(*span)) for span in itertools.pairwise(edges)])
-
-
-def _results(calls: Iterable[Callable[[], Any]], ahead: int, keep_first: bool) -> Iterator[Any]:
+    No call is still running once the iterator has ended, raised or been closed.
+    """
     tasks, workers = _crew(os.getpid())
     pending: deque[_Task] = deque()
     try:
-        for index, call in enumerate(calls):
-            pending.append(_Task(call))
-            if index or not keep_first:
+        for index, item in enumerate(items):
+            pending.append(_Task(functools.partial(work, item)))
+            if index:
                 tasks.put(pending[-1])
-                if len(workers) < min(len(pending) - keep_first, CORE_COUNT):
+                if len(workers) < min(ahead, index, CORE_COUNT):
                     worker = threading.Thread(target=_work, args=[tasks], name="treeletcl", daemon=True)
                     worker.start()
                     workers.append(worker)
@@ -106,6 +86,26 @@ def _results(calls: Iterable[Callable[[], Any]], ahead: int, keep_first: bool) -
                 interrupt = error
         if interrupt:
             raise interrupt
+
+
+def run_all(calls: Sequence[Callable[[], object]]) -> None:
+    """Run some calls at once, and wait for them."""
+    if len(calls) == 1:
+        calls[0]()
+    else:
+        deque(in_parallel(operator.call, calls, len(calls)), maxlen=0)
+
+
+def share_count(count: int, least: int) -> int:
+    """Return how many threads can share `count` items, if each is to get `least`."""
+    return max(min(THREAD_COUNT, count // max(least, 1)), 1)
+
+
+def in_parts(work: Callable[[slice], object], count: int, least: int) -> None:
+    """Call `work` on parts of ``range(count)`` at once, each at least `least` long."""
+    part_count = share_count(count, least)
+    edges = [count * index // part_count for index in range(part_count + 1)]
+    run_all([functools.partial(work, slice(*span)) for span in itertools.pairwise(edges)])
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import pyopencl as cl
 import pytest
 
 from treeletcl import UPLOAD_STRATEGIES, DeviceError, PoolError, SlotPool
-from treeletcl.pool import merge_ranges, pinned
+from treeletcl.pool import filling, flushing, merge_ranges, pinned
 from treeletcl.pool.opencl import OpenCLBus
 from treeletcl.testing import StrictBus
 
@@ -37,6 +37,12 @@ def bus(request, queue):
     made = StrictBus() if request.param == "strict" else OpenCLBus(queue)
     made.unified = False
     return made
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(filling, "BLOCK_BYTES", 1 << 20)
+    monkeypatch.setattr(filling, "_PART_BYTES", 300_000)
 
 
 def rows(count, size=64):
@@ -200,6 +206,36 @@ def test_a_produce_that_raises_leaves_the_pool_sound(bus, upload, error):
         assert np.array_equal(pool.read(range(101), "a"), [*data, data[0]])
 
 
+@pytest.mark.parametrize("then", ["flush", "budget", "write", "free", "edit"])
+def test_a_large_write_that_is_sent_ahead_acts_as_any_other(bus, then, monkeypatch):
+    monkeypatch.setattr(flushing, "_IDLE_SECONDS", 10)
+    monkeypatch.setattr(flushing, "_AHEAD_BYTES", 1 << 20)
+    slots, a, b = random.permutation(100)[:80], rows(80, 1 << 16), rows(80, 6)
+    with full_pool(bus, slot_count=100, streams={"a": 1 << 16, "b": 6}) as pool:
+        pool.write(slots, b=b, a=a)
+        assert np.array_equal(pool.read(slots, "a"), a)
+        assert np.array_equal(pool.dirty_slots, np.sort(slots))
+        if then == "write":
+            b[0] = 3
+            pool.write(slots[0], b=b[0])
+        elif then == "edit":
+            with pool.edit(slots[:2], "b") as shown:
+                shown += 1
+            b[:2] += 1
+        elif then == "free":
+            pool.free(slots[0])
+            slots, a, b = slots[1:], a[1:], b[1:]
+        budgeted = pool.flush(budget=0).slot_count if then == "budget" else 0
+        report = pool.flush()
+        assert (report.slot_count + budgeted, len(pool.dirty_slots)) == (len(slots), 0)
+        assert report.bytes_sent == report.slot_count * (2**16 + 6)
+        bus.write(pool.buffers["b"], 0, np.zeros(600, np.uint8))
+        pool.mark_dirty(slots)  # The host copy has the rows too.
+        pool.flush()
+        assert np.array_equal(pool.read(slots, "a"), a)
+        assert np.array_equal(pool.read(slots, "b"), b)
+
+
 def test_a_send_that_the_device_gives_up_is_reported():
     bus, data = StrictBus(), rows(2)
     with full_pool(bus) as pool:
@@ -280,7 +316,7 @@ def test_only_a_large_fill_uses_threads(queue):
 
 
 def test_pinned_memory_is_sized_to_the_loan_reused_and_bounded(monkeypatch):
-    monkeypatch.setattr(pinned, "KEPT_BYTES", 100_000)
+    monkeypatch.setattr(pinned, "KEPT_BYTES", 250_000)
     bus, sizes = StrictBus(), []
     bus.pinned = pinned.PinnedMemory(lambda size: sizes.append(size) or bus._pin(size))
     with full_pool(bus, streams={"a": 8192}) as pool:
@@ -288,8 +324,8 @@ def test_pinned_memory_is_sized_to_the_loan_reused_and_bounded(monkeypatch):
         for _ in range(5):
             send(pool, [5, 1, 3, 9], rows(4, 8192)).event.wait()
         assert len(sizes) == 1
-        assert sizes[0] < 5 * 8192
+        assert sizes[0] < 100_000
         for _ in range(2):
             for staged in [pool.stage(4) for _ in range(10)]:
                 staged.release()
-        assert len(sizes) == 10 + 10 - 100_000 // sizes[0]
+        assert len(sizes) == 10 + 10 - 250_000 // sizes[0]

@@ -27,11 +27,12 @@ class Place(NamedTuple):
 
 
 class SlotCopy(NamedTuple):
-    """Where the slots of one stream come from and go to."""
+    """Where the slots of one stream come from and go to. They also go to the same slots of a `mirror`."""
 
     target: Buffer
     source: Place
     slot_bytes: int
+    mirror: Place | None = None
 
 
 @dataclass(frozen=True)

@@ -28,11 +28,11 @@ def gather(slots: Slots, pairs: Pairs) -> None:
     _share(_gather, slots, pairs)
 
 
-def thread_count(byte_count: int) -> int:
+def thread_count(byte_count: int, wake_bytes: int = _WAKE_BYTES) -> int:
     """Return how many threads copy so many bytes soonest."""
     if byte_count < _LEAST_SHARED_BYTES:
         return 1
-    return min(_MAX_THREADS, round(math.sqrt(byte_count / _WAKE_BYTES)))
+    return min(_MAX_THREADS, round(math.sqrt(byte_count / wake_bytes)))
 
 
 def _scatter(whole: Bytes, slots: Slots, packed: Bytes) -> None:

@@ -1,6 +1,7 @@
 """One call of `SlotPool.fill`: cutting it into parts, and producing those on threads."""
 
-import math
+import contextlib
+import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -10,109 +11,125 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treeletcl.pool.aligned import Bytes
-from treeletcl.pool.bus import Event
+from treeletcl.pool.bus import Place
 from treeletcl.pool.copying import thread_count
 from treeletcl.pool.dirty import Batch
 from treeletcl.pool.flushing import Flusher
-from treeletcl.pool.packed import Packed, capacity
+from treeletcl.pool.packed import BLOCK_BYTES, Packed, capacity
 from treeletcl.pool.ranges import count_ranges, runs_in_order
 from treeletcl.pool.slots import Slots
 from treeletcl.pool.storage import PATIENCE_SECONDS, SharedStorage
 from treeletcl.pool.streams import Stream
 from treeletcl.pool.upload import FlushReport
-from treeletcl.threads import run_all
+from treeletcl.threads import in_parallel
 
 Produce = Callable[[slice, dict[str, NDArray[Any]]], object]
 """Fills the rows of each stream for a part of some slots."""
 
 _LONG_RUN_BYTES = 128 << 10  # Copying this much takes about as long as one more call of `produce`.
 _SCRATCH_BYTES = 1 << 20  # Stays in a core's cache between `produce` and the copy into the slots.
+_PART_BYTES = 4 << 20
+_WAKE_BYTES = 500_000
+_MAX_THREADS = 12
+_BLOCKS_WANTED = 1
+_BLOCKS_IN_FLIGHT = 3
 
 
 class Fill:
-    """Rows are produced where the strategy sends from: in pinned blocks, or else in the host copy."""
+    """Rows are produced where the strategy sends from: in pinned blocks, or else in the host copy.
+
+    Workers do nothing but produce, and the calling thread gives all the commands. Each command releases the
+    GIL, so a worker that sends its own part takes four times as long over it.
+    """
 
     def __init__(self, flusher: Flusher, streams: Sequence[Stream], slots: Slots, produce: Produce) -> None:
         if not callable(produce):
             raise TypeError(f"produce must be a function of (part, rows), not {type(produce).__name__}")
         self._flusher, self._streams, self._slots, self._produce = flusher, streams, slots, produce
-        self._layout, self._row_bytes = flusher.layout(tuple(stream.name for stream in streams))
-        self._thread_count = thread_count(len(slots) * self._row_bytes)
+        self._names = tuple(stream.name for stream in streams)
+        self._layout, self._row_bytes = flusher.layout(self._names)
+        self._byte_count = len(slots) * self._row_bytes
+        self._thread_count = min(_MAX_THREADS, thread_count(self._byte_count, _WAKE_BYTES))
+        self._share = -(-len(slots) // self._thread_count)
         self._producers: set[int] = set()
-        self._sending = threading.Lock()
-        self._reports: list[FlushReport] = []
 
     def is_producing(self) -> bool:
         """Whether this thread is inside `produce`."""
         return threading.get_ident() in self._producers
 
     def run(self, batch: Batch) -> FlushReport:
-        flusher, storage = self._flusher, self._flusher.storage
-        if not len(self._slots):
+        flusher, storage, count = self._flusher, self._flusher.storage, len(self._slots)
+        if not count:
             return flusher.upload([])
-        in_host = isinstance(storage, SharedStorage) or not flusher.takes_packed
-        if in_host and storage.open(batch, PATIENCE_SECONDS):
-            is_long = len(self._slots) * self._row_bytes >= (count_ranges(self._slots) - 1) * _LONG_RUN_BYTES
-            if is_long:
-                self._share(self._in_place, len(self._slots))
-            else:
-                self._share(self._through_scratch, max(1, _SCRATCH_BYTES // self._row_bytes))
-            flusher.stored(batch)
-            return flusher.upload([batch])
-        if in_host:
+        if flusher.takes_packed and not isinstance(storage, SharedStorage):
+            return self._through_blocks({})
+        if not storage.open(batch, PATIENCE_SECONDS):
             storage.rest()
-        self._share(self._through_blocks, capacity(self._layout))
-        return _total(self._reports)
+            return self._through_blocks({})
+        is_long = self._byte_count >= (count_ranges(self._slots) - 1) * _LONG_RUN_BYTES
+        work = self._in_place if is_long else self._through_scratch
+        deque(in_parallel(work, _cut(0, count, self._share), self._thread_count), maxlen=0)
+        flusher.stored(batch)
+        return flusher.upload([batch])
 
-    def _share(self, work: Callable[[Iterator[slice]], None], most: int) -> None:
-        """Have threads take parts of up to `most` slots, until all are done or one has failed."""
-        count = len(self._slots)
-        rounds = math.ceil(count / (most * self._thread_count))
-        step = math.ceil(count / (rounds * self._thread_count))
-        parts = iter([slice(first, min(first + step, count)) for first in range(0, count, step)])
+    def run_mirrored(self) -> FlushReport:
+        """Send the rows through blocks, and have the device store them in the host copy too.
 
-        def worker() -> None:
-            try:
-                work(parts)
-            finally:
-                deque(parts, maxlen=0)
+        Kernels cannot read the host copy while the host stores in it, so only this way overlaps the two.
+        """
+        storage = self._flusher.storage
+        mirrors = {name: storage.place(name) for name in self._names}
+        storage.unmap()
+        report = self._through_blocks(mirrors)
+        storage.rest(report.event)
+        return report
 
-        run_all([worker] * min(self._thread_count, count))
+    def _in_place(self, part: slice) -> None:
+        host, first = {name: self._flusher.storage.rows(name) for name in self._names}, part.start
+        for start, stop in runs_in_order(self._slots[part]).tolist():
+            self._call(slice(first, first + stop - start), {n: rows[start:stop] for n, rows in host.items()})
+            first += stop - start
 
-    def _in_place(self, parts: Iterator[slice]) -> None:
-        host = {stream.name: self._flusher.storage.rows(stream.name) for stream in self._streams}
-        for part in parts:
-            first = part.start
-            for start, stop in runs_in_order(self._slots[part]).tolist():
-                self._call(
-                    slice(first, first + stop - start), {n: rows[start:stop] for n, rows in host.items()}
-                )
-                first += stop - start
-
-    def _through_scratch(self, parts: Iterator[slice]) -> None:
-        for part in parts:
+    def _through_scratch(self, share: slice) -> None:
+        step = max(1, _SCRATCH_BYTES // self._row_bytes)
+        size = min(step, share.stop - share.start)
+        scratch = {stream.name: np.empty((size, stream.slot_bytes), np.uint8) for stream in self._streams}
+        for part in _cut(share.start, share.stop, step):
             slots = self._slots[part]
-            scratch = {s.name: np.empty((len(slots), s.slot_bytes), np.uint8) for s in self._streams}
-            self._call(part, scratch)
+            self._call(part, {name: rows[: len(slots)] for name, rows in scratch.items()})
             for name, rows in scratch.items():
-                self._flusher.storage.rows(name)[slots] = rows
+                self._flusher.storage.rows(name)[slots] = rows[: len(slots)]
 
-    def _through_blocks(self, parts: Iterator[slice]) -> None:
-        bus, names = self._flusher.storage.bus, tuple(stream.name for stream in self._streams)
-        in_flight: deque[Event] = deque()
-        for part in parts:
-            # Two blocks a thread keep the bus busy. Behind a held queue, more are pinned slowly.
-            if len(in_flight) == 2 and (event := in_flight.popleft()).command_execution_status > 0:
-                with self._sending:
-                    bus.wait(event, PATIENCE_SECONDS)
-            slots = self._slots[part]
-            packed = Packed(bus.pinned, self._layout, len(slots))
-            self._call(part, packed.rows())
-            packed.address(slots)
-            batch = Batch(np.sort(slots), names)
-            with self._sending:
-                self._reports.append(self._flusher.send(batch, packed))
-                in_flight.append(self._reports[-1].event)
+    def _through_blocks(self, mirrors: dict[str, Place]) -> FlushReport:
+        bus, reports = self._flusher.storage.bus, list[FlushReport]()
+        block_rows = capacity([stream.slot_bytes for stream in self._streams], BLOCK_BYTES)
+        block_rows = min(
+            block_rows, max(-(-len(self._slots) // _BLOCKS_WANTED), (4 << 20) // self._row_bytes, 1)
+        )
+        part_rows = max(1, min(self._share, _PART_BYTES // self._row_bytes))
+
+        def jobs() -> Iterator[tuple[slice, dict[str, Bytes], Packed | None]]:
+            """Yield each part and its rows. The last part of a block also brings the block."""
+            for whole in _cut(0, len(self._slots), block_rows):
+                # This bounds the memory in flight. Behind a held queue, more is pinned slowly.
+                if len(reports) >= _BLOCKS_IN_FLIGHT:
+                    bus.wait(reports[-_BLOCKS_IN_FLIGHT].event, PATIENCE_SECONDS)
+                packed = Packed(bus.pinned, self._layout, whole.stop - whole.start)
+                packed.address(self._slots[whole])
+                packed.mirrors, memory = mirrors, packed.rows()
+                for part in _cut(whole.start, whole.stop, part_rows):
+                    inside = slice(part.start - whole.start, part.stop - whole.start)
+                    rows = {name: array[inside] for name, array in memory.items()}
+                    yield part, rows, packed if part.stop == whole.stop else None
+
+        def work(job: tuple[slice, dict[str, Bytes], Packed | None]) -> Packed | None:
+            self._call(job[0], job[1])
+            return job[2]
+
+        with contextlib.closing(in_parallel(work, jobs(), self._thread_count)) as finished:
+            for packed in filter(None, finished):
+                reports.append(self._flusher.send(Batch(np.sort(packed.slots), self._names), packed))
+        return _total(reports)
 
     def _call(self, part: slice, memory: dict[str, Bytes]) -> None:
         arrays = [stream.typed(memory[stream.name]) for stream in self._streams]
@@ -128,6 +145,15 @@ class Fill:
                 raise TypeError(
                     f"produce replaced rows[{name!r}]; store into it, as in rows[{name!r}][:] = ..."
                 )
+
+
+def _cut(start: int, stop: int, most: int) -> list[slice]:
+    """Cut a range into the fewest slices of up to `most`, of equal length to within one."""
+    count = -(-(stop - start) // most)
+    return [
+        slice(*ends)
+        for ends in itertools.pairwise(start + (stop - start) * i // count for i in range(count + 1))
+    ]
 
 
 def _total(reports: list[FlushReport]) -> FlushReport:

@@ -1,27 +1,28 @@
 """Rows on their way to the device, packed in a block of pinned memory."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from treeletcl.pool.aligned import Bytes
 from treeletcl.pool.bus import SKIP, Buffer, Bus, Place, SlotCopy
-from treeletcl.pool.pinned import BLOCK_BYTES, PinnedMemory
+from treeletcl.pool.pinned import PinnedMemory
 from treeletcl.pool.slots import NO_SLOTS, Slots
 from treeletcl.pool.upload import UploadStream
 
+BLOCK_BYTES = 16 << 20
+"""What long transfers are cut to. Each block costs about 0.1 ms of calls, and its transfer 0.3 ms."""
 _ALIGNMENT = 128  # That of OpenCL's widest type.
 
 
-def packed_bytes(streams: Sequence[UploadStream], count: int) -> int:
-    """Return the most bytes that `count` packed rows take."""
-    return sum(count * stream.slot_bytes + _ALIGNMENT for stream in streams) + 4 * count
+def packed_bytes(slot_bytes: Collection[int], count: int) -> int:
+    """Return the most bytes that `count` packed rows take, given each stream's bytes a slot."""
+    return count * (sum(slot_bytes) + 4) + _ALIGNMENT * len(slot_bytes)
 
 
-def capacity(streams: Sequence[UploadStream], block_bytes: int = BLOCK_BYTES) -> int:
-    """Return how many rows fit in a block, up to 4 MiB of them, and one at least."""
-    row_bytes = sum(stream.slot_bytes for stream in streams)
-    return max(1, min((4 << 20) // row_bytes, (block_bytes - packed_bytes(streams, 0)) // (row_bytes + 4)))
+def capacity(slot_bytes: Collection[int], block_bytes: int) -> int:
+    """Return how many packed rows fit in a block, and one at least."""
+    return max(1, (block_bytes - packed_bytes(slot_bytes, 0)) // (sum(slot_bytes) + 4))
 
 
 class Packed:
@@ -40,6 +41,8 @@ class Packed:
         """Where the rows go, in their order."""
         self.chosen: Slots | None = None
         """The indices of the rows that go, unless all do."""
+        self.mirrors: dict[str, Place] = {}
+        """Where the host copy of each stream is, if the rows are to go there too."""
 
     def rows(self) -> dict[str, Bytes]:
         """Return each stream's rows of bytes."""
@@ -71,7 +74,7 @@ class Packed:
     def scatter(self, bus: Bus, source: Buffer) -> None:
         """Run a kernel that takes the rows to their slots, from a buffer that holds the block's bytes."""
         copies = [
-            SlotCopy(stream.buffer, Place(source, offset), stream.slot_bytes)
+            SlotCopy(stream.buffer, Place(source, offset), stream.slot_bytes, self.mirrors.get(stream.name))
             for stream, offset in zip(self.streams, self._offsets, strict=True)
         ]
         bus.copy_slots(copies, Place(source, self._list_offset), self.count, packed=True)

@@ -15,11 +15,11 @@ from treeletcl.device import map_bytes
 from treeletcl.pool.aligned import Bytes
 from treeletcl.pool.nvidia import create_host_buffer, is_nvidia
 
-BLOCK_BYTES = 33 << 17
-"""The block that long transfers are cut to: 4 MiB of rows, and 1/32 more for their list of slots."""
 KEPT_BYTES = 256 << 20
 """The most that a context keeps of blocks that nobody uses."""
-_LEAST_BYTES = 33 << 9
+# Sizes are a power of two for rows, and 1/32 more for their list of slots.
+_LEAST_BYTES = 33 << 11
+_LARGE_BYTES = 33 << 20
 
 
 @dataclass(eq=False)
@@ -41,9 +41,9 @@ class PinnedMemory:
         self._kept: dict[int, deque[tuple[Block, Any]]] = {}
 
     def take(self, size: int) -> Block:
-        """Return a mapped block of at least `size` bytes, and less than twice that or 17 KiB. Never waits."""
+        """Return a mapped block of at least `size` bytes. This never waits for a queue."""
         size = _rounded(size)
-        return self._idle(size) or self._pin(size)
+        return self._idle(size) or self._idle(2 * size) or self._idle(4 * size) or self._pin(size)
 
     def give_back(self, block: Block, event: Any = None) -> None:
         """Keep a mapped block, to lend it again once `event` has ended."""
@@ -96,7 +96,7 @@ def _of_context(context: cl.Context, device: cl.Device) -> PinnedMemory:
 
 
 def _rounded(size: int) -> int:
-    """Sizes double up to `BLOCK_BYTES`, and then are multiples of 1 MiB."""
-    if size > BLOCK_BYTES:
+    """Sizes double up to 33 MiB, and then are multiples of 1 MiB."""
+    if size > _LARGE_BYTES:
         return size + -size % (1 << 20)
     return _LEAST_BYTES << (max(size - 1, 0) // _LEAST_BYTES).bit_length()

@@ -34,6 +34,7 @@ from treeletcl.pool.upload import FlushReport, StrategyFactory, UploadStrategy
 from treeletcl.sizes import Size, parse_size
 
 _MAX_SLOTS = 2**32 - 1
+_LOAN_BYTES = 4 << 20
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -132,7 +133,8 @@ class SlotPool:
             )
             on_failure.pop_all()
         self._flusher = Flusher(self._storage, strategy, staging, bridges=not kernels_store)
-        self.stage_capacity = capacity(self._flusher.layout(self._names)[0])
+        with_list = capacity(sizes.values(), _LOAN_BYTES + _LOAN_BYTES // 32)
+        self.stage_capacity = max(1, min(with_list, _LOAN_BYTES // sum(sizes.values())))
         """The most rows that `stage` lends at a time: about 4 MiB, and one at least."""
         self.shares_memory = bool(shared) and bus.unified
         """Whether host and device work in the same memory, with no second copy."""
@@ -202,8 +204,18 @@ class SlotPool:
         if len(batch.slots) < len(given):
             last = len(given) - 1 - np.unique(given[::-1], return_index=True)[1]
             given, packed = given[last], {name: array[last] for name, array in packed.items()}
-        if len(given):
-            self._settle()
+        if not len(given):
+            return
+        self._settle()
+        if not self._mappings and self._flusher.can_send_ahead(sum([a.nbytes for a in packed.values()])):
+
+            def copy(part: slice, rows: dict[str, NDArray[Any]]) -> None:
+                for name, array in packed.items():
+                    rows[name][:] = array[part]
+
+            raw = [Stream.parse(name, array.shape[1]) for name, array in packed.items()]
+            self._flusher.sent_ahead(batch, Fill(self._flusher, raw, given, copy).run_mirrored())
+        else:
             self._storage.store(batch, given, packed, wait=bool(self._mappings))
             self._flusher.stored(batch)
             self._rest()

@@ -226,7 +226,10 @@ class MirroredStorage(Storage):
 
     def place(self, stream: str | None) -> Place:
         index, offset = self._homes[stream]
-        return Place(self._host_buffers[index], offset)
+        place = Place(self._host_buffers[index], offset)
+        if self.state is State.ABSENT:
+            self.state = State.UNMAPPED
+        return place
 
     def lend(self, stream: str) -> Bytes:
         self.readable()

@@ -7,8 +7,7 @@ import numpy as np
 from treeletcl.pool.bus import Buffer, Bus, Cost, SlotCopy
 from treeletcl.pool.copying import gather
 from treeletcl.pool.costs import cost_of
-from treeletcl.pool.packed import Packed, capacity, packed_bytes
-from treeletcl.pool.pinned import BLOCK_BYTES
+from treeletcl.pool.packed import BLOCK_BYTES, Packed, capacity, packed_bytes
 from treeletcl.pool.ranges import Ranges, count_ranges, merge_ranges
 from treeletcl.pool.upload import StrategyFactory, Upload, UploadStrategy, UploadStream
 
@@ -103,7 +102,7 @@ class Direct:
         """Pack the slots a block at a time, so that packing one overlaps sending another."""
         bus, storage = upload.bus, upload.mirror
         storage.readable()
-        step = capacity(upload.streams, self._block_bytes(upload))
+        step = capacity([stream.slot_bytes for stream in upload.streams], self._block_bytes(upload))
         for first in range(0, len(upload.slots), step):
             slots = upload.slots[first : first + step]
             packed = Packed(bus.pinned, upload.streams, len(slots))
@@ -114,7 +113,7 @@ class Direct:
             bus.submit()
 
     def upload_packed(self, upload: Upload, packed: Packed) -> None:
-        if upload.range_count == 1 and packed.is_in_order(upload.slots):
+        if upload.range_count == 1 and not packed.mirrors and packed.is_in_order(upload.slots):
             for stream, rows in zip(upload.streams, packed.rows().values(), strict=True):
                 upload.bus.write(stream.buffer, upload.slots.item(0) * stream.slot_bytes, rows)
         else:
@@ -138,12 +137,12 @@ class Staging(Direct):
         self._staging: Buffer | None = None
 
     def _block_bytes(self, upload: Upload) -> int:
-        fits = upload.staging_bytes >= packed_bytes(upload.streams, 1)
+        fits = upload.staging_bytes >= packed_bytes(upload.storage.slot_bytes.values(), 1)
         return min(upload.staging_bytes, BLOCK_BYTES) if fits else BLOCK_BYTES
 
     def _source(self, upload: Upload, packed: Packed) -> Buffer:
         if self._staging is None and packed.size <= upload.staging_bytes:
-            size = max(packed.size, BLOCK_BYTES)
+            size = max(packed.size, min(BLOCK_BYTES, _pool_bytes(upload)))
             self._staging = upload.bus.device_buffer(
                 min(size, upload.staging_bytes, upload.bus.max_buffer_bytes)
             )
@@ -240,6 +239,11 @@ def make_strategy(upload: str | StrategyFactory | UploadStrategy) -> UploadStrat
 def covered(ranges: Ranges) -> int:
     """Return the number of slots in some ranges."""
     return int((ranges[:, 1] - ranges[:, 0]).sum())
+
+
+def _pool_bytes(upload: Upload) -> int:
+    """Return the most bytes that the whole pool takes when packed."""
+    return packed_bytes(upload.storage.slot_bytes.values(), upload.storage.slot_count)
 
 
 def _write_ranges(upload: Upload, ranges: list[list[int]]) -> None:

@@ -171,17 +171,19 @@ class StrictBus(Bus):
         self, copies: Sequence[SlotCopy], slots: Place, count: int, *, packed: bool
     ) -> StrictEvent:
         listed = self._unmapped(*slots, 4 * count).view(np.uint32)
-        for target, source, _ in copies:
+        for target, source, _, mirror in copies:
             self._unmapped(target, 0, 1)
             self._unmapped(*source, 1)
+            self._unmapped(*mirror or source, 1)
 
         def kernel() -> None:
-            for target, (source, offset), size in copies:
+            for target, (source, offset), size, mirror in copies:
                 for row, slot in enumerate(listed.tolist()):
                     if slot == SKIP:
                         continue
                     taken = _region(source, offset + (row if packed else slot) * size, size)
-                    target.data[_region(target, slot * size, size)] = source.data[taken]
+                    for to, start in filter(None, [Place(target, 0), mirror]):
+                        to.data[_region(to, start + slot * size, size)] = source.data[taken]
 
         return self._enqueue(kernel)
 
