@@ -316,7 +316,7 @@ def test_only_a_large_fill_uses_threads(queue):
 
 
 def test_pinned_memory_is_sized_to_the_loan_reused_and_bounded(monkeypatch):
-    monkeypatch.setattr(pinned, "KEPT_BYTES", 250_000)
+    monkeypatch.setattr(pinned, "KEPT_BYTES", 1_000_000)
     bus, sizes = StrictBus(), []
     bus.pinned = pinned.PinnedMemory(lambda size: sizes.append(size) or bus._pin(size))
     with full_pool(bus, streams={"a": 8192}) as pool:
@@ -324,8 +324,8 @@ def test_pinned_memory_is_sized_to_the_loan_reused_and_bounded(monkeypatch):
         for _ in range(5):
             send(pool, [5, 1, 3, 9], rows(4, 8192)).event.wait()
         assert len(sizes) == 1
-        assert sizes[0] < 100_000
+        assert sizes[0] < 300_000
         for _ in range(2):
             for staged in [pool.stage(4) for _ in range(10)]:
                 staged.release()
-        assert len(sizes) == 10 + 10 - 250_000 // sizes[0]
+        assert len(sizes) == 10 + 10 - 1_000_000 // sizes[0]

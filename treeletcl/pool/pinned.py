@@ -18,7 +18,7 @@ from treeletcl.pool.nvidia import create_host_buffer, is_nvidia
 KEPT_BYTES = 256 << 20
 """The most that a context keeps of blocks that nobody uses."""
 # Sizes are a power of two for rows, and 1/32 more for their list of slots.
-_LEAST_BYTES = 33 << 11
+_LEAST_BYTES = 33 << 13  # Pinning less takes no less time: about 1 ms on NVIDIA.
 _LARGE_BYTES = 33 << 20
 
 
