@@ -55,6 +55,11 @@ INLINE uchar3 mapped(const view_t *view, global const uchar4 *table, float value
     return ramp(table, (value - view->limits.x) / (view->limits.y - view->limits.x));
 }
 
+/* A value less the base that follows the table's 256 colours, rounded only after the subtraction. */
+#define BASE(type, table) (*(global const type *)((table) + 256))
+#define INTEGER_FROM_BASE(type, value, table) \
+    (abs_diff((type)(value), BASE(type, table)) * ((value) < BASE(type, table) ? -1.0f : 1.0f))
+
 /* The middle of the cell that was hit, along the up axis of tree space. */
 INLINE float height_of(const view_t *view, const tcl_hit *hit)
 {

@@ -153,7 +153,7 @@ TCL_INLINE int tcl_approach(const tcl_task *task, tcl_point *origin, float3 dire
     if (tcl_is_near(origin->voxel, low, last)) return 0;
     /* The time at which the ray is within 2 voxels of the bounds on all axes, less the rounding of that time. */
     int3 gap = select(low - origin->voxel, origin->voxel - last, direction < 0) - 2;
-    float entry = tcl_greatest(convert_float3(max(gap, 0)) / max(fabs(direction), TCL_TINY)) * (1 - TCL_SLACK);
+    float entry = tcl_greatest(convert_float3(max(gap, (int3)0)) / max(fabs(direction), TCL_TINY)) * (1 - TCL_SLACK);
     int time = min(entry, 0x1.fffffep28f);
     long3 way = (long3)(tcl_travel(along[0], scale, time), tcl_travel(along[1], scale, time),
                         tcl_travel(along[2], scale, time));

@@ -1,6 +1,7 @@
 """Colour maps, sRGB, and the range of values that a map spans."""
 
 import colorsys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -43,6 +44,21 @@ def colormap_table(colormap: Any) -> Array:
     places = np.linspace(0, len(stops) - 1, TABLE_SIZE)
     channels = [np.interp(places, np.arange(len(stops)), channel) for channel in stops.T]
     return np.rint(np.stack([*channels, np.zeros(TABLE_SIZE)], axis=1)).astype(np.uint8)
+
+
+def from_base(
+    index: int, dtype: np.dtype[Any], limits: Sequence[float]
+) -> tuple[str, Array, Sequence[float]]:
+    """Return OpenCL C for an attribute less a base near its limits, the base's 8 bytes, and the limits less it.
+
+    A float32 has 24 bits, so GPS times or large ids would otherwise all get one colour.
+    """
+    value, base = f"tcl_get_{index}(hit, 0)", np.zeros(1, np.int64)
+    if dtype.kind in "iu":
+        most = np.iinfo(dtype)
+        base = np.array([min(max(int(limits[0]), most.min), most.max)], f"{dtype.kind}8")
+        value = f"INTEGER_FROM_BASE({'long' if dtype.kind == 'i' else 'ulong'}, {value}, table)"
+    return value, base.view(np.uint8), [limit - base.item() for limit in limits]
 
 
 def to_linear(srgb: ArrayLike) -> Array:

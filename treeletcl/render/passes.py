@@ -8,7 +8,7 @@ import numpy as np
 import pyopencl as cl
 
 from treeletcl.device import build_program, is_cpu
-from treeletcl.render.colormaps import colormap_table, to_linear, usual_limits
+from treeletcl.render.colormaps import colormap_table, from_base, to_linear, usual_limits
 from treeletcl.render.frame import PIXEL_BYTES
 from treeletcl.render.memory import FrameMemory
 from treeletcl.render.style import SHADINGS, Style
@@ -67,18 +67,20 @@ class Passes:
     def restyle(self, style: Style) -> Sequence[float]:
         """Build the kernels and the colour map for a style. Return the map's limits, as its kernel counts."""
         info, name = self._scene.info, style.attribute
-        colormap, limits = style.colormap, style.limits
+        colormap, limits, base = style.colormap, style.limits, np.zeros(8, np.uint8)
         if name is None:
             channels = ", ".join(f"tcl_get_color(hit, {channel})" for channel in range(3))
             paint = f"(uchar3)({channels})" if "color" in info.attributes else "CLAY"
         elif name in info.attributes:
-            value = f"tcl_get_{list(info.attributes).index(name)}(hit, 0)"
+            index = list(info.attributes).index(name)
             is_label = info.merge[name] == "mode" and limits is None
             colormap = "labels" if colormap is None and is_label else colormap
             if isinstance(colormap, str) and colormap == "labels":
-                paint = f"table[(long){value} & 255].xyz"
+                paint = f"table[(long)tcl_get_{index}(hit, 0) & 255].xyz"
             else:
-                paint, limits = f"mapped(view, table, {value})", limits or usual_limits(self._scene, name)
+                limits = usual_limits(self._scene, name) if limits is None else limits
+                value, base, limits = from_base(index, info.attributes[name].base, limits)
+                paint = f"mapped(view, table, {value})"
         elif name == "height":
             paint, axis = "mapped(view, table, height_of(view, hit))", "xyz".index(info.up)
             ends = info.bounds if limits is None else np.repeat(np.reshape(limits, (2, 1)), 3, axis=1)
@@ -93,8 +95,8 @@ class Passes:
             self._scene.kernel(source, kernel) for kernel in ("find_starts", "trace_camera", "trace_light")
         )
         colormap = _MANAGER_COLORMAPS.get(style.shading, "viridis" if colormap is None else colormap)
-        self._table = self._constant(colormap_table(colormap))
-        return limits or (0.0, 1.0)
+        self._table = self._constant(np.append(colormap_table(colormap), base))
+        return (0.0, 1.0) if limits is None else limits
 
     def start_picture(self, view: Array) -> None:
         """Make room for the samples of a new picture."""
