@@ -49,7 +49,7 @@ def colormap_table(colormap: Any) -> Array:
 def from_base(
     index: int, dtype: np.dtype[Any], limits: Sequence[float]
 ) -> tuple[str, Array, Sequence[float]]:
-    """Return OpenCL C for an attribute less a base near its limits, the base's 8 bytes, and the limits less it.
+    """Return OpenCL C for `value - base`, the 8 bytes of a base near the limits, and `limits - base`.
 
     A float32 has 24 bits, so GPS times or large ids would otherwise all get one colour.
     """
