@@ -106,6 +106,12 @@ def test_ascii_ply_rows_may_have_tails_or_ignore_lines(tmp_path, body):
     assert triangles(path).tolist() == [[[0, 0, 0], [1, 0, 0], [0, 2, 0]]]
 
 
+def test_ply_may_have_capitals_and_a_few_bytes_at_its_end(tmp_path):
+    header, end, body = ply("binary_little_endian", {"vertex": (XYZ, [[1, 2, 3]])}).partition(b"end_header")
+    data = header.replace(b"property float", b"PROPERTY Float") + end.upper() + body + b"EOF\n"
+    assert items(saved(tmp_path, "a.ply", data))[0].tolist() == [[1, 2, 3]]
+
+
 def test_ply_splats_give_their_base_colour(tmp_path):
     data = ply("ascii", {"vertex": (XYZ + [f"float f_dc_{i}" for i in range(3)], [[1, 2, 3, -9, 1, 9]])})
     assert items(saved(tmp_path, "a.ply", data))[1]["color"].tolist() == [[0, 199, 255]]

@@ -56,7 +56,7 @@ class Ply:
             head = file.read(MAX_HEADER_BYTES)
         if head.removeprefix(codecs.BOM_UTF8)[:3].lower() != b"ply":
             raise ValueError("it is not a PLY file, which starts with 'ply'")
-        end = re.search(rb"[\r\n][ \t]{0,80}end_header[ \t]*(\r\n|\r|\n|\Z)", head)
+        end = re.search(rb"[\r\n][ \t]{0,80}end_header[ \t]*(\r\n|\r|\n|\Z)", head, re.IGNORECASE)
         if not end:
             raise ValueError(f"it is truncated: 'end_header' is not in its first {len(head):,} bytes")
         self.start = end.end()
@@ -73,8 +73,9 @@ class Ply:
 
     def _declare(self, line: str) -> None:
         keyword, *words = line.split() or [""]
+        keyword = keyword.lower()
         if keyword == "format":
-            self.format = words[0]
+            self.format = words[0].lower()
         elif keyword == "element":
             if words[0] in self.elements or not 0 <= int(words[1]) < 2**62:
                 raise ValueError(line)
@@ -105,6 +106,7 @@ class Ply:
 
 
 def _dtype(name: str) -> np.dtype[Any]:
+    name = name.lower()
     return np.dtype(name if _SIZED_TYPE.fullmatch(name) else TYPES[name])
 
 
@@ -113,6 +115,7 @@ class _Body:
 
     def __init__(self, file: BinaryIO, order: str) -> None:
         self.file, self.order, self.window = file, order, b""
+        self.least_row_bytes = 0
 
     def stored(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
         return dtype.newbyteorder(self.order)  # type: ignore[arg-type]
@@ -124,7 +127,9 @@ class _Body:
         return values.astype(dtype, copy=False)
 
     def finish(self) -> None:
-        if (self.window + self.more()).strip(b"\0\t\n\r\x1a "):
+        """Padding may follow, or anything too short to be a row that the header left out."""
+        rest = self.window + self.more()
+        if rest.strip(b"\0\t\n\r\x1a ") and len(rest) >= self.least_row_bytes:
             raise ValueError("it holds more data than its header declares")
 
     def take(self, element: Element, limit: int, done: int) -> tuple[Rows, int]:
@@ -135,6 +140,7 @@ class _Body:
                     f"it is truncated: it declares {element.count:,} of {element.name!r} and holds {done:,}"
                 )
             self.window += more
+        self.least_row_bytes = min(self.least_row_bytes or _WINDOW_BYTES, int(first[-1]))
         rows, count, size = self._take_alike(element, limit, first) or self._take_mixed(element, limit)
         return self.consume(element, rows, size), count
 
