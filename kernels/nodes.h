@@ -15,12 +15,12 @@ typedef struct {
 } tcl_entry;
 
 /* Find the entry of an occupied cell of the node at `address`, and stamp its treelet. Returns false where that
- * treelet is missing. */
-TCL_INLINE bool tcl_child(tcl_task *task, uint address, uint4 node, uint cell, tcl_entry *entry)
+ * treelet is missing. The node's children start `skipped` places after those that it points at. */
+TCL_INLINE bool tcl_child(tcl_task *task, uint address, uint4 node, uint skipped, uint cell, tcl_entry *entry)
 {
     uint cell_mask = task->scene.cell_mask, base = address & ~cell_mask;
     ulong up_to_cell = tcl_mask(node) << (cell ^ 63);
-    entry->place = (node.z & 0xffff) + popcount((uint)up_to_cell) + popcount((uint)(up_to_cell >> 32));
+    entry->place = (node.z & 0xffff) + skipped + popcount((uint)up_to_cell) + popcount((uint)(up_to_cell >> 32));
     entry->link = tcl_blend(address, node.z >> 16, cell_mask);
     entry->filled = 0;
     uint2 words = task->cells[entry->link].xy;
@@ -50,15 +50,123 @@ TCL_INLINE bool tcl_child(tcl_task *task, uint address, uint4 node, uint cell, t
     return true;
 }
 
-TCL_INLINE uint tcl_node_address(const tcl_task *task, tcl_entry entry)
-{
-    return min(entry.first + entry.place - 1, task->scene.last_cell);
-}
+/* A treelet as 32-bit words. Positions wrap around within it, which also drops the fields above a position. */
+typedef struct {
+    global const uint *words;
+    uint last;
+} tcl_treelet;
 
-TCL_INLINE global const uchar *tcl_entry_value(const tcl_task *task, tcl_entry entry)
+TCL_INLINE tcl_treelet tcl_treelet_at(const tcl_task *task, uint address)
 {
     uint cell_mask = task->scene.cell_mask;
-    global const uint4 *header = task->cells + (min(entry.first, task->scene.last_cell) & ~cell_mask);
-    uint offset = header->x + ((entry.first & cell_mask) + entry.place - 2) * TCL_VALUE_BYTES;
-    return (global const uchar *)header + min(offset, (cell_mask + 1) * 16 - TCL_VALUE_BYTES);
+    tcl_treelet treelet = {(global const uint *)(task->cells + (address & ~cell_mask)), 4 * cell_mask + 3};
+    return treelet;
+}
+
+TCL_INLINE uint tcl_word(tcl_treelet treelet, uint position) { return treelet.words[position & treelet.last]; }
+
+/* The 32 bits from the `bit`-th after a position on. */
+TCL_INLINE uint tcl_bits(tcl_treelet treelet, uint position, uint bit)
+{
+    position += bit >> 5;
+    return tcl_shift_down(upsample(tcl_word(treelet, position + 1), tcl_word(treelet, position)), bit & 31);
+}
+
+/* A list is a word that gives the position of some items, that of a table, and the items' width in bits. */
+TCL_INLINE uint tcl_width(uint list) { return list >> TCL_WIDTH_SHIFT; }
+TCL_INLINE uint tcl_low_bits(uint bits, uint width) { return bits & ((1u << width) - 1); }
+
+TCL_INLINE uint tcl_item(tcl_treelet treelet, uint list, uint index)
+{
+    return tcl_low_bits(tcl_bits(treelet, list, index * tcl_width(list)), tcl_width(list));
+}
+
+TCL_INLINE uint tcl_table(tcl_treelet treelet, uint list, uint index)
+{
+    return tcl_word(treelet, (list >> TCL_POSITION_BITS) + index);
+}
+
+/* Read an entry that is a node, and give its address.
+ *
+ * A leaf of a packed run has no cell of its own. Its address is the run's cell, and it is returned as its mask, its
+ * place in the run, and a last word that is not zero. Rays seldom need more: see tcl_point_leaf.
+ */
+TCL_INLINE uint4 tcl_read_node(const tcl_task *task, tcl_entry entry, bool is_leaf, uint *address)
+{
+    if (is_leaf) {
+        *address = min(entry.first, task->scene.last_cell);
+        uint4 run = task->cells[*address];
+        if (run.w) {
+            tcl_treelet treelet = tcl_treelet_at(task, *address);
+            uint width = tcl_width(run.x), both = tcl_bits(treelet, run.x, (entry.place - 1) * 2 * width);
+            return (uint4)(tcl_table(treelet, run.x, tcl_low_bits(both, width)),
+                           tcl_table(treelet, run.x, tcl_low_bits(both >> width, width)), entry.place, run.w);
+        }
+    }
+    *address = min(entry.first + entry.place - 1, task->scene.last_cell);
+    return task->cells[*address];
+}
+
+/* Make a packed leaf point at its block's first child, or solid, and return how many places on its own are. */
+TCL_INLINE uint tcl_point_leaf(const tcl_task *task, uint address, uint4 *leaf)
+{
+    tcl_treelet treelet = tcl_treelet_at(task, address);
+    uint list = task->cells[address].y, index = leaf->z - 1, offset = tcl_item(treelet, list, index);
+    leaf->z = offset ? tcl_table(treelet, list, index / TCL_BLOCK) : TCL_SOLID;
+    return offset - 1;
+}
+
+/* Where a value lies. With `lists` of 0 it is raw bytes. Else it is entry `index` of a packed run, which has a list
+ * for each column from that position on, in a treelet whose last word is `last`. */
+typedef struct {
+    uint lists;
+    uint index;
+    uint last;
+} tcl_stored;
+
+/* Return the raw value of an entry, or else its treelet. */
+TCL_INLINE global const uchar *tcl_find_value(const tcl_task *task, tcl_entry entry, tcl_stored *stored)
+{
+    uint address = min(entry.first, task->scene.last_cell), cell = address & task->scene.cell_mask;
+    tcl_treelet treelet = tcl_treelet_at(task, address);
+    /* Plain voxels have no cell, so their run starts past the cells that the header counts. */
+    uint values = cell <= (treelet.words[2] & 0xffff) ? task->cells[address].w : 0;
+    stored->lists = values & TCL_RAW ? 0 : values;
+    stored->index = entry.place - 1;
+    stored->last = treelet.last;
+    if (stored->lists) return (global const uchar *)treelet.words;
+    uint start = values ? 4 * (values - TCL_RAW) : treelet.words[0] + (cell - 1) * TCL_VALUE_BYTES;
+    uint offset = min(start + stored->index * TCL_VALUE_BYTES, 4 * treelet.last + 4 - TCL_VALUE_BYTES);
+    return (global const uchar *)treelet.words + offset;
+}
+
+/* Read one column of a value: its `size` bytes from `offset` on, at most four, in lanes of `lane_bits`. */
+TCL_INLINE uint tcl_read_column(global const uchar *value, tcl_stored stored, uint column, uint offset, uint size,
+                                uint lane_bits, bool is_color)
+{
+    uint word = 0;
+    if (!stored.lists) {
+        for (uint byte = 0; byte < size; byte++) word |= (uint)value[offset + byte] << 8 * byte;
+        return word;
+    }
+    tcl_treelet treelet = {(global const uint *)value, stored.last};
+    uint list = tcl_word(treelet, stored.lists + column);
+    if (list >> TCL_POSITION_BITS) {
+        word = tcl_table(treelet, list, tcl_item(treelet, list, stored.index));
+    } else {
+        uint block = list + stored.index / TCL_BLOCK * 2, base = tcl_word(treelet, block);
+        uint header = tcl_word(treelet, block + 1), width = 0;
+#define TCL_EACH_LANE for (uint shift = 0; shift < 8 * size; shift += lane_bits)
+#define TCL_LANE_WIDTH tcl_low_bits(header >> (16 + shift / 2), lane_bits / 2)
+        TCL_EACH_LANE width += TCL_LANE_WIDTH;
+        uint bits = tcl_bits(treelet, header, stored.index % TCL_BLOCK * width);
+        TCL_EACH_LANE {
+            uint own = lane_bits == 32 && width == 32 ? bits : tcl_low_bits(bits, TCL_LANE_WIDTH);
+            word |= (((base >> shift) + own) & UINT_MAX >> (32 - lane_bits)) << shift;
+            bits >>= TCL_LANE_WIDTH;
+        }
+    }
+    /* Red and blue are stored less green. */
+    if (is_color) word = tcl_blend(word, (word & 0xff00ff) + (word >> 8 & 0xff) * 0x10001, 0xff00ff);
+    return word;
 }

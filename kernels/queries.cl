@@ -122,10 +122,15 @@ TCL_INLINE tcl_status look_up(tcl_task *task, long3 index, tcl_hit *hit)
     return tcl_trace(task, &ray, TCL_VALUE, hit);
 }
 
-TCL_INLINE void store_value(const tcl_task *task, global uchar *results, uint stride, global const uchar *value)
+/* A miss gets zeros. */
+TCL_INLINE void store_value(const tcl_task *task, global uchar *results, uint stride, const tcl_hit *hit, bool is_hit)
 {
-#define STORE(offset, size) \
-    for (int byte = 0; byte < size; byte++) FIELD(uchar, AT_VALUE + offset, size)[byte] = value ? value[offset + byte] : 0;
+#define STORE(index, offset, size)                                                   \
+    for (int byte = 0; byte < size; byte += 4) {                                     \
+        uint word = is_hit && hit->value ? tcl_word_##index(hit, byte / 4) : 0;      \
+        for (int part = 0; part < min(size - byte, 4); part++)                       \
+            FIELD(uchar, AT_VALUE + offset, size)[byte + part] = word >> 8 * part;   \
+    }
     TCL_EACH_ATTRIBUTE(STORE)
 }
 
@@ -144,7 +149,7 @@ kernel void cast(TCL_PARAMS, RAY_PARAMS, global uchar *results, uint stride, uin
     *FIELD(number, AT_T, 1) = t;
     vstore3(is_hit ? tcl_voxel_index(task, hit.voxel) : (long3)0, 0, FIELD(long, AT_VOXEL, 3));
     vstore3(is_hit ? convert_char3(hit.normal) : (char3)0, 0, FIELD(char, AT_NORMAL, 3));
-    store_value(task, results, stride, is_hit ? hit.value : 0);
+    store_value(task, results, stride, &hit, is_hit);
 }
 
 /* Values outweigh geometry. Fetched after all rays have landed, each of their treelets loads only once. */
@@ -156,7 +161,7 @@ kernel void fetch_values(TCL_PARAMS, global uchar *results, uint stride)
     if (*FIELD(uchar, AT_HIT, 1) != VALUE_PENDING) return;
     if (look_up(task, vload3(0, FIELD(long, AT_VOXEL, 3)), &hit) != TCL_HIT) return;
     *FIELD(uchar, AT_HIT, 1) = true;
-    store_value(task, results, stride, hit.value);
+    store_value(task, results, stride, &hit, true);
 }
 #endif
 
@@ -180,6 +185,6 @@ kernel void lookup(TCL_PARAMS, global const long *indices, uint spacing, global 
     tcl_status status = look_up(task, vload3(task->item * spacing, indices), &hit);
     if (status == TCL_WAIT) return;
     *FIELD(uchar, AT_HIT, 1) = status == TCL_HIT;
-    store_value(task, results, stride, status == TCL_HIT ? hit.value : 0);
+    store_value(task, results, stride, &hit, status == TCL_HIT);
 }
 #endif

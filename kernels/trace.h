@@ -26,6 +26,7 @@ typedef struct {
     int level;                 /* That cell spans 4**level voxels an axis. */
     int3 normal;               /* Of the face entered; 0 where the ray starts inside. */
     global const uchar *value; /* For the tcl_get_ functions, until this work-item ends. May be null. */
+    tcl_stored stored;         /* How they read it. */
     bool exact;                /* False where a treelet was missing, and a coarser cell or value stands in. */
     uint slot;                 /* The slot of the node that holds the cell. */
     uint steps;                /* How many nodes the ray went into. */
@@ -149,13 +150,18 @@ TCL_INLINE void tcl_enter(const tcl_path *path, const tcl_walk *walk, tcl_hit *h
 /* Point the hit at its cell's value, or at its node's where that is missing. */
 TCL_INLINE void tcl_fetch_value(tcl_task *task, const tcl_walk *walk, tcl_need need, tcl_hit *hit, uint *missing_link)
 {
-    tcl_entry entry = {walk->address, 1, 0, 0}, child;
+    uint4 node = walk->node;
+    bool is_packed = node.w;
+    tcl_entry entry = {walk->address, is_packed ? node.z : 1, 0, 0}, child;
     if (TCL_VALUE_BYTES && !*missing_link) {
-        if (tcl_look_below(task, walk, &child)) entry = child;
-        else if (need == TCL_VALUE) *missing_link = child.link;
-        else return;
+        uint skipped = is_packed ? tcl_point_leaf(task, walk->address, &node) : 0;
+        if (!tcl_is_solid(node)) {
+            if (tcl_child(task, walk->address, node, skipped, walk->cell ^ walk->cell_flip, &child)) entry = child;
+            else if (need == TCL_VALUE) *missing_link = child.link;
+            else return;
+        }
     }
-    hit->value = tcl_entry_value(task, entry);
+    hit->value = tcl_find_value(task, entry, &hit->stored);
 }
 
 /* Find the nearest hit. On TCL_WAIT the kernel must return; it is run again for this item when the treelet is

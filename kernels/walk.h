@@ -37,10 +37,10 @@ TCL_INLINE tcl_entry tcl_root(const tcl_task *task)
 
 TCL_INLINE int3 tcl_lowest_voxel(const tcl_walk *walk) { return as_int3(walk->at << walk->shift); }
 
-/* Find the entry of the cell in hand, as tcl_child does. */
+/* Find the entry of the cell in hand, which is no voxel, as tcl_child does. */
 TCL_INLINE bool tcl_look_below(tcl_task *task, const tcl_walk *walk, tcl_entry *entry)
 {
-    return tcl_child(task, walk->address, walk->node, walk->cell ^ walk->cell_flip, entry);
+    return tcl_child(task, walk->address, walk->node, 0, walk->cell ^ walk->cell_flip, entry);
 }
 
 /* Go into the cube in hand, which is `entry`, to visit those of its occupied cells that are `wanted`. */
@@ -48,8 +48,7 @@ TCL_INLINE void tcl_go_down(const tcl_task *task, tcl_walk *walk, tcl_entry entr
 {
     if (tcl_has_bits(walk->cells))
         walk->unfinished[walk->unfinished_count++] = (uint4)(as_uint2(walk->cells), walk->address, walk->shift);
-    walk->address = tcl_node_address(task, entry);
-    walk->node = task->cells[walk->address];
+    walk->node = tcl_read_node(task, entry, walk->shift == 2, &walk->address);
     ulong occupied = tcl_mirror_mask(tcl_mask(walk->node), walk->cell_flip) | upsample(entry.filled, entry.filled);
     walk->cells = occupied & wanted;
     walk->at <<= 2;

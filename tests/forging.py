@@ -8,6 +8,8 @@ import numpy as np
 import treeletcl as tcl
 from treeletcl.tree.header import DATA_OFFSET
 from treeletcl.tree.layout import LINK, checksums, remote_links
+from treeletcl.tree.runs import root_links
+from treeletcl.tree.spans import read_level
 from treeletcl.tree.store import Store
 
 
@@ -37,9 +39,9 @@ def succeeds(call):
 
 def _unpack(store):
     """Open the first treelets of each level, as an edit does."""
-    pieces = [store.header.root]
+    links = root_links(store.header.root)
     for level in range(store.header.depth, -1, -1):
-        pieces = [child for run in store.runs(pieces[:50], level) for child in run.children]
+        links = read_level(store, links[:50], level).run.below.links
 
 
 def exercise(path, ray_count=200, device=True):

@@ -3,6 +3,7 @@
 import numpy as np
 
 import treeletcl as tcl
+from treeletcl.tree.spans import read_root
 from treeletcl.tree.store import Store
 from treeletcl.tree.walk import walk
 
@@ -49,5 +50,5 @@ def as_dict(path, name):
 def root_values(path):
     """The attributes of the coarsest level."""
     with Store(path) as store:
-        (root,) = store.runs([store.header.root], store.header.depth)
+        root = read_root(store)
         return {name: rows[0].tolist() for name, rows in store.header.schema.unpack(root.values).items()}

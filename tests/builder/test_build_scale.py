@@ -14,7 +14,7 @@ from built import as_dict, box, header, root_values, voxels
 
 import treeletcl as tcl
 from treeletcl.builder import assembly, intake, pipeline, shards
-from treeletcl.tree.runs import Link
+from treeletcl.tree.spans import read_level, read_root
 from treeletcl.tree.store import Store
 
 
@@ -86,10 +86,10 @@ def test_the_root_has_no_link_for_each_batch(tmp_path, monkeypatch):
     coords = np.random.default_rng(0).integers(0, 256, (400_000, 3))
     tcl.build(tcl.Voxels(coords), tmp_path / "a", treelet_bytes=4096)
     with Store(tmp_path / "a") as store:
-        (root,) = store.runs([store.header.root], store.header.depth)
-    (nodes,) = root.children
-    assert nodes.entry_count == 64
-    assert sum(isinstance(piece, Link) for piece in nodes.children) > 13
+        (link,) = links = read_root(store).below.links
+        nodes = read_level(store, links, store.header.depth - 1).run
+    assert (link["cell"], nodes.entry_count) == (2, 64)
+    assert len(nodes.below.links) > 13
 
 
 @pytest.mark.usefixtures("small_parts")

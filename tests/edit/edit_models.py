@@ -5,8 +5,8 @@ import numpy as np
 import treeletcl as tcl
 from treeletcl.tree import morton
 from treeletcl.tree.header import Header
-from treeletcl.tree.packing import used_bytes
-from treeletcl.tree.runs import Link, concatenate, grow
+from treeletcl.tree.runs import grow, root_links
+from treeletcl.tree.spans import Tally
 from treeletcl.tree.store import Store
 from treeletcl.tree.walk import walk
 
@@ -73,17 +73,13 @@ def contents(store):
     return found
 
 
-def levels(store, pieces, level):
-    """Return each level's entries from `level` down, and the count and used bytes of the treelets read."""
-    runs, treelet_count, used = [], 0, 0
-    while pieces:
-        links = [piece for piece in pieces if isinstance(piece, Link)]
-        for link, treelet in zip(links, store.treelets(links), strict=True):
-            used += used_bytes(treelet, store.unpack(treelet, link, level))
-        treelet_count += len(links)
-        runs.append(concatenate(store.runs(pieces, level)))
-        pieces, level = runs[-1].children, level - 1
-    return runs, treelet_count, used
+def levels(store):
+    """Return each level's entries from the root down, and the count and used bytes of the treelets read."""
+    runs, tally, links = [], Tally(), root_links(store.header.root)
+    while len(links):
+        runs.append(tally.read(store, links, store.header.depth - len(runs)).run)
+        links = runs[-1].below.links
+    return runs, tally.treelet_count, tally.used_bytes
 
 
 def check(scene, model):
@@ -92,7 +88,7 @@ def check(scene, model):
     header = store.header
     assert contents(store) == model
     assert Header.decode(header.encode()) == header
-    runs, treelet_count, used = levels(store, [header.root], header.depth)
+    runs, treelet_count, used = levels(store)
     assert (header.voxel_count, header.treelet_count, header.used_bytes) == (len(model), treelet_count, used)
     if not model:
         assert (header.depth, header.low) == (1, header.high)
@@ -105,6 +101,6 @@ def check(scene, model):
     values = np.frombuffer(b"".join(model.values()), np.uint8).reshape(len(model), header.schema.value_bytes)
     order = keys.argsort()
     fresh, _ = grow({0: (keys[order], values[order])}, header.depth, header.schema)
-    for run, expected in zip(runs, levels(store, [fresh], header.depth)[0], strict=True):
+    for run, expected in zip(runs, fresh.levels(), strict=True):
         for name in ("masks", "solid", "values"):
             assert np.array_equal(getattr(run, name), getattr(expected, name)), f"{name} of level {run.level}"

@@ -60,7 +60,6 @@ def random_edit(random):
 def test_random_edits_give_the_tree_of_a_fresh_build(scene, model, seed, batch_bytes, monkeypatch):
     monkeypatch.setattr(rewriting, "BATCH_BYTES", batch_bytes)
     monkeypatch.setattr("treeletcl.edit.brushes._MOST_VOXELS", batch_bytes >> 10)
-    monkeypatch.setattr(rewriting, "_FEW_PIECES", seed)
     random = np.random.default_rng([seed, batch_bytes])
     for step in range(60):
         call, where, attributes = random_edit(random)
@@ -75,7 +74,6 @@ def test_treelets_that_a_shape_covers_go_unopened_and_are_counted(tmp_path, monk
     model = build_hills(path := tmp_path / "wide.tlt", 140)
     attributes, dropped, drop = {} if call == "carve" else {"color": RED, "label": 3}, [], Opener.drop
     monkeypatch.setattr(Opener, "drop", lambda *arguments: dropped.append(1) or drop(*arguments))
-    monkeypatch.setattr(rewriting, "_FEW_PIECES", 2)
     with tcl.open(path, writable=True) as scene:
         check(scene, edit_both(scene, model, call, shape, **attributes))
     assert dropped

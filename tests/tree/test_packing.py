@@ -7,11 +7,10 @@ from trees import write_scene
 
 import treeletcl as tcl
 from benchmarks.scenes import colors, spheres, terrain
-from treeletcl.scene import base
 from treeletcl.sizes import format_size, parse_size
 from treeletcl.tree import spans, walk
 from treeletcl.tree.header import DATA_OFFSET
-from treeletcl.tree.layout import HEADER, LINK, NODE, checksums
+from treeletcl.tree.layout import HEADER, LINK, NODE, PACKED, checksums
 
 
 def as_dict(coords, values):
@@ -57,7 +56,6 @@ def test_small_batches_give_the_same_voxels_in_the_same_order(tmp_path, monkeypa
         monkeypatch.setattr(walk, "_BATCH_BYTES", 2048)
         monkeypatch.setattr(walk, "_BATCH_ENTRIES", 100)
         monkeypatch.setattr(spans, "_BATCH_BYTES", 2048)
-        monkeypatch.setattr(base, "_FIRST_BYTES", 1000)
         found = scene.voxels(box)
         assert tcl.verify(scene.path).voxel_count == len(coords)
     assert np.array_equal(found.coords, whole.coords)
@@ -72,9 +70,9 @@ def test_verify_sees_any_change_to_a_treelets_structure_but_its_masks_and_fills(
         header = treelet.view(HEADER)[0]
         node_count, link_count = int(header["node_count"]), int(header["link_count"])
         # The last word of a link is its checksum, which `forge` mends, and the first holds the fill.
-        kinds = [(0, 0, 128)] + [(1 + random.integers(node_count or 1), 8 * NODE.fields["first"][1], 128)] * (
-            node_count > 0
-        )
+        kinds, cell = [(0, 0, 128)], 1 + random.integers(node_count or 1)
+        # Of a packed run's cell only the size can be told from other sound content.
+        kinds.append((cell, 8 * NODE.fields["first"][1], 96 if treelet.view(PACKED)[cell]["values"] else 128))
         if link_count:
             cell = 1 + node_count + random.integers(link_count)
             kinds += [(cell, 0, 24), (cell, 31, 8 * LINK.fields["checksum"][1])]
@@ -90,7 +88,7 @@ def test_verify_sees_any_change_to_a_treelets_structure_but_its_masks_and_fills(
 @pytest.mark.parametrize("make", [lambda: terrain(768), lambda: spheres(60, 500)], ids=["terrain", "spheres"])
 def test_treelets_are_full_and_surfaces_small(tmp_path, make, treelet_bytes):
     coords = make()
-    for attributes, most in (({}, 2), ({"color": colors(coords)}, 6)):
+    for attributes, most in (({}, 1), ({"color": colors(coords)}, 4.2)):
         tcl.build(tcl.Voxels(coords, **attributes), tmp_path / "a.tlt", treelet_bytes=treelet_bytes)
         with tcl.open(tmp_path / "a.tlt") as scene:
             assert scene.info.fill >= 0.9

@@ -13,10 +13,9 @@ from treeletcl.builder.scratch import Scratch, Stored, discard
 from treeletcl.builder.shards import Slice
 from treeletcl.sources import Array
 from treeletcl.tree import keys as keying
-from treeletcl.tree.cutting import entry_bytes, joined
-from treeletcl.tree.layout import CELL_BYTES
+from treeletcl.tree.layout import CELL_BYTES, Link
 from treeletcl.tree.packing import Packed, pack
-from treeletcl.tree.runs import Link, Run, concatenate, parents, solid_cubes
+from treeletcl.tree.runs import Run, concatenate, parents, solid_cubes, take
 from treeletcl.tree.schema import Schema
 
 _LEAST_TREELETS = 48
@@ -36,7 +35,7 @@ class Recipe:
 
 @dataclass(frozen=True, eq=False)
 class Subtrees:
-    """Sibling entries at `cells`. Once packed, `run` has no children, and `pieces` count from page 0.
+    """Sibling entries at `cells`. Once packed, `run` has no children, and `linked` counts from page 0.
 
     `entry_counts` tells how many voxels a batch had, and how many nodes on each level above.
     """
@@ -45,7 +44,7 @@ class Subtrees:
     cells: Array
     voxel_count: int
     entry_counts: Sequence[int] = ()
-    pieces: Sequence[Run | Link] = ()
+    linked: Run | None = None
     treelets: Stored | None = None
     used_bytes: int = 0
 
@@ -65,37 +64,31 @@ def grow_batch(recipe: Recipe, job: tuple[Batch, Sequence[Slice]]) -> Subtrees:
             keys = upper_keys[keys]
     if _byte_count(run) < _LEAST_TREELETS * recipe.treelet_bytes:
         return Subtrees(run, keys & 63, run.voxel_count(), counts)
-    packed, pieces = _pack_below(run, recipe.treelet_bytes, 0)
+    packed, linked = _pack_below(run, recipe, 0)
     treelets = recipe.scratch.keep(packed.treelets) if recipe.scratch else packed.treelets
-    top = Run(run.level, run.values, run.masks, run.solid)
-    return Subtrees(top, keys & 63, run.voxel_count(), counts, pieces, treelets, packed.used_bytes)
+    top = take(run, slice(None))
+    return Subtrees(top, keys & 63, run.voxel_count(), counts, linked, treelets, packed.used_bytes)
 
 
-def _pack_below(run: Run, treelet_bytes: int, first_page: int) -> tuple[Packed, Sequence[Run | Link]]:
-    """Pack what lies below a run, and return the pieces that then stand for the run.
+def _pack_below(run: Run, recipe: Recipe, first_page: int) -> tuple[Packed, Run]:
+    """Pack what lies below a run, and return what then stands for the run.
 
     Its own nodes wait to share a treelet with their siblings, where they fit one. Else a ray would go through
     a link for each batch, in nodes that nearly every ray enters.
     """
-    below, room = joined(run.children), treelet_bytes - CELL_BYTES - run.entry_count * entry_bytes(run)
-    if len(below) == 1 and isinstance(below[0], Run) and room >= treelet_bytes // 4:
-        packed = pack(below[0], treelet_bytes, first_page)
+    size, width = recipe.treelet_bytes, recipe.schema.value_bytes
+    room = size - 2 * CELL_BYTES - run.entry_count * (CELL_BYTES + width)
+    if run.level > 1 and run.children and not len(run.children.links) and room >= size // 4:
+        packed = pack(run.children, recipe.schema, size, first_page)
         if len(packed.links) * CELL_BYTES <= room:
-            return packed, [run.with_children(packed.links)]
-    packed = pack(run, treelet_bytes, first_page)
-    return packed, packed.links
+            return packed, replace(run, children=Run.linked(run.level - 1, width, packed.links))
+    packed = pack(run, recipe.schema, size, first_page)
+    return packed, Run.linked(run.level, width, packed.links)
 
 
-def _moved(piece: Run | Link, page_count: int) -> Run | Link:
-    if isinstance(piece, Link):
-        return piece._replace(page=piece.page + page_count)
-    return piece.with_children([_moved(child, page_count) for child in piece.children])
-
-
-def _byte_count(piece: Run | Link) -> int:
-    if isinstance(piece, Link):
-        return 0
-    return piece.values.size + CELL_BYTES * len(piece.masks) + sum(map(_byte_count, piece.children))
+def _byte_count(run: Run) -> int:
+    """The bytes of a run before it is packed."""
+    return sum(level.values.size + CELL_BYTES * len(level.masks) for level in run.levels())
 
 
 class Assembler:
@@ -108,34 +101,33 @@ class Assembler:
 
     def write_root(self, root: Run) -> Link:
         """Pack the root behind all that it links to."""
-        packed = pack(root, self._recipe.treelet_bytes, self.page_count)
-        (link,) = packed.links
+        packed = pack(root, self._recipe.schema, self._recipe.treelet_bytes, self.page_count)
         self._append(packed.treelets, packed.used_bytes)
-        return link
+        return packed.root
 
     def join(self, cube: Cube, grown: Iterator[Subtrees]) -> Run:
         """Return a cube's node. `grown` gives the subtrees of its batches, in order."""
         tops: list[Run] = []
         cells: list[int] = []
-        children: list[Run | Link] = []
+        children: list[Run] = []
         waiting: list[Run] = []
         for part in self._parts(cube, grown):
-            tops.append(replace(part.run, children=()))
+            tops.append(take(part.run, slice(None)))
             cells += part.cells.tolist()
             self.voxel_count += part.voxel_count
-            if part.treelets is not None:
-                children += [*waiting, *(_moved(piece, self.page_count) for piece in part.pieces)]
+            if part.linked and part.treelets is not None:
+                for level in part.linked.levels():
+                    level.links["page"] += self.page_count
+                children += [*waiting, part.linked]
                 waiting = []
                 self._append(part.treelets[:], part.used_bytes)
                 discard(part.treelets)
                 continue
             waiting.append(part.run)
             if sum(map(_byte_count, waiting)) >= _LEAST_TREELETS * self._recipe.treelet_bytes:
-                packed, pieces = _pack_below(
-                    concatenate(waiting), self._recipe.treelet_bytes, self.page_count
-                )
+                packed, linked = _pack_below(concatenate(waiting), self._recipe, self.page_count)
                 self._append(packed.treelets, packed.used_bytes)
-                children += pieces
+                children.append(linked)
                 waiting = []
         node, _ = parents(concatenate(tops), np.array(cells), self._recipe.schema)
         if cube.level == 1:
@@ -145,7 +137,7 @@ class Assembler:
         # What lies inside a mesh has no say in how it looks from afar.
         outside = np.concatenate([top.values for top in tops])[~np.isin(cells, cube.filled)]
         values = self._recipe.schema.merge(outside, np.zeros(1, np.int64))
-        return replace(node, values=values, children=children + waiting)
+        return replace(node, values=values, children=concatenate(children + waiting))
 
     def _parts(self, cube: Cube, grown: Iterator[Subtrees]) -> Iterator[Subtrees]:
         """Yield a cube's entries in order. A cell inside a mesh takes a neighbouring entry's value."""

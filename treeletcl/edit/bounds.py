@@ -1,6 +1,5 @@
 """Where a scene lies: the cube of its root, which grows and shrinks, and the tight box around its voxels."""
 
-from bisect import bisect_right
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +10,8 @@ from treeletcl.tree import cells
 from treeletcl.tree.header import MAX_INDEX, Header, Index
 from treeletcl.tree.layout import MAX_DEPTH
 from treeletcl.tree.morton import occupied_cells
-from treeletcl.tree.runs import Link, Run, parents, piece_places
+from treeletcl.tree.runs import Run, link_places, parents, root_links
+from treeletcl.tree.spans import read_level
 from treeletcl.tree.store import Store
 
 
@@ -68,9 +68,9 @@ def margin(store: Store, axis: int, upper: bool, least: int) -> int:
     slabs = cells.SLABS[axis][:: -1 if upper else 1].tolist()
     best: int = 4**header.depth
 
-    def search(piece: Run | Link, level: int, rows: Array, distance: int) -> None:
+    def search(link: Array, level: int, rows: Array, distance: int) -> None:
         nonlocal best
-        run = store.runs([piece], level)[0]
+        run = read_level(store, link, level, with_values=False).run
         masks = run.masks.take(rows)
         occupied = int(np.bitwise_or.reduce(masks))
         place = next((place for place, slab in enumerate(slabs) if occupied & slab), 4)
@@ -82,12 +82,12 @@ def margin(store: Store, axis: int, upper: bool, least: int) -> int:
             best = distance
             return
         node, cell = occupied_cells(outermost)
-        places = run.first_child.take(rows.take(node)) + cells.ranks(masks.take(node), cell)
-        edges = piece_places(run.children)
-        for group in np.split(places, group_starts(np.searchsorted(edges, places, "right"))[1:]):
+        places = run.first_children().take(rows.take(node)) + cells.ranks(masks.take(node), cell)
+        edges = link_places(links := run.below.links)
+        for group in np.split(places, group_starts(edges.searchsorted(places, "right"))[1:]):
             if best > max(distance, least):
-                index = bisect_right(edges, group[0]) - 1
-                search(run.children[index], level - 1, group - edges[index], distance)
+                index = edges.searchsorted(group[0], "right") - 1
+                search(links[index : index + 1], level - 1, group - edges[index], distance)
 
-    search(header.root, header.depth, np.zeros(1, np.int64), 0)
+    search(root_links(header.root), header.depth, np.zeros(1, np.int64), 0)
     return best

@@ -21,10 +21,11 @@ from treeletcl.heap import keep_freed_memory
 from treeletcl.shapes import Box, Sphere
 from treeletcl.sizes import format_size
 from treeletcl.sources import Array, bounds_of
-from treeletcl.tree.header import Header, Index
+from treeletcl.tree.header import VERSION, Header, Index
 from treeletcl.tree.layout import CELL_BYTES
 from treeletcl.tree.packing import pack
 from treeletcl.tree.runs import Run, empty_root, solid_cubes
+from treeletcl.tree.spans import Tally
 
 Region = Box | Sphere | Array
 """A shape, or (n, 3) voxel indices."""
@@ -55,7 +56,7 @@ def edit(store: WritableStore, mode: Mode, region: Region, attributes: Mapping[s
     for brush in _brushes(draft.header, region, low, high, ball, packed):
         if mode is Mode.FILL and isinstance(brush, ShapeBrush):
             _check_space(store, brush)
-        _apply(draft, brush, mode, values.columns(schema, attributes) if mode is Mode.PAINT else None)
+        _apply(draft, brush, mode, values.columns(schema, attributes if mode is Mode.PAINT else None))
     if draft.header.voxel_count != before.voxel_count:
         _tighten(draft, before, low, high, filled_out=mode is Mode.FILL and ball is None)
     _lower(draft)
@@ -120,13 +121,13 @@ def _make_room(draft: WritableStore, low: Index, high: Index) -> None:
         opener = Opener(draft)
         root, corner = bounds.enclosing(opener.root(), header, low, high)
     else:
-        opener = Opener(draft, header.treelet_count, header.used_bytes)
+        opener = Opener(draft, Tally(header.treelet_count, header.used_bytes))
         root, corner = bounds.enclosing(empty_root(header.schema), header, low, high)
         draft.header = replace(header, low=_index(corner), high=_index(corner))
     _write(draft, opener, root, corner=_index(corner))
 
 
-def _apply(draft: WritableStore, brush: Brush, mode: Mode, columns: Array | None) -> None:
+def _apply(draft: WritableStore, brush: Brush, mode: Mode, columns: Array) -> None:
     """Apply a brush, in as many parts as keep the memory bounded."""
     pending = [brush]
     while pending:
@@ -171,7 +172,7 @@ def _lower(draft: WritableStore) -> None:
         root = opener.root()
         if not header.voxel_count:
             return _write(draft, opener, empty_root(header.schema))
-        child = opener.run(root.children[0], level) if root.children else solid_cubes(level, root.values)
+        child = solid_cubes(level, root.values) if root.solid.item() else opener.open_inline(root.below, True)
         corner = (a - (a - c) % 4**level for c, a in zip(header.corner, header.low, strict=True))
         _write(draft, opener, child, corner=_index(corner))
     return None
@@ -180,14 +181,17 @@ def _lower(draft: WritableStore) -> None:
 def _write(draft: WritableStore, opener: Opener, root: Run, **changes: Any) -> None:
     """Make `root` the draft's root, its treelets taking the place of those that `opener` took out."""
     header = draft.header
-    packed = pack(opener.with_neighbours(root), header.treelet_bytes, header.page_count, opener.run)
+    packed = pack(
+        opener.open_inline(root), header.schema, header.treelet_bytes, header.page_count, opener.open_inline
+    )
     draft.spill(packed.treelets)
     draft.header = replace(
         header,
-        root=packed.links[0],
+        version=VERSION,
+        root=packed.root,
         depth=root.level,
         page_count=header.page_count + len(packed.treelets),
-        treelet_count=header.treelet_count - opener.treelet_count + len(packed.treelets),
-        used_bytes=header.used_bytes - opener.used_bytes + packed.used_bytes,
+        treelet_count=header.treelet_count - opener.gone.treelet_count + len(packed.treelets),
+        used_bytes=header.used_bytes - opener.gone.used_bytes + packed.used_bytes,
         **changes,
     )

@@ -1,113 +1,124 @@
 """Taking treelets out of a scene to pack them again: those that an edit touches, and underfull neighbours."""
 
-import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from treeletcl.tree.cutting import entry_bytes, joined
-from treeletcl.tree.layout import CELL_BYTES, FILL_STEPS
-from treeletcl.tree.packing import used_bytes
-from treeletcl.tree.runs import Link, Run
-from treeletcl.tree.spans import Spans, Tally
+from treeletcl.compiled import compiled
+from treeletcl.sources import Array
+from treeletcl.tree.layout import FILL_STEPS
+from treeletcl.tree.runs import Run, link_places, root_links, splice
+from treeletcl.tree.spans import Tally
 from treeletcl.tree.store import Store
 
-_REACH = 3
-_WINDOWS = [(left, count - left) for count in range(1, _REACH + 1) for left in range(count + 1)]
-"""How many neighbours to take in on each side, the fewest first."""
-_WORTH_MERGING = 1.1
-"""The free room, in treelets, that makes a merge pay. Above one, or the next edit would split again."""
+KEEP, OPEN, DROP = range(3)
+"""What becomes of a link. A dropped one leaves with all below it, and is read only to be counted."""
+
+_REACH = 2
+_UNDERFULL = FILL_STEPS * 2 // 3
+"""An edit takes in the nearest treelet this empty, within `_REACH` on each side, to hold what overflows."""
 
 
 @dataclass
 class Opener:
-    """Opens links, and counts the treelets that thereby leave the scene."""
+    """Opens links. `gone` counts the treelets that leave the scene, and the voxels of dropped ones."""
 
     store: Store
-    treelet_count: int = 0
-    used_bytes: int = 0
-    _sizes: set[tuple[int, int]] = field(default_factory=set)
-    """The level and entry count of each run as it was opened."""
-    _dropped: dict[int, list[Link]] = field(default_factory=dict)
-
-    def runs(self, pieces: Sequence[Run | Link], level: int) -> list[Run]:
-        """Return pieces of one level with each link replaced by its run."""
-        links = [piece for piece in pieces if isinstance(piece, Link)]
-        opened = []
-        for link, treelet in zip(links, self.store.treelets(links), strict=True):
-            opened.append(self.store.unpack(treelet, link, level))
-            self.used_bytes += used_bytes(treelet, opened[-1])
-            run: Run | Link | None = opened[-1]
-            while isinstance(run, Run):
-                self._sizes.add((run.level, run.entry_count))
-                run = run.children[-1] if run.children else None
-        self.treelet_count += len(links)
-        runs = iter(opened)
-        return [piece if isinstance(piece, Run) else next(runs) for piece in pieces]
-
-    def drop(self, links: list[Link], level: int) -> Run:
-        """Return empty entries in the place of those behind links, which leave with all below them."""
-        self._dropped.setdefault(level, []).extend(links)
-        count = sum(link.entry_count for link in links)
-        values = self.store.header.schema.pack({}, count)
-        return (
-            Run(level, values, np.zeros(count, np.uint64), np.ones(count, bool)) if level else Run(0, values)
-        )
-
-    def count_dropped(self) -> int:
-        """Count in the treelets that were dropped, and return their voxels."""
-        tally = Tally()
-        for level, links in self._dropped.items():
-            tally.add(self.store, Spans.of(links), level)
-        self.treelet_count += tally.treelet_count
-        self.used_bytes += tally.used_bytes
-        return tally.voxel_count
-
-    def run(self, piece: Run | Link, level: int) -> Run:
-        """Return one piece as a run."""
-        return self.runs([piece], level)[0]
+    gone: Tally = field(default_factory=Tally)
 
     def root(self) -> Run:
         """Return the scene's root."""
-        return self.run(self.store.header.root, self.store.header.depth)
+        header = self.store.header
+        return self.gone.read(self.store, root_links(header.root), header.depth).run
 
-    def with_neighbours(self, run: Run) -> Run:
-        """Open the links beside what is in memory, on every level, wherever that saves a treelet.
+    def open(self, run: Run, flags: Array) -> Run:
+        """Return a run with the flagged links read into memory. Their children stay links."""
+        links = run.links.compress(flags)
+        if not len(links):
+            return run
+        found, owners, _ = self.gone.read(self.store, links, run.level)
+        if run.entry_count and run.level:
+            below, new = run.below, found.below.links
+            # Among the children that were there, the new ones go before those of the next node.
+            places = run.first_children().take(links["row"]).take(owners)
+            before = link_places(below.links).searchsorted(places)
+            new["row"] = places - np.append(0, below.links["entry_count"].cumsum()).take(before)
+            below.links = np.insert(below.links, before, new)
+            found.children = below
+        return _fill_in(run, flags, found)
 
-        Above the leaves, a run that kept its size stays as it lay: few treelets are to be saved there, and
-        every edit that passes would pay for the links gathered.
-        """
-        pieces = joined(run.children)
-        wanted: set[int] = set()
-        for index, piece in enumerate(pieces):
-            if isinstance(piece, Link) or index in wanted:
-                continue
-            if piece.level <= 1 or (piece.level, piece.entry_count) not in self._sizes:
-                wanted.update(self._worth_merging(pieces, index))
-        if wanted:
-            pieces = joined([self.run(p, run.level - 1) if i in wanted else p for i, p in enumerate(pieces)])
-        pieces = [self.with_neighbours(p) if isinstance(p, Run) and p.children else p for p in pieces]
-        return run.with_children(pieces)
+    def drop(self, run: Run, flags: Array) -> Run:
+        """Return a run with empty entries in the place of the flagged links."""
+        links = run.links.compress(flags)
+        self.gone.add(self.store, links, run.level)
+        count = int(links["entry_count"].sum())
+        empty = Run(run.level, self.store.header.schema.pack({}, count), children=run.children)
+        if run.level:
+            empty.masks, empty.solid = np.zeros(count, np.uint64), np.ones(count, bool)
+        return _fill_in(run, flags, empty)
 
-    def _worth_merging(self, pieces: list[Run | Link], index: int) -> range:
-        first = max(index - _REACH, 0)
-        free = [0.0, *itertools.accumulate(map(self._free_room, pieces[first : index + _REACH + 1]))]
-        if free[-1] >= _WORTH_MERGING:
-            for left, right in _WINDOWS:
-                start, stop = max(index - left, 0), min(index + right + 1, len(pieces))
-                if free[stop - first] - free[start - first] >= _WORTH_MERGING:
-                    return range(start, stop)
-        return range(0)
+    def open_inline(self, run: Run, flags: Array | bool = False) -> Run:
+        """Open the flagged links and, on every level, the runs that lay inline in an opened treelet."""
+        run = self.open(run, flags | (run.links["cell"] > 1))
+        if run.children:
+            run.children = self.open_inline(run.children)
+        return run
 
-    def _free_room(self, piece: Run | Link) -> float:
-        """The share of a treelet that a piece leaves empty, or is likely to."""
-        if isinstance(piece, Link):
-            return 1 - piece.fill / FILL_STEPS
-        room = self.store.header.treelet_bytes - CELL_BYTES
-        size = piece.entry_count * entry_bytes(piece) + len(piece.children) * CELL_BYTES
-        free = -size % room / room
-        if piece.children and isinstance(last := piece.children[-1], Run):
-            inline = 1 - self._free_room(last)
-            return free - inline if inline < free else free
-        return free
+
+def _fill_in(run: Run, flags: Array, entries: Run) -> Run:
+    """Put entries in the place of the flagged links, with the children that they bring for the whole run."""
+    counts, kept = run.links["entry_count"] * flags, ~flags
+    if not run.entry_count:
+        entries.links = run.links.compress(kept)
+        entries.links["row"] = counts.cumsum().compress(kept)
+        return entries
+    changes = np.array([run.links["row"], 0 * counts, counts.cumsum() - counts, counts])
+    rest = Run(run.level, run.values, run.masks, run.solid, entries.children, run.links.compress(kept))
+    return splice(rest, entries, changes, kept.nonzero()[0])
+
+
+@compiled
+def choose_links(
+    links: Array, first: Array, counts: Array, all_go: Array, fates: Array, before: Array, rows: Array
+) -> tuple[int, int, int]:
+    """Decide what becomes of each link, for nodes with `counts` children from the places `first` on.
+
+    `before` gets how many of the nodes come before each link, and `rows` the row of each node's first child
+    once the links are opened. Return how many links the nodes need, their entries, and the links dropped.
+    """
+    node = place = needed = entry_count = dropped = 0
+    for index in range(len(links)):
+        link = links[index]
+        place += link.row - (links[index - 1].row if index else 0)
+        stop = place + link.entry_count
+        while node < len(first) and first[node] + counts[node] <= place:
+            node += 1
+        before[index], fates[index], going, last = node, KEEP, 0, node
+        while last < len(first) and first[last] < stop:
+            going += all_go[last] * (min(first[last] + counts[last], stop) - max(first[last], place))
+            last += 1
+        if last > node:
+            fates[index] = DROP if going == link.entry_count else OPEN
+            needed, entry_count = needed + 1, entry_count + link.entry_count
+            dropped += fates[index] == DROP
+        place = stop
+
+    # Neighbours are flagged by a negative fate at first, so that they take in no neighbours of their own.
+    for index in range(len(links)):
+        for step in range(-1, 2 if fates[index] > 0 else -1, 2):
+            other = index + step
+            while 0 <= other < len(links) and abs(other - index) <= _REACH and fates[other] <= 0:
+                if links[other].fill < _UNDERFULL and links[other].cell == 1:
+                    for between in range(index + step, other + step, step):
+                        fates[between] = -OPEN
+                    break
+                other += step
+
+    node = closed = 0
+    for index in range(len(links) + 1):
+        while node < (before[index] if index < len(links) else len(first)):
+            rows[node], node = first[node] - closed, node + 1
+        if index < len(links):
+            fates[index] = max(abs(fates[index]), OPEN if links[index].cell > 1 else KEEP)
+            closed += links[index].entry_count if fates[index] == KEEP else 0
+    return needed, entry_count, dropped

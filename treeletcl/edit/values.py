@@ -33,10 +33,10 @@ def packed(schema: Schema, arrays: Mapping[str, Array], count: int) -> Array:
     return schema.pack(with_color(cast, count), count)
 
 
-def columns(schema: Schema, arrays: Mapping[str, Array]) -> Array | None:
-    """Flag the bytes of a packed value that `arrays` gives; return None if it gives all."""
-    flags = [a.name in arrays for a in schema.attributes for _ in range(a.dtype.itemsize)]
-    return None if all(flags) else np.array(flags)
+def columns(schema: Schema, arrays: Mapping[str, Array] | None) -> Array:
+    """Flag the bytes of a packed value that `arrays` gives; with None, all."""
+    flags = [arrays is None or a.name in arrays for a in schema.attributes for _ in range(a.dtype.itemsize)]
+    return np.array(flags, bool)
 
 
 def _cast(array: Array, attribute: Attribute) -> Array:

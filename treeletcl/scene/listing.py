@@ -12,7 +12,6 @@ from treeletcl.sources import VoxelGrid, Voxels
 from treeletcl.system import memory_bytes
 from treeletcl.tree.header import Header, Index
 from treeletcl.tree.store import Store
-from treeletcl.tree.walk import count_voxels, walk
 
 _UNCOUNTED_BYTES = 1 << 27
 """A box that could hold no more than this is listed without counting its voxels first."""
@@ -25,6 +24,8 @@ def grid_of(store: Store) -> VoxelGrid:
 
 def count(store: Store, box: Box | ArrayLike | None, limit: int | None) -> int:
     """Count the voxels in a box. Past `limit`, any larger number may be returned."""
+    from treeletcl.tree.walk import count_voxels  # It imports Numba, which opening a scene must not.
+
     header = store.header
     low, high = _index_range(header, box)
     if (low, high) == (header.low, header.high):
@@ -34,6 +35,8 @@ def count(store: Store, box: Box | ArrayLike | None, limit: int | None) -> int:
 
 def chunks(store: Store, box: Box | ArrayLike | None) -> Iterator[Voxels]:
     """Yield the voxels in a box, in Morton order."""
+    from treeletcl.tree.walk import walk
+
     header, grid = store.header, grid_of(store)
     for coords, values in walk(store, *_index_range(header, box)):
         yield Voxels(coords, grid, **header.schema.unpack(values))

@@ -7,13 +7,11 @@ import numpy as np
 
 from treeletcl.errors import SceneFileError
 from treeletcl.files import StrPath
-from treeletcl.groups import ranges
 from treeletcl.heap import keep_freed_memory
 from treeletcl.sources import Array
 from treeletcl.tree.header import BadHeader
-from treeletcl.tree.layout import VOTES
-from treeletcl.tree.packing import pointers
-from treeletcl.tree.spans import Level, Spans, Tally
+from treeletcl.tree.runs import root_links
+from treeletcl.tree.spans import Tally, malformed
 from treeletcl.tree.store import Store
 
 
@@ -42,13 +40,12 @@ def verify(path: StrPath, *, progress: Callable[[str, int, int | None], None] | 
                 )
         tally, is_seen = Tally(), np.zeros(header.page_count, bool)
 
-        def check(spans: Spans, found: Level) -> None:
-            _check_parents(store, spans.pick((spans.entry == 1).nonzero()[0]), is_seen)
-            _check_pointers(store, spans, found)
+        def check(links: Array) -> None:
+            _check_parents(store, links["page"][links["cell"] == 1], is_seen)
             if progress:
                 progress("verifying", tally.treelet_count, header.treelet_count)
 
-        tally.add(store, Spans.of([header.root]), header.depth, check)
+        tally.add(store, root_links(header.root), header.depth, check)
         for name, total in vars(tally).items():
             if total != getattr(header, name):
                 raise SceneFileError(
@@ -58,24 +55,9 @@ def verify(path: StrPath, *, progress: Callable[[str, int, int | None], None] | 
     return VerifyReport(header.voxel_count, header.treelet_count, unused_bytes)
 
 
-def _check_parents(store: Store, tops: Spans, is_seen: Array) -> None:
-    is_first = np.zeros(len(tops.page), bool)
-    is_first[np.unique(tops.page, return_index=True)[1]] = True
-    tops.require(store, is_first & ~is_seen.take(tops.page), "it has two parents")
-    is_seen[tops.page] = True
-
-
-def _check_pointers(store: Store, spans: Spans, found: Level) -> None:
-    """Check what reading leaves alone, but kernels follow."""
-    links, owners, below = found.links, found.owners, found.below
-    link_counts, is_inline = np.bincount(owners, minlength=len(spans.page)), below.entry > 1
-    goes_on = np.bincount(owners, is_inline, len(spans.page)) > 0
-    is_whole = goes_on | (spans.link + link_counts == found.headers["link_count"])
-    spans.require(store, is_whole & (found.headers["stamp"] == 0), "its header has stray content")
-    is_clean = (links["stamp"] == 0) & (is_inline | (links["target"] & VOTES == 0))
-    spans.pick(owners).require(store, is_clean, "one of its links has stray content")
-    if found.run.level:
-        cells = ranges(spans.link + found.headers["node_count"] + 1, link_counts)
-        is_right = found.nodes.view("<i8")[1::2] == pointers(found.run, below.size, cells)
-        is_right = np.logical_and.reduceat(is_right, spans.size.cumsum() - spans.size)
-        spans.require(store, is_right, "its nodes don't point at their children")
+def _check_parents(store: Store, pages: Array, is_seen: Array) -> None:
+    is_first = np.zeros(len(pages), bool)
+    is_first[np.unique(pages, return_index=True)[1]] = True
+    if (is_shared := ~is_first | is_seen.take(pages)).any():
+        raise malformed(store, pages[is_shared.argmax()], "it has two parents")
+    is_seen[pages] = True

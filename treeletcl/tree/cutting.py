@@ -1,186 +1,179 @@
 """Where to cut a tree into treelets.
 
-A treelet holds one run of a level. Its children's entries fill further treelets, cut anywhere, even among
-one node's children, and the last of those moves into the parent where it fits. The parent gives nodes back
-until it does. So treelets come out full, each has one parent, and coarse levels and geometry stay apart from
-the voxels' values, which shadow rays and distant views never load.
+A treelet starts with a run of one level. That run's children fill further treelets, cut anywhere, even among
+one node's children. The last of those pieces lies inline, in the parent's treelet, where it fits, and so on
+down. Each run ends at the node that leaves the least room unused, in its own treelet and in its last pieces'.
+So treelets come out full, each has one parent, and coarse levels and geometry stay apart from most of the
+voxels' values, which shadow rays and distant views never load.
 
-Each cut depends on the one before, so this takes a few scalar steps a treelet; none depends on its size.
+    level 2   [ nodes ............................... |      one treelet holds the nodes,
+    level 1   [ leaves ......... ] [ leaves ...... ]  | leaves |    the last leaves
+    level 0   [ voxels ] [ voxels ]   ...    [ voxels ]        | voxels ]    and their last voxels
+
+A packed run's size depends on where it starts, so the cuts are made one after another, depth first.
 """
 
-import itertools
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from treeletcl.tree.layout import CELL_BYTES
-from treeletcl.tree.runs import Link, Run, concatenate, piece_places
+import numpy as np
 
-OpenLink = Callable[[Link, int], Run]
-"""Returns the run behind a link of the given level, which is then packed anew."""
+from treeletcl.compiled import compiled, helper
+from treeletcl.sources import Array
+from treeletcl.tree.encoding import Entries, Scratch, measure
+from treeletcl.tree.layout import CELL_BYTES, PACKED_LEVELS
+
+NONE = -1
+OUT_OF_PIECES, STUCK = -1, -2
+
+PIECE = np.dtype(
+    [
+        (name, np.int64)
+        for name in (
+            # Its entries: in memory from `row` on, or else behind the link of index `link`.
+            *("level", "place", "entry_count", "row", "link"),
+            # Other pieces, by index. `number` counts among its siblings, from 1.
+            *("parent", "previous", "last_child", "number"),
+            # Whether it holds all that it could, and whether it lies in its parent's treelet.
+            *("is_whole", "is_inline"),
+            # What a link to it holds. The packer fills these in.
+            *("page", "checksum", "fill"),
+        )
+    ]
+)
+"""A run as it will be stored. Pieces are listed depth first, after one that stands for the top's parent."""
 
 
-@dataclass(slots=True)
-class Cut:
-    """Entries `start` to `stop` of a run. With `inline`, the last child lies in the same treelet."""
+class Links(NamedTuple):
+    """The links among `Entries`: each one's first place and the place after, and the row that follows it."""
 
-    run: Run
-    start: int
-    stop: int
-    children: list["Cut | Link"]
-    inline: bool
-    byte_count: int
-    entry_count: int
+    places: Array
+    stops: Array
+    rows: Array
 
 
-def cut(run: Run, treelet_bytes: int, open_link: OpenLink | None = None) -> list[Cut]:
-    """Cut a run, and all below it, into treelets; return those that hold the run's own entries.
+@compiled
+def cut(
+    entries: Entries,
+    links: Links,
+    scratch: Scratch,
+    sizes: Array,
+    pieces: Array,
+    room: int,
+    most_entries: int,
+) -> tuple[int, int]:
+    """Fill `pieces`, of which the first is given, and return their number.
 
-    A cut among the entries behind a link calls `open_link`. Without one it moves back to where a node's
-    children begin a piece, so the nodes between two such places must fit one treelet with their links.
+    No cut can pass through a link. Where that leaves no way, return STUCK and a link that is in the way.
     """
-    cutter = _Cutter(run, treelet_bytes - CELL_BYTES, open_link)
-    cuts: list[Cut] = []
-    while (start := cuts[-1].stop if cuts else 0) < run.entry_count:
-        cuts.append(cutter.take(start, run.entry_count))
-    return cuts
+    first, count, current, obstacle, must_end = entries.first, 1, 0, NONE, False
+    while True:
+        piece = pieces[current]
+        place = end = link_count = 0
+        if not current:
+            end = piece.entry_count
+        elif piece.level:
+            place, end = first[piece.row], first[piece.row + piece.entry_count]
+        if piece.last_child != NONE:
+            last = pieces[piece.last_child]
+            place, link_count = last.place + last.entry_count, last.number
+        if current and place < end:
+            # The node that owns the next child must fit, with one more link.
+            owner = _count_up_to(first, place) - piece.row
+            size = _size(entries, sizes, piece.level, piece.row, owner) + (link_count + 1) * CELL_BYTES
+            must_end |= size > room
+        if place < end and not must_end:
+            if count == len(pieces):
+                return OUT_OF_PIECES, NONE
+            child, link = pieces[count], _count_up_to(links.stops, place)
+            child.level, child.place, child.link = piece.level - 1, place, NONE
+            child.parent, child.previous, child.number = current, piece.last_child, link_count + 1
+            child.last_child, child.is_inline, piece.last_child = NONE, False, count
+            count += 1
+            if link < len(links.places):
+                if links.places[link] == place:
+                    child.link = obstacle = link
+                    child.entry_count = links.stops[link] - place
+                    continue
+                end = min(end, links.places[link])
+            child.row = place - (links.stops[link - 1] - links.rows[link - 1] if link else 0)
+            most = min(end - place, most_entries)
+            if child.level < PACKED_LEVELS:
+                child.entry_count = measure(entries, scratch, sizes, child.level, child.row, most, room)
+            else:
+                child.entry_count = min(most, (room - 3) // (CELL_BYTES + entries.value_bytes))
+            child.is_whole, current = child.entry_count == end - place, count - 1
+            continue
+        if not current:
+            return (STUCK, obstacle) if must_end else (count, NONE)
+
+        must_end = False
+        if piece.level:
+            reached = min(_count_up_to(first, place) - 1 - piece.row, piece.entry_count)
+            best, least = 0, 1 << 40
+            for length in range(reached, 0, -1):
+                waste, _ = _shorten(entries, sizes, pieces, current, length, room, False)
+                if waste < 0:
+                    obstacle = ~waste
+                elif waste < least:
+                    best, least = length, waste
+                # The waste falls and rises once for each child treelet, so looking one back is enough.
+                is_far = (
+                    piece.last_child == NONE or first[piece.row + length] <= pieces[piece.last_child].place
+                )
+                if best and (is_far or least <= room >> 7 or (piece.is_whole and best == piece.entry_count)):
+                    break
+            if best:
+                count = _shorten(entries, sizes, pieces, current, best, room, True)[1] + 1
+            else:
+                # The parent may be able to end before this piece.
+                count, must_end, pieces[piece.parent].last_child = current, True, piece.previous
+        current = piece.parent
 
 
-def entry_bytes(run: Run) -> int:
-    """Return the room that each of a run's own entries takes."""
-    size: int = run.values.shape[1]
-    return size + (CELL_BYTES if run.level else 0)
+@helper
+def _count_up_to(numbers: Array, limit: int) -> int:
+    """Count the sorted numbers that are `limit` or less."""
+    low, high = 0, len(numbers)
+    while low < high:
+        middle = low + high >> 1
+        low, high = (middle + 1, high) if numbers[middle] <= limit else (low, middle)
+    return low
 
 
-def joined(pieces: Sequence[Run | Link]) -> list[Run | Link]:
-    """Return pieces with neighbouring runs made one, and empty ones left out."""
-    result: list[Run | Link] = []
-    for kind, group in itertools.groupby(pieces, type):
-        if kind is Link:
-            result += group
-        elif runs := [piece for piece in group if isinstance(piece, Run) and piece.entry_count]:
-            result.append(concatenate(runs))
-    return result
+@helper
+def _size(entries: Entries, sizes: Array, level: int, row: int, count: int) -> int:
+    """The bytes of a run without its links. Plain values are padded to a whole word."""
+    if level < PACKED_LEVELS:
+        return int(sizes[row + count - 1])
+    return count * (CELL_BYTES + entries.value_bytes) + 3 & -4
 
 
-class _Cutter:
-    """Cuts one run. A place counts among the entries of all the run's children."""
+@helper
+def _shorten(
+    entries: Entries, sizes: Array, pieces: Array, index: int, count: int, room: int, is_final: bool
+) -> tuple[int, int]:
+    """Try a piece with only `count` entries or, with `is_final`, shorten it and its last descendants.
 
-    def __init__(self, run: Run, room: int, open_link: OpenLink | None) -> None:
-        self.run = run
-        self.room = room
-        self.open_link = open_link
-        self.entry_bytes = entry_bytes(run)
-        self.byte_count = run.entry_count * self.entry_bytes
-        self.bytes_before: Callable[[int], int] = self.entry_bytes.__mul__
-        """The bytes of the entries before one, with everything in memory below them."""
-        if not run.level:
-            return
-        first, own_bytes = run.first_child.data, self.entry_bytes
-        places = piece_places(runs := joined(run.children))
-        pieces = [p if isinstance(p, Link) else _Cutter(p, room, open_link) for p in runs]
-        piece_bytes = _bytes_before_each(pieces)
-        self.first, self.places, self.pieces, self.piece_bytes = first, places, pieces, piece_bytes
-        self.byte_count += piece_bytes[-1]
-
-        # Closures that leave out `self` are quick to call, and make no cycle that would keep the arrays.
-        def before_place(place: int) -> int:
-            index = bisect_right(places, place) - 1
-            if not (inside := place - places[index]):
-                return piece_bytes[index]
-            piece = pieces[index]
-            size = CELL_BYTES if isinstance(piece, Link) else piece.bytes_before(inside)
-            return piece_bytes[index] + size
-
-        only = pieces[0] if len(pieces) == 1 else None
-        below = only.bytes_before if isinstance(only, _Cutter) else before_place
-        self.bytes_before = lambda entry: entry * own_bytes + below(first[entry])
-
-    def take(self, start: int, stop: int) -> Cut:
-        """Fill one treelet from `start`, going no further than `stop`."""
-        if not self.run.level:
-            stop = min(stop, start + self.room // self.entry_bytes)
-            return Cut(self.run, start, stop, [], False, (stop - start) * self.entry_bytes, stop - start)
-        children: list[Cut | Link] = []
-        place = self.first[start]
-        while True:
-            stop = min(stop, self._most(start, len(children)))
-            if place < self.first[stop]:
-                stop = min(stop, self._most(start, len(children) + 1))
-            if place < self.first[stop]:
-                stop = self._give_back(start, stop, place, len(children))
-            end = self.first[stop]
-            if place == end:
-                break
-            if place < end:
-                spare_links = (self.room - (stop - start) * self.entry_bytes) // CELL_BYTES - len(children)
-                place = self._add_children(children, place, end, spare_links)
-                continue
-            child = children.pop()
-            place -= child.entry_count
-            if isinstance(child, Link) and place < end:
-                stop = self._cut_through(child, place, stop)
-        assert stop > start, "choose_treelet_bytes leaves room for one node and its links"
-        size = (stop - start) * self.entry_bytes + len(children) * CELL_BYTES
-        if children and isinstance(last := children[-1], Cut) and size + last.byte_count <= self.room:
-            return Cut(self.run, start, stop, children, True, size + last.byte_count, stop - start)
-        return Cut(self.run, start, stop, children, False, size, stop - start)
-
-    def _cut_through(self, link: Link, place: int, stop: int) -> int:
-        """Open the link at `place`, or else stop earlier. Return where to stop."""
-        if self.open_link is None:
-            edges = set(self.places)
-            return next(entry for entry in range(stop, -1, -1) if self.first[entry] in edges)
-        run = self.open_link(link, self.run.level - 1)
-        self.pieces[bisect_right(self.places, place) - 1] = _Cutter(run, self.room, self.open_link)
-        self.piece_bytes[:] = _bytes_before_each(self.pieces)
-        return stop
-
-    def _most(self, start: int, link_count: int) -> int:
-        return start + (self.room - link_count * CELL_BYTES) // self.entry_bytes
-
-    def _add_children(self, children: list[Cut | Link], place: int, end: int, most: int) -> int:
-        """Add the next treelet, or up to `most` links in a row, and return the place after them."""
-        index = bisect_right(self.places, place) - 1
-        piece, offset = self.pieces[index], self.places[index]
-        if isinstance(piece, _Cutter):
-            child = piece.take(place - offset, min(end, self.places[index + 1]) - offset)
-            children.append(child)
-            return offset + child.stop
-        count = len(children)
-        for piece in self.pieces[index : min(index + most, bisect_left(self.places, end))]:
-            if not isinstance(piece, Link):
-                break
-            children.append(piece)
-        return self.places[index + len(children) - count]
-
-    def _give_back(self, start: int, stop: int, place: int, link_count: int) -> int:
-        """Where the children from `place` on can't fill a treelet, stop early enough to hold them inline."""
-        first, index = self.first, bisect_right(self.places, place) - 1
-        piece, offset = self.pieces[index], self.places[index]
-        if first[stop] > self.places[index + 1] or isinstance(piece, Link):
-            return stop
-        before, entry_bytes = piece.bytes_before, self.entry_bytes
-        done = before(place - offset)
-        if before(first[stop] - offset) - done >= self.room:
-            return stop
-        links = (link_count + self.run.level) * CELL_BYTES  # Each inline level needs one more.
-
-        def size(entry: int) -> int:
-            below = before(first[entry] - offset) - done if first[entry] > place else 0
-            return (entry - start) * entry_bytes + links + below
-
-        if size(stop) <= self.room:
-            return stop
-        earlier = start + bisect_right(range(start + 1, stop), self.room, key=size)
-        if self.first[earlier] < place:
-            # Not even the node at `place` can finish inline, so end on its boundary and leave it to the next.
-            earlier = bisect_right(self.first, place, start, stop) - 1
-            is_worth_it = (stop - earlier) * self.entry_bytes < self.room // 2
-            return earlier if earlier > start and is_worth_it else stop
-        wastes_less = self.room - size(earlier) < 2 * self.room - size(stop)
-        return earlier if earlier > start and wastes_less else stop
-
-
-def _bytes_before_each(pieces: Sequence[_Cutter | Link]) -> list[int]:
-    return [0, *itertools.accumulate([CELL_BYTES if isinstance(p, Link) else p.byte_count for p in pieces])]
+    Return the unused bytes of their treelets, and the last piece that remains. The first number is huge
+    where the piece doesn't fit, and ``~link`` where the cut would pass through a link.
+    """
+    used = waste = 0
+    while True:
+        piece = pieces[index]
+        child, end = piece.last_child, entries.first[piece.row + count] if piece.level else 0
+        while child != NONE and pieces[child].place >= end:
+            child = pieces[child].previous
+        size = _size(entries, sizes, piece.level, piece.row, count)
+        size += pieces[child].number * CELL_BYTES if child != NONE else 0
+        if size > room:
+            return 1 << 40, index
+        is_inline = 0 < used <= room - size
+        waste += room - used if used and not is_inline else 0
+        used = used + size if is_inline else size
+        if is_final:
+            piece.entry_count, piece.last_child, piece.is_inline = count, child, is_inline
+        if child == NONE:
+            return waste + room - used, index
+        index, count = child, end - pieces[child].place
+        if pieces[index].link != NONE:
+            return waste + room - used if count == pieces[index].entry_count else ~pieces[index].link, index

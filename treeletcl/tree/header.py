@@ -7,12 +7,11 @@ import zlib
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
-from treeletcl.tree.layout import FILL_STEPS, MAX_DEPTH, choose_treelet_bytes
-from treeletcl.tree.runs import Link
+from treeletcl.tree.layout import FILL_STEPS, MAX_DEPTH, Link, choose_treelet_bytes
 from treeletcl.tree.schema import Schema
 
 MAGIC = b"\x89TLT\r\n\x1a\n"
-VERSION = 1
+VERSION = 2
 COPY_BYTES = 4096
 DATA_OFFSET = 2 * COPY_BYTES
 MAX_PAGES = 2**32 - 1
@@ -40,6 +39,7 @@ class Header:
     half-open. Of the file's `page_count` pages, `treelet_count` belong to this state.
     """
 
+    version: int = VERSION
     generation: int = 0
     treelet_bytes: int
     schema: Schema
@@ -69,8 +69,9 @@ class Header:
     def encode(self) -> bytes:
         """Return one copy of the header, as stored."""
         content = {f.name: getattr(self, f.name) for f in fields(self)} | {"schema": self.schema.to_json()}
+        del content["version"]
         text = json.dumps(content, separators=(",", ":"), default=lambda number: number.item()).encode()
-        body = (_PREFIX.pack(MAGIC, VERSION, len(text)) + text).ljust(COPY_BYTES - _CRC.size, b"\0")
+        body = (_PREFIX.pack(MAGIC, self.version, len(text)) + text).ljust(COPY_BYTES - _CRC.size, b"\0")
         if len(body) + _CRC.size > COPY_BYTES:
             raise ValueError(
                 f"the names of the {len(self.schema.attributes)} attributes don't fit in the file's header; "
@@ -89,12 +90,14 @@ class Header:
         if copy[-_CRC.size :] != _CRC.pack(zlib.crc32(copy[: -_CRC.size])):
             newer = f", or has the newer format {version}" if version > VERSION else ""
             raise BadHeader(f"is damaged (its header fails its checksum){newer}")
-        if version != VERSION:
+        if not 1 <= version <= VERSION:
             raise NewerHeader(
-                f"has format {version}, and this release reads {VERSION}; install a newer treeletcl"
+                f"has format {version}, and this release reads 1 to {VERSION}; install a newer treeletcl"
             )
         try:
-            header = cls(**_typed(json.loads(copy[_PREFIX.size : _PREFIX.size + length])))
+            header = cls(
+                **_typed({**json.loads(copy[_PREFIX.size : _PREFIX.size + length]), "version": version})
+            )
             header._check()
         except (ValueError, TypeError, KeyError, OverflowError, RecursionError, SyntaxError) as error:
             raise BadHeader(f"has a malformed header ({type(error).__name__}: {error})") from error

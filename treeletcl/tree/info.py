@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from treeletcl.sources import Array
-from treeletcl.tree.header import VERSION, Header
+from treeletcl.tree.header import Header
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +32,7 @@ class SceneInfo:
     depth: int
     corner: Array
     file_bytes: int
-    format_version: int = VERSION
+    format_version: int
 
     @classmethod
     def of(cls, header: Header) -> Self:
@@ -53,4 +53,5 @@ class SceneInfo:
             depth=header.depth,
             corner=np.array(header.corner),
             file_bytes=header.file_bytes,
+            format_version=header.version,
         )

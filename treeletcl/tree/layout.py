@@ -1,15 +1,20 @@
 """The bytes of a treelet, for host and device alike. docs/format.md is the specification.
 
-A treelet is a row of 16-byte cells: a header, its nodes, its links, and then the packed values of its
-entries. An entry is a node or a voxel. Entries count from 1, so that node ``e`` is cell ``e``.
+A treelet holds a few runs of entries, one a level. An entry is a node or a voxel, and a leaf is a node of
+level 1. A plain run has a cell for each node. A packed run, of leaves or of voxels, has one cell in all, and
+its entries lie bit-packed further on. Format 1 has only plain runs.
+
+    | header | plain nodes, packed runs' cells | links | plain values | packed runs' words | zeros |
 """
 
-import struct
+import functools
+from typing import NamedTuple
 
 import numpy as np
 
 from treeletcl.groups import ranges
 from treeletcl.sources import Array
+from treeletcl.tree.schema import Schema
 
 MIN_TREELET_BYTES = 1 << 10
 MAX_TREELET_BYTES = 1 << 16
@@ -28,7 +33,8 @@ HEADER = np.dtype(
         ("stamp", "<u4"),
     ]
 )
-"""`level` and `entry_count` are those of the first run. Stamps are the device's, and zero in a file."""
+"""`level` and `entry_count` are the first run's. `node_count` counts the cells before the links, those of
+packed runs too. Stamps are the device's, and zero in a file."""
 
 NODE = np.dtype([("mask", "<u8"), ("first", "<u2"), ("link", "<u2"), ("zero", "<u4")])
 """Occupied cells, and where their entries are: from place `first` of the link in cell `link` onwards."""
@@ -48,11 +54,57 @@ FILL_STEPS = 127
 VOTES = (1 << FILL_SHIFT) - 1
 """The bits below count requests on the device, and are zero in a file."""
 
-HEADER_CELL, LINK_CELL = (
-    struct.Struct("<" + "".join(cell[index].char for index in range(len(cell.descr))))
-    for cell in (HEADER, LINK)
-)
-"""The same layouts, for one cell at a time."""
+PACKED = np.dtype([("masks", "<u4"), ("children", "<u4"), ("word_count", "<u4"), ("values", "<u4")])
+"""A packed run's cell. `values` is never zero, unlike the same word of a node."""
+PACKED_LEVELS = 2
+"""The levels below this are packed."""
+POSITION_BITS = 14
+"""A position counts 32-bit words from the treelet's start."""
+RAW = 1 << POSITION_BITS
+"""In a packed run's `values`: at that position lie the values themselves, and no list for each column."""
+WIDTH_SHIFT = 2 * POSITION_BITS
+"""A list is ``items | table << POSITION_BITS | width << WIDTH_SHIFT``: two positions, and an item's bits."""
+BLOCK = 32
+"""So many entries share a base. With 32, a block of `width` bits an entry takes `width` words."""
+MAX_ENTRIES = 2**16 - 1
+MAX_EXPANSION = 32
+"""A run's values unpack to at most so many times its treelet's size, which bounds a reader's memory."""
+
+COLUMN = np.dtype([(name, np.int64) for name in ("offset", "size", "lane_bits", "is_color", "signs")])
+"""Up to four bytes of one attribute, as a word of lanes: one a component, or half of a 64-bit one.
+
+A colour's lanes are red - green, green and blue - green. `signs` has the top bit of each signed lane.
+"""
+
+
+class Link(NamedTuple):
+    """A run that is packed in the treelet at `page`, which is `fill` / FILL_STEPS full."""
+
+    page: int
+    checksum: int
+    entry_count: int
+    fill: int
+
+
+@functools.lru_cache(maxsize=64)
+def columns(schema: Schema) -> Array:
+    """Return the `COLUMN`s that a packed run stores values in."""
+    rows = []
+    for attribute in schema.attributes:
+        base, size = attribute.dtype.base, attribute.dtype.itemsize
+        lane_bits = min(8 * base.itemsize, 32)
+        is_color = attribute.name == "color" and base == np.uint8 and size == 3
+        for start in range(0, size, 4):
+            own = min(size - start, 4)
+            tops = sum(1 << bit for bit in range(lane_bits - 1, 8 * own, lane_bits))
+            signs = 0x800080 if is_color else tops if base.kind == "i" else 0
+            rows.append((attribute.offset + start, own, lane_bits, is_color, signs))
+    return np.array(rows, COLUMN)
+
+
+def most_entries(treelet_bytes: int, value_bytes: int) -> int:
+    """Return how many entries a run may have."""
+    return min(MAX_ENTRIES, MAX_EXPANSION * treelet_bytes // max(value_bytes, 1))
 
 
 def _splitmix64(count: int) -> Array:

@@ -1,68 +1,71 @@
-"""A tree, or a part of one, in memory: runs of entries, with links where treelets stay on disk."""
+"""A tree, or a part of one, in memory: arrays for each level, with links where treelets stay on disk."""
 
-import itertools
-import math
-from bisect import bisect_left, bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Self
 
 import numpy as np
 
-from treeletcl.groups import group_sizes, group_starts, ranges
+from treeletcl.compiled import as_index, compiled, copy_items, count_bits
+from treeletcl.groups import group_sizes, group_starts
 from treeletcl.sources import Array
-from treeletcl.tree.layout import FULL_MASK
+from treeletcl.tree.layout import FULL_MASK, Link
 from treeletcl.tree.morton import group_masks
 from treeletcl.tree.schema import Schema
 
-_LONG_STRETCH = 48
-"""From so many rows on, a slice costs less than their indices."""
-_NO_MASKS, _NO_FLAGS = np.empty(0, np.uint64), np.empty(0, bool)
+SPAN = np.dtype([(name, np.int64) for name in (*Link._fields, "cell", "links_before", "row")])
+"""A link to stored entries, and its place in a `Run`: before the entry at `row`.
 
-
-class Link(NamedTuple):
-    """A run that is packed in the treelet at `page`, which is `fill` / FILL_STEPS full."""
-
-    page: int
-    checksum: int
-    entry_count: int
-    fill: int
+The entries start at `cell` of their treelet, after the runs that own its first `links_before` links. Only a
+treelet's first run, at cell 1, can be linked from another treelet; the others are called inline.
+"""
+_NO_MASKS, _NO_FLAGS, _NO_LINKS = np.empty(0, np.uint64), np.empty(0, bool), np.empty(0, SPAN)
 
 
 @dataclass(slots=True, eq=False)
 class Run:
     """Consecutive entries of one level, in Morton order, with all that lies below them.
 
-    Voxels (level 0) have only `values`. Each occupied cell of each node that isn't solid has an entry one
-    level down; `children` holds exactly those, in order, cut into pieces at any places.
+    The arrays hold the entries that are in memory, and `links` stand for the others between them. Voxels
+    (level 0) have only `values`. Each occupied cell of each node in memory that isn't solid has an entry one
+    level down, and `children` holds exactly those. An entry's *place* counts the linked entries too; its
+    *row* doesn't.
     """
 
     level: int
     values: Array
     masks: Array = field(default_factory=lambda: _NO_MASKS)
     solid: Array = field(default_factory=lambda: _NO_FLAGS)
-    children: Sequence["Run | Link"] = ()
-    _first_child: Array | None = field(default=None, init=False, repr=False)
+    children: "Run | None" = None
+    links: Array = field(default_factory=lambda: _NO_LINKS)
+
+    @classmethod
+    def linked(cls, level: int, value_bytes: int, links: Array = _NO_LINKS) -> Self:
+        """Return a run with no entries in memory."""
+        return cls(level, np.empty((0, value_bytes), np.uint8), links=links)
 
     @property
     def entry_count(self) -> int:
-        """How many entries the run has on its own level."""
+        """How many entries of its own level the run has in memory."""
         return len(self.values)
 
     @property
-    def first_child(self) -> Array:
-        """For each node, how many child entries come before its own; then their total."""
-        if self._first_child is None:
-            first = np.zeros(len(self.masks) + 1, np.int64)
-            first[1:] = np.bitwise_count(self.masks) * ~self.solid
-            self._first_child = np.add.accumulate(first, out=first)
-        return self._first_child
+    def below(self) -> "Run":
+        """The children, as a run even where there are none."""
+        return self.children or Run.linked(self.level - 1, self.values.shape[1])
 
-    def with_children(self, children: Sequence["Run | Link"]) -> "Run":
-        """Return the same entries, with their children cut into other pieces."""
-        run = Run(self.level, self.values, self.masks, self.solid, children)
-        run._first_child = self._first_child
-        return run
+    def levels(self) -> Iterator["Run"]:
+        """Yield this run and those below it."""
+        run: Run | None = self
+        while run:
+            yield run
+            run = run.children
+
+    def first_children(self) -> Array:
+        """Return the place of each node's first child; then the number of children."""
+        first = np.empty(len(self.masks) + 1, np.int64)
+        _count_children(self.masks.view(np.int64), self.solid, first)
+        return first
 
     def own_voxel_count(self) -> int:
         """Count the voxels of this run's leaves and solid nodes, so that each is counted on one level."""
@@ -73,50 +76,50 @@ class Run:
 
     def voxel_count(self) -> int:
         """Count the voxels here and in the runs below, but not those behind links."""
-        return self.own_voxel_count() + sum(c.voxel_count() for c in self.children if isinstance(c, Run))
+        return sum(run.own_voxel_count() for run in self.levels())
 
 
-def piece_places(pieces: Sequence[Run | Link]) -> list[int]:
-    """Return how many entries come before each piece; then their total."""
-    return [0, *itertools.accumulate([piece.entry_count for piece in pieces])]
+@compiled
+def _count_children(masks: Array, solid: Array, first: Array) -> None:
+    first[0] = total = 0
+    for node in range(len(masks)):
+        total += 0 if solid[node] else count_bits(masks[node])
+        first[node + 1] = total
+
+
+def root_links(root: Link) -> Array:
+    """Return a header's root as `SPAN`s."""
+    return np.array([(*root, 1, 0, 0)], SPAN)
+
+
+def link_places(links: Array) -> Array:
+    """Return the place of each link's first entry."""
+    counts = links["entry_count"]
+    places: Array = counts.cumsum() - counts + links["row"]
+    return places
+
+
+def join_links(runs: Sequence[Run]) -> Array:
+    """Return the links of runs, with rows that count on from one run to the next."""
+    links = np.frombuffer(bytearray().join([run.links.data for run in runs]), SPAN)
+    rows = np.array([run.entry_count for run in runs])
+    links["row"] += (rows.cumsum() - rows).repeat([len(run.links) for run in runs])
+    return links
 
 
 def concatenate(runs: Sequence[Run]) -> Run:
     """Join neighbouring runs of one level."""
     if len(runs) == 1:
         return runs[0]
-    if not runs[0].level:
-        return Run(0, np.concatenate([run.values for run in runs]))
+    below = [run.children for run in runs if run.children]
     return Run(
         runs[0].level,
         np.concatenate([run.values for run in runs]),
         np.concatenate([run.masks for run in runs]),
         np.concatenate([run.solid for run in runs]),
-        [child for run in runs for child in run.children],
+        concatenate(below) if below else None,
+        join_links(runs),
     )
-
-
-def split(run: Run, edges: Sequence[int]) -> list[Run | None]:
-    """Cut a run before each of the sorted `edges`; an empty part is None. No cut may pass through a link."""
-    if not edges:
-        return [run if run.entry_count else None]
-    groups: list[list[Run | Link]] = [[] for _ in range(len(edges) + 1)]
-    places = run.first_child.take(edges).tolist() if run.children else []
-    stop = 0
-    for piece in run.children:
-        start, stop = stop, stop + piece.entry_count
-        first, last = bisect_right(places, start), bisect_left(places, stop)
-        if first >= last:
-            groups[first].append(piece)
-            continue
-        assert isinstance(piece, Run)
-        for index, part in enumerate(split(piece, [place - start for place in places[first:last]]), first):
-            groups[index] += [part] if part else []
-    spans = itertools.pairwise([0, *edges, run.entry_count])
-    return [
-        Run(run.level, run.values[a:b], run.masks[a:b], run.solid[a:b], group) if a < b else None
-        for (a, b), group in zip(spans, groups, strict=True)
-    ]
 
 
 def solid_cubes(level: int, values: Array) -> Run:
@@ -126,20 +129,17 @@ def solid_cubes(level: int, values: Array) -> Run:
     return Run(level, values, np.full(len(values), FULL_MASK), np.ones(len(values), bool))
 
 
+def blank(level: int, count: int, value_bytes: int) -> Run:
+    """Return entries that are yet to be written."""
+    nodes = count if level else 0
+    values = np.empty((count, value_bytes), np.uint8)
+    return Run(level, values, np.empty(nodes, np.uint64), np.empty(nodes, bool))
+
+
 def take(run: Run, rows: Array | slice) -> Run:
-    """Return some entries. They keep the children of all."""
+    """Return some entries, without their children."""
     values = run.values[rows] if isinstance(rows, slice) else run.values.take(rows, axis=0)
-    if not run.level:
-        return Run(0, values)
-    return Run(run.level, values, run.masks[rows], run.solid[rows], run.children)
-
-
-def stretches(array: Array, starts: Array, sizes: Array) -> Array:
-    """Return the rows of such ranges."""
-    if sizes.sum() <= _LONG_STRETCH * len(sizes):
-        return array.take(ranges(starts, sizes), axis=0)
-    stops = (starts + sizes).tolist()
-    return np.concatenate([array[start:stop] for start, stop in zip(starts.tolist(), stops, strict=True)])
+    return Run(run.level, values, run.masks[rows], run.solid[rows]) if run.level else Run(0, values)
 
 
 def select(run: Run, keep: Array) -> Run:
@@ -150,24 +150,83 @@ def select(run: Run, keep: Array) -> Run:
     return Run(run.level, values, run.masks[keep], run.solid[keep], run.children)
 
 
+def arrays(run: Run) -> tuple[Array, Array, Array]:
+    """Return a run's bytes of values, its masks and its flags, as compiled code takes them."""
+    return run.values.reshape(-1), run.masks.view(np.int64), run.solid
+
+
+def splice(old: Run, new: Run, changes: Array, links_after: Array) -> Run:
+    """Replace stretches of `old`, which keeps its children, with stretches of `new`.
+
+    `changes` has four rows: where each stretch starts in `old` and its length, and the same in `new`.
+    `links_after` tells for each of the old run's links how many stretches come before it.
+    """
+    width, growth = old.values.shape[1], np.empty(changes.shape[1] + 1, np.int64)
+    run = blank(old.level, old.entry_count + int((changes[3] - changes[1]).sum()), width)
+    _splice(arrays(old), arrays(new), arrays(run), old.entry_count, width, changes, growth)
+    run.children, run.links = old.children, old.links.copy()
+    run.links["row"] += growth.take(links_after)
+    return run
+
+
+@compiled
+def _splice(
+    old: tuple[Array, Array, Array],
+    new: tuple[Array, Array, Array],
+    out: tuple[Array, Array, Array],
+    old_count: int,
+    width: int,
+    changes: Array,
+    growth: Array,
+) -> None:
+    done = row = growth[0] = 0
+    for step in range(2 * changes.shape[1] + 1):
+        change = step >> 1
+        if step & 1:
+            source, start, count = new, changes[2, change], changes[3, change]
+            done = changes[0, change] + changes[1, change]
+            growth[change + 1] = row + count - done
+        else:
+            stop = changes[0, change] if change < changes.shape[1] else old_count
+            source, start, count = old, done, stop - done
+        copy_items(source[0], start * width, out[0], row * width, count * width)
+        if len(out[1]):
+            copy_items(source[1], start, out[1], row, count)
+            copy_items(source[2], start, out[2], row, count)
+        row += count
+
+
 def summarize(children: Run, starts: Array, schema: Schema) -> tuple[Array, Array]:
     """Return the value of each group of siblings' parent, and whether that parent is solid."""
-    count = children.entry_count
-    if not count:
-        return children.values, np.empty(0, bool)
-    breaks = np.zeros(count, bool)
-    for column in children.values.view(f"u{math.gcd(schema.value_bytes, 8)}").T:
-        breaks[1:] |= column[1:] != column[:-1]
-    breaks[starts] = False
-    if children.level:
-        breaks |= ~children.solid | (children.masks != FULL_MASK)
-    solid = ~np.logical_or.reduceat(breaks, starts)
-    if solid.all():
+    solid = np.empty(len(starts), bool)
+    solid_count = _find_solid(arrays(children), children.entry_count, schema.value_bytes, starts, solid)
+    if solid_count == len(starts):
         return children.values.take(starts, axis=0), solid
     values = schema.merge(children.values, starts)
-    # A mean of equal floats may round, and here the value stands for the voxels themselves.
-    values[solid] = children.values[starts[solid]]
+    if solid_count:
+        # A mean of equal floats may round, and here the value stands for the voxels themselves.
+        values[solid] = children.values[starts[solid]]
     return values, solid
+
+
+@compiled
+def _find_solid(
+    children: tuple[Array, Array, Array], count: int, width: int, starts: Array, out: Array
+) -> int:
+    """Flag and count the groups whose entries are all filled throughout with one value."""
+    values, masks, solid = children
+    total = 0
+    for group in range(len(starts)):
+        start, stop = starts[group], starts[group + 1] if group + 1 < len(starts) else count
+        byte, end = start * width, (stop - 1) * width
+        while byte < end and values[as_index(byte)] == values[as_index(byte + width)]:
+            byte += 1
+        row = start if len(masks) else stop
+        while row < stop and solid[row] and masks[row] == -1:
+            row += 1
+        out[group] = byte == end and row == stop
+        total += out[group]
+    return total
 
 
 def parents(children: Run, keys: Array, schema: Schema) -> tuple[Run, Array]:
@@ -181,7 +240,7 @@ def parents(children: Run, keys: Array, schema: Schema) -> tuple[Run, Array]:
         return Run(level, values, masks, solid), parent_keys[starts]
     if solid.any():
         children = select(children, np.repeat(~solid, group_sizes(starts, len(keys))))
-    return Run(level, values, masks, solid, [children]), parent_keys[starts]
+    return Run(level, values, masks, solid, children), parent_keys[starts]
 
 
 def grow(cubes: Mapping[int, tuple[Array, Array]], top_level: int, schema: Schema) -> tuple[Run, Array]:

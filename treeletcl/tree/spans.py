@@ -1,62 +1,96 @@
-"""Reading one level of many treelets at once, with a fixed number of array operations.
+"""Reading one level of many treelets at once. All reading of entries on the host comes through here."""
 
-`packing.unpack` opens one treelet with all its levels, at a fraction of this fixed cost, as edits need.
-"""
-
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
 from treeletcl.errors import SceneFileError
 from treeletcl.sources import Array
-from treeletcl.tree.layout import CELL_BYTES, HEADER, LINK, MISSING, NODE, SOLID
-from treeletcl.tree.runs import Link, Run, stretches
+from treeletcl.threads import in_parts
+from treeletcl.tree import layout
+from treeletcl.tree.decoding import FAULTS, decode
+from treeletcl.tree.layout import BLOCK, CELL_BYTES, HEADER
+from treeletcl.tree.runs import SPAN, Run, arrays, blank, root_links, take
 from treeletcl.tree.store import Store
 
-_BATCH_BYTES = 1 << 21
-_NO_NODES, _NO_LINKS, _NONE = np.empty(0, NODE), np.empty(0, LINK), np.empty(0, np.int64)
+_BATCH_BYTES = 1 << 22
+_THREAD_TREELETS = 32
 
 
-class Spans(NamedTuple):
-    """Runs of one level, each `size` entries from `entry` on, in a treelet that has `link` links before."""
-
-    page: Array
-    checksum: Array
-    size: Array
-    entry: Array
-    link: Array
-
-    @classmethod
-    def of(cls, links: Sequence[Link]) -> Self:
-        """Return the runs behind links."""
-        page, checksum, size, _ = np.array(links, np.int64).reshape(-1, len(Link._fields)).T
-        return cls(page, checksum, size, np.ones_like(page), np.zeros_like(page))
-
-    def pick(self, rows: Array | slice) -> "Spans":
-        """Return some of the runs."""
-        return Spans(*[column[rows] for column in self])
-
-    def require(self, store: Store, holds: Array, fault: str) -> None:
-        """Name the treelet of the first run for which a condition fails."""
-        if not holds.all():
-            raise SceneFileError(f"{store.path} is malformed at treelet {self.page[holds.argmin()]}: {fault}")
-
-
-@dataclass(frozen=True)
-class Level:
-    """What spans hold. `run` joins their entries, and leaves their children to `below`.
-
-    `headers` has a row a span. `links` and `owners`, their spans, have one for each below.
-    """
+class Level(NamedTuple):
+    """The entries behind some links. Their children are all links, and `owners` has the index of the link
+    that each was found behind. `used_bytes` is what the entries and those links take in their treelets."""
 
     run: Run
-    headers: Array
-    nodes: Array
-    links: Array
     owners: Array
-    below: Spans
+    used_bytes: int
+
+
+def malformed(store: Store, page: int, fault: str) -> SceneFileError:
+    """Return the error for a treelet that contradicts itself or the link to it."""
+    return SceneFileError(f"{store.path} is malformed at treelet {page}: {fault}")
+
+
+def read_level(store: Store, links: Array, level: int, *, with_values: bool = True) -> Level:
+    """Read, check and decode the runs behind links of one level. Without values, those have no bytes."""
+    schema, treelet_bytes, counts = store.header.schema, store.header.treelet_bytes, links["entry_count"]
+    rows, largest = [0, *counts.cumsum().tolist()], int(counts.max(initial=0))
+    if largest > layout.most_entries(treelet_bytes, schema.value_bytes):
+        raise malformed(store, links["page"][counts.argmax()], "its entries overrun it")
+    run = blank(level, rows[-1], schema.value_bytes if with_values else 0)
+    columns, results = layout.columns(schema), {}
+
+    def work(part: slice) -> None:
+        some, out = links[part], take(run, slice(rows[part.start], rows[part.stop]))
+        treelets = np.empty((len(some), treelet_bytes), np.uint8)
+        store.read(some["page"], some["checksum"], treelets)
+        most = treelet_bytes // CELL_BYTES * len(some) if level else 0
+        if len(some) > 1:
+            most = min(most, int(treelets.view(HEADER)[:, 0]["link_count"].sum()))
+        below, items = np.empty(most, SPAN), np.empty(2 * largest + BLOCK, np.uint32)
+        fault, index, link_count, used_bytes = decode(
+            treelets,
+            treelets.view(np.uint32),
+            some,
+            level,
+            schema.value_bytes,
+            columns,
+            arrays(out),
+            below,
+            items,
+        )
+        if fault:
+            raise malformed(store, some["page"][index], FAULTS[fault])
+        results[part.start] = below[:link_count], below["row"][:link_count] + part.start, used_bytes
+
+    in_parts(work, len(links), _THREAD_TREELETS)
+    belows, owners, sizes = zip(*(results[start] for start in sorted(results)), strict=True)
+    if level:
+        below = belows[0] if len(belows) == 1 else np.concatenate(belows)
+        below["row"] = 0
+        run.children = Run.linked(level - 1, run.values.shape[1], below)
+    return Level(run, np.concatenate(owners), sum(sizes))
+
+
+def read_root(store: Store) -> Run:
+    """Return the root, with links to its children."""
+    return read_level(store, root_links(store.header.root), store.header.depth).run
+
+
+def batch_starts(store: Store, links: Array) -> Array:
+    """Return where to part links so that each part takes a bounded memory to read. The first starts at 0."""
+    header = store.header
+    sizes = links["entry_count"] * (header.schema.value_bytes + CELL_BYTES) + header.treelet_bytes
+    starts: Array = np.diff((sizes.cumsum() - sizes) // _BATCH_BYTES, prepend=-1).nonzero()[0]
+    return starts
+
+
+def batches(store: Store, links: Array) -> Iterator[slice]:
+    """Yield the parts that `batch_starts` gives."""
+    return itertools.starmap(slice, itertools.pairwise([*batch_starts(store, links).tolist(), len(links)]))
 
 
 @dataclass
@@ -67,75 +101,20 @@ class Tally:
     used_bytes: int = 0
     voxel_count: int = 0
 
+    def read(self, store: Store, links: Array, level: int, *, with_values: bool = True) -> Level:
+        """Read the runs behind links, and count in their treelets and bytes."""
+        found = read_level(store, links, level, with_values=with_values)
+        self.treelet_count += int(np.count_nonzero(links["cell"] == 1))
+        self.used_bytes += found.used_bytes
+        return found
+
     def add(
-        self, store: Store, spans: Spans, level: int, check: Callable[[Spans, Level], None] | None = None
+        self, store: Store, links: Array, level: int, check: Callable[[Array], None] | None = None
     ) -> None:
-        """Count in some spans and all below them. Voxels' values are read only for a `check` to see."""
-        step = _BATCH_BYTES // store.header.treelet_bytes
-        entry_bytes = store.header.schema.value_bytes + (CELL_BYTES if level else 0)
-        for first in range(0, len(spans.page), step):
-            some = spans.pick(slice(first, first + step))
-            top_count = int((some.entry == 1).sum())
-            self.treelet_count += top_count
-            self.used_bytes += top_count * CELL_BYTES + int(some.size.sum()) * entry_bytes
-            if level or check:
-                found = read_level(store, some, level)
-                if check:
-                    check(some, found)
-                self.used_bytes += len(found.links) * CELL_BYTES
-                self.voxel_count += found.run.own_voxel_count()
-                self.add(store, found.below, level - 1, check)
-
-
-def read_level(store: Store, spans: Spans, level: int) -> Level:
-    """Read and check the treelets of some spans, and take out those entries."""
-    treelet_bytes, width = store.header.treelet_bytes, store.header.schema.value_bytes
-    rows = np.arange(len(spans.page))
-    treelets = np.empty((len(rows), treelet_bytes), np.uint8)
-    store.read(spans.page, spans.checksum, treelets)
-    headers = np.ndarray(len(rows), HEADER, treelets, strides=treelet_bytes)
-    first_link = headers["node_count"] + np.int64(1)
-    last_link = first_link + headers["link_count"]
-    value_starts = last_link * CELL_BYTES + (spans.entry - 1) * width
-    value_ends, stops = value_starts + spans.size * width, spans.entry + spans.size
-    is_named = (headers["level"] == level) & (headers["entry_count"] == spans.size)
-    spans.require(store, is_named | (spans.entry > 1), "it holds other entries than its parent names")
-    fits = (headers["value_offset"] == last_link * CELL_BYTES) & (value_ends <= treelet_bytes)
-    spans.require(store, fits & (stops <= first_link) if level else fits, "its entries overrun it")
-    values = stretches(treelets.reshape(-1), rows * treelet_bytes + value_starts, spans.size * width)
-    values = values.reshape(spans.size.sum(), width)
-    if not level:
-        return Level(Run(0, values), headers, _NO_NODES, _NO_LINKS, _NONE, Spans(*[_NONE] * 5))
-
-    cells, bases = treelets.reshape(-1, CELL_BYTES), rows * (treelet_bytes // CELL_BYTES)
-    nodes = np.frombuffer(stretches(cells, bases + spans.entry, spans.size), NODE)
-    run = Run(level, values, nodes["mask"].copy(), nodes["link"] == SOLID)
-    ends = run.first_child.take(spans.size.cumsum())
-    needed = ends.copy()
-    needed[1:] -= ends[:-1]
-
-    # Of the links that are left in each treelet, the first few hold the children of these nodes.
-    first_link += spans.link
-    left = last_link - first_link
-    links = np.frombuffer(stretches(cells, bases + first_link, left), LINK)
-    owners, firsts = rows.repeat(left), (left.cumsum() - left).repeat(left)
-    sizes = links["entry_count"].astype(np.int64)
-    before = sizes.cumsum() - sizes
-    kept = (before - before.take(firsts) < needed.take(owners)).nonzero()[0]
-    links, owners, sizes = links.take(kept), owners.take(kept), sizes.take(kept)
-    spans.require(store, np.bincount(owners, sizes, len(rows)) == needed, "its links don't match its nodes")
-    above, is_remote = spans.pick(owners), links["distance"] > 0
-    leads_on = np.where(
-        is_remote,
-        (links["target"] >= MISSING) & (links["distance"] <= above.page) & (sizes > 0),
-        (links["target"] == stops.take(owners)) & (sizes.cumsum() == ends.take(owners)),
-    )
-    above.require(store, leads_on, "one of its links leads nowhere")
-    below = Spans(
-        above.page - links["distance"],
-        np.where(is_remote, links["checksum"], above.checksum),
-        sizes,
-        np.where(is_remote, 1, above.entry + above.size),
-        np.where(is_remote, 0, above.link + kept - firsts.take(kept) + 1),
-    )
-    return Level(run, headers, nodes, links, owners, below)
+        """Count in the runs behind links and all below them. Only with a `check` are values decoded."""
+        for part in batches(store, links):
+            run = self.read(store, links[part], level, with_values=check is not None).run
+            if check:
+                check(links[part])
+            self.voxel_count += run.own_voxel_count()
+            self.add(store, run.below.links, level - 1, check)

@@ -13,9 +13,7 @@ from treeletcl.gather import FileEnded, read_rows
 from treeletcl.sources import Array
 from treeletcl.system import read_at
 from treeletcl.tree.header import COPY_BYTES, DATA_OFFSET, BadHeader, Header, NewerHeader
-from treeletcl.tree.layout import checksums
-from treeletcl.tree.packing import MalformedTreelet, unpack
-from treeletcl.tree.runs import Link, Run
+from treeletcl.tree.layout import Link, checksums
 
 _READ_BYTES = 1 << 21
 """Long reads go in pieces, so that each is still in the cache when its checksums are taken."""
@@ -112,15 +110,3 @@ class Store:
         table = np.array(links, np.int64).reshape(-1, len(Link._fields))
         self.read(table[:, 0], table[:, 1], out)
         return out
-
-    def unpack(self, treelet: Array, link: Link, level: int) -> Run:
-        """Return the run in one treelet of this file."""
-        try:
-            return unpack(treelet, link, level, self.header.schema.value_bytes)
-        except MalformedTreelet as error:
-            raise SceneFileError(f"{self.path} is malformed at treelet {link.page}: {error}") from error
-
-    def runs(self, pieces: Sequence[Run | Link], level: int) -> list[Run]:
-        """Return pieces of one level with each link replaced by its run."""
-        treelets = iter(self.treelets([piece for piece in pieces if isinstance(piece, Link)]))
-        return [p if isinstance(p, Run) else self.unpack(next(treelets), p, level) for p in pieces]

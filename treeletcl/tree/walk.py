@@ -11,12 +11,12 @@ from treeletcl.sources import Array
 from treeletcl.tree import cells
 from treeletcl.tree.header import Index
 from treeletcl.tree.morton import CELL_OFFSETS, occupied_cells
-from treeletcl.tree.runs import Run, concatenate, solid_cubes, take
-from treeletcl.tree.spans import Spans, read_level
+from treeletcl.tree.runs import Run, concatenate, link_places, solid_cubes, take
+from treeletcl.tree.spans import batch_starts, read_level, read_root
 from treeletcl.tree.store import Store
 
 _BATCH_BYTES = 1 << 22
-"""About the most bytes of treelets or of values that one level takes at a time."""
+"""About the most bytes of values that one level takes at a time."""
 _BATCH_ENTRIES = 1 << 16
 
 
@@ -26,7 +26,7 @@ class _Entries(NamedTuple):
     run: Run
     coords: Array
     first: Array
-    below: Spans
+    below: Array
 
 
 def walk(store: Store, low: Index, high: Index) -> Iterator[tuple[Array, Array]]:
@@ -62,7 +62,6 @@ def _descend(store: Store, low: Index, high: Index, to_voxels: bool) -> Iterator
     header = store.header
     is_whole = all(np.less_equal(low, header.low) & np.greater_equal(high, header.high))
     most_entries = min(_BATCH_ENTRIES, _BATCH_BYTES // max(header.schema.value_bytes, 1))
-    most_spans = _BATCH_BYTES // header.treelet_bytes
 
     def visit(entries: _Entries) -> Iterator[tuple[_Entries, Array]]:
         run, coords, first, below = entries
@@ -77,37 +76,39 @@ def _descend(store: Store, low: Index, high: Index, to_voxels: bool) -> Iterator
         totals = np.bitwise_count(wanted).cumsum(dtype=np.int64)
         cuts = {
             *totals.searchsorted(np.arange(0, totals[-1], most_entries), "right").tolist(),
-            *first.searchsorted(below.size.cumsum()[most_spans::most_spans]).tolist(),
+            *first.searchsorted(link_places(below).take(batch_starts(store, below))).tolist(),
         }
         for part in itertools.starmap(slice, itertools.pairwise(sorted({*cuts, len(totals)}))):
             if wanted[part].any():
                 nodes = _Entries(take(run, part), coords[part], first[part], below)
                 yield from visit(_children(store, nodes, wanted[part]))
 
-    root = read_level(store, Spans.of([header.root]), header.depth)
-    yield from visit(_Entries(root.run, np.array([header.corner]), np.zeros(1, np.int64), root.below))
+    root = read_root(store)
+    yield from visit(_Entries(root, np.array([header.corner]), np.zeros(1, np.int64), root.below.links))
 
 
 def _children(store: Store, nodes: _Entries, wanted: Array) -> _Entries:
     """Read the entries of the wanted cells. Those of a solid node are cubes of its own value."""
     run, first, spans = nodes.run, nodes.first, nodes.below
-    stored, stops = run.masks * ~run.solid, spans.size.cumsum()
-    starts = stops - spans.size
+    stored, stops = run.masks * ~run.solid, spans["entry_count"].cumsum()
+    starts = stops - spans["entry_count"]
     is_needed = first.searchsorted(stops) > (first + np.bitwise_count(stored)).searchsorted(starts, "right")
-    found = read_level(store, spans.pick(is_needed.nonzero()[0]), run.level - 1)
+    found = read_level(store, spans.compress(is_needed), run.level - 1).run
     # Where each node's children start among those that were read.
     skipped = np.zeros(len(first) + 1, np.int64)
-    np.add.at(skipped, first.searchsorted(stops), spans.size * ~is_needed)
+    np.add.at(skipped, first.searchsorted(stops), spans["entry_count"] * ~is_needed)
     bases = first - skipped[:-1].cumsum()
 
     parent, cell = occupied_cells(wanted)
     coords = nodes.coords.take(parent, axis=0)
     coords += (CELL_OFFSETS << 2 * (run.level - 1)).take(cell, axis=0)
-    ranks, source, rows = cells.ranks(stored.take(parent), cell), found.run, bases
+    ranks, source, rows = cells.ranks(stored.take(parent), cell), found, bases
     if len(solid := run.solid.nonzero()[0]):
-        source = concatenate([source, solid_cubes(source.level, run.values.take(solid, axis=0))])
+        source = concatenate(
+            [take(source, slice(None)), solid_cubes(source.level, run.values.take(solid, axis=0))]
+        )
         rows = bases.copy()
-        rows[solid] = np.arange(found.run.entry_count, source.entry_count)
+        rows[solid] = np.arange(found.entry_count, source.entry_count)
     if source.level:
-        first = found.run.first_child.take(bases.take(parent) + ranks)
-    return _Entries(take(source, rows.take(parent) + ranks), coords, first, found.below)
+        first = found.first_children().take(bases.take(parent) + ranks)
+    return _Entries(take(source, rows.take(parent) + ranks), coords, first, found.below.links)

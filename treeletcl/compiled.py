@@ -1,0 +1,62 @@
+"""Loops compiled by Numba. They hold no GIL and allocate nothing: callers pass in every array.
+
+Importing Numba takes a third of a second, so opening a scene, rays and pictures never import this module.
+Numbers in compiled code are int64, masks included, because Numba makes a float of int64 with uint64.
+"""
+
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from numba.extending import intrinsic
+
+from treeletcl.sources import Array
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+_SHARED = "compiled.py", "tree/layout.py", "tree/encoding.py"
+"""The files whose functions and constants get compiled into those of other files."""
+_VERSION = zlib.crc32(b"".join(Path(__file__).parent.joinpath(name).read_bytes() for name in _SHARED))
+
+
+def compiled(function: _Function) -> _Function:
+    """Compile a function at its first call from Python, and keep the code on disk."""
+    # Numba watches only the function's own file, and names its cache after the function.
+    function.__qualname__ += f"_{_VERSION:x}"
+    try:
+        return cast(_Function, numba.njit(cache=True, **_OPTIONS)(function))
+    except RuntimeError:  # Neither the package's folder nor the user's cache can be written.
+        return cast(_Function, numba.njit(**_OPTIONS)(function))
+
+
+def helper(function: _Function) -> _Function:
+    """Compile a function that only other compiled functions call."""
+    return cast(_Function, numba.njit(**_OPTIONS | {"no_cpython_wrapper": True})(function))
+
+
+def _instruction(emit: Callable[[Any, Any], Any]) -> Callable[[Any], int]:
+    def typed(_: Any, number: Any) -> Any:
+        return numba.int64(numba.int64), lambda _, builder, __, arguments: emit(builder, arguments[0])
+
+    return cast(Callable[[Any], int], intrinsic(typed))
+
+
+count_bits = _instruction(lambda builder, x: builder.ctpop(x))
+bit_length = _instruction(
+    lambda builder, x: builder.sub(x.type(64), builder.ctlz(x, builder.icmp_signed("!=", x, x).type(0)))
+)
+as_int: Callable[[Any], int] = cast(Any, np.int64)
+"""Widens a stored number. A constant passed through it doesn't make Numba compile a helper once more."""
+as_index: Callable[[Any], int] = cast(Any, np.uint64)
+"""An unsigned index skips the test for a negative one, which keeps a loop from being vectorized."""
+
+
+@helper
+def copy_items(source: Array, start: int, target: Array, place: int, count: int) -> None:
+    """Do ``target[place : place + count] = source[start : start + count]``, from the first item on."""
+    for item in range(count):
+        target[as_index(place + item)] = source[as_index(start + item)]

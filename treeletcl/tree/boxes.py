@@ -1,0 +1,60 @@
+"""Where treelets lie in space. A file doesn't store that, so it is worked out from their ancestors."""
+
+import numpy as np
+
+from treeletcl.compiled import compiled, count_bits
+from treeletcl.sources import Array
+from treeletcl.tree.runs import root_links
+from treeletcl.tree.spans import batches, read_level
+from treeletcl.tree.store import Store
+
+
+def treelet_boxes(store: Store, pages: Array, parents: Array) -> Array:
+    """Return the half-open box of voxel indices around each treelet's entries, as (n, 2, 3).
+
+    `pages` includes all its own ancestors, and `parents` has the index of each one's parent, or -1. Only
+    parents are read. A page that the store's root doesn't lead to gets the scene's bounds.
+    """
+    header, order = store.header, pages.argsort()
+    boxes, is_parent = np.tile([header.low, header.high], (len(pages), 1, 1)), np.zeros(len(pages) + 1, bool)
+    is_parent[parents] = True
+
+    def visit(links: Array, level: int, corners: Array) -> None:
+        rows = np.append(0, links["entry_count"].cumsum())
+        for part in batches(store, links):
+            run = read_level(store, links[part], level, with_values=False).run
+            below = run.below.links
+            index = order.take(pages.searchsorted(below["page"], sorter=order), mode="clip")
+            is_listed, counts = pages[index] == below["page"], below["entry_count"].copy()
+            goes_on = is_listed & is_parent[index] & (level > 1)
+            found, inner = np.empty((len(below), 2, 3), np.int64), np.empty((counts @ goes_on, 3), np.int64)
+            masks = (run.masks * ~run.solid).view(np.int64)
+            _bound(masks, corners[rows[part.start] :], 4 ** (level - 1), counts, goes_on, found, inner)
+            is_top = is_listed & (below["cell"] == 1)
+            boxes[index[is_top]] = found[is_top].clip(header.low, header.high)
+            visit(below[goes_on], level - 1, inner)
+
+    if len(pages):
+        visit(root_links(header.root), header.depth, np.array([header.corner]))
+    return boxes
+
+
+@compiled
+def _bound(
+    masks: Array, corners: Array, side: int, counts: Array, goes_on: Array, boxes: Array, inner: Array
+) -> None:
+    """Bound the children behind each link. For links that go on, list the children's corners in `inner`."""
+    link = place = listed = 0
+    for node in range(len(masks)):
+        mask = masks[node]
+        while mask:
+            cell, mask = count_bits(~mask & mask - 1), mask & mask - 1
+            for axis in range(3):
+                low = corners[node, axis] + (cell >> 2 * axis & 3) * side
+                boxes[link, 0, axis] = min(boxes[link, 0, axis], low) if place else low
+                boxes[link, 1, axis] = max(boxes[link, 1, axis], low + side) if place else low + side
+                if goes_on[link]:
+                    inner[listed, axis] = low
+            listed, place = listed + goes_on[link], place + 1
+            if place == counts[link]:
+                link, place = link + 1, 0

@@ -1,0 +1,307 @@
+"""The words of a packed run: how many they will be, and writing them. docs/format.md has a figure.
+
+Each column of values takes the smaller of two forms, unless the raw values are smaller than all together:
+
+- a table of its distinct words, and an index for each entry;
+- blocks of 32 entries, each with the least of each lane, and every entry's offsets from those.
+
+Leaves add a table of the 32-bit halves of their masks, and where their children are.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from treeletcl.compiled import as_index, as_int, bit_length, compiled, copy_items, helper
+from treeletcl.sources import Array
+from treeletcl.tree.layout import BLOCK, CELL_BYTES, POSITION_BITS, RAW, WIDTH_SHIFT
+
+_MOST_COLORS = 256
+"""The longest table of values. A column with more is given up early, and costs no further hashing."""
+_COLUMN_SLOTS = 4 * _MOST_COLORS
+
+
+class Entries(NamedTuple):
+    """Every level's entries in memory, top level first. Places count on from one level to the next too.
+
+    `words` has a row a column, with signs flipped so that small numbers of both signs lie close together.
+    `halves` views the nodes' masks. A node is solid if the `first` child of the next is also its own.
+    """
+
+    values: Array
+    value_bytes: int
+    columns: Array
+    words: Array
+    halves: Array
+    first: Array
+
+
+class Scratch(NamedTuple):
+    """One thread's working memory."""
+
+    slots: Array
+    """Hash tables: one for each column, and then the masks'. A slot is ``stamp << 32 | word``, and an index.
+    Slots with an old stamp are free, so nothing is ever cleared. The last item is the latest stamp."""
+    mask_slot_count: int
+    items: Array
+    totals: Array
+
+    @classmethod
+    def of(cls, entries: Entries, treelet_bytes: int, most_entries: int) -> "Scratch":
+        """Allocate for runs of up to `most_entries`."""
+        mask_slot_count, column_count = treelet_bytes // 2, len(entries.columns)
+        slots = np.zeros(2 * (column_count * _COLUMN_SLOTS + mask_slot_count) + 1, np.int64)
+        items, totals = (
+            np.empty(2 * most_entries + 2 * BLOCK, np.uint32),
+            np.empty((column_count, 2), np.int64),
+        )
+        return cls(slots, mask_slot_count, items, totals)
+
+
+@compiled
+def split_columns(
+    values: Array, value_bytes: int, columns: Array, words: Array, start: int, stop: int
+) -> None:
+    """Fill in `Entries.words` for some rows."""
+    for index in range(len(columns)):
+        column, out = columns[index], words[index]
+        offset, size, is_color, signs = column.offset, column.size, column.is_color, column.signs
+        for row in range(start, stop):
+            at = row * value_bytes + offset
+            a = as_int(values[as_index(at)])
+            b = as_int(values[as_index(at + 1)]) if size > 1 else 0
+            c = as_int(values[as_index(at + 2)]) if size > 2 else 0
+            d = as_int(values[as_index(at + 3)]) if size > 3 else 0
+            if is_color:
+                a, c = a - b & 255, c - b & 255
+            out[as_index(row)] = (a | b << 8 | c << 16 | d << 24) ^ signs
+
+
+@helper
+def _words(count: int, width: int) -> int:
+    return count * width + 31 >> 5
+
+
+@helper
+def _number(
+    words: Array, start: int, count: int, scratch: Scratch, table: int, size: int, known: int, most: int
+) -> int:
+    """Put each word's index in `scratch.items`, numbering new words from `known` on, and return their total.
+
+    The hash table has `size` slots from slot `table` on. Numbering stops once the total is above `most`.
+    """
+    slots, items, stamp = scratch.slots, scratch.items, scratch.slots[-1]
+    for item in range(count):
+        word = as_int(words[as_index(start + item)])
+        key, probe = stamp << 32 | word, word * 0x61C8864680B583EB >> 44
+        while True:
+            slot = 2 * (table + (probe & size - 1))
+            found = slots[as_index(slot)]
+            if found == key:
+                break
+            if found >> 32 != stamp:
+                slots[as_index(slot)], slots[as_index(slot + 1)] = key, known
+                known += 1
+                if known > most:
+                    return known
+                break
+            probe += 1
+        items[as_index(item)] = slots[as_index(slot + 1)]
+    return known
+
+
+@helper
+def _block(words: Array, start: int, count: int, lane_bits: int) -> tuple[int, int, int]:
+    """Return the least of each lane as a word, the lanes' widths as stored, and their sum."""
+    base = widths = total = 0
+    for shift in range(0, 32, lane_bits):
+        lane = np.uint32((1 << lane_bits) - 1 << shift)
+        least, most = lane, np.uint32(0)
+        for row in range(count):
+            number = np.uint32(words[as_index(start + row)] & lane)
+            least, most = min(least, number), max(most, number)
+        width = bit_length(as_int(most) - as_int(least) >> shift)
+        base, widths, total = base | as_int(least), widths | width << (shift >> 1), total + width
+    return base, widths, total
+
+
+@helper
+def measure(
+    entries: Entries, scratch: Scratch, sizes: Array, level: int, start: int, count: int, room: int
+) -> int:
+    """Return how many of `count` entries from row `start` fit in `room` bytes.
+
+    For each of those rows, `sizes` gets an upper bound on the bytes of the run that ends with it.
+    """
+    column_count, totals, first = len(entries.columns), scratch.totals, entries.first
+    scratch.slots[-1] += 1
+    half_count = offset_width = as_int(0)
+    for column in range(column_count):
+        totals[column, 0] = totals[column, 1] = 0
+    for done in range(0, count, BLOCK):
+        row, length = start + done, min(BLOCK, count - done)
+        # The words of all columns up to the block's end, and the bits that each of its entries adds.
+        total, entry_bits = column_count, 0
+        for column in range(column_count):
+            words = entries.words[column]
+            width = _block(words, row, length, entries.columns[column].lane_bits)[2]
+            totals[column, 0] += 2 + _words(length, width)
+            size, known, most = totals[column, 0], totals[column, 1], as_int(_MOST_COLORS)
+            if known <= most:
+                known = _number(words, row, length, scratch, column * _COLUMN_SLOTS, 4 * most, known, most)
+                totals[column, 1], index_width = known, bit_length(known - 1)
+                if known <= most and known + _words(done + length, index_width) <= size:
+                    size, width = known + _words(done + length, index_width), index_width
+            total, entry_bits = total + size, entry_bits + width
+        for item in range(length):
+            # Each column rounds up to whole words.
+            spared = max(((length - 1 - item) * entry_bits >> 5) - column_count, 0)
+            raw = (done + item + 1) * entries.value_bytes + 3 >> 2
+            sizes[as_index(row + item)] = CELL_BYTES + 4 * min(total - spared, raw)
+        if level:
+            table, size = column_count * _COLUMN_SLOTS, scratch.mask_slot_count
+            _number(entries.halves, 2 * row, 2 * length, scratch, table, size, half_count, size)
+            for item in range(length):
+                halves = max(scratch.items[2 * item], scratch.items[2 * item + 1])
+                half_count, leaves = max(half_count, as_int(halves) + 1), done + item + 1
+                if first[row + item + 1] > first[row + item]:
+                    offset_width = max(offset_width, bit_length(first[row + item] - first[row] + 1))
+                size = half_count + _words(2 * leaves, bit_length(half_count - 1))
+                if offset_width:
+                    size += _words(leaves, offset_width) + done // BLOCK + 1
+                sizes[row + item] += 4 * size
+        if sizes[row + length - 1] > room:
+            while sizes[start + done] <= room:
+                done += 1
+            return done
+    return count
+
+
+@helper
+def _put(items: Array, count: int, width: int, out: Array, position: int) -> int:
+    """Write items of `width` bits from a word on, lowest bit first, and return the position after them."""
+    pending = filled = 0
+    for item in range(count if width else 0):
+        pending |= as_int(items[as_index(item)]) << filled
+        out[as_index(position)] = pending
+        filled += width
+        position, pending, filled = position + (filled >> 5), pending >> (filled & 32), filled & 31
+    if filled:
+        out[position] = pending
+    return position + (filled > 0)
+
+
+@helper
+def _put_table(
+    words: Array, start: int, count: int, signs: int, items: Array, known: int, out: Array, position: int
+) -> tuple[int, int]:
+    """Write the indices that `_number` gave, and then their table. Return the list and the next position."""
+    width = bit_length(known - 1)
+    table = _put(items, count, width, out, position)
+    for item in range(count):
+        out[as_index(table + as_int(items[as_index(item)]))] = words[as_index(start + item)] ^ signs
+    return position | table << POSITION_BITS | width << WIDTH_SHIFT, table + known
+
+
+@helper
+def _put_columns(
+    entries: Entries, scratch: Scratch, start: int, count: int, out: Array, lists: int, end: int
+) -> int:
+    """Write a list for each column and then their words, and return the next position.
+
+    Gives up, and returns `end`, where they would reach that far.
+    """
+    position, items, most = lists + len(entries.columns), scratch.items, as_int(_MOST_COLORS)
+    for index in range(len(entries.columns)):
+        words, lane_bits = entries.words[index], entries.columns[index].lane_bits
+        signs, block_count = entries.columns[index].signs, (count + BLOCK - 1) // BLOCK
+        scratch.slots[-1] += 1
+        known = _number(words, start, count, scratch, as_int(0), 4 * most, as_int(0), most)
+        table_size = known + _words(count, bit_length(known - 1)) if known <= most else end
+        # Blocks are written until they prove larger than the table, whose indices wait in `items`.
+        limit, cursor, offsets = min(position + table_size, end), position + 2 * block_count, items[count:]
+        for block in range(block_count):
+            row, length = start + block * BLOCK, min(BLOCK, count - block * BLOCK)
+            base, widths, width = _block(words, row, length, lane_bits)
+            if cursor + _words(length, width) >= limit:
+                cursor = limit
+                break
+            out[position + 2 * block], out[position + 2 * block + 1] = base ^ signs, cursor | widths << 16
+            for item in range(length):
+                offsets[as_index(item)] = 0
+            filled = 0
+            for shift in range(0, 32, lane_bits):
+                lane_width = widths >> (shift >> 1) & (1 << (lane_bits >> 1)) - 1
+                lane = (1 << lane_width) - 1
+                for item in range(length if lane else 0):
+                    offsets[as_index(item)] |= (
+                        as_int(words[as_index(row + item)]) - base >> shift & lane
+                    ) << filled
+                filled += lane_width
+            cursor = _put(offsets, length, width, out, cursor)
+        if cursor >= end:
+            return end
+        if cursor < limit:
+            out[lists + index], position = position, cursor
+        else:
+            out[lists + index], position = _put_table(words, start, count, signs, items, known, out, position)
+    return position
+
+
+@helper
+def pointer(out: Array, link: int, place: int) -> int:
+    """Return a node's `first` and `link` as a word, for the child at `place` of the link in that cell on."""
+    while place >= out[4 * link + 1]:
+        link, place = link + 1, place - out[4 * link + 1]
+    return link << 16 | place
+
+
+@helper
+def write_packed(
+    entries: Entries,
+    scratch: Scratch,
+    level: int,
+    start: int,
+    count: int,
+    treelet: Array,
+    out: Array,
+    cell: int,
+    link: int,
+    begin: int,
+) -> int:
+    """Write a packed run's cell, and its words from position `begin` on. Return the position after them.
+
+    `out` views `treelet` as words. The run's links are there already, from cell `link` on.
+    """
+    byte_count, first, items = count * entries.value_bytes, entries.first, scratch.items
+    raw_end = begin + (byte_count + 3 >> 2)
+    position = _put_columns(entries, scratch, start, count, out, begin, raw_end)
+    out[4 * cell + 3] = begin
+    if position == raw_end:
+        out[4 * cell + 3] = begin | RAW
+        if byte_count:
+            out[raw_end - 1] = 0
+        copy_items(entries.values, start * entries.value_bytes, treelet, 4 * begin, byte_count)
+    if level:
+        scratch.slots[-1] += 1
+        size, zero = scratch.mask_slot_count, as_int(0)
+        known = _number(entries.halves, 2 * start, 2 * count, scratch, zero, size, zero, size)
+        out[4 * cell], position = _put_table(
+            entries.halves, 2 * start, 2 * count, zero, items, known, out, position
+        )
+    if level and first[start + count] > first[start]:
+        largest = 0
+        for item in range(count):
+            own, shared = first[start + item], first[start + (item & -BLOCK)]
+            items[item] = offset = own - shared + 1 if first[start + item + 1] > own else 0
+            largest |= offset
+        table = _put(items, count, bit_length(largest), out, position)
+        out[4 * cell + 1] = position | table << POSITION_BITS | bit_length(largest) << WIDTH_SHIFT
+        position, word, place = table, link << 16, first[start]
+        for row in range(start, start + count, BLOCK):
+            if first[row] < first[start + count]:
+                word, place = pointer(out, word >> 16, (word & 0xFFFF) + first[row] - place), first[row]
+            out[position] = word if first[row] < first[start + count] else 0
+            position += 1
+    out[4 * cell + 2] = position - begin
+    return position
