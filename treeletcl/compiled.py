@@ -35,7 +35,8 @@ def compiled(function: _Function) -> _Function:
 
 def helper(function: _Function) -> _Function:
     """Compile a function that only other compiled functions call."""
-    return cast(_Function, numba.njit(**_OPTIONS | {"no_cpython_wrapper": True})(function))
+    options: dict[str, Any] = {**_OPTIONS, "no_cpython_wrapper": True}
+    return cast(_Function, numba.njit(**options)(function))
 
 
 def _instruction(emit: Callable[[Any, Any], Any]) -> Callable[[Any], int]:

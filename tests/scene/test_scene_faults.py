@@ -61,7 +61,7 @@ def rewritten(data, root):
 
 
 def newer(data):
-    body = data[:8] + struct.pack("<I", 2) + data[12:4092]
+    body = data[:8] + struct.pack("<I", 3) + data[12:4092]
     return 2 * (body + struct.pack("<I", zlib.crc32(body))) + data[8192:]
 
 
@@ -74,7 +74,7 @@ def newer(data):
         (lambda data: data[:-1], "truncated"),
         (lambda data: data[:40] + bytes(8000) + data[8040:], "header fails its checksum"),
         (lambda data: rewritten(data, lambda h: h.root._replace(fill=2**64)), "malformed header"),
-        (newer, "has format 2, and this release reads 1"),
+        (newer, "has format 3, and this release reads 1 to 2"),
     ],
 )
 def test_a_bad_file_is_named(copy, change, message):

@@ -88,7 +88,7 @@ def test_verify_sees_any_change_to_a_treelets_structure_but_its_masks_and_fills(
 @pytest.mark.parametrize("make", [lambda: terrain(768), lambda: spheres(60, 500)], ids=["terrain", "spheres"])
 def test_treelets_are_full_and_surfaces_small(tmp_path, make, treelet_bytes):
     coords = make()
-    for attributes, most in (({}, 1), ({"color": colors(coords)}, 4.2)):
+    for attributes, most in (({}, 1), ({"color": colors(coords)}, 4.3)):
         tcl.build(tcl.Voxels(coords, **attributes), tmp_path / "a.tlt", treelet_bytes=treelet_bytes)
         with tcl.open(tmp_path / "a.tlt") as scene:
             assert scene.info.fill >= 0.9

@@ -178,9 +178,11 @@ class WritableStore(Store):
                     self.compact()
 
     def _check_in_place(self) -> None:
-        if not system.is_at(self.file, self.target):
+        is_overwritten = self._latest is self._saved and self._saved not in self.header_copies()
+        if is_overwritten or not system.is_at(self.file, self.target):
             raise SceneFileError(
-                f"{self.path} was replaced, moved or deleted while open; write this scene with save_copy"
+                f"{self.path} was replaced, overwritten, moved or deleted while open; "
+                "write this scene with save_copy"
             )
 
     def _append(self) -> Header:

@@ -4,8 +4,6 @@ It checks all that kernels follow. Positions wrap around within the treelet, as 
 content can lead outside it.
 """
 
-import numpy as np
-
 from treeletcl.compiled import as_index, as_int, compiled, copy_items, count_bits, helper
 from treeletcl.sources import Array
 from treeletcl.tree.layout import (
