@@ -46,7 +46,8 @@ TCL_INLINE tcl_path tcl_mirror(const tcl_task *task, tcl_point origin, float3 di
     int3 is_negative = direction < -TCL_TINY;
     path.flip = is_negative & ((1 << 2 * task->scene.depth) - 1);
     path.cell_flip = (is_negative.x & 3) | (is_negative.y & 12) | (is_negative.z & 48);
-    path.origin = (origin.voxel ^ is_negative) - is_negative + path.flip;
+    /* A select, because Oclgrind 21.10 gets the subtraction of a comparison's vector wrong. */
+    path.origin = select(origin.voxel, path.flip - origin.voxel, is_negative);
     path.behind = select(origin.offset, 1.0f - origin.offset, is_negative);
     path.ahead = select(1.0f - origin.offset, origin.offset, is_negative);
     path.speed = max(fabs(direction), TCL_TINY);
