@@ -93,7 +93,7 @@ class Scratch:
             if fits := array.nbytes <= self.room:
                 self.room -= array.nbytes
         if fits:
-            kept = array if array.flags.owndata and not copy else array.copy()
+            kept = array if array.flags.owndata and not copy else array.copy("K")
             weakref.finalize(kept, self._give_back, array.nbytes)
             return kept
         path = self.new_path()
