@@ -60,6 +60,17 @@ INLINE uchar3 mapped(const view_t *view, global const uchar4 *table, float value
 #define INTEGER_FROM_BASE(type, value, table) \
     (abs_diff((type)(value), BASE(type, table)) * ((value) < BASE(type, table) ? -1.0f : 1.0f))
 
+/* a - b for the bits of two float64 numbers, or NaN if `a` isn't finite. */
+INLINE float double_difference(ulong a_bits, ulong b_bits)
+{
+    tcl_real a = tcl_from_double(a_bits), b = tcl_from_double(b_bits);
+    if (tcl_log2(a) > TCL_NO_LOG2) return NAN;
+    int exponent = max(a.exponent, b.exponent);
+    a.significand = (a.significand >> min(exponent - a.exponent, 63)) - (b.significand >> min(exponent - b.exponent, 63));
+    a.exponent = exponent;
+    return tcl_to_float(a, 0);
+}
+
 /* The middle of the cell that was hit, along the up axis of tree space. */
 INLINE float height_of(const view_t *view, const tcl_hit *hit)
 {

@@ -1,5 +1,6 @@
 """The manual's Python runs: a page's blocks in order, in one namespace, in an empty folder."""
 
+import inspect
 import re
 from pathlib import Path
 
@@ -34,3 +35,23 @@ def test_links_lead_somewhere(name):
 def test_the_reference_has_every_public_name():
     text = PAGES["interface.md"].read_text(encoding="utf-8")
     assert [name for name in tcl.__all__ if not re.search(rf"`{name}\b", text)] == []
+
+
+def positional_names(function):
+    parameters = inspect.signature(function).parameters.values()
+    return [each.name for each in parameters if each.kind < each.VAR_POSITIONAL and each.name != "self"]
+
+
+def test_signatures_in_the_manual_have_the_real_order():
+    """A call that is copied from a table must put each positional argument where the function takes it."""
+    owners = [tcl, *filter(inspect.isclass, (getattr(tcl, name) for name in tcl.__all__))]
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES.values())
+    checked = 0
+    for name, listed in re.findall(r"`(?:\w+\.)*(\w+)\((\w[^`()*]*)[^`()]*\)`", text):
+        names = [word.partition("=")[0].strip() for word in listed.strip(", ").split(",")]
+        functions = filter(callable, (getattr(owner, name, None) for owner in owners))
+        orders = [order for order in map(positional_names, functions) if order[:1] == names[:1]]
+        if orders and all(map(str.isidentifier, names)):
+            assert names in [order[: len(names)] for order in orders], f"{name}({listed}) takes {orders}"
+            checked += 1
+    assert checked > 20

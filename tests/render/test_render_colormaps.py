@@ -7,7 +7,12 @@ import treeletcl as tcl
 
 @pytest.mark.parametrize(
     ("dtype", "first", "step"),
-    [(np.int32, -2 * 10**9, 1), (np.uint64, 2**63 + 2**60, 2**14)],
+    [
+        (np.int32, -2 * 10**9, 1),
+        (np.uint64, 2**63 + 2**60, 2**14),
+        (np.float64, 1.3e9, 0.01),
+        (np.float64, -2.0, 0.125),
+    ],
 )
 def test_a_colour_map_tells_apart_large_values_that_lie_close(tmp_path, queue, dtype, first, step):
     coords = slab((0, 0, 0), (32, 32, 1))

@@ -58,6 +58,9 @@ def from_base(
         most = np.iinfo(dtype)
         base = np.array([min(max(int(limits[0]), most.min), most.max)], f"{dtype.kind}8")
         value = f"INTEGER_FROM_BASE({'long' if dtype.kind == 'i' else 'ulong'}, {value}, table)"
+    elif dtype == np.float64:
+        base = np.array([limits[0]], np.float64)
+        value = f"double_difference(tcl_get_bits_{index}(hit, 0), BASE(ulong, table))"
     return value, base.view(np.uint8), [limit - base.item() for limit in limits]
 
 
