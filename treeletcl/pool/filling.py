@@ -30,8 +30,9 @@ _LONG_RUN_BYTES = 128 << 10  # Copying this much takes about as long as one more
 _SCRATCH_BYTES = 1 << 20  # Stays in a core's cache between `produce` and the copy into the slots.
 _PART_BYTES = 4 << 20
 _WAKE_BYTES = 500_000
-_MAX_THREADS = 12
-_BLOCKS_WANTED = 1
+_WAVES = 2
+_MAX_THREADS = 16
+_BLOCKS_WANTED = 2
 _BLOCKS_IN_FLIGHT = 3
 
 
@@ -126,7 +127,7 @@ class Fill:
             self._call(job[0], job[1])
             return job[2]
 
-        with contextlib.closing(in_parallel(work, jobs(), self._thread_count)) as finished:
+        with contextlib.closing(in_parallel(work, jobs(), _WAVES * self._thread_count)) as finished:
             for packed in filter(None, finished):
                 reports.append(self._flusher.send(Batch(np.sort(packed.slots), self._names), packed))
         return _total(reports)

@@ -59,14 +59,14 @@ class PinnedMemory:
         kept = self._kept.get(size, deque())
         for _ in range(len(kept)):
             try:
-                block, event = kept.popleft()
+                block, event = kept.pop()  # The latest may still be in the processor's cache.
             except IndexError:  # Another thread took the last one.
                 break
             status = 0 if event is None else event.command_execution_status
             if status == 0:
                 return block
             if status > 0:
-                kept.append((block, event))
+                kept.appendleft((block, event))
         return None
 
 
