@@ -1,10 +1,11 @@
 """Writing a scene, or a box of it, for other programs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
 
 from treeletcl.files import StrPath
+from treeletcl.progress import ProgressOption, progress_bar
 from treeletcl.scene import Scene, open
 from treeletcl.shapes import Box
 from treeletcl.sources import VoxelGrid, Voxels
@@ -18,7 +19,7 @@ def export(
     *,
     overwrite: bool = False,
     keep_indices: bool = False,
-    progress: Callable[[str, int, int | None], None] | None = None,
+    progress: ProgressOption = None,
 ) -> int:
     """Write the voxels of a scene, or those in `box`, and return their number. Needs no device.
 
@@ -28,8 +29,12 @@ def export(
 
     overwrite: replace a file that is not an earlier export.
     keep_indices: put each voxel of a ``.vox`` file at its index, and not upright and centred.
+    progress: called with a stage's name, the work done and its total or None; False for no bar.
     """
-    with nullcontext(scene) if isinstance(scene, Scene) else open(scene) as opened:
+    with (
+        nullcontext(scene) if isinstance(scene, Scene) else open(scene) as opened,
+        progress_bar(progress, "exporting") as report,
+    ):
         if Path(path).exists() and Path(path).samefile(opened.path):
             raise ValueError(f"cannot export to {path}: it is the scene itself")
         info = opened.info
@@ -39,8 +44,7 @@ def export(
             for chunk in filter(len, opened.iter_voxels(box)):
                 yield chunk
                 done += len(chunk)
-                if progress:
-                    progress("exporting", done, None if box else info.voxel_count)
+                report("exporting", done, None if box else info.voxel_count)
             if not done:
                 yield opened.voxels(box)
 

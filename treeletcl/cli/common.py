@@ -1,13 +1,12 @@
 """Options and output that commands share."""
 
 import json
-import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 from treeletcl.cli.parameters import argument, option
+from treeletcl.progress import progress_bar as progress_bar
 
 SceneArgument = Annotated[Path, argument("A scene file (.tlt).", "FILE")]
 JsonOption = Annotated[bool, option("Print the report as JSON.", None, "--json")]
@@ -29,23 +28,3 @@ def print_rows(rows: Mapping[str, object]) -> None:
     width = max(map(len, rows))
     for label, value in rows.items():
         print(f"{label:<{width}}  {value}")
-
-
-@contextmanager
-def progress_bar() -> Iterator[Callable[[str, int, int | None], None]]:
-    """Yield ``progress(stage, done, total)``, which draws on a terminal and does nothing elsewhere."""
-    if not sys.stderr.isatty():
-        yield lambda stage, done, total: None
-        return
-    from rich.console import Console
-    from rich.progress import Progress, TaskID
-
-    with Progress(console=Console(stderr=True), transient=True) as bar:
-        tasks: dict[str, TaskID] = {}
-
-        def progress(stage: str, done: int, total: int | None) -> None:
-            if stage not in tasks:
-                tasks[stage] = bar.add_task(stage, total=total)
-            bar.update(tasks[stage], completed=done, total=total)
-
-        yield progress

@@ -16,7 +16,8 @@ from treeletcl.cache.stats import SceneStats
 from treeletcl.errors import SceneError
 from treeletcl.files import StrPath
 from treeletcl.interrupts import uninterrupted
-from treeletcl.scene import listing
+from treeletcl.progress import ProgressOption, progress_bar
+from treeletcl.scene import listing, reopening
 from treeletcl.scene.device import DeviceSide
 from treeletcl.scene.results import Hits, Lookup
 from treeletcl.shapes import Box, Sphere
@@ -50,6 +51,7 @@ class Scene:
         """Counts the changes to the scene's voxels, so that a renderer can tell when its picture is old."""
         if editor:
             weakref.finalize(self, editor.abandon, self._lock)
+            reopening.remember_writer(self)
 
     def __enter__(self) -> Self:
         return self
@@ -111,7 +113,7 @@ class Scene:
         """Write the scene, unsaved edits included, to another file. This scene stays as it is."""
         from treeletcl.edit.copying import save_copy
 
-        with self._using():
+        with self._using(), progress_bar(stage="Copying"):
             save_copy(self._store, path)
 
     # The device side.
@@ -236,13 +238,13 @@ class Scene:
 
         If it fails, the file opens as the old state or the new one, and the edits are still in this scene.
         """
-        with self._editing() as editor:
+        with self._editing() as editor, progress_bar(stage="Saving"):
             editor.store.save()
 
-    def compact(self) -> None:
+    def compact(self, *, progress: ProgressOption = None) -> None:
         """Save into a new file without the treelets that edits have replaced, in the place of the old one."""
-        with self._editing() as editor:
-            editor.store.compact()
+        with self._editing() as editor, progress_bar(progress, "Compacting") as report:
+            editor.store.compact(lambda done, total: report("Compacting", done, total))
 
     @contextmanager
     def _using(self) -> Iterator[DeviceSide]:
@@ -297,7 +299,10 @@ def open(
 
     `device_memory` bounds the pool and its tables; by default it is 1 GiB, or a quarter of a smaller device.
     No more is taken than the scene can use. `upload` names the pool's strategy.
+
+    In a notebook, a writer of this file that an earlier run of a cell opened is first saved and closed.
     """
+    reopening.before_opening(path, writable)
     editor = None
     if writable:
         from treeletcl.scene.editor import Editor
