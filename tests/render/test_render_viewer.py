@@ -38,7 +38,6 @@ def until(condition, what):
 
 def test_a_resting_viewer_shows_the_complete_frame(scene):
     viewer = tcl.Viewer(scene, camera=OVER_LAND, canvas=offscreen.RenderCanvas(size=(400, 240)), samples=2)
-    send(viewer, "key_down", key="h")
     send(viewer, "double_click", x=220, y=170, button=1)
     camera = viewer.controls.camera
     assert camera != OVER_LAND
@@ -78,14 +77,17 @@ def test_the_mouse_digs_builds_and_paints(land, queue, tmp_path):
             send(viewer, "key_down", key="z", modifiers=("Control",))
         assert after("1") == (count, t, color)
         send(viewer, "key_down", key="y", modifiers=("Control",))
+        assert after("1") == (count, t, red)
+        send(viewer, "key_down", key="Z", modifiers=("Control", "Shift"))
+        assert after("1") == built
         assert scene.modified
         send(viewer, "key_down", key="s", modifiers=("Control",))
         assert not scene.modified
         assert viewer.controls.camera == OVER_LAND
 
 
-@pytest.mark.parametrize("way", ["escape", "viewer", "canvas", "failure"])
-def test_closing_saves_what_was_dug(land, queue, tmp_path, way, monkeypatch):
+@pytest.mark.parametrize("way", ["escape", "viewer", "canvas"])
+def test_closing_saves_what_was_dug(land, queue, tmp_path, way):
     with tcl.open(shutil.copy(land, tmp_path), queue=queue, writable=True) as scene:
         viewer = tcl.Viewer(scene, camera=OVER_LAND, canvas=offscreen.RenderCanvas(size=(160, 120)))
         before = scene.info.voxel_count
@@ -93,9 +95,6 @@ def test_closing_saves_what_was_dug(land, queue, tmp_path, way, monkeypatch):
         click(viewer, 80, 80)
         if way == "escape":
             viewer.handle({"event_type": "key_down", "key": "Escape"})
-        elif way == "failure":
-            monkeypatch.setattr(viewer.renderer, "step", mock.Mock(side_effect=tcl.DeviceError))
-            viewer.canvas.draw()
         else:
             (viewer if way == "viewer" else viewer.canvas).close()
         assert viewer.canvas.get_closed()
@@ -118,6 +117,65 @@ def test_a_viewer_saves_only_if_it_edited_and_stays_open_if_it_cannot(land, queu
         with pytest.warns(UserWarning, match="moved"):
             viewer.canvas.close()
         (tmp_path / "moved").rename(scene.path)
+
+
+def test_a_view_asks_for_a_frame_after_changes_from_elsewhere(land, queue, tmp_path):
+    with tcl.open(shutil.copy(land, tmp_path), queue=queue, writable=True) as scene:
+        canvas = offscreen.RenderCanvas(size=(64, 48))
+        viewer = tcl.Viewer(scene, camera=OVER_LAND, canvas=canvas, samples=1)
+        for change in (
+            lambda: setattr(viewer.controls, "camera", OVER_LAND.orbit(10, 0)),
+            lambda: viewer.renderer.configure(shading="depth"),
+            lambda: scene.set([[0, 0, 99]]),
+            scene.save,
+            scene.close,
+        ):
+            canvas.draw()
+            with mock.patch.object(canvas, "request_draw") as request:
+                time.sleep(0.08)
+                assert not request.called
+                change()
+                until(lambda: request.called, "a request")
+
+
+def test_an_error_or_a_closed_scene_is_shown_in_the_view(land, queue):
+    with tcl.open(land, queue=queue) as scene:
+        viewer = tcl.Viewer(scene, camera=OVER_LAND, canvas=offscreen.RenderCanvas(size=(320, 180)))
+        bright = send(viewer, "resize")[..., :3].mean()
+
+        def shows_message():
+            picture = np.asarray(viewer.canvas.draw())[..., :3]
+            return picture.mean() < bright * 0.6 and (picture[70:110].min(axis=2) > 200).sum() > 50
+
+        with mock.patch.object(viewer.renderer, "step", side_effect=tcl.DeviceError("The device is lost")):
+            assert shows_message()
+        assert isinstance(viewer.error, tcl.DeviceError)
+        assert not shows_message()
+        assert viewer.error is None
+    assert shows_message()
+    assert "closed" in str(viewer.error)
+
+
+@pytest.mark.parametrize("modifier", ["Control", "Alt", "Meta"])
+def test_a_shortcut_stops_a_flight(scene, modifier):
+    viewer = tcl.Viewer(scene, camera=OVER_LAND, canvas=offscreen.RenderCanvas(size=(32, 24)))
+    send(viewer, "key_down", key="w")
+    assert viewer.controls.is_flying
+    send(viewer, "key_down", key=modifier, modifiers=(modifier,))
+    send(viewer, "key_down", key="a", modifiers=(modifier,))
+    assert not viewer.controls.is_flying
+
+
+def test_panels_cover_little_of_a_small_view_until_asked_for(scene):
+    viewer = tcl.Viewer(scene, camera=OVER_LAND, canvas=offscreen.RenderCanvas(size=(480, 270)), samples=1)
+
+    def covered():
+        picture = send(viewer, "resize")
+        return viewer.frame.size == (480, 270) and (picture != viewer.frame.color).any(axis=2).mean()
+
+    assert until(covered, "rest") < 0.03
+    send(viewer, "key_down", key="h")
+    assert until(covered, "rest") > 0.2
 
 
 def test_a_notebook_gets_a_widget(scene, monkeypatch):

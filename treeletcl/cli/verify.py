@@ -1,6 +1,6 @@
 """``treeletcl verify``."""
 
-from treeletcl.cli.common import JsonOption, SceneArgument, examples, print_json, progress_bar
+from treeletcl.cli.common import JsonOption, SceneArgument, examples, print_json
 from treeletcl.sizes import format_size
 
 EXAMPLES = examples("treeletcl verify scan.tlt")
@@ -10,8 +10,7 @@ def verify(path: SceneArgument, as_json: JsonOption = False) -> None:
     """Check every checksum and the whole tree of a scene. Exits non-zero, naming the fault, if any fails."""
     from treeletcl.tree import checking
 
-    with progress_bar() as progress:
-        report = checking.verify(path, progress=progress)
+    report = checking.verify(path)
     if as_json:
         print_json(vars(report))
         return

@@ -29,7 +29,7 @@ def view(
     import logging
 
     import treeletcl as tcl
-    from treeletcl.render.viewer import canvas_backend
+    from treeletcl.render.canvases import canvas_backend
 
     window, ends = pictures.frame_size(size), limits and pictures.numbers(limits, 2, "--limits")
     if edit and not pictures.is_scene(file):

@@ -18,6 +18,7 @@ _WHEEL_A_HALVING = 480
 _SHIFT_SPEEDUP = 4
 # Right, up and forward.
 _MOTIONS = {"d": (1, 0, 0), "a": (-1, 0, 0), "e": (0, 1, 0), "q": (0, -1, 0), "w": (0, 0, 1), "s": (0, 0, -1)}
+_SHORTCUT_KEYS = {"Control", "Alt", "Meta"}
 _ARROWS = {"arrowright": "d", "arrowleft": "a", "arrowup": "w", "arrowdown": "s"}
 
 
@@ -30,6 +31,17 @@ class Controls:
         self._dragged: tuple[int, float, float] | None = None
 
     @property
+    def camera(self) -> Camera:
+        """The current camera, to read or to set."""
+        return self._camera
+
+    @camera.setter
+    def camera(self, camera: Camera) -> None:
+        if not isinstance(camera, Camera):
+            raise TypeError(f"camera must be a Camera, not {type(camera).__name__}")
+        self._camera = camera
+
+    @property
     def is_flying(self) -> bool:
         """Whether a key that moves the camera is down."""
         return not self._held.isdisjoint(_MOTIONS)
@@ -37,7 +49,9 @@ class Controls:
     def handle(self, event: Event, size: tuple[int, int]) -> None:
         """Follow an event of rendercanvas, in a window of `size`."""
         kind = event["event_type"]
-        if kind in ("key_down", "key_up"):
+        if kind in ("key_down", "key_up") and _SHORTCUT_KEYS & {event["key"], *event.get("modifiers", ())}:
+            self._held.clear()  # Under these a release comes as another character, or goes to another window.
+        elif kind in ("key_down", "key_up"):
             key = _ARROWS.get(event["key"].lower(), event["key"].lower())
             (self._held.add if kind == "key_down" else self._held.discard)(key)
         elif kind == "pointer_down":

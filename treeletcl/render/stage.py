@@ -1,0 +1,139 @@
+"""What a viewer shows: a scene through a camera, with tools and panels. It needs no canvas."""
+
+import math
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from PIL import Image
+
+from treeletcl.errors import SceneError, TreeletError
+from treeletcl.render.camera import Camera
+from treeletcl.render.controls import LEFT, Controls, Event
+from treeletcl.render.frame import Frame
+from treeletcl.render.pacing import Pacer
+from treeletcl.render.renderer import Renderer
+from treeletcl.render.status import Status
+from treeletcl.render.style import SHADINGS, sun_behind
+from treeletcl.render.tools import Pointer, Tools
+from treeletcl.render.viewpoint import find_view
+from treeletcl.scene import Scene
+
+
+@dataclass(frozen=True)
+class Surface:
+    """Where a picture goes. `scale` is its pixels for each unit of the events' coordinates."""
+
+    pixels: tuple[int, int]
+    scale: float
+    has_focus: bool
+
+    @property
+    def window(self) -> tuple[int, int]:
+        """The size in the events' coordinates."""
+        width, height = (max(round(side / self.scale), 1) for side in self.pixels)
+        return width, height
+
+
+class Stage:
+    """Gives each event to the camera's controls or to the tools, and draws the result."""
+
+    def __init__(
+        self, scene: Scene, size: tuple[int, int], camera: Camera | None, options: Mapping[str, Any]
+    ) -> None:
+        self.scene, self.renderer = scene, Renderer(scene, size, **{"samples": 16, **options})
+        info = scene.info
+        extent = max(math.dist(*info.bounds), 8 * info.voxel_size)
+        camera = camera or find_view(scene, aspect=size[0] / size[1], fov=40)
+        self.controls = Controls(camera, info.up, (info.voxel_size, 30 * extent))
+        if "sun" not in options:
+            self.renderer.configure(sun=sun_behind(camera, info.up))
+        self.status = Status(self.renderer)
+        self.tools = Tools(scene, max(round(extent / info.voxel_size / 100), 0.5), self.status.tell)
+        self.frame: Frame | None = None
+        self.picture: Image.Image | None = None
+        """The last frame, at its own size and without panels."""
+        self.is_resting = False
+        """Whether the next picture would be the same as the last."""
+        self._pacer, self._position = Pacer(), (0.0, 0.0)
+        self._drawn: tuple[Camera, int] | None = None
+
+    def state(self) -> object:
+        """Return a value that changes whenever a picture goes out of date. It takes no lock."""
+        scene = self.scene
+        shown = self.controls.camera, self.renderer.style, repr(self.tools.brush), self.status.notice
+        return scene.closed, scene.revision, scene.modified, shown
+
+    @contextmanager
+    def noting_errors(self) -> Iterator[None]:
+        """Show why an action failed as a notice, since the view can go on."""
+        try:
+            yield
+        except (TreeletError, OSError, ValueError) as error:
+            self.tools.end_stroke()
+            self.status.tell(str(error))
+
+    def handle(self, event: Event, surface: Surface) -> None:
+        """Follow an event of rendercanvas. A press with a false "has_focus" only came to give the focus."""
+        kind, modifiers = event["event_type"], set(event.get("modifiers") or ())
+        if "x" in event:
+            self._position = event["x"], event["y"]
+        is_moving = self.tools.brush.tool == "move"
+        is_plain_press = kind == "pointer_down" and event["button"] == LEFT and not modifiers
+        if is_plain_press and not is_moving and event.get("has_focus", True):
+            self.tools.begin_stroke(self._pointer(surface))
+            return
+        self.controls.handle(event, surface.window)
+        if kind == "pointer_up":
+            self.tools.end_stroke()
+        elif kind == "double_click" and is_moving:
+            if (hits := self._pointer(surface).pick(self.scene)).hit[0]:
+                info = self.scene.info
+                self.controls.focus(info.origin + (hits.voxel[0] + 0.5) * info.voxel_size)
+        elif kind == "key_down" and modifiers & {"Control", "Meta"}:
+            self.tools.command(event["key"].lower(), "Shift" in modifiers)
+        elif kind == "key_down":
+            self._key(event["key"].lower(), surface)
+
+    def draw(self, surface: Surface) -> Image.Image:
+        """Return the next picture. While the view changes it has as many pixels as time allows."""
+        if self.scene.closed:
+            raise SceneError(f"{self.scene.path.name} is closed. Open it again, and make a new viewer")
+        started, pacer, full = time.perf_counter(), self._pacer, surface.pixels
+        self.controls.advance(pacer.interval(started))
+        with self.noting_errors():
+            self.tools.continue_stroke(self._pointer(surface))
+        view = self.controls.camera, self.scene.revision
+        has_changed, self._drawn = view != self._drawn, view
+        size = pacer.choose_size(full, has_changed, started)
+        self.renderer.configure(size)
+        self.frame = frame = self.renderer.step(view[0])
+        self.picture = Image.fromarray(frame.color)
+        image = self.picture.resize(full, Image.Resampling.NEAREST)
+        self.is_resting = frame.settled and size == full and not self.controls.is_flying
+        self.status.measure(frame, pacer.seconds, self.is_resting)
+        self.status.write_over(image, surface.scale, self.tools.brush, surface.has_focus)
+        if not frame.settled or has_changed:
+            pacer.record(size, time.perf_counter() - started)
+        return image
+
+    def _pointer(self, surface: Surface) -> Pointer:
+        return Pointer(self.controls.camera, surface.window, self._position)
+
+    def _key(self, key: str, surface: Surface) -> None:
+        camera, style, (width, height) = self.controls.camera, self.renderer.style, surface.window
+        if key == "f":
+            lens = {"aspect": width / height, "fov": camera.fov, "orthographic": camera.orthographic}
+            self.controls.camera = find_view(self.scene, **lens)
+        elif key == "o":
+            self.controls.camera = replace(camera, orthographic=not camera.orthographic)
+        elif key == "l":
+            self.renderer.configure(sun=sun_behind(camera, self.scene.info.up))
+        elif key == "v":
+            self.renderer.configure(shading=SHADINGS[(SHADINGS.index(style.shading) + 1) % len(SHADINGS)])
+        elif key == "h":
+            self.status.toggle(surface.window)
+        else:
+            self.tools.key(key, self._pointer(surface))

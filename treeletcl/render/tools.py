@@ -1,0 +1,90 @@
+"""Editing in a viewer: strokes of the brush, and the keys that choose it, undo and save."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from treeletcl.render.brush import TOOLS, Brush
+from treeletcl.render.camera import Camera
+from treeletcl.scene import Scene
+from treeletcl.scene.results import Hits
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """A position in a window that looks through a camera."""
+
+    camera: Camera
+    window: tuple[int, int]
+    position: tuple[float, float]
+
+    def pick(self, scene: Scene) -> Hits:
+        """Cast the one ray through the position."""
+        return scene.cast(*self.camera.rays(self.window, scene.info.up, self.position))
+
+
+class Tools:
+    """Edits a scene with a brush of `radius` voxels. `tell` shows a notice."""
+
+    def __init__(self, scene: Scene, radius: float, tell: Callable[[str], None]) -> None:
+        self.brush, self._scene, self._tell = Brush(radius), scene, tell
+        if "color" in scene.info.attributes:
+            self.brush.next_color()
+        self._has_edited = self._is_in_stroke = False
+        self._dabbed_at: tuple[float, float] | None = None
+        self._dab_pixels = 0.0
+
+    def begin_stroke(self, pointer: Pointer) -> None:
+        """Follow a press of the button."""
+        self._is_in_stroke, self._dabbed_at = True, None
+        self.continue_stroke(pointer)
+
+    def continue_stroke(self, pointer: Pointer) -> None:
+        """Dab at the pointer, unless this stroke's last dab was there: that would drill, or tower."""
+        is_near = self._dabbed_at and math.dist(self._dabbed_at, pointer.position) < self._dab_pixels
+        if not self._is_in_stroke or is_near or not (hits := pointer.pick(self._scene)).hit[0]:
+            return
+        camera, self._dabbed_at = pointer.camera, pointer.position
+        pixel = camera.pixel_size(pointer.window) * (1 if camera.orthographic else max(hits.t[0], 1e-30))
+        self._dab_pixels = max(0.8 * self.brush.radius * self._scene.info.voxel_size / pixel, 2)
+        if self.brush.tool == "paint" and not self.brush.attributes:
+            self._tell("There is no colour to paint with; I picks up a voxel's attributes")
+        self._has_edited = True
+        self.brush.apply(self._scene, hits)
+
+    def end_stroke(self) -> None:
+        """Follow a release of the button."""
+        self._is_in_stroke = False
+
+    def key(self, key: str, pointer: Pointer) -> None:
+        """Follow a plain key, given in lower case."""
+        if key in ("1", "2", "3", "4"):
+            if key != "1" and not self._scene.writable:
+                self._tell("The scene is read-only; open it with --edit, or writable=True")
+            else:
+                self.brush.tool = TOOLS[int(key) - 1]
+        elif key in ("[", "]"):
+            self.brush.resize(2 ** (0.5 if key == "]" else -0.5))
+        elif key == "c" and "color" in self._scene.info.attributes:
+            self.brush.next_color()
+        elif key == "i" and (hits := pointer.pick(self._scene)).hit[0]:
+            self.brush.pick(hits)
+
+    def command(self, key: str, has_shift: bool) -> None:
+        """Follow a key that was pressed with Control or Command."""
+        # With Control down, Qt gives the letter's control character.
+        key = chr(ord(key) + 96) if len(key) == 1 and key < " " else key
+        if key == "s":
+            self._scene.save()
+            self._tell(f"Saved {self._scene.path.name}")
+        elif key in ("z", "y"):
+            is_undo = key == "z" and not has_shift
+            if (self._scene.undo if is_undo else self._scene.redo)():
+                self._has_edited = True
+            else:
+                self._tell(f"Nothing to {'undo' if is_undo else 'redo'}")
+
+    def save_own_edits(self) -> None:
+        """Save the scene if these tools have edited it."""
+        if self._has_edited and not self._scene.closed and self._scene.modified:
+            self._scene.save()
