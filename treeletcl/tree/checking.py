@@ -1,6 +1,5 @@
 """Checking a whole scene file."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +7,7 @@ import numpy as np
 from treeletcl.errors import SceneFileError
 from treeletcl.files import StrPath
 from treeletcl.heap import keep_freed_memory
+from treeletcl.progress import ProgressOption, progress_bar
 from treeletcl.sources import Array
 from treeletcl.tree.header import BadHeader
 from treeletcl.tree.runs import root_links
@@ -24,13 +24,13 @@ class VerifyReport:
     unused_bytes: int
 
 
-def verify(path: StrPath, *, progress: Callable[[str, int, int | None], None] | None = None) -> VerifyReport:
+def verify(path: StrPath, *, progress: ProgressOption = None) -> VerifyReport:
     """Check both copies of the header, every treelet's checksum and structure, and the header's totals.
 
     Raises `SceneFileError`, naming the first fault. Needs no device.
     """
     keep_freed_memory()
-    with Store(path) as store:
+    with Store(path) as store, progress_bar(progress, "verifying") as report:
         header = store.header
         for copy in store.header_copies():
             if isinstance(copy, BadHeader):
@@ -42,8 +42,7 @@ def verify(path: StrPath, *, progress: Callable[[str, int, int | None], None] | 
 
         def check(links: Array) -> None:
             _check_parents(store, links["page"][links["cell"] == 1], is_seen)
-            if progress:
-                progress("verifying", tally.treelet_count, header.treelet_count)
+            report("verifying", tally.treelet_count, header.treelet_count)
 
         tally.add(store, root_links(header.root), header.depth, check)
         for name, total in vars(tally).items():
