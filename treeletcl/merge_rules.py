@@ -60,9 +60,6 @@ def default_rule(name: str, dtype: np.dtype[Any]) -> tuple[str, tuple[int, ...]]
 
 def _divide(sums: Array, sizes: Array | int, dtype: np.dtype[Any]) -> Array:
     means: Array = sums / sizes
-    if dtype.kind != "f":
-        means += 0.5
-        np.floor(means, out=means)
     return means.astype(dtype)
 
 
@@ -83,40 +80,33 @@ def _half_sums(values: Array, starts: Array) -> tuple[Array, Array]:
 
 
 def _mean(values: Array, starts: Array) -> Array:
-    sizes, is_float = group_sizes(starts, len(values)), values.dtype.kind == "f"
+    is_float = values.dtype.kind == "f"
+    if not is_float and values.itemsize < 8:
+        from treeletcl.means import integer_means  # It imports Numba, which opening a scene must not.
+
+        return integer_means(values, starts)
+    sizes = group_sizes(starts, len(values))
     if is_float and np.isnan(values).any():
         with np.errstate(invalid="ignore"):
             return _divide(*_float_sums(values, starts), values.dtype)
-    if not is_float and values.itemsize == 8:
+    if not is_float:
         # Long division of high * 2**32 + low, since float64 holds only 53 bits.
         high, low = _half_sums(values, starts)
         sizes = sizes[:, None]
         quotient, rest = np.divmod(high, sizes)
         exact: Array = (quotient << 32) + ((rest << 32) + low + sizes // 2) // sizes
         return exact.view(values.dtype)
-    sum_type = np.float64 if is_float else np.int64
     if len(starts) >= MANY_GROUPS and values.shape[1] > FEW_COMPONENTS:
-        return _mean_by_size(np.ascontiguousarray(values), starts, sizes, sum_type)
-    if is_float or len(starts) < MANY_GROUPS:
-        return _divide(np.add.reduceat(values, starts, dtype=sum_type), sizes[:, None], values.dtype)
-    # `reduceat` pays for each group and component; a running total only for each item.
-    is_small = values.itemsize == 1 and len(values) < 2**23
-    totals: Array = np.zeros(len(values) + 1, np.int32 if is_small else np.int64)
-    means = np.empty((values.shape[1], len(starts)), values.dtype)
-    edges, divisors = np.append(starts, len(values)), sizes.astype(np.float64)
-    for column, out in zip(values.T, means, strict=True):
-        totals[1:] = column
-        found = totals.cumsum(dtype=totals.dtype, out=totals).take(edges)
-        out[:] = _divide(found[1:] - found[:-1], divisors, values.dtype)
-    return means.T
+        return _mean_by_size(np.ascontiguousarray(values), starts, sizes)
+    return _divide(np.add.reduceat(values, starts, dtype=np.float64), sizes[:, None], values.dtype)
 
 
-def _mean_by_size(values: Array, starts: Array, sizes: Array, sum_type: type) -> Array:
+def _mean_by_size(values: Array, starts: Array, sizes: Array) -> Array:
     """Groups of one size add up whole rows at a time, which pays where rows are wide."""
     means, order = np.empty((len(starts), values.shape[1]), values.dtype), sizes.argsort()
     for groups in np.split(order, group_starts(sizes.take(order))[1:]):
         rows = values.take(starts.take(groups) + np.arange(sizes[groups[0]])[:, None], axis=0)
-        means[groups] = _divide(rows.sum(axis=0, dtype=sum_type), len(rows), values.dtype)
+        means[groups] = _divide(rows.sum(axis=0, dtype=np.float64), len(rows), values.dtype)
     return means
 
 

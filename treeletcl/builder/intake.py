@@ -82,7 +82,7 @@ def read_sources(source: Source, options: Options, workers: Workers, progress: P
     arrays = Part(None, options.system(System()))
     started: list[Content | Future[Content]] = []
     for is_file, group in itertools.groupby(_flatten(source), lambda pair: isinstance(pair[0], Path)):
-        collector = _Collector(options, arrays, tally.add, may_borrow=workers.share_memory)
+        collector = _Collector(options, arrays, tally.add, workers if workers.share_memory else None)
         for item, is_stable in group:
             if isinstance(item, Path):
                 started.append(
@@ -179,7 +179,7 @@ def _read_file(path: Path, options: Options, tally: _Tally | None) -> Content:
     part = Part(path, options.system(reading.system), options.target, reader=FORMATS[path.suffix.lower()])
     if tally:
         tally.add(0, reading.count or 0)
-    collector = _Collector(options, part, tally.add if tally else lambda count: None, may_borrow=False)
+    collector = _Collector(options, part, tally.add if tally else lambda count: None, None)
     for chunk in reading.chunks(_PIECE_ITEMS):
         collector.add(chunk, is_stable=True)
     if reading.kind == "voxels" and not collector.has_chunks:
@@ -198,11 +198,15 @@ def _read_file(path: Path, options: Options, tally: _Tally | None) -> Content:
 class _Collector:
     """Cuts large chunks into pieces, and joins small ones.
 
-    With `may_borrow`, pieces refer to a stable chunk's own arrays, which the caller holds anyway.
+    With `threads`, it runs in the caller's process. Pieces then refer to a stable chunk's own arrays, which
+    the caller holds anyway, and the threads find their bounds.
     """
 
-    def __init__(self, options: Options, part: Part, tick: Callable[[int], None], may_borrow: bool) -> None:
-        self._may_borrow = may_borrow
+    def __init__(
+        self, options: Options, part: Part, tick: Callable[[int], None], threads: Workers | None
+    ) -> None:
+        self._threads = threads
+        self._may_borrow = threads is not None
         self._kept: dict[str, tuple[weakref.ref[Array], Stored]] = {}
         self._options = options
         self._tick = tick
@@ -232,8 +236,15 @@ class _Collector:
             self._flush()
             self._form = form
         if len(chunk) >= step // 4:
-            for start in range(0, len(chunk), step):
-                self._add_piece([array[start : start + step] for array in arrays], borrow)
+            pieces = [
+                [array[start : start + step] for array in arrays] for start in range(0, len(chunk), step)
+            ]
+            if self._threads and len(pieces) > 1:
+                for piece, bounds in self._threads.map(lambda piece: bounds_of(piece[0]), pieces):
+                    self._add_piece(piece, borrow, bounds)
+            else:
+                for piece in pieces:
+                    self._add_piece(piece, borrow)
             return
         self._waiting.append([array.copy() for array in arrays])
         self._waiting_count += len(chunk)
@@ -256,11 +267,12 @@ class _Collector:
     def _keep(self, array: Array, borrow: bool) -> Stored:
         return array if borrow else self._options.scratch.keep(array, copy=True)
 
-    def _add_piece(self, arrays: list[Array], borrow: bool) -> None:
+    def _add_piece(self, arrays: list[Array], borrow: bool, bounds: Array | None = None) -> None:
         kind: Literal["voxels", "points"] = self._form[0]
         coords, *values = arrays
         self._tick(len(coords))
-        bounds = bounds_of(coords) if len(coords) else np.empty((0, 3))
+        if bounds is None:
+            bounds = bounds_of(coords) if len(coords) else np.empty((0, 3))
         if not (np.abs(bounds) < LEAST_FILL_VALUE).all():
             present = ~is_absent(coords).any(axis=1)
             self._content.dropped_count += len(coords) - int(present.sum())

@@ -38,8 +38,8 @@ from treeletcl.sources import Array
 from treeletcl.threads import CORE_COUNT
 from treeletcl.tree import keys as keying
 from treeletcl.tree.header import DATA_OFFSET, Header
-from treeletcl.tree.layout import choose_treelet_bytes
-from treeletcl.tree.runs import Link, empty_root
+from treeletcl.tree.layout import Link, choose_treelet_bytes
+from treeletcl.tree.runs import empty_root
 from treeletcl.tree.schema import Schema
 
 _TASK_BYTES = 1 << 26

@@ -6,6 +6,7 @@ content can lead outside it.
 
 from treeletcl.compiled import as_index, as_int, compiled, copy_items, count_bits, helper
 from treeletcl.sources import Array
+from treeletcl.tree.encoding import lanes
 from treeletcl.tree.layout import (
     BLOCK,
     CELL_BYTES,
@@ -155,10 +156,11 @@ def _values(
     words: Array, lists: int, count: int, columns: Array, out: Array, stride: int, items: Array
 ) -> bool:
     """Read the columns of a packed run. Return whether their widths are possible."""
-    last, offsets = len(words) - 1, items[count:]
+    last, offsets = len(words) - 1, items[count + BLOCK :]
     for index in range(len(columns)):
         column, form = columns[index], as_int(words[lists + index & last])
         lane_bits, offset, size, is_color = column.lane_bits, column.offset, column.size, column.is_color
+        tops = 0xFFFFFFFF // ((1 << lane_bits) - 1) << lane_bits - 1
         has_table = form >> POSITION_BITS & _POSITION != 0
         if has_table:
             _look_up(words, form, count, items)
@@ -166,21 +168,17 @@ def _values(
             at, length = form + 2 * (row // BLOCK), min(BLOCK, count - row)
             base, header = as_int(words[at & last]), as_int(words[at + 1 & last])
             width, field = 0, (1 << (lane_bits >> 1)) - 1
-            for shift in range(0, 32, lane_bits):
-                if header >> 16 + (shift >> 1) & field > lane_bits:
+            for shift in range(16, 32, lane_bits >> 1):
+                if header >> shift & field > (lane_bits if 2 * (shift - 16) < 8 * size else 0):
                     return False
-                width += header >> 16 + (shift >> 1) & field
+                width += header >> shift & field
+            a, b, c, d = lanes(header >> 16, lane_bits)
             _get(words, header, length, width, offsets)
-            for item in range(length):
-                items[as_index(row + item)] = 0
-            width = 0
-            for shift in range(0, 8 * size, lane_bits):
-                lane_width = header >> 16 + (shift >> 1) & field
-                own, lane, least = (1 << lane_width) - 1, (1 << lane_bits) - 1, base >> shift
-                for item in range(length):
-                    number = least + (as_int(offsets[as_index(item)]) >> width & own) & lane
-                    items[as_index(row + item)] |= number << shift
-                width += lane_width
+            for item in range(BLOCK):
+                bits = as_int(offsets[item])
+                word = bits & a[0] | bits << b[1] & b[0] | bits << c[1] & c[0] | bits << d[1] & d[0]
+                # Add lane by lane: the top bits apart, so that no lane carries into the next.
+                items[as_index(row + item)] = (word & ~tops) + (base & ~tops) ^ (word ^ base) & tops
         for row in range(count):
             word, at = as_int(items[as_index(row)]), row * stride + offset
             green = word >> 8 if is_color else 0

@@ -19,12 +19,14 @@ from treeletcl.tree.layout import BLOCK, CELL_BYTES, POSITION_BITS, RAW, WIDTH_S
 _MOST_COLORS = 256
 """The longest table of values. A column with more is given up early, and costs no further hashing."""
 _COLUMN_SLOTS = 4 * _MOST_COLORS
+_Lane = tuple[int, int]
 
 
 class Entries(NamedTuple):
     """Every level's entries in memory, top level first. Places count on from one level to the next too.
 
     `words` has a row a column, with signs flipped so that small numbers of both signs lie close together.
+    A row has a block to spare, since loops over a whole block compile to a few vector instructions.
     `halves` views the nodes' masks. A node is solid if the `first` child of the next is also its own.
     """
 
@@ -49,7 +51,7 @@ class Scratch(NamedTuple):
     @classmethod
     def of(cls, entries: Entries, treelet_bytes: int, most_entries: int) -> "Scratch":
         """Allocate for runs of up to `most_entries`."""
-        mask_slot_count, column_count = treelet_bytes // 2, len(entries.columns)
+        mask_slot_count, column_count = treelet_bytes, len(entries.columns)
         slots = np.zeros(2 * (column_count * _COLUMN_SLOTS + mask_slot_count) + 1, np.int64)
         items, totals = (
             np.empty(2 * most_entries + 2 * BLOCK, np.uint32),
@@ -93,20 +95,16 @@ def _number(
     slots, items, stamp = scratch.slots, scratch.items, scratch.slots[-1]
     for item in range(count):
         word = as_int(words[as_index(start + item)])
-        key, probe = stamp << 32 | word, word * 0x61C8864680B583EB >> 44
-        while True:
-            slot = 2 * (table + (probe & size - 1))
-            found = slots[as_index(slot)]
-            if found == key:
-                break
-            if found >> 32 != stamp:
-                slots[as_index(slot)], slots[as_index(slot + 1)] = key, known
-                known += 1
-                if known > most:
-                    return known
-                break
-            probe += 1
-        items[as_index(item)] = slots[as_index(slot + 1)]
+        key, slot = stamp << 32 | word, 2 * (table + (word * 0x61C8864680B583EB >> 44 & size - 1))
+        # Only a collision branches. Whether a word is new is too hard to predict.
+        while as_index((slots[as_index(slot)] ^ key) - 1) < as_index(0xFFFFFFFF):
+            slot = 2 * (table + (slot // 2 + 1 - table & size - 1))
+        is_new, index = slots[as_index(slot)] != key, slots[as_index(slot + 1)]
+        index += (known - index) * is_new
+        slots[as_index(slot)], slots[as_index(slot + 1)], items[as_index(item)] = key, index, index
+        known += is_new
+        if known > most:
+            break
     return known
 
 
@@ -117,12 +115,40 @@ def _block(words: Array, start: int, count: int, lane_bits: int) -> tuple[int, i
     for shift in range(0, 32, lane_bits):
         lane = np.uint32((1 << lane_bits) - 1 << shift)
         least, most = lane, np.uint32(0)
-        for row in range(count):
-            number = np.uint32(words[as_index(start + row)] & lane)
-            least, most = min(least, number), max(most, number)
+        for row in range(BLOCK):
+            number, is_past = np.uint32(words[as_index(start + row)] & lane), np.int32(row) >= np.int32(count)
+            least, most = (
+                min(least, lane if is_past else number),
+                max(most, np.uint32(0 if is_past else number)),
+            )
         width = bit_length(as_int(most) - as_int(least) >> shift)
         base, widths, total = base | as_int(least), widths | width << (shift >> 1), total + width
     return base, widths, total
+
+
+@helper
+def lanes(widths: int, lane_bits: int) -> tuple[_Lane, _Lane, _Lane, _Lane]:
+    """Return each lane's bits in a word of offsets, and how far down they move when packed side by side."""
+    field, half = (1 << (lane_bits >> 1)) - 1, lane_bits >> 1
+    a, b, c, d = (
+        widths & field,
+        widths >> half & field,
+        widths >> 2 * half & field,
+        widths >> 3 * half & field,
+    )
+    return (
+        ((1 << a) - 1, a - a),
+        ((1 << b) - 1 << lane_bits, lane_bits - a),
+        ((1 << c) - 1 << 16, (16 - a - b) & 31),
+        ((1 << d) - 1 << 24, (24 - a - b - c) & 31),
+    )
+
+
+@helper
+def _offset(first: Array, leaf: int, block: int) -> int:
+    """Return 0 for a solid leaf, and else where its children start among its block's, from 1."""
+    own = as_int(first[as_index(leaf)])
+    return (own - as_int(first[as_index(block)]) + 1) * (as_int(first[as_index(leaf + 1)]) > own)
 
 
 @helper
@@ -162,14 +188,13 @@ def measure(
             table, size = column_count * _COLUMN_SLOTS, scratch.mask_slot_count
             _number(entries.halves, 2 * row, 2 * length, scratch, table, size, half_count, size)
             for item in range(length):
-                halves = max(scratch.items[2 * item], scratch.items[2 * item + 1])
+                halves = max(scratch.items[as_index(2 * item)], scratch.items[as_index(2 * item + 1)])
                 half_count, leaves = max(half_count, as_int(halves) + 1), done + item + 1
-                if first[row + item + 1] > first[row + item]:
-                    offset_width = max(offset_width, bit_length(first[row + item] - first[row] + 1))
+                offset_width = max(offset_width, bit_length(_offset(first, row + item, row)))
                 size = half_count + _words(2 * leaves, bit_length(half_count - 1))
                 if offset_width:
                     size += _words(leaves, offset_width) + done // BLOCK + 1
-                sizes[row + item] += 4 * size
+                sizes[as_index(row + item)] += 4 * size
         if sizes[row + length - 1] > room:
             while sizes[start + done] <= room:
                 done += 1
@@ -227,17 +252,12 @@ def _put_columns(
                 cursor = limit
                 break
             out[position + 2 * block], out[position + 2 * block + 1] = base ^ signs, cursor | widths << 16
-            for item in range(length):
-                offsets[as_index(item)] = 0
-            filled = 0
-            for shift in range(0, 32, lane_bits):
-                lane_width = widths >> (shift >> 1) & (1 << (lane_bits >> 1)) - 1
-                lane = (1 << lane_width) - 1
-                for item in range(length if lane else 0):
-                    offsets[as_index(item)] |= (
-                        as_int(words[as_index(row + item)]) - base >> shift & lane
-                    ) << filled
-                filled += lane_width
+            a, b, c, d = lanes(widths, lane_bits)
+            for item in range(BLOCK):
+                word = as_int(words[as_index(row + item)]) - base
+                offsets[item] = (
+                    word & a[0] | (word & b[0]) >> b[1] | (word & c[0]) >> c[1] | (word & d[0]) >> d[1]
+                )
             cursor = _put(offsets, length, width, out, cursor)
         if cursor >= end:
             return end
@@ -292,8 +312,7 @@ def write_packed(
     if level and first[start + count] > first[start]:
         largest = 0
         for item in range(count):
-            own, shared = first[start + item], first[start + (item & -BLOCK)]
-            items[item] = offset = own - shared + 1 if first[start + item + 1] > own else 0
+            items[as_index(item)] = offset = _offset(first, start + item, start + (item & -BLOCK))
             largest |= offset
         table = _put(items, count, bit_length(largest), out, position)
         out[4 * cell + 1] = position | table << POSITION_BITS | bit_length(largest) << WIDTH_SHIFT

@@ -13,7 +13,7 @@ CELL_OFFSETS = np.stack([np.arange(64) >> shift & 3 for shift in (0, 2, 4)], axi
 _TABLE_BITS = 14
 _SPREAD = sum((np.arange(1 << _TABLE_BITS) >> 2 * level & 3) << 6 * level for level in range(7))
 _TABLES = [np.asarray(_SPREAD) << 2 * axis for axis in range(3)]
-_BLOCK = 1 << 16
+_BLOCK = 1 << 18
 """Long arrays go in blocks that stay in the cache."""
 
 

@@ -13,7 +13,7 @@ from treeletcl.threads import in_parts
 from treeletcl.tree import layout
 from treeletcl.tree.cutting import NONE, OUT_OF_PIECES, PIECE, STUCK, Links, cut
 from treeletcl.tree.encoding import Entries, Scratch, pointer, split_columns, write_packed
-from treeletcl.tree.layout import CELL_BYTES, FILL_SHIFT, FILL_STEPS, MISSING, PACKED_LEVELS, Link
+from treeletcl.tree.layout import BLOCK, CELL_BYTES, FILL_SHIFT, FILL_STEPS, MISSING, PACKED_LEVELS, Link
 from treeletcl.tree.runs import SPAN, Run, join_links, link_places
 from treeletcl.tree.schema import Schema
 
@@ -53,7 +53,7 @@ def pack(
     while True:
         levels = list(run.levels())
         entries, links = _flatten(levels, schema), join_links(levels)
-        row_count = entries.words.shape[1]
+        row_count = sum(level.entry_count for level in levels)
         share(partial(_split_columns, entries), row_count, _THREAD_ROWS)
         new_scratch = partial(Scratch.of, entries, treelet_bytes, min(most_entries, row_count))
         pieces, obstacle = _cut(run, entries, links, new_scratch(), treelet_bytes, most_entries)
@@ -109,7 +109,7 @@ def _flatten(levels: list[Run], schema: Schema) -> Entries:
     )
     first = Run(1, values, masks, solid).first_children()
     first += levels[0].entry_count
-    words = np.empty((len(columns), len(values)), np.uint32)
+    words = np.empty((len(columns), len(values) + BLOCK), np.uint32)
     return Entries(values.reshape(-1), schema.value_bytes, columns, words, masks.view(np.uint32), first)
 
 

@@ -9,8 +9,7 @@ import numpy as np
 from treeletcl.compiled import as_index, compiled, copy_items, count_bits
 from treeletcl.groups import group_sizes, group_starts
 from treeletcl.sources import Array
-from treeletcl.tree.layout import FULL_MASK
-from treeletcl.tree.layout import Link as Link
+from treeletcl.tree.layout import FULL_MASK, Link
 from treeletcl.tree.morton import group_masks
 from treeletcl.tree.schema import Schema
 

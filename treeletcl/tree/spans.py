@@ -50,7 +50,7 @@ def read_level(store: Store, links: Array, level: int, *, with_values: bool = Tr
         most = treelet_bytes // CELL_BYTES * len(some) if level else 0
         if len(some) > 1:
             most = min(most, int(treelets.view(HEADER)[:, 0]["link_count"].sum()))
-        below, items = np.empty(most, SPAN), np.empty(2 * largest + BLOCK, np.uint32)
+        below, items = np.empty(most, SPAN), np.empty(2 * (largest + BLOCK), np.uint32)
         fault, index, link_count, used_bytes = decode(
             treelets,
             treelets.view(np.uint32),
