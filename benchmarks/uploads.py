@@ -119,7 +119,7 @@ def upload_tables(queue, slot_count, slot_bytes, counts):
         tcl.SlotPool(slot_count, streams, queue) as pool,
         tcl.SlotPool(slot_count, streams, queue) as filling,
     ):
-        filling.allocate(slot_count)
+        filling.fill(filling.allocate(slot_count), lambda part, rows: [a.fill(0) for a in rows.values()])
         pool.write(pool.allocate(slot_count), **dict(zip(STREAMS, host, strict=True)))
         pool.flush()
 
@@ -189,8 +189,9 @@ def auto_table(queue):
         with contextlib.ExitStack() as stack:
             streams = dict.fromkeys(STREAMS, slot_bytes)
             pools = [stack.enter_context(tcl.SlotPool(4096, streams, queue, name)) for name in names]
-            for pool in pools:
-                pool.allocate(4096)
+            for pool in pools:  # The first use of a page of memory is slow.
+                pool.write(pool.allocate(4096), **dict.fromkeys(STREAMS, bytes(4096 * slot_bytes)))
+                pool.flush().event.wait()
             for count, (name, pattern) in itertools.product((16, 128, 1024), PATTERNS.items()):
                 auto, *fixed = grid_seconds(pools, slot_bytes, count, pattern)
                 ratios.setdefault(name, []).append(auto / np.min(fixed, axis=0))

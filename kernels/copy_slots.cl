@@ -3,13 +3,10 @@
 
 // Dimension 0 has a work-group for each entry of the list, dimension 1 shares out a large slot, and
 // dimension 2 picks the stream. A source has its target's layout or, if `packed`, one row for each entry.
-// A mirror, unless it is null, has the target's layout and gets the same words.
 // Offsets count words and take 64 bits, because a pool may be larger than 4 GiB.
 kernel void copy_slots(global const uint *list, ulong list_offset, uint packed,
                        global Word *target0, global const Word *source0, ulong offset0, ulong slot_words0,
-                       global Word *mirror0, ulong mirror_offset0,
-                       global Word *target1, global const Word *source1, ulong offset1, ulong slot_words1,
-                       global Word *mirror1, ulong mirror_offset1)
+                       global Word *target1, global const Word *source1, ulong offset1, ulong slot_words1)
 {
     bool first = get_global_id(2) == 0;
     ulong slot_words = first ? slot_words0 : slot_words1;
@@ -20,13 +17,7 @@ kernel void copy_slots(global const uint *list, ulong list_offset, uint packed,
 
     global Word *to = (first ? target0 : target1) + slot * slot_words;
     global const Word *from = (first ? source0 + offset0 : source1 + offset1) + (packed ? entry : slot) * slot_words;
-    global Word *mirror = first ? mirror0 : mirror1;
-    ulong mirror_start = (first ? mirror_offset0 : mirror_offset1) + slot * slot_words;
     ulong stride = get_local_size(0) * get_global_size(1);
-    for (ulong word = get_global_id(1) * get_local_size(0) + get_local_id(0); word < slot_words; word += stride) {
-        Word value = from[word];
-        to[word] = value;
-        if (mirror)
-            mirror[mirror_start + word] = value;
-    }
+    for (ulong word = get_global_id(1) * get_local_size(0) + get_local_id(0); word < slot_words; word += stride)
+        to[word] = from[word];
 }

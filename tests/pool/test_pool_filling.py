@@ -6,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pyopencl as cl
 import pytest
+from pool_helpers import full_pool, rows
 
-from treeletcl import UPLOAD_STRATEGIES, DeviceError, PoolError, SlotPool
-from treeletcl.pool import filling, flushing, merge_ranges, pinned
+from treeletcl import UPLOAD_STRATEGIES, DeviceError, PoolError
+from treeletcl.pool import filling, merge_ranges, pinned
 from treeletcl.pool.opencl import OpenCLBus
 from treeletcl.testing import StrictBus
 
@@ -43,16 +44,6 @@ def bus(request, queue):
 def small_blocks(monkeypatch):
     monkeypatch.setattr(filling, "BLOCK_BYTES", 1 << 20)
     monkeypatch.setattr(filling, "_PART_BYTES", 300_000)
-
-
-def rows(count, size=64):
-    return random.integers(1, 200, (count, size), np.uint8)
-
-
-def full_pool(bus, upload="auto", slot_count=32, streams=None, **options):
-    pool = SlotPool(slot_count, streams or {"a": 64}, bus, upload, **options)
-    pool.allocate(slot_count)
-    return pool
 
 
 def copier(**given):
@@ -204,36 +195,6 @@ def test_a_produce_that_raises_leaves_the_pool_sound(bus, upload, error):
         pool.fill(range(100), copier(a=data))
         pool.flush()
         assert np.array_equal(pool.read(range(101), "a"), [*data, data[0]])
-
-
-@pytest.mark.parametrize("then", ["flush", "budget", "write", "free", "edit"])
-def test_a_large_write_that_is_sent_ahead_acts_as_any_other(bus, then, monkeypatch):
-    monkeypatch.setattr(flushing, "_IDLE_SECONDS", 10)
-    monkeypatch.setattr(flushing, "_AHEAD_BYTES", 1 << 20)
-    slots, a, b = random.permutation(100)[:80], rows(80, 1 << 16), rows(80, 6)
-    with full_pool(bus, slot_count=100, streams={"a": 1 << 16, "b": 6}) as pool:
-        pool.write(slots, b=b, a=a)
-        assert np.array_equal(pool.read(slots, "a"), a)
-        assert np.array_equal(pool.dirty_slots, np.sort(slots))
-        if then == "write":
-            b[0] = 3
-            pool.write(slots[0], b=b[0])
-        elif then == "edit":
-            with pool.edit(slots[:2], "b") as shown:
-                shown += 1
-            b[:2] += 1
-        elif then == "free":
-            pool.free(slots[0])
-            slots, a, b = slots[1:], a[1:], b[1:]
-        budgeted = pool.flush(budget=0).slot_count if then == "budget" else 0
-        report = pool.flush()
-        assert (report.slot_count + budgeted, len(pool.dirty_slots)) == (len(slots), 0)
-        assert report.bytes_sent == report.slot_count * (2**16 + 6)
-        bus.write(pool.buffers["b"], 0, np.zeros(600, np.uint8))
-        pool.mark_dirty(slots)  # The host copy has the rows too.
-        pool.flush()
-        assert np.array_equal(pool.read(slots, "a"), a)
-        assert np.array_equal(pool.read(slots, "b"), b)
 
 
 def test_a_send_that_the_device_gives_up_is_reported():

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pyopencl as cl
 import pytest
+from pool_helpers import full_pool, rows
 from pyopencl import cltypes
 
 from treeletcl import UPLOAD_STRATEGIES, DeviceError, PoolError, SlotPool, aligned_zeros
@@ -16,16 +17,6 @@ from treeletcl.testing import StrictBus
 
 every_strategy = pytest.mark.parametrize("upload", UPLOAD_STRATEGIES)
 random = np.random.default_rng(0)
-
-
-def rows(count, size=64):
-    return random.integers(1, 256, (count, size), np.uint8)
-
-
-def full_pool(queue, upload="auto", slot_count=32, streams=None, **options):
-    pool = SlotPool(slot_count, streams or {"a": 64}, queue, upload, **options)
-    pool.allocate(slot_count)
-    return pool
 
 
 def on_device(pool, stream="a"):

@@ -27,7 +27,7 @@ class Place(NamedTuple):
 
 
 class SlotCopy(NamedTuple):
-    """Where the slots of one stream come from and go to. They also go to the same slots of a `mirror`."""
+    """Where the slots of one stream come from and go to."""
 
     target: Buffer
     source: Place

@@ -11,8 +11,7 @@ from treeletcl.device import build_program, kernel_source, largest_group
 from treeletcl.pool.bus import Place, SlotCopy
 
 _WORD_TYPES = {1: "uchar", 2: "ushort", 4: "uint", 8: "uint2", 16: "uint4"}
-_ARGUMENT_TYPES = [None, np.uint64, np.uint32, *[None, None, np.uint64, np.uint64, None, np.uint64] * 2]
-_NOWHERE = Place(None, 0)
+_ARGUMENT_TYPES = [None, np.uint64, np.uint32, *[None, None, np.uint64, np.uint64] * 2]
 _MAX_GROUP = 256
 _MAX_PARTS = 1024
 _LAUNCH_BYTES = 1 << 30  # Windows resets a GPU that stays in one launch for two seconds.
@@ -29,15 +28,14 @@ class SlotCopier:
         events = []
         for index in range(0, len(copies), 2):
             pair = copies[index : index + 2]
-            target0, (source0, offset0), bytes0, place0 = pair[0]
-            target1, (source1, offset1), bytes1, place1 = pair[-1]
-            (mirror0, start0), (mirror1, start1) = place0 or _NOWHERE, place1 or _NOWHERE
-            word = math.gcd(16, bytes0, bytes1, offset0, offset1, start0, start1)
+            target0, (source0, offset0), bytes0 = pair[0][:3]
+            target1, (source1, offset1), bytes1 = pair[-1][:3]
+            word = math.gcd(16, bytes0, bytes1, offset0, offset1)
             kernel, largest = self._kernels.get(word) or self._build(word)
             kernel.set_args(
                 *(slots.buffer, slots.offset // 4, packed),
-                *(target0, source0, offset0 // word, bytes0 // word, mirror0, start0 // word),
-                *(target1, source1, offset1 // word, bytes1 // word, mirror1, start1 // word),
+                *(target0, source0, offset0 // word, bytes0 // word),
+                *(target1, source1, offset1 // word, bytes1 // word),
             )
             words = max(bytes0, bytes1) // word
             group = min(largest, words)

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treeletcl.pool.aligned import Bytes
-from treeletcl.pool.bus import Place
 from treeletcl.pool.copying import thread_count
 from treeletcl.pool.dirty import Batch
 from treeletcl.pool.flushing import Flusher
@@ -21,18 +20,16 @@ from treeletcl.pool.slots import Slots
 from treeletcl.pool.storage import PATIENCE_SECONDS, SharedStorage
 from treeletcl.pool.streams import Stream
 from treeletcl.pool.upload import FlushReport
-from treeletcl.threads import in_parallel
+from treeletcl.threads import THREAD_COUNT, in_parallel
 
 Produce = Callable[[slice, dict[str, NDArray[Any]]], object]
 """Fills the rows of each stream for a part of some slots."""
 
 _LONG_RUN_BYTES = 128 << 10  # Copying this much takes about as long as one more call of `produce`.
 _SCRATCH_BYTES = 1 << 20  # Stays in a core's cache between `produce` and the copy into the slots.
-_PART_BYTES = 4 << 20
+# Each part costs about 0.1 ms in hand-overs of the GIL on a GPU's host, so parts are few and large.
+_PART_BYTES = 8 << 20
 _WAKE_BYTES = 500_000
-_WAVES = 2
-_MAX_THREADS = 16
-_BLOCKS_WANTED = 2
 _BLOCKS_IN_FLIGHT = 3
 
 
@@ -40,7 +37,7 @@ class Fill:
     """Rows are produced where the strategy sends from: in pinned blocks, or else in the host copy.
 
     Workers do nothing but produce, and the calling thread gives all the commands. Each command releases the
-    GIL, so a worker that sends its own part takes four times as long over it.
+    GIL, so commands from several threads take several times as long.
     """
 
     def __init__(self, flusher: Flusher, streams: Sequence[Stream], slots: Slots, produce: Produce) -> None:
@@ -50,7 +47,7 @@ class Fill:
         self._names = tuple(stream.name for stream in streams)
         self._layout, self._row_bytes = flusher.layout(self._names)
         self._byte_count = len(slots) * self._row_bytes
-        self._thread_count = min(_MAX_THREADS, thread_count(self._byte_count, _WAKE_BYTES))
+        self._thread_count = min(THREAD_COUNT, thread_count(self._byte_count, _WAKE_BYTES))
         self._share = -(-len(slots) // self._thread_count)
         self._producers: set[int] = set()
 
@@ -63,27 +60,15 @@ class Fill:
         if not count:
             return flusher.upload([])
         if flusher.takes_packed and not isinstance(storage, SharedStorage):
-            return self._through_blocks({})
+            return self._through_blocks()
         if not storage.open(batch, PATIENCE_SECONDS):
             storage.rest()
-            return self._through_blocks({})
+            return self._through_blocks()
         is_long = self._byte_count >= (count_ranges(self._slots) - 1) * _LONG_RUN_BYTES
         work = self._in_place if is_long else self._through_scratch
         deque(in_parallel(work, _cut(0, count, self._share), self._thread_count), maxlen=0)
         flusher.stored(batch)
         return flusher.upload([batch])
-
-    def run_mirrored(self) -> FlushReport:
-        """Send the rows through blocks, and have the device store them in the host copy too.
-
-        Kernels cannot read the host copy while the host stores in it, so only this way overlaps the two.
-        """
-        storage = self._flusher.storage
-        mirrors = {name: storage.place(name) for name in self._names}
-        storage.unmap()
-        report = self._through_blocks(mirrors)
-        storage.rest(report.event)
-        return report
 
     def _in_place(self, part: slice) -> None:
         host, first = {name: self._flusher.storage.rows(name) for name in self._names}, part.start
@@ -101,12 +86,9 @@ class Fill:
             for name, rows in scratch.items():
                 self._flusher.storage.rows(name)[slots] = rows[: len(slots)]
 
-    def _through_blocks(self, mirrors: dict[str, Place]) -> FlushReport:
+    def _through_blocks(self) -> FlushReport:
         bus, reports = self._flusher.storage.bus, list[FlushReport]()
         block_rows = capacity([stream.slot_bytes for stream in self._streams], BLOCK_BYTES)
-        block_rows = min(
-            block_rows, max(-(-len(self._slots) // _BLOCKS_WANTED), (4 << 20) // self._row_bytes, 1)
-        )
         part_rows = max(1, min(self._share, _PART_BYTES // self._row_bytes))
 
         def jobs() -> Iterator[tuple[slice, dict[str, Bytes], Packed | None]]:
@@ -117,7 +99,7 @@ class Fill:
                     bus.wait(reports[-_BLOCKS_IN_FLIGHT].event, PATIENCE_SECONDS)
                 packed = Packed(bus.pinned, self._layout, whole.stop - whole.start)
                 packed.address(self._slots[whole])
-                packed.mirrors, memory = mirrors, packed.rows()
+                memory = packed.rows()
                 for part in _cut(whole.start, whole.stop, part_rows):
                     inside = slice(part.start - whole.start, part.stop - whole.start)
                     rows = {name: array[inside] for name, array in memory.items()}
@@ -127,7 +109,8 @@ class Fill:
             self._call(job[0], job[1])
             return job[2]
 
-        with contextlib.closing(in_parallel(work, jobs(), _WAVES * self._thread_count)) as finished:
+        # With two parts a thread handed out, the workers go on while this thread sends.
+        with contextlib.closing(in_parallel(work, jobs(), 2 * self._thread_count)) as finished:
             for packed in filter(None, finished):
                 reports.append(self._flusher.send(Batch(np.sort(packed.slots), self._names), packed))
         return _total(reports)

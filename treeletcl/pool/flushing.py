@@ -15,12 +15,10 @@ from treeletcl.pool.packed import Packed
 from treeletcl.pool.ranges import count_ranges
 from treeletcl.pool.slots import Slots
 from treeletcl.pool.storage import MirroredStorage, Storage
-from treeletcl.pool.strategies import Auto, Pull, covered
+from treeletcl.pool.strategies import Pull, covered
 from treeletcl.pool.upload import FlushReport, Upload, UploadStrategy, UploadStream, name_of
 
 _SEND_PATIENCE_SECONDS = 0.001
-_IDLE_SECONDS = 0.0002
-_AHEAD_BYTES = 64 << 20
 
 
 class Flusher:
@@ -33,8 +31,6 @@ class Flusher:
         self._staging_bytes, self._bridges = staging_bytes, bridges
         self._layouts: dict[tuple[str, ...], tuple[tuple[UploadStream, ...], int]] = {}
         self._pull = Pull()
-        self._sends_ahead = isinstance(strategy, Auto) and storage.bus.pulls
-        self._ahead: tuple[Batch, FlushReport] | None = None
         # Each upload's event and slots, and whether the host copy keeps its rows.
         self._in_flight: deque[tuple[Event, list[Batch], bool]] = deque()
 
@@ -43,32 +39,11 @@ class Flusher:
         self.storage.note(batch, is_held=True)
         self.dirty.add(batch)
 
-    def can_send_ahead(self, byte_count: int) -> bool:
-        """Whether a write should start its own upload, so that copying the rows overlaps sending them.
-
-        It must be large, have the queue to itself and be all that is dirty. A caller who has ever given a
-        budget decides when bytes are sent.
-        """
-        if byte_count < _AHEAD_BYTES or not self._sends_ahead or self.dirty.batches():
-            return False
-        return self.storage.bus.wait(self.storage.bus.barrier(), _IDLE_SECONDS)
-
-    def sent_ahead(self, batch: Batch, report: FlushReport) -> None:
-        """Note a write that is already on its way. Its slots count as dirty until a flush reports them."""
-        self.dirty.add(batch)
-        self._ahead = batch, report
-
     def flush(self, budget: int | None, wait_for: Sequence[Event]) -> tuple[FlushReport, Slots]:
         """Upload the dirty slots that fit in the budget. Return the report, and the slots sent."""
         batches = dirty = self.dirty.batches()
         spare_bytes = sys.maxsize
-        ahead, self._ahead = self._ahead, None
-        # The dirty set hands out the very batch that it was given only while nothing else has changed it.
-        if ahead and dirty and dirty[0] is ahead[0] and budget is None and not wait_for:
-            self.dirty.discard(ahead[0])
-            return replace(ahead[1], event=self.upload([]).event), ahead[0].slots
         if budget is not None:
-            self._sends_ahead = False
             batches = within_budget(dirty, self.storage.slot_bytes, budget)
             spare_bytes = max(0, budget - sum(len(slots) * self.layout(names)[1] for slots, names in batches))
         if wait_for:
@@ -121,7 +96,7 @@ class Flusher:
             self.stored(batch)
             return self.upload([batch])
         commands_before, upload = bus.command_count, self._work(batch, 0)
-        storage.note(batch, is_held=bool(packed.mirrors))
+        storage.note(batch, is_held=False)
         if self.takes_packed:
             ranges = self._strategy.upload_packed(upload, packed)
         else:

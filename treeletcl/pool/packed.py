@@ -41,8 +41,6 @@ class Packed:
         """Where the rows go, in their order."""
         self.chosen: Slots | None = None
         """The indices of the rows that go, unless all do."""
-        self.mirrors: dict[str, Place] = {}
-        """Where the host copy of each stream is, if the rows are to go there too."""
 
     def rows(self) -> dict[str, Bytes]:
         """Return each stream's rows of bytes."""
@@ -74,7 +72,7 @@ class Packed:
     def scatter(self, bus: Bus, source: Buffer) -> None:
         """Run a kernel that takes the rows to their slots, from a buffer that holds the block's bytes."""
         copies = [
-            SlotCopy(stream.buffer, Place(source, offset), stream.slot_bytes, self.mirrors.get(stream.name))
+            SlotCopy(stream.buffer, Place(source, offset), stream.slot_bytes)
             for stream, offset in zip(self.streams, self._offsets, strict=True)
         ]
         bus.copy_slots(copies, Place(source, self._list_offset), self.count, packed=True)

@@ -38,6 +38,8 @@ _LOAN_BYTES = 4 << 20
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Observer = Callable[[str, Slots, Sequence[str], int | None], None]
+"""Gets a call's name, slots and streams, and a flush's budget or 1 for a contiguous allocation."""
 
 
 def _guarded(method: Callable[Concatenate["SlotPool", P], R]) -> Callable[Concatenate["SlotPool", P], R]:
@@ -106,8 +108,10 @@ class SlotPool:
         self.slot_bytes = MappingProxyType({name: s.slot_bytes for name, s in self._streams.items()})
         self.trace: list[Slots] | None = None
         """Set this to a list, and each flush appends the slots that it sent."""
-        self._kernels_store, self._adopted = kernels_store, tuple(adopt or ())
+        self._observer: Observer | None = None
+        self.kernels_store, self._adopted = kernels_store, tuple(adopt or ())
         strategy, staging = make_strategy(upload), parse_size(staging_bytes, "staging_bytes")
+        self.staging_bytes = staging
         self._bus = bus = queue if isinstance(queue, Bus) else OpenCLBus(resolve_queue(queue))
         self.queue: cl.CommandQueue = bus.queue
         bus.check_room({name: self.slot_count * size for name, size in self.slot_bytes.items()})
@@ -183,7 +187,9 @@ class SlotPool:
 
         `contiguous` ones are neighbours, from the shortest free run that has room.
         """
-        return self._ledger.allocate(count, contiguous)
+        slots = self._ledger.allocate(count, contiguous)
+        self._tell("allocate", slots, (), int(contiguous))
+        return slots
 
     @_guarded
     def free(self, slots: ArrayLike) -> None:
@@ -192,6 +198,7 @@ class SlotPool:
         self._mappings.refuse_overlap(Batch(given, self._names), "free")
         self._ledger.free(given)
         self._flusher.dirty.discard(Batch(given, self._names))
+        self._tell("free", given)
 
     @_guarded
     def write(self, slots: ArrayLike, /, **rows: ArrayLike) -> None:
@@ -204,20 +211,11 @@ class SlotPool:
         if len(batch.slots) < len(given):
             last = len(given) - 1 - np.unique(given[::-1], return_index=True)[1]
             given, packed = given[last], {name: array[last] for name, array in packed.items()}
-        if not len(given):
-            return
-        self._settle()
-        if not self._mappings and self._flusher.can_send_ahead(sum([a.nbytes for a in packed.values()])):
-
-            def copy(part: slice, rows: dict[str, NDArray[Any]]) -> None:
-                for name, array in packed.items():
-                    rows[name][:] = array[part]
-
-            raw = [Stream.parse(name, array.shape[1]) for name, array in packed.items()]
-            self._flusher.sent_ahead(batch, Fill(self._flusher, raw, given, copy).run_mirrored())
-        else:
+        if len(given):
+            self._settle()
             self._storage.store(batch, given, packed, wait=bool(self._mappings))
             self._flusher.stored(batch)
+            self._tell("write", given, batch.streams)
             self._rest()
 
     @_guarded
@@ -233,6 +231,7 @@ class SlotPool:
         batch = self._distinct_batch(given, streams or self._names, "fill")
         self._settle()
         try:
+            self._tell("fill", given, batch.streams)
             self._fill = Fill(self._flusher, [self._streams[name] for name in batch.streams], given, produce)
             return self._traced(self._fill.run(batch), batch.slots)
         except BaseException:
@@ -270,6 +269,7 @@ class SlotPool:
         batch = self._distinct_batch(given, staged.streams, "send")
         self._settle()
         packed = staged.take(self._bus, given, rows)
+        self._tell("send", given, batch.streams)
         try:
             return self._traced(self._flusher.send(batch, packed), batch.slots)
         except BaseException:
@@ -291,6 +291,7 @@ class SlotPool:
                 self._storage.move_in_place(self._bus.write, name, batch.slots, self._storage.rows(name))
         for held in self._storage.held(batch):
             self._flusher.dirty.add(held)
+            self._tell("write", *held)
 
     @_guarded
     def flush(self, *, budget: Size | None = None, wait_for: Sequence[Event] | None = None) -> FlushReport:
@@ -309,6 +310,7 @@ class SlotPool:
         except BaseException:
             self._storage.recover()  # A strategy may raise anything, with anything mapped.
             raise
+        self._tell("flush", slots, (), limit)
         return self._traced(report, slots)
 
     @_guarded
@@ -334,7 +336,7 @@ class SlotPool:
         given = as_slots(slots)
         batch = self._distinct_batch(given, (stream,), "map")
         host = self._host(batch)[stream]
-        if isinstance(self._storage, MirroredStorage) and (self._kernels_store or self._storage.has_gaps):
+        if isinstance(self._storage, MirroredStorage) and (self.kernels_store or self._storage.has_gaps):
             dirty = all_slots([b for b in self._flusher.dirty.batches() if stream in b.streams])
             self._storage.move_in_place(self._bus.read, stream, np.setdiff1d(batch.slots, dirty, True), host)
         in_place = len(given) and np.all(np.diff(given) == 1)
@@ -384,6 +386,17 @@ class SlotPool:
         check_layout(cl.CommandQueue(self.queue.context, self.queue.device), dtype, name, text)
         return text
 
+    def observe(self, observer: Observer | None) -> None:
+        """Tell `observer` what is allocated and dirty, and then of each call. For `treeletcl.stress`."""
+        with self._lock:
+            if observer and (self._observer or self.closed):
+                raise PoolError(f"The pool is {'closed' if self.closed else 'already being recorded'}")
+            self._observer = observer
+            if observer:
+                self._tell("allocate", np.flatnonzero(self._ledger.allocated))
+                for batch in self._flusher.dirty.batches():
+                    self._tell("write", *batch)
+
     def close(self) -> None:
         """End all mappings, wait for the queue, and free the memory. Closing again does nothing."""
         with self._lock:
@@ -410,6 +423,7 @@ class SlotPool:
                 self._storage.store(mapping.batch, slots, {mapping.batch.streams[0]: rows}, wait=True)
             if dirty:
                 self._flusher.stored(mapping.batch)
+                self._tell("write", *mapping.batch)
         finally:
             self._mappings.end(mapping)
         self._rest()
@@ -435,6 +449,10 @@ class SlotPool:
             if unknown := [name for name in streams if name not in self._streams]:
                 raise ValueError(f"The pool has no stream {unknown[0]!r}; it has {', '.join(self._names)}")
         return streams
+
+    def _tell(self, call: str, slots: Slots, streams: Sequence[str] = (), number: int | None = None) -> None:
+        if self._observer and len(slots):
+            self._observer(call, slots, streams, number)
 
     def _traced(self, report: FlushReport, slots: Slots) -> FlushReport:
         if self.trace is not None and len(slots):

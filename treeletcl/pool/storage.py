@@ -226,10 +226,7 @@ class MirroredStorage(Storage):
 
     def place(self, stream: str | None) -> Place:
         index, offset = self._homes[stream]
-        place = Place(self._host_buffers[index], offset)
-        if self.state is State.ABSENT:
-            self.state = State.UNMAPPED
-        return place
+        return Place(self._host_buffers[index], offset)
 
     def lend(self, stream: str) -> Bytes:
         self.readable()

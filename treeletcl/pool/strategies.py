@@ -113,7 +113,7 @@ class Direct:
             bus.submit()
 
     def upload_packed(self, upload: Upload, packed: Packed) -> None:
-        if upload.range_count == 1 and not packed.mirrors and packed.is_in_order(upload.slots):
+        if upload.range_count == 1 and packed.is_in_order(upload.slots):
             for stream, rows in zip(upload.streams, packed.rows().values(), strict=True):
                 upload.bus.write(stream.buffer, upload.slots.item(0) * stream.slot_bytes, rows)
         else:
