@@ -33,6 +33,8 @@ from treeletcl.builder.triangles import expected_records, tightened, triangle_jo
 from treeletcl.builder.workers import Progress, Workers
 from treeletcl.files import SCENE, StrPath, atomic_write
 from treeletcl.heap import keep_freed_memory
+from treeletcl.progress import ProgressOption, progress_bar
+from treeletcl.scene import reopening
 from treeletcl.sizes import Size, parse_size
 from treeletcl.sources import Array
 from treeletcl.threads import CORE_COUNT
@@ -94,7 +96,7 @@ def build(
     workers: int | None = None,
     executor: Executor | None = None,
     scratch: StrPath | None = None,
-    progress: Progress | None = None,
+    progress: ProgressOption = None,
 ) -> BuildReport:
     """Build a scene file from a path, `Voxels`, `Points` or `Mesh`, or an iterable of those.
 
@@ -117,6 +119,7 @@ def build(
     executor: runs the tasks in place of those threads. Its workers must see the same files.
     scratch: the folder for temporary files; by default the scene's.
     progress: called with a stage's name, the work done and its total or None, from any thread.
+        By default a long build shows a bar in a terminal or a notebook; False turns it off.
     """
     started = time.perf_counter()
     keep_freed_memory()
@@ -128,13 +131,20 @@ def build(
     # A third of the memory holds what waits between steps, and a third is for the tasks. The rest allows
     # for the allocator, which may keep one step's memory while the next takes its own.
     share = parse_size(memory, "memory") // 3
-    target, progress = Path(path).resolve(), progress or (lambda stage, done, total: None)
+    target = Path(path).resolve()
     pool = Workers(executor, min(workers or CORE_COUNT, 1 + share // _TASK_BYTES))
     store = Scratch(Path(scratch).resolve() if scratch else target.parent, share if pool.share_memory else 0)
 
-    with explaining_full_disks(path, store), atomic_write(path, SCENE) as file, store, pool:
+    reopening.before_replacing(path)
+    with (
+        progress_bar(progress, "Reading") as report,
+        explaining_full_disks(path, store),
+        atomic_write(path, SCENE) as file,
+        store,
+        pool,
+    ):
         options = Options(store, voxel_size, resolution, attributes, columns, threshold, crs)
-        content = read_sources(source, options, pool, progress)
+        content = read_sources(source, options, pool, report)
         schema = common_schema(content.pieces, merge, content.fractional)
         if not up:
             check_upright(content.parts)
@@ -151,9 +161,7 @@ def build(
         meshes = [piece for piece in content.pieces if isinstance(piece, MeshPiece) and len(piece)]
         bodies = find_bodies(meshes, grid) if solid and meshes else None
         has_cutouts = any(mesh.alpha_cutoff for mesh in meshes)
-        shards, crossings = _make_shards(
-            content, meshes, bodies, grid, schema, fitting, store, pool, progress
-        )
+        shards, crossings = _make_shards(content, meshes, bodies, grid, schema, fitting, store, pool, report)
         if has_cutouts:
             grid = tightened(grid, shards)
             header = _blank_header(grid, schema, treelet_bytes, header.up)
@@ -161,7 +169,7 @@ def build(
         interior = find_interior(crossings, bodies, grid, limit, store)
         recipe = Recipe(schema, header.treelet_bytes, limit, interior, None if pool.share_memory else store)
         ahead_bytes = min(share // 8, _AHEAD_BYTES) if pool.share_memory else 0
-        header, entry_counts = _write_scene(file, header, shards, grid, recipe, ahead_bytes, pool, progress)
+        header, entry_counts = _write_scene(file, header, shards, grid, recipe, ahead_bytes, pool, report)
 
     if is_cloud and (resolution or voxel_size):
         check_spacing(entry_counts, grid.voxel_size, resolution)
