@@ -5,9 +5,6 @@
  * TIME_BITS, and says with WITH_<QUERY> which kernels to build. Item i takes row i * spacing of the input.
  */
 
-#if DIRECTION_BITS == 64
-#define TCL_FINE_DIRECTIONS
-#endif
 #include "treeletcl.h"
 
 #if ORIGIN_BITS == 64
@@ -69,8 +66,7 @@ TCL_INLINE bool load_ray(const tcl_task *task, global const origin_number *origi
     clock->scale = task->scene.voxel_exponent - exponent;
     *ray = tcl_make_ray(point, scaled);
 #ifdef TCL_FINE_DIRECTIONS
-    if (1 << 2 * task->scene.depth > TCL_NEAR)
-        ray->residue = (float3)(tcl_residue(along[0]), tcl_residue(along[1]), tcl_residue(along[2]));
+    ray->residue = (float3)(tcl_residue(along[0]), tcl_residue(along[1]), tcl_residue(along[2]));
 #endif
     /* A little too far: `trace` decides, from the very time that the caller is given. */
     float limit = tcl_to_float(to_real(t_max), -clock->scale) / task->scene.voxel_significand;

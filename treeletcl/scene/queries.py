@@ -25,6 +25,8 @@ __all__ = ["Queries", "Rays"]
 
 _MAX_BATCH = 1 << 24
 """The more rays are in flight together, the more of them share each load."""
+_FINE_FROM_DEPTH = 9
+"""Exact slopes take time, and across 4**8 voxels a float32 direction strays by less than 0.01 of one."""
 _DEFER_VALUES_FROM = 1 << 12
 _SCOUTS_FROM = 1 << 16
 _SCOUT_SPACING = 37
@@ -53,7 +55,7 @@ class _Layout:
 
 
 @functools.lru_cache(maxsize=64)
-def _layout(kernel: str, schema: Schema, widths: _Widths) -> _Layout:
+def _layout(kernel: str, schema: Schema, widths: _Widths, is_fine: bool) -> _Layout:
     dtypes: dict[str | int, Any] = {"hit": bool}
     if kernel != "occluded":
         dtypes |= {index: attribute.dtype for index, attribute in enumerate(schema.attributes)}
@@ -68,6 +70,7 @@ def _layout(kernel: str, schema: Schema, widths: _Widths) -> _Layout:
     defines |= {
         f"{name}_BITS": 8 * width for name, width in zip(("ORIGIN", "DIRECTION", "TIME"), widths, strict=True)
     }
+    defines |= {"TCL_FINE_DIRECTIONS": 1} if is_fine else {}
     source = "".join(f"#define {name} {value}\n" for name, value in defines.items())
     return _Layout(kernel, source + kernel_source("queries.cl"), fields, offset)
 
@@ -132,7 +135,8 @@ class Queries:
     ) -> Fields:
         """Run a kernel on inputs of a row an item, or one for all, in batches that the device can hold."""
         self._stream.refuse_in_frame(f"call {name}")
-        layout = _layout(name, self._header().schema, widths)
+        header = self._header()
+        layout = _layout(name, header.schema, widths, header.depth >= _FINE_FROM_DEPTH)
         if not count:
             empty = functools.partial(pyopencl.array.empty, self._stream.queue) if on_device else np.empty
             return {field: empty((0, *dtype.shape), dtype.base) for field, _, dtype in layout.fields}
