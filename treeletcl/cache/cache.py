@@ -5,7 +5,7 @@ import operator
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import pyopencl as cl
@@ -29,6 +29,9 @@ from treeletcl.pool.allocator import AllocatorFactory
 from treeletcl.pool.streams import Stream, StreamSpec
 from treeletcl.pool.upload import StrategyFactory
 from treeletcl.sizes import DEFAULT_UPLOAD_BUDGET, Size, parse_size, parse_upload_budget
+
+if TYPE_CHECKING:
+    from treeletcl.stress.recording import PageRecorder
 
 MAX_PAGES = 2**32 - 1
 _MOST_BYTES_IN_FLIGHT = 64 << 20
@@ -78,6 +81,7 @@ class PageCache:
         self.now = self.frame_start = 1
         """The clock that stamps and eviction go by, and its time when the current frame began."""
         self.closed = False
+        self.recorder: PageRecorder | None = None
         with device_errors("allocating a page table"):
             self.residents = Residents(self.queue, self.pool.slot_count, self.page_count)
             self.launches = Launches(self.queue, self.totals)
@@ -165,6 +169,8 @@ class PageCache:
         with self.using():
             ordered = _distinct(self._checked(pages))
             self._reader.invalidate(ordered)
+            if self.recorder:
+                self.recorder.dropped(ordered)
             slots = self.residents.find(ordered)
             ordered, slots = ordered[slots != NONE], slots[slots != NONE]
             is_pinned = self._is_pinned[ordered]
@@ -256,12 +262,16 @@ class PageCache:
     def drop(self, slots: Slots) -> None:
         """Free slots whose pages are of no more use."""
         if len(slots):
+            if self.recorder:
+                self.recorder.dropped(self.residents.page[slots])
             with uninterrupted():
                 self.table.change(slots, self.table.wanted(NO_SLOTS), NO_SLOTS)
                 self._free(slots)
 
     def clear(self) -> None:
         """Forget all pages, requests and reads."""
+        if self.recorder:
+            self.recorder.dropped(self.residents.page[self.residents.occupied()])
         with uninterrupted():
             self._reader.clear()
             self._free(self.residents.occupied())
@@ -365,6 +375,8 @@ class PageCache:
         The block uploads them. If it raises, the victims are gone and the new pages are not resident.
         """
         victims = slots = NO_SLOTS
+        if self.recorder:
+            self.recorder.placing(keep, before)
         if (shortage := len(wanted) - self.pool.free_count) > 0 and before:
             keep = np.concatenate([keep, self.table.needs(wanted)])
             chosen = self.residents.choose_victims(shortage, self._policy, self.table, keep, self.now, before)
@@ -387,6 +399,8 @@ class PageCache:
                     self.residents.holds[in_page_order] += self._is_pinned[wanted["page"]]
                 self._count_loads(len(slots))
                 victims = slots = NO_SLOTS
+                if self.recorder:
+                    self.recorder.placed(in_page_order)
         except BaseException:
             with uninterrupted():
                 self.table.change(victims, wanted[:0], NO_SLOTS)

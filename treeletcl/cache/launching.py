@@ -1,6 +1,6 @@
 """Launching kernels on a cache's pages, and sending small lists to a page table's own kernels."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ class Launches:
         self._is_profiled = bool(queue.properties & cl.command_queue_properties.PROFILING_ENABLE)
         self._declared: dict[cl.Kernel, tuple[list[type], tuple[int]]] = {}
         self._in_flight: list[tuple[cl.Event, Sequence[Any]]] = []
+        self.on_end: Callable[[], None] | None = None
 
     def start(self, kernel: cl.Kernel, count: int, arguments: Sequence[Any]) -> None:
         """Run at least `count` work-items. The kernel must let those beyond return."""
@@ -47,6 +48,8 @@ class Launches:
             nanoseconds = sum(event.profile.end - event.profile.start for event, _ in self._in_flight)
             self._totals["kernel_seconds"] += nanoseconds / 1e9
         self._in_flight.clear()
+        if self.on_end:
+            self.on_end()
 
     def _declare(self, kernel: cl.Kernel, arguments: Sequence[Any]) -> tuple[int]:
         """Return the work-group size. PyOpenCL sets a scalar ten times faster once it is told the type."""
