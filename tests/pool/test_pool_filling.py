@@ -238,6 +238,14 @@ def test_misuse_is_named_and_the_loan_survives_it(misuse, error, message):
         assert np.array_equal(pool.read([2, 1], "a"), data)
 
 
+def test_a_loan_whose_rows_were_replaced_is_refused():
+    with full_pool(StrictBus()) as pool:
+        staged = pool.stage(1)
+        staged.rows["a"] = rows(1)
+        with pytest.raises(TypeError, match="store into it"):
+            pool.send([0], staged)
+
+
 def test_a_loan_ends_once(bus):
     with full_pool(bus) as pool:
         sent, released, outliving = pool.stage(1), pool.stage(1), pool.stage(1)

@@ -32,7 +32,6 @@ class SlotCopy(NamedTuple):
     target: Buffer
     source: Place
     slot_bytes: int
-    mirror: Place | None = None
 
 
 @dataclass(frozen=True)

@@ -28,8 +28,7 @@ class SlotCopier:
         events = []
         for index in range(0, len(copies), 2):
             pair = copies[index : index + 2]
-            target0, (source0, offset0), bytes0 = pair[0][:3]
-            target1, (source1, offset1), bytes1 = pair[-1][:3]
+            (target0, (source0, offset0), bytes0), (target1, (source1, offset1), bytes1) = pair[0], pair[-1]
             word = math.gcd(16, bytes0, bytes1, offset0, offset1)
             kernel, largest = self._kernels.get(word) or self._build(word)
             kernel.set_args(

@@ -17,6 +17,7 @@ from treeletcl.pool.flushing import Flusher
 from treeletcl.pool.packed import BLOCK_BYTES, Packed, capacity
 from treeletcl.pool.ranges import count_ranges, runs_in_order
 from treeletcl.pool.slots import Slots
+from treeletcl.pool.staged import refuse_replaced
 from treeletcl.pool.storage import PATIENCE_SECONDS, SharedStorage
 from treeletcl.pool.streams import Stream
 from treeletcl.pool.upload import FlushReport
@@ -116,19 +117,16 @@ class Fill:
         return _total(reports)
 
     def _call(self, part: slice, memory: dict[str, Bytes]) -> None:
-        arrays = [stream.typed(memory[stream.name]) for stream in self._streams]
-        rows = dict(zip(memory, arrays, strict=True))
+        lent = {stream.name: stream.typed(memory[stream.name]) for stream in self._streams}
+        rows = lent.copy()
         self._producers.add(thread := threading.get_ident())
         try:
             self._produce(part, rows)
         finally:
             self._producers.discard(thread)
-        for name, array in zip(memory, arrays, strict=True):
+        for array in lent.values():
             array.setflags(write=False)
-            if rows.get(name) is not array:
-                raise TypeError(
-                    f"produce replaced rows[{name!r}]; store into it, as in rows[{name!r}][:] = ..."
-                )
+        refuse_replaced(rows, lent)
 
 
 def _cut(start: int, stop: int, most: int) -> list[slice]:

@@ -1,7 +1,7 @@
 """Rows that a pool lends before their slots are known."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from numpy.typing import ArrayLike, NDArray
@@ -13,6 +13,13 @@ from treeletcl.pool.slots import Slots, as_slots, distinct
 from treeletcl.pool.streams import Stream
 
 
+def refuse_replaced(rows: Mapping[str, object], lent: Mapping[str, object]) -> None:
+    """Catch ``rows[stream] = array``, which stores nothing in the lent memory."""
+    for name, array in lent.items():
+        if rows.get(name) is not array:
+            raise TypeError(f"rows[{name!r}] was replaced; store into it, as in rows[{name!r}][:] = ...")
+
+
 class Staged:
     """Rows from `SlotPool.stage`. ``rows[stream]`` holds anything at first, and is void after the loan."""
 
@@ -20,7 +27,7 @@ class Staged:
         memory = packed.rows()
         self.rows: dict[str, NDArray[Any]] = {s.name: s.typed(memory[s.name]) for s in streams}
         self.count, self.streams = packed.count, tuple(memory)
-        self._bus, self._arrays, self._lock = bus, list(self.rows.values()), threading.Lock()
+        self._bus, self._arrays, self._lock = bus, self.rows.copy(), threading.Lock()
         self._packed: Packed | None = packed
 
     def release(self) -> None:
@@ -32,6 +39,7 @@ class Staged:
         """End the loan for the pool of `bus`, and address its rows to `slots`. An error changes nothing."""
         if bus is not self._bus:
             raise PoolError("The loan is from another pool; send it with the pool that staged it")
+        refuse_replaced(self.rows, self._arrays)
         chosen = None if rows is None else self._checked(as_slots(rows, "rows"))
         count = self.count if chosen is None else len(chosen)
         if count != len(slots):
@@ -52,6 +60,6 @@ class Staged:
         with self._lock:
             packed, self._packed = self._packed, None
         # The arrays still point at the memory, which others will borrow. Make a late store an error.
-        for array in self._arrays:
+        for array in self._arrays.values():
             array.setflags(write=False)
         return packed

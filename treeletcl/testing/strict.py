@@ -11,6 +11,7 @@ from treeletcl.errors import DeviceError
 from treeletcl.pool.aligned import Bytes
 from treeletcl.pool.bus import SKIP, Bus, Cost, Place, SlotCopy
 from treeletcl.pool.pinned import Block, PinnedMemory
+from treeletcl.pool.slots import Slots
 
 POISON = 0xDB
 _QUEUED, _COMPLETE, _FAILED = 3, 0, -1
@@ -90,10 +91,6 @@ class StrictBus(Bus):
     def host_buffer(self, size: int) -> StrictBuffer:
         return self._zeros(size)
 
-    def _zeros(self, size: int) -> StrictBuffer:
-        _require(0 < size <= self.max_buffer_bytes, f"a buffer cannot have {size} bytes")
-        return StrictBuffer(np.zeros(size, np.uint8))
-
     def shared_buffer(self, memory: Bytes) -> StrictBuffer:
         self.device_bytes += memory.nbytes
         return StrictBuffer(memory.copy(), memory)
@@ -171,19 +168,16 @@ class StrictBus(Bus):
         self, copies: Sequence[SlotCopy], slots: Place, count: int, *, packed: bool
     ) -> StrictEvent:
         listed = self._unmapped(*slots, 4 * count).view(np.uint32)
-        for target, source, _, mirror in copies:
+        for target, source, _ in copies:
             self._unmapped(target, 0, 1)
             self._unmapped(*source, 1)
-            self._unmapped(*mirror or source, 1)
 
         def kernel() -> None:
-            for target, (source, offset), size, mirror in copies:
-                for row, slot in enumerate(listed.tolist()):
-                    if slot == SKIP:
-                        continue
-                    taken = _region(source, offset + (row if packed else slot) * size, size)
-                    for to, start in filter(None, [Place(target, 0), mirror]):
-                        to.data[_region(to, start + slot * size, size)] = source.data[taken]
+            entries = np.flatnonzero(listed != SKIP)
+            to = listed[entries].astype(np.int64)
+            taken = entries if packed else to
+            for target, source, size in copies if len(to) else ():
+                _rows(Place(target, 0), to, size)[to] = _rows(source, taken, size)[taken]
 
         return self._enqueue(kernel)
 
@@ -216,6 +210,10 @@ class StrictBus(Bus):
         self._maps.clear()
         self.device_bytes = 0
 
+    def _zeros(self, size: int) -> StrictBuffer:
+        _require(0 < size <= self.max_buffer_bytes, f"a buffer cannot have {size} bytes")
+        return StrictBuffer(np.zeros(size, np.uint8))
+
     def _pin(self, size: int) -> Block:
         return Block(StrictBuffer(self.pinned_array(size), is_lent=True), self.pinned_array(size), size)
 
@@ -234,6 +232,12 @@ def _region(buffer: StrictBuffer, offset: int, size: int) -> slice:
     _require(size > 0, "a command is empty")
     _require(0 <= offset <= buffer.size - size, f"bytes {offset} to {offset + size} are outside the buffer")
     return slice(offset, offset + size)
+
+
+def _rows(at: Place, used: Slots, size: int) -> Bytes:
+    """View a buffer as rows of `size` bytes, up to the last that is used."""
+    data: Bytes = at.buffer.data[_region(at.buffer, at.offset, (int(used.max()) + 1) * size)]
+    return data.reshape(-1, size)
 
 
 def _bytes_of(array: Any) -> Bytes:
