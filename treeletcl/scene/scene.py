@@ -29,6 +29,7 @@ from treeletcl.tree.store import Store
 if TYPE_CHECKING:
     import pyopencl as cl
 
+    from treeletcl.cache.cache import PageCache
     from treeletcl.pool import SlotPool
     from treeletcl.scene.editor import Editor
     from treeletcl.scene.kernels import SceneKernel
@@ -134,6 +135,12 @@ class Scene:
         """The slot pool that holds the resident treelets, to look at but not to change."""
         with self._using() as device:
             return device.pool
+
+    @property
+    def cache(self) -> "PageCache":
+        """The page cache that streams the treelets, to look at but not to change."""
+        with self._using() as device:
+            return device.stream().cache
 
     def cast(self, origins: "Rays", directions: "Rays", t_max: "Rays" = np.inf) -> Hits:
         """Return each ray's nearest hit with ``t <= t_max``.
