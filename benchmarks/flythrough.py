@@ -15,7 +15,7 @@ from unittest import mock
 import numpy as np
 
 import treeletcl as tcl
-from benchmarks.report import SAMPLES, Table, median_seconds, publish
+from benchmarks.report import SAMPLES, SCRATCH, Table, median_seconds, publish
 from treeletcl.builder.landscape import landscape
 from treeletcl.device import default_context, is_cpu
 from treeletcl.render.camera import heading
@@ -45,6 +45,18 @@ def around_the_model(scene, count):
         tcl.Camera(middle + distance * heading(360 * share, 15, info.up), middle, fov=50)
         for share, distance in zip(shares, distances, strict=True)
     ]
+
+
+def landscape_file(side):
+    """Return the file of a landscape, building it the first time."""
+    return built_once(f"landscape {side}", landscape(side, 4), memory="8 GiB")
+
+
+def built_once(name, source, **options):
+    if not (path := SCRATCH / f"{name}.tlt").exists():
+        SCRATCH.mkdir(parents=True, exist_ok=True)
+        tcl.build(source, path, **options)
+    return path
 
 
 def open_small(path):

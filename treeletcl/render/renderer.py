@@ -106,7 +106,6 @@ class Renderer:
                 return replace(self._settled)
             view, sample, coarseness = self._view, self._kept_count, governor.coarseness
             choose_sample(view, sample, self._style, self._info.up, coarseness)
-            ahead = self._ahead(before, camera) if before and is_moving and governor.has_room else None
             passes, is_last = self._passes, sample + 1 == self._style.samples
             if sample == 0:
                 passes.start_picture(view)
@@ -114,6 +113,7 @@ class Renderer:
             self._kept_count = 0  # In case of an interrupt, with the sums half changed.
             with uninterrupted(), self.scene.streaming(upload_budget, wait=self._has_long_rays) as streamed:
                 passes.trace(view)
+                ahead = self._ahead(before, camera) if before and is_moving and governor.has_room else None
                 if ahead is not None:
                     passes.prefetch(ahead)
                 if sample == 0:  # It spoils no earlier sums, so it need not wait to learn whether it is kept.
