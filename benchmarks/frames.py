@@ -14,6 +14,7 @@ from benchmarks.flythrough import landscape_file, over_the_land
 from benchmarks.report import SCRATCH, Table, publish
 from treeletcl.device import default_context, is_cpu
 from treeletcl.gather import read_rows
+from treeletcl.threads import in_parts
 from treeletcl.tree.header import DATA_OFFSET
 
 USE = """
@@ -52,11 +53,11 @@ def first_view(path, camera, size, is_cold=False):
 
 
 def disk_milliseconds(path, pages, treelet_bytes):
-    """The disk's own time: all the pages known in advance, and read in one batch in the file's order."""
+    """The disk's own time: all the pages known in advance, and read on threads in the file's order."""
     out = np.ones((len(pages), treelet_bytes), np.uint8)
     forget(path)
     with path.open("rb", buffering=0) as file:
-        return milliseconds(lambda: read_rows(file, DATA_OFFSET + pages * treelet_bytes, out))
+        return milliseconds(lambda: in_parts(lambda part: read_rows(file, DATA_OFFSET, treelet_bytes, pages[part], out[part]), len(pages), 1))
 
 
 def scene_row(path, size):

@@ -1,4 +1,4 @@
-"""Reading many scattered rows of a file in one call that releases the GIL.
+"""Reading many scattered rows of a file while other threads have the GIL.
 
 A ``pread`` from Python for each row makes threads queue for the GIL, and a memory map turns a truncated file
 into a crash. Linux's ``io_submit`` has neither fault: it runs a whole list of reads in one system call.
@@ -6,35 +6,25 @@ into a crash. Linux's ``io_submit`` has neither fault: it runs a whole list of r
 
 import ctypes
 import functools
+import itertools
 import os
 import platform
 import sys
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from treeletcl.system import read_at
 
-_LEAST_BATCH = 12
-"""Fewer reads than this are quicker one by one."""
-_MOST_BATCH = 512
+_BATCH_ROWS = 500
+"""NumPy gives up the GIL for longer arrays, and getting it back takes longer than the arithmetic."""
+_MOST_RUNS = 3
+"""Rows that form no more runs than this take a ``pread`` for each run."""
 _NO_WAIT = 8
 """``RWF_NOWAIT``: if the data is not in the page cache, start fetching it from the disk and return."""
-_SETUP, _SUBMIT, _GET_EVENTS = {"x86_64": (206, 209, 208), "aarch64": (0, 2, 4)}.get(
-    platform.machine() if sys.platform == "linux" else "", (None, None, None)
-)
-_READ = np.dtype(
-    {
-        "names": ["index", "flags", "descriptor", "address", "size", "offset"],
-        "formats": ["u8", "u4", "u4", "u8", "i8", "i8"],
-        "offsets": [0, 12, 20, 24, 32, 40],
-        "itemsize": 64,
-    }
-)
-"""``struct iocb``. The fields left out are zero, which asks for a plain read."""
-_RESULT = np.dtype([("index", "i8"), ("read", "u8"), ("size", "i8"), ("unused", "i8")])
-"""``struct io_event``."""
+_CALLS = {"x86_64": (206, 209, 208), "aarch64": (0, 2, 4)}.get(platform.machine()) if sys.platform == "linux" else None
+"""The numbers of ``io_setup``, ``io_submit`` and ``io_getevents``."""
 
 
 class FileEnded(Exception):
@@ -45,71 +35,85 @@ class FileEnded(Exception):
         self.row = row
 
 
-def read_rows(file: BinaryIO, offsets: NDArray[np.int64], out: NDArray[np.uint8]) -> None:
-    """Fill each row of the C-contiguous `out` from its offset in a file. Any thread may call this.
+def read_rows(file: BinaryIO, start: int, stride: int, rows: NDArray[np.int64], out: NDArray[np.uint8]) -> None:
+    """Fill each row of the C-contiguous `out` from byte ``start + row * stride`` of a file, on any thread.
 
-    Rows that follow each other in the file are one read. Raises `FileEnded` or `OSError`.
+    Raises `FileEnded` or `OSError`.
     """
-    row_bytes, runs = out.shape[1], [(0, 1)] * len(offsets[:1])
-    if len(offsets) > 1:
+    row_bytes, batch_count = out.shape[1], -(-len(rows) // _BATCH_ROWS)
+    for batch in range(batch_count):
+        first, end = len(rows) * batch // batch_count, len(rows) * (batch + 1) // batch_count
+        offsets, part = rows[first:end] * np.int64(stride) + start, out[first:end]
         breaks = (offsets[1:] - offsets[:-1] != row_bytes).nonzero()[0]
-        edges = np.concatenate([[0], breaks + 1, [len(offsets)]])
-        starts, stops = edges[:-1], edges[1:]
-        if len(starts) >= _LEAST_BATCH:
-            addresses, sizes = out.ctypes.data + starts * row_bytes, (stops - starts) * row_bytes
-            left = _read_batch(file.fileno(), offsets[starts], addresses, sizes)
-            starts, stops = starts[left], stops[left]
-        runs = list(zip(starts.tolist(), stops.tolist(), strict=True))
-    for start, stop in runs:
-        row_count = read_at(file, offsets.item(start), out[start:stop]) // row_bytes
-        if start + row_count < stop:
-            raise FileEnded(start + row_count)
+        if len(breaks) >= _MOST_RUNS and _read_batch(file.fileno(), offsets, part):
+            continue
+        edges = [0, *(breaks + 1).tolist(), len(part)]
+        for run, stop in itertools.pairwise(edges):
+            whole = run + read_at(file, offsets.item(run), part[run:stop]) // row_bytes
+            if whole < stop:
+                raise FileEnded(int(rows[first + whole]))
 
 
-def _read_batch(
-    descriptor: int, offsets: NDArray[np.int64], addresses: NDArray[np.int64], sizes: NDArray[np.int64]
-) -> NDArray[np.intp]:
-    """Run some reads, and return the indices of those that failed or came short."""
-    left, idle = np.arange(len(sizes)), _idle_contexts(os.getpid())
+def _read_batch(descriptor: int, offsets: NDArray[np.int64], out: NDArray[np.uint8]) -> bool:
+    """Try to read all rows. If that fails for any reason, plain reads will succeed or find the cause."""
+    idle = _idle_contexts(os.getpid())
     try:
         context = idle.pop()
     except IndexError:
-        context = ctypes.c_ulong()
-        if _SETUP is None or _syscall()(_SETUP, ctypes.c_long(_MOST_BATCH), ctypes.byref(context)):
-            return left
-    reads = np.zeros(len(sizes), _READ)
-    reads["index"], reads["descriptor"] = left, descriptor
-    reads["address"], reads["size"], reads["offset"] = addresses, sizes, offsets
-    # The first round reads what is cached, and has the disk fetch all the rest at once. The second waits.
-    for flags in (_NO_WAIT, 0):
-        reads["flags"] = flags
-        is_done = np.zeros(len(sizes), bool)
-        for first in range(0, len(left), _MOST_BATCH):
-            results = _submit(context, reads.ctypes.data + _READ.itemsize * left[first : first + _MOST_BATCH])
-            is_done[results["index"]] = results["size"] == sizes[results["index"]]
-        if not len(left := left[~is_done[left]]):
-            break
+        context = _Context()
+    is_read = context.read(descriptor, offsets, out)
     idle.append(context)
-    return left
-
-
-def _submit(context: ctypes.c_ulong, pointers: NDArray[np.int64]) -> NDArray[Any]:
-    """Run the reads at some addresses. Return a result for each that the system accepted."""
-    call, long = _syscall(), ctypes.c_long
-    count = max(call(_SUBMIT, context, long(len(pointers)), long(pointers.ctypes.data)), 0)
-    results, taken = np.empty(count, _RESULT), 0
-    while taken < count:  # A signal can end the wait early.
-        rest, address = long(count - taken), long(results.ctypes.data + taken * _RESULT.itemsize)
-        taken += max(call(_GET_EVENTS, context, rest, rest, address, None), 0)
-    return results
+    return is_read
 
 
 @functools.cache
-def _syscall() -> Any:
-    return ctypes.CDLL(None).syscall
-
-
-@functools.cache
-def _idle_contexts(process: int) -> list[ctypes.c_ulong]:
+def _idle_contexts(process: int) -> list["_Context"]:
     """A thread borrows a context for one batch. A forked child inherits none."""
     return []
+
+
+class _Context:
+    """The system's queue of reads, and the arrays of ``struct iocb`` and ``struct io_event`` for it."""
+
+    def __init__(self) -> None:
+        self._id = ctypes.c_ulong()
+        if _CALLS is None:
+            return
+        # The results are there when the reads return, so the call that takes them can keep the GIL.
+        self._call, self._quick_call = ctypes.CDLL(None).syscall, ctypes.PyDLL(None).syscall
+        self._call(_CALLS[0], ctypes.c_long(_BATCH_ROWS), ctypes.byref(self._id))
+        self._indices = np.arange(_BATCH_ROWS)
+        reads, results = np.zeros((_BATCH_ROWS, 8), np.int64), np.zeros((_BATCH_ROWS, 4), np.int64)
+        reads[:, 0], self._addresses, self._sizes, self._offsets = self._indices, *reads.T[3:6]
+        self._flags, self._descriptors = reads.view(np.int32).T[3:6:2]
+        self._result_indices, self._result_sizes = results.T[0:3:2]
+        self._pointers = reads.ctypes.data + self._indices * reads.strides[0]
+        self._pointers_at, self._results_at = (ctypes.c_void_p(a.ctypes.data) for a in (self._pointers, results))
+
+    def read(self, descriptor: int, offsets: NDArray[np.int64], out: NDArray[np.uint8]) -> bool:
+        if not self._id:
+            return False
+        count, size = out.shape
+        self._addresses[:count] = self._indices[:count] * size + out.ctypes.data
+        self._offsets[:count], self._sizes[:count], self._descriptors[:count] = offsets, size, descriptor
+        # The first round reads what is cached, and has the disk fetch all the rest at once. The second waits.
+        self._flags[:count] = _NO_WAIT
+        left = self._run(self._pointers_at, self._indices[:count], size)
+        if len(left):
+            self._flags[:count], pointers = 0, self._pointers[left]
+            left = self._run(ctypes.c_void_p(pointers.ctypes.data), left, size)
+        return not len(left)
+
+    def _run(self, pointers: ctypes.c_void_p, indices: NDArray[np.int64], size: int) -> NDArray[np.int64]:
+        """Run the reads with some indices, and return those that failed or came short."""
+        assert _CALLS
+        count = self._call(_CALLS[1], self._id, ctypes.c_long(len(indices)), pointers)
+        left, is_whole = max(count, 0), count == len(indices)
+        while left:  # A signal can end the wait early.
+            rest = ctypes.c_long(left)
+            taken = self._quick_call(_CALLS[2], self._id, rest, rest, self._results_at, None)
+            left, is_whole = left - max(taken, 0), is_whole and taken == left
+        if not is_whole:
+            return indices
+        failed: NDArray[np.int64] = self._result_indices[:count][self._result_sizes[:count] != size]
+        return failed

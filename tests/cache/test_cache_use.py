@@ -334,7 +334,7 @@ def test_bad_input_is_named(make, source):
 @pytest.mark.parametrize("has_batches", [True, False])
 def test_pages_come_from_a_file_and_a_truncated_one_is_an_error(tmp_path, queue, monkeypatch, has_batches):
     if not has_batches:
-        monkeypatch.setattr(gather, "_LEAST_BATCH", 10**9)
+        monkeypatch.setattr(gather, "_MOST_RUNS", 10**9)
     data, path = np.random.default_rng(0).integers(0, 256, (3000, PAGE_BYTES), np.uint8), tmp_path / "pages"
     path.write_bytes(b"header" + data.tobytes())
     with tcl.PageFile(path, offset=6) as file, tcl.PageCache(file, 3000, STREAMS, queue=queue) as cache:

@@ -31,13 +31,13 @@ class PageFile:
 
     def __call__(self, pages: Pages, rows: Mapping[str, NDArray[Any]]) -> None:
         streams = [array.view(np.uint8).reshape(len(pages), -1) for array in rows.values()]
-        offsets = self._offset + pages * sum(stream.shape[1] for stream in streams)
+        start, page_bytes = self._offset, sum(stream.shape[1] for stream in streams)
         for stream in streams:
             try:
-                read_rows(self._file, offsets, stream)
+                read_rows(self._file, start, page_bytes, pages, stream)
             except FileEnded as end:
-                raise SourceError(f"{self.path} ends before the end of page {pages[end.row]}") from None
-            offsets = offsets + stream.shape[1]
+                raise SourceError(f"{self.path} ends before the end of page {end.row}") from None
+            start += stream.shape[1]
 
     def close(self) -> None:
         """Close the file. Close the cache first."""

@@ -1,10 +1,17 @@
-"""Reading pages in the background, straight into the memory that the pool sends from."""
+"""Reading pages in the background, straight into the memory that the pool sends from.
 
+Each time that a thread needs the GIL it can hold up the frame by 50 microseconds or more. So reads are few and
+long, and the threads run next to no Python beyond the source itself.
+"""
+
+import contextlib
+import functools
 import math
+import threading
 import time
+import weakref
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -12,50 +19,61 @@ from numpy.typing import NDArray
 
 from treeletcl.cache.table import Pages, Wanted, grown
 from treeletcl.pool import SlotPool, Staged
-from treeletcl.threads import THREAD_COUNT
 
 Source = Callable[[Pages, Mapping[str, NDArray[Any]]], object]
 """``read(pages, rows)`` fills ``rows[stream]``, which has a row for each of `pages`."""
 
 _THREADS = 8
 """More than a small machine has cores, since reads may wait for a disk or a server."""
-_LEAST_READ_SECONDS = 250e-6
-"""Starting and sending a read costs the caller about a quarter of this, so shorter ones are not split."""
+_LEAST_CALL_SECONDS = 0.0008
+"""A read is shared among threads only if each call of the source then takes this long."""
+_SLOW_SECONDS = 0.008
+"""Calls that take longer than this get a read each, so that a frame can upload those that have ended."""
 _RETRY_READS = 16
 _READING, _FAILED = 1, 2
 
+_Jobs = SimpleQueue[Callable[[], None] | None]
 
-@dataclass(eq=False)
+
 class Read:
-    """One call of the source. Row ``i`` of the result holds page ``wanted[order[i]]``."""
+    """Some pages in one loan of the pool. Row ``i`` holds page ``wanted[order[i]]``."""
 
-    wanted: Wanted
-    order: NDArray[np.intp]
-    is_fresh: NDArray[np.bool_]
-    """False for a page that was invalidated after the read began."""
-    result: Future[Staged]
+    staged: Staged
 
-    def discard(self) -> None:
-        """Give the rows back, now or when the read ends."""
-        if not self.result.cancel():
-            self.result.add_done_callback(lambda done: None if done.exception() else done.result().release())
+    def __init__(self, wanted: Wanted, call_count: int) -> None:
+        self.wanted, self.call_count = wanted, call_count
+        self.order = wanted["page"].argsort()  # A file is read fastest in its own order.
+        self.pages: Pages = wanted["page"][self.order]
+        self.is_fresh = np.ones(len(wanted), bool)
+        """False for a page that was invalidated after the read began."""
+        self.is_given_up = False
+        self.outcomes: list[BaseException | float] = []
+        """For each call of the source that has ended, its error or its seconds."""
+
+    @property
+    def is_done(self) -> bool:
+        return len(self.outcomes) == self.call_count
+
+    @property
+    def error(self) -> BaseException | None:
+        return next((outcome for outcome in self.outcomes if isinstance(outcome, BaseException)), None)
 
 
 class Reader:
-    """The reads in flight, oldest first. A read stays in flight, finished or not, until `end` is called."""
+    """The reads in flight, oldest first. A read stays in flight, done or not, until `end` is called."""
 
     def __init__(self, source: Source, pool: SlotPool, page_count: int) -> None:
         self._source, self._pool = source, pool
-        self._threads = ThreadPoolExecutor(_THREADS, "treeletcl-reader")
         self._reads: list[Read] = []
+        self.page_count = 0
+        """How many pages are in flight."""
         self._state = np.zeros(page_count, np.uint8)
         self._page_seconds = math.inf
-        """What a page took lately. Until that is known, reads are split over all threads."""
-
-    @property
-    def page_count(self) -> int:
-        """How many pages are in flight."""
-        return sum(len(read.wanted) for read in self._reads)
+        """What a page took lately. Until that is known, reads count as slow."""
+        self._threads: list[threading.Thread] = []
+        self._jobs: _Jobs = SimpleQueue()
+        self._ended: SimpleQueue[None] = SimpleQueue()
+        self._stop = weakref.finalize(self, self._jobs.put, None)
 
     def grow(self, page_count: int) -> None:
         """Make room for higher page numbers."""
@@ -68,31 +86,47 @@ class Reader:
 
     def start(self, wanted: Wanted) -> None:
         """Start reading pages that are not in flight, in their order."""
-        has_failed = self._state[wanted["page"]] == _FAILED
+        if not len(wanted):
+            return
+        has_failed, self._state[wanted["page"]] = self._state[wanted["page"]] == _FAILED, _READING
+        reads = []
         if has_failed.any():
             # One bad page fails its whole read. Each retry splits those pages further, so the good ones load.
-            self._start(wanted[has_failed], _RETRY_READS)
-            wanted = wanted[~has_failed]
+            reads, wanted = self._cut(wanted[has_failed], _RETRY_READS, 1), wanted[~has_failed]
         if len(wanted):
-            is_slow = self._page_seconds > _LEAST_READ_SECONDS
-            worthwhile = len(wanted) * self._page_seconds / _LEAST_READ_SECONDS
-            self._start(wanted, int(min(worthwhile, _THREADS if is_slow else THREAD_COUNT)))
+            seconds = len(wanted) * self._page_seconds
+            call_count = max(int(min(seconds / _LEAST_CALL_SECONDS, _THREADS)), 1)
+            reads += self._cut(wanted, call_count if seconds > call_count * _SLOW_SECONDS else 1, call_count)
+        self._reads += reads
+        self.page_count += sum(len(read.pages) for read in reads)
+        while len(self._threads) < min(sum(read.call_count for read in self._reads), _THREADS):
+            self._threads.append(threading.Thread(target=_work, args=[self._jobs], name="treeletcl-reader", daemon=True))
+            self._threads[-1].start()
+        for read in reads:
+            self._jobs.put(functools.partial(self._call, read, 0))
 
     def finished(self, page_count: int, patience: float) -> list[Read]:
-        """Return the oldest finished reads that cover `page_count` pages, waiting `patience` seconds."""
-        if patience and self._reads:
-            wait([read.result for read in self._reads], patience)
+        """Return the oldest reads that are done and cover `page_count` pages, waiting `patience` seconds."""
+        deadline = time.perf_counter() + patience
+        while not self._ended.empty():
+            self._ended.get()
+        with contextlib.suppress(Empty):
+            while not all(read.is_done for read in self._reads) and (left := deadline - time.perf_counter()) > 0:
+                self._ended.get(timeout=left)
         reads = []
         for read in self._reads:
-            if page_count > 0 and read.result.done():
+            if page_count > 0 and read.is_done:
                 reads.append(read)
-                page_count -= len(read.wanted)
+                page_count -= len(read.pages)
         return reads
 
-    def end(self, read: Read, failed: bool = False) -> None:
+    def end(self, read: Read) -> None:
         """Take a read out of flight, so that its pages can be read again."""
         self._reads.remove(read)
-        self._state[read.wanted["page"][read.is_fresh]] = _FAILED if failed else 0
+        self.page_count -= len(read.pages)
+        self._state[read.wanted["page"][read.is_fresh]] = _FAILED if read.error else 0
+        if read.is_done and not read.error:
+            self._page_seconds = sum(s for s in read.outcomes if isinstance(s, float)) / len(read.pages)
 
     def invalidate(self, pages: Pages) -> None:
         """Have the reads in flight not deliver these pages."""
@@ -102,32 +136,63 @@ class Reader:
                 read.is_fresh &= self.is_reading(read.wanted["page"])
 
     def clear(self) -> None:
-        """Give up all reads."""
+        """Give up all reads. Their memory is freed once no call of the source has it."""
         for read in self._reads.copy():
+            read.is_given_up = True
             self.end(read)
-            read.discard()
 
     def close(self) -> None:
         """Give up all reads, and wait for the calls of the source that have begun."""
         self.clear()
-        self._threads.shutdown()
+        self._stop()
+        for thread in self._threads:
+            thread.join()
 
-    def _start(self, wanted: Wanted, read_count: int) -> None:
-        step = min(-(-len(wanted) // max(read_count, 1)), self._pool.stage_capacity)
-        for first in range(0, len(wanted), step):
-            some = wanted[first : first + step]
-            order = some["page"].argsort()  # A file is read fastest in its own order.
-            result = self._threads.submit(self._read, some["page"][order])
-            self._reads.append(Read(some, order, np.ones(len(some), bool), result))
-        self._state[wanted["page"]] = _READING
+    def _cut(self, wanted: Wanted, read_count: int, call_count: int) -> list[Read]:
+        read_count = min(max(read_count, -(-len(wanted) // self._pool.stage_capacity)), len(wanted))
+        edges = [len(wanted) * index // read_count for index in range(read_count + 1)]
+        calls_each = min(max(call_count // read_count, 1), len(wanted) // read_count)
+        return [Read(wanted[edges[index] : edges[index + 1]], calls_each) for index in range(read_count)]
 
-    def _read(self, pages: Pages) -> Staged:
-        staged = self._pool.stage(len(pages))
+    def _call(self, read: Read, index: int) -> None:
+        """Read one share of the rows. The first call borrows them, which may pin memory, and starts the rest."""
+        outcome: BaseException | float = 0.0
         try:
-            started = time.perf_counter()
-            self._source(pages, staged.rows)
-        except BaseException:
-            staged.release()
-            raise
-        self._page_seconds = (time.perf_counter() - started) / len(pages)
-        return staged
+            if read.is_given_up:
+                return
+            if not index:
+                try:
+                    read.staged = self._pool.stage(len(read.pages))
+                except BaseException:
+                    read.call_count = 1
+                    raise
+                for other in range(1, read.call_count):
+                    self._jobs.put(functools.partial(self._call, read, other))
+            count, started = len(read.pages), time.perf_counter()
+            share = slice(count * index // read.call_count, count * (index + 1) // read.call_count)
+            call_source(self._source, read.pages[share], {n: rows[share] for n, rows in read.staged.rows.items()})
+            outcome = time.perf_counter() - started
+        except BaseException as error:
+            outcome = error
+        finally:
+            read.outcomes.append(outcome)
+            self._ended.put(None)
+
+
+def call_source(source: Source, pages: Pages, rows: Mapping[str, NDArray[Any]]) -> None:
+    """Call a source. ``rows[name] = ...`` would upload whatever the memory held, so that is an error."""
+    pages.flags.writeable = False
+    source(pages, _Rows(rows))
+
+
+class _Rows(dict[str, NDArray[Any]]):
+    def __setitem__(self, name: str, array: NDArray[Any]) -> None:
+        if array is not self.get(name):  # ``rows[name] += 1`` stores the same array.
+            raise TypeError(f"read replaced rows[{name!r}]; store into it, as in rows[{name!r}][:] = ...")
+
+
+def _work(jobs: _Jobs) -> None:
+    while job := jobs.get():
+        job()
+        del job  # An idle thread must not keep the cache alive.
+    jobs.put(None)

@@ -1,5 +1,6 @@
 """Pictures of a scene: complete ones, and ones that never wait."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -167,7 +168,7 @@ class Renderer:
         has_moved = camera != self._camera
         if has_moved or not self._is_aimed:
             self._restart()
-            aim(self._view, camera, self._size, self.scene, self._info)
+            aim(self._view, camera, self._size, self._info)
             self._camera, self._is_aimed = camera, True
         return has_moved
 
@@ -193,14 +194,14 @@ class Renderer:
 
     def _ahead(self, before: Camera, camera: Camera) -> Array | None:
         """A small view from where the camera will soon be, if it goes on as it has and hasn't jumped."""
-        motion = np.array([camera.eye - before.eye, camera.target - before.target]) * _LOOKAHEAD_FRAMES
-        turn = np.linalg.norm(motion[1] - motion[0]) / camera.distance
-        if turn > 0.9 or np.abs(motion[0]).max() > np.ptp(self._info.bounds, axis=0).max():
+        eye = camera.eye + (camera.eye - before.eye) * _LOOKAHEAD_FRAMES
+        target = camera.target + (camera.target - before.target) * _LOOKAHEAD_FRAMES
+        turn = math.dist((target - eye).tolist(), (camera.target - camera.eye).tolist()) / camera.distance
+        if turn > 0.9 or math.dist(eye.tolist(), camera.eye.tolist()) > math.dist(*self._info.bounds.tolist()):
             return None
         view = self._view.copy()
         width, height = (-(-side // _PREFETCH_PIXELS) for side in self._size)
-        coming = replace(camera, eye=camera.eye + motion[0], target=camera.target + motion[1])
-        aim(view, coming, (width, height), self.scene, self._info)
+        aim(view, replace(camera, eye=eye, target=target), (width, height), self._info)
         view["center"], view["lod"] = (width / 2 - 0.5, height / 2 - 0.5), view["lod"] / _PREFETCH_PIXELS
         return view
 

@@ -7,7 +7,6 @@ import numpy as np
 from treeletcl.render.camera import Camera, compass, heading
 from treeletcl.render.colormaps import to_linear
 from treeletcl.render.style import SHADINGS, Style
-from treeletcl.scene import Scene
 from treeletcl.sources import Array, as_color
 from treeletcl.tree.info import SceneInfo
 
@@ -62,22 +61,27 @@ def styled_view(style: Style, info: SceneInfo) -> Array:
     return view
 
 
-def aim(view: Array, camera: Camera, size: tuple[int, int], scene: Scene, info: SceneInfo) -> None:
+def aim(view: Array, camera: Camera, size: tuple[int, int], info: SceneInfo) -> None:
     """Fill in a view's camera.
 
     Rays are float32, and stray by 2**-23 of the way that they travel. So those of a distant camera start in a
     plane just before the scene's box, `skipped` voxels ahead of the eye.
     """
-    eye, pixel, axes = scene.to_tree(camera.eye), camera.pixel_size(size), camera.axes(info.up)
+    # Plain floats: for a camera that moves in each frame, NumPy would take five times as long.
+    axes, pixel, scale = camera.axes(info.up).tolist(), camera.pixel_size(size), info.voxel_size
+    forward, corners = axes[2], (info.voxel_bounds - info.corner).T.tolist()
+    eye = [(at - origin) / scale - corner for at, origin, corner in zip(camera.eye.tolist(), info.origin.tolist(), info.corner.tolist(), strict=True)]
     if camera.orthographic:
-        pixel /= info.voxel_size
-    ahead = (info.bounds - camera.eye) * axes[2] / info.voxel_size
-    nearest, farthest = ahead.min(axis=0).sum(), ahead.max(axis=0).sum()
+        pixel /= scale
+    ahead = [((low - at) * way, (high - at) * way) for (low, high), at, way in zip(corners, eye, forward, strict=True)]
+    nearest, farthest = sum(map(min, ahead)), sum(map(max, ahead))
+
+    def start(skipped: float) -> list[float]:
+        return [at + skipped * way for at, way in zip(eye, forward, strict=True)]
 
     def reach(skipped: float) -> float:
         """How far from the root's corner a ray may start."""
-        width = pixel * max(size) * (1 if camera.orthographic else skipped)
-        return float(np.abs(eye + skipped * axes[2]).max() + width)
+        return max(map(abs, start(skipped))) + pixel * max(size) * (1 if camera.orthographic else skipped)
 
     most, skipped = _MAX_DISTANCE + 4**info.depth, nearest - 16
     # Level of detail counts from the rays' start, which changes little if the box is thin beside the gap.
@@ -89,7 +93,7 @@ def aim(view: Array, camera: Camera, size: tuple[int, int], scene: Scene, info: 
             "unless it looks at the scene with a narrow fov"
         )
     view["skipped"] = skipped
-    view["eye_voxel"][:3], view["eye_offset"][:3] = np.divmod(eye + skipped * axes[2], 1)
+    view["eye_voxel"][:3], view["eye_offset"][:3] = zip(*(divmod(at, 1) for at in start(skipped)), strict=True)
     view["right"][:3], view["down"][:3], view["forward"][:3] = axes
     if SHADINGS[view["shading"]] == "depth":
         view["limits"] = farthest - skipped, max(nearest - skipped, 0)

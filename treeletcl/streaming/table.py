@@ -149,6 +149,8 @@ class LinkTable:
 
     def _behind(self, requests: Array) -> Wanted:
         wanted = np.empty(len(requests), WANTED)
+        if not len(requests):
+            return wanted
         wanted["link"], wanted["checksum"], wanted["level"] = (
             requests[name] for name in ("link", "checksum", "level")
         )
@@ -156,7 +158,7 @@ class LinkTable:
         wanted["parent_loaded_at"] = self._residents.loaded_at[parents]
         wanted["page"] = self._residents.page[parents] - requests["distance"]
         # A link must lead backwards, or the tree could hold a cycle.
-        if len(wanted) and (wanted["page"].min() < 0 or not requests["distance"].all()):
+        if wanted["page"].min() < 0 or not requests["distance"].all():
             raise SceneFileError(f"{self._store().path} is malformed: a link leads outside the file")
         return wanted
 

@@ -94,10 +94,10 @@ class Store:
     def _read_from(self, file: BinaryIO, offset: int, pages: Array, out: Array) -> None:
         """Read from a file that has, or would have, page 0 at `offset`."""
         try:
-            read_rows(file, np.multiply(pages, out.shape[1], dtype=np.int64) + offset, out)
+            read_rows(file, offset, out.shape[1], pages, out)
         except FileEnded as end:
             raise SceneFileError(
-                f"{self.path} was truncated while open: treelet {pages[end.row]} is gone"
+                f"{self.path} was truncated while open: treelet {end.row} is gone"
             ) from None
         except (OSError, ValueError) as error:  # Compacting closes the old file under any reads in flight.
             raise SceneFileError(
