@@ -57,7 +57,13 @@ def disk_milliseconds(path, pages, treelet_bytes):
     out = np.ones((len(pages), treelet_bytes), np.uint8)
     forget(path)
     with path.open("rb", buffering=0) as file:
-        return milliseconds(lambda: in_parts(lambda part: read_rows(file, DATA_OFFSET, treelet_bytes, pages[part], out[part]), len(pages), 1))
+        return milliseconds(
+            lambda: in_parts(
+                lambda part: read_rows(file, DATA_OFFSET, treelet_bytes, pages[part], out[part]),
+                len(pages),
+                1,
+            )
+        )
 
 
 def scene_row(path, size):
@@ -90,10 +96,9 @@ def paging(read, page_count, page_bytes, slot_count, batch, seconds):
             times, before, started = [], cache.stats.bytes_uploaded, time.perf_counter()
             while time.perf_counter() - started < duration:
                 use(batch, pages, first)
-                times.append(milliseconds(cache.update))
                 first = (first + batch) % (page_count - batch)
-                # A frame's other work. Without any, updates would only ask whether the reads have ended.
-                time.sleep(0.0005)
+                time.sleep(0.0005)  # The frame's other work.
+                times.append(milliseconds(cache.update))
             cache.queue.finish()
         rate = (cache.stats.bytes_uploaded - before) / (time.perf_counter() - started) / 1e9
         return [rate, np.median(times)]
@@ -102,8 +107,8 @@ def paging(read, page_count, page_bytes, slot_count, batch, seconds):
 def paging_table():
     table = Table(
         "`PageCache` by itself",
-        "Each frame's kernel requests scattered pages that are missing, in a full cache, and `update` follows "
-        "half a millisecond later. The file is 1 GiB, in the system's page cache.",
+        "Each frame's kernel requests scattered pages that are missing, in a full cache, and `update` "
+        "follows half a millisecond later. The file is 1 GiB, in the system's page cache.",
         ["source", "page bytes", "slots", "pages a frame", "GB/s", "median ms in `update`"],
     )
     path, page_count = SCRATCH / "pages", 1 << 17
@@ -118,7 +123,9 @@ def paging_table():
         for name, read in sources.items():
             table.rows.append([name, 8192, 32768, 4096, *paging(read, page_count, 8192, 32768, 4096, 1)])
         for slot_count in (20_000, 2_000_000):
-            table.rows.append(["`PageFile`", 64, slot_count, 256, *paging(file, 1 << 22, 64, slot_count, 256, 0.5)])
+            table.rows.append(
+                ["`PageFile`", 64, slot_count, 256, *paging(file, 1 << 22, 64, slot_count, 256, 0.5)]
+            )
     path.unlink()
     return table
 
@@ -128,10 +135,11 @@ def main():
     sides, size = ((1024, 3072), (640, 360)) if is_cpu(device) else ((14336, 32768), (1920, 1080))
     frames = Table(
         "Resident frames and first views",
-        "`step` on the fly-through's first view, with the colours on the host; 1920 x 1080 on the GPU and 640 x "
-        "360 on the CPU. Resident: the whole file is in the pool, and the camera moves. First view: default "
-        "settings and one sample, from an empty pool until settled, in a process that has drawn before. Cold: the "
-        "same after the system dropped the file's pages. Disk: those pages alone, known in advance, in one batch.",
+        "`step` on the fly-through's first view, with the colours on the host; 1920 x 1080 on the GPU and "
+        "640 x 360 on the CPU. Resident: the whole file is in the pool, and the camera moves. First view: "
+        "default settings and one sample, from an empty pool until settled, in a process that has drawn "
+        "before. Cold: the same after the system dropped the file's pages. Disk: those pages alone, known "
+        "in advance, on 8 threads in the file's order.",
         ["M voxels", "file GB", "resident ms", "first view MiB", "ms", "frames", "cold ms", "disk ms"],
         [scene_row(landscape_file(side), size) for side in sides],
     )

@@ -23,7 +23,11 @@ _MOST_RUNS = 3
 """Rows that form no more runs than this take a ``pread`` for each run."""
 _NO_WAIT = 8
 """``RWF_NOWAIT``: if the data is not in the page cache, start fetching it from the disk and return."""
-_CALLS = {"x86_64": (206, 209, 208), "aarch64": (0, 2, 4)}.get(platform.machine()) if sys.platform == "linux" else None
+_CALLS = (
+    {"x86_64": (206, 209, 208), "aarch64": (0, 2, 4)}.get(platform.machine())
+    if sys.platform == "linux"
+    else None
+)
 """The numbers of ``io_setup``, ``io_submit`` and ``io_getevents``."""
 
 
@@ -35,7 +39,9 @@ class FileEnded(Exception):
         self.row = row
 
 
-def read_rows(file: BinaryIO, start: int, stride: int, rows: NDArray[np.int64], out: NDArray[np.uint8]) -> None:
+def read_rows(
+    file: BinaryIO, start: int, stride: int, rows: NDArray[np.int64], out: NDArray[np.uint8]
+) -> None:
     """Fill each row of the C-contiguous `out` from byte ``start + row * stride`` of a file, on any thread.
 
     Raises `FileEnded` or `OSError`.
@@ -88,7 +94,9 @@ class _Context:
         self._flags, self._descriptors = reads.view(np.int32).T[3:6:2]
         self._result_indices, self._result_sizes = results.T[0:3:2]
         self._pointers = reads.ctypes.data + self._indices * reads.strides[0]
-        self._pointers_at, self._results_at = (ctypes.c_void_p(a.ctypes.data) for a in (self._pointers, results))
+        self._pointers_at, self._results_at = (
+            ctypes.c_void_p(a.ctypes.data) for a in (self._pointers, results)
+        )
 
     def read(self, descriptor: int, offsets: NDArray[np.int64], out: NDArray[np.uint8]) -> bool:
         if not self._id:

@@ -16,7 +16,7 @@ from treeletcl.cache.backlog import Backlog
 from treeletcl.cache.eviction import EvictionPolicy, checked_policy
 from treeletcl.cache.kernels import CacheKernel
 from treeletcl.cache.launching import Launches
-from treeletcl.cache.reader import Read, Reader, Source
+from treeletcl.cache.reader import Read, Reader, Source, call_source
 from treeletcl.cache.residents import Residents
 from treeletcl.cache.stats import CacheStats, Totals, UpdateReport
 from treeletcl.cache.table import NO_SLOTS, NONE, Pages, PageTable, Slots, Wanted
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 MAX_PAGES = 2**32 - 1
 _MOST_BYTES_IN_FLIGHT = 64 << 20
 """Reads in flight hold pinned memory."""
+_SPARE_SHARE = 64
 _SERVE_SHARE = 4
 """`serve` evicts at most a quarter of the pool. Less takes more passes; more evicts pages needed soon."""
 
@@ -252,12 +253,19 @@ class PageCache:
 
     def fetch(self, wanted: Wanted, budget_bytes: int, room: int) -> None:
         """Start reading the first of some missing pages, so that at most `room` are in flight."""
-        count = self._fetch_count(budget_bytes, room)
-        self._reader.start(wanted[(~self._reader.is_reading(wanted["page"])).nonzero()[0][:count]])
+        if len(wanted) and (count := self._fetch_count(budget_bytes, room)):
+            with uninterrupted():
+                self._reader.start(
+                    wanted.take((~self._reader.is_reading(wanted["page"])).nonzero()[0][:count])
+                )
 
     def land(self, budget_bytes: int, patience: float) -> None:
-        """Upload what has been read within `patience` seconds, and begin a frame."""
-        self._land(self._reader.finished(budget_bytes // self.page_bytes, patience), budget_bytes)
+        """Upload what has been read within `patience` seconds, and begin a frame.
+
+        Choosing victims costs the same for few as for many, so this evicts enough for some frames to come.
+        """
+        finished = self._reader.finished(budget_bytes // self.page_bytes, patience)
+        self._land(finished, budget_bytes, self.pool.slot_count // _SPARE_SHARE)
 
     def drop(self, slots: Slots) -> None:
         """Free slots whose pages are of no more use."""
@@ -329,30 +337,35 @@ class PageCache:
 
     def _fill(self, pages: Pages, slots: Slots) -> None:
         if len(pages):
-            self.pool.fill(slots, lambda part, rows: self._read(pages[part].copy(), rows))
+            self.pool.fill(slots, lambda part, rows: call_source(self._read, pages[part], rows))
 
-    def _land(self, finished: list[Read], budget_bytes: int) -> int:
-        errors = [(read, error) for read in finished if (error := read.result.exception())]
-        reads = [read for read in finished if not read.result.exception()]
-        with uninterrupted():
-            for read, _ in errors:
-                self._reader.end(read, failed=True)
-            try:
-                count = self._upload(reads, budget_bytes // self.page_bytes) if reads else 0
-            finally:
-                self.now += 1
-                self.frame_start = self.now
-        if errors:
-            raise errors[0][1]
+    def _land(self, finished: list[Read], budget_bytes: int, spare: int = 0) -> int:
+        failed, reads = (
+            [read for read in finished if read.error],
+            [read for read in finished if not read.error],
+        )
+        try:
+            if not finished:
+                return 0
+            with uninterrupted():
+                for read in failed:
+                    self._reader.end(read)
+                count = self._upload(reads, budget_bytes // self.page_bytes, spare) if reads else 0
+        finally:
+            self.frame_start = self.now = self.now + 1
+        if failed and (error := failed[0].error):
+            raise error
         return count
 
-    def _upload(self, reads: list[Read], most: int) -> int:
+    def _upload(self, reads: list[Read], most: int, spare: int) -> int:
         """Send the first `most` pages of finished reads that are still wanted and that find a slot."""
-        wanted = np.concatenate([read.wanted for read in reads])
-        is_wanted = np.concatenate([read.is_fresh for read in reads]) & self.table.is_current(wanted)
-        is_wanted &= self.residents.find(wanted["page"]) == NONE
+        wanted, is_wanted = reads[0].wanted, reads[0].is_fresh
+        if len(reads) > 1:  # Given the dtype, NumPy doesn't spend long on finding a common one for structs.
+            wanted = np.concatenate([read.wanted for read in reads], dtype=wanted.dtype, casting="no")
+            is_wanted = np.concatenate([read.is_fresh for read in reads])
+        is_wanted = is_wanted & self.table.is_current(wanted) & (self.residents.find(wanted["page"]) == NONE)
         rows, slots = is_wanted.nonzero()[0][:most], np.full(len(wanted), NONE)
-        with self._placing(wanted[rows], NO_SLOTS, self.frame_start) as placed:
+        with self._placing(wanted.take(rows), NO_SLOTS, self.frame_start, spare) as placed:
             slots[rows[: len(placed)]], end = placed, 0
             for read in reads:
                 part = slice(end, end := end + len(read.wanted))
@@ -362,24 +375,29 @@ class PageCache:
                     continue  # It waits for room.
                 self._reader.end(read)
                 if len(sent) == len(targets):
-                    self.pool.send(targets, read.result.result())
-                    continue
-                self.pool.send(targets[sent], read.result.result(), sent)
-                self._backlog.add(read.wanted["page"][is_wanted[part] & (slots[part] == NONE)], first=True)
+                    self.pool.send(targets, read.staged)
+                else:
+                    self.pool.send(targets[sent], read.staged, sent)
+                    self._backlog.add(
+                        read.wanted["page"][is_wanted[part] & (slots[part] == NONE)], first=True
+                    )
         return len(placed)
 
     @contextlib.contextmanager
-    def _placing(self, wanted: Wanted, keep: Slots, before: float) -> Iterator[Slots]:
+    def _placing(self, wanted: Wanted, keep: Slots, before: float, spare: int = 0) -> Iterator[Slots]:
         """Yield slots for the first wanted pages that fit, evicting pages last used `before` some time.
 
-        The block uploads them. If it raises, the victims are gone and the new pages are not resident.
+        If any must go, `spare` more go too. The block uploads the pages. If it raises,
+        the victims are gone and the new pages are not resident.
         """
         victims = slots = NO_SLOTS
         if self.recorder:
             self.recorder.placing(keep, before)
         if (shortage := len(wanted) - self.pool.free_count) > 0 and before:
             keep = np.concatenate([keep, self.table.needs(wanted)])
-            chosen = self.residents.choose_victims(shortage, self._policy, self.table, keep, self.now, before)
+            chosen = self.residents.choose_victims(
+                shortage + spare, self._policy, self.table, keep, self.now, before
+            )
         else:
             chosen = NO_SLOTS
         self.now += 1

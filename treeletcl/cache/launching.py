@@ -24,7 +24,7 @@ class Launches:
         # Short launches keep a display driver's watchdog quiet, and Ctrl-C prompt.
         self._step = 1 << 20 if is_cpu(device) else max(1 << 20, device.max_compute_units << 16)
         self._is_profiled = bool(queue.properties & cl.command_queue_properties.PROFILING_ENABLE)
-        self._declared: dict[cl.Kernel, tuple[list[type], tuple[int]]] = {}
+        self._declared: dict[cl.Kernel, tuple[list[type | None], tuple[int]]] = {}
         self._in_flight: list[tuple[cl.Event, Sequence[Any]]] = []
         self.on_end: Callable[[], None] | None = None
 
@@ -53,7 +53,7 @@ class Launches:
 
     def _declare(self, kernel: cl.Kernel, arguments: Sequence[Any]) -> tuple[int]:
         """Return the work-group size. PyOpenCL sets a scalar ten times faster once it is told the type."""
-        types = list(map(type, arguments))
+        types = [type(each) if isinstance(each, np.generic) else None for each in arguments]
         if kernel not in self._declared or self._declared[kernel][0] != types:
             # Structs go as plain bytes: PyOpenCL's cache confuses two struct types of one size.
             kernel.set_scalar_arg_dtypes(

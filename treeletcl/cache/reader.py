@@ -1,7 +1,7 @@
 """Reading pages in the background, straight into the memory that the pool sends from.
 
-Each time that a thread needs the GIL it can hold up the frame by 50 microseconds or more. So reads are few and
-long, and the threads run next to no Python beyond the source itself.
+Each time that a thread needs the GIL it can hold up the frame by 50 microseconds or more. So reads are few
+and long, and the threads run next to no Python beyond the source itself.
 """
 
 import contextlib
@@ -100,7 +100,9 @@ class Reader:
         self._reads += reads
         self.page_count += sum(len(read.pages) for read in reads)
         while len(self._threads) < min(sum(read.call_count for read in self._reads), _THREADS):
-            self._threads.append(threading.Thread(target=_work, args=[self._jobs], name="treeletcl-reader", daemon=True))
+            self._threads.append(
+                threading.Thread(target=_work, args=[self._jobs], name="treeletcl-reader", daemon=True)
+            )
             self._threads[-1].start()
         for read in reads:
             self._jobs.put(functools.partial(self._call, read, 0))
@@ -111,7 +113,9 @@ class Reader:
         while not self._ended.empty():
             self._ended.get()
         with contextlib.suppress(Empty):
-            while not all(read.is_done for read in self._reads) and (left := deadline - time.perf_counter()) > 0:
+            while (
+                not all(read.is_done for read in self._reads) and (left := deadline - time.perf_counter()) > 0
+            ):
                 self._ended.get(timeout=left)
         reads = []
         for read in self._reads:
@@ -155,7 +159,7 @@ class Reader:
         return [Read(wanted[edges[index] : edges[index + 1]], calls_each) for index in range(read_count)]
 
     def _call(self, read: Read, index: int) -> None:
-        """Read one share of the rows. The first call borrows them, which may pin memory, and starts the rest."""
+        """Read one share of the rows. The first call borrows them, which is slow, and starts the others."""
         outcome: BaseException | float = 0.0
         try:
             if read.is_given_up:
@@ -170,7 +174,9 @@ class Reader:
                     self._jobs.put(functools.partial(self._call, read, other))
             count, started = len(read.pages), time.perf_counter()
             share = slice(count * index // read.call_count, count * (index + 1) // read.call_count)
-            call_source(self._source, read.pages[share], {n: rows[share] for n, rows in read.staged.rows.items()})
+            call_source(
+                self._source, read.pages[share], {n: rows[share] for n, rows in read.staged.rows.items()}
+            )
             outcome = time.perf_counter() - started
         except BaseException as error:
             outcome = error

@@ -2,15 +2,15 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import pyopencl as cl
 
 from treeletcl.device import device_errors
 from treeletcl.interrupts import uninterrupted
+from treeletcl.progress import ProgressOption, progress_bar
 from treeletcl.render.camera import Camera, checked_size
 from treeletcl.render.detail import Governor
 from treeletcl.render.frame import Frame
@@ -71,12 +71,12 @@ class Renderer:
                 self._size = size
                 self._restart()
 
-    def render(self, camera: Camera, progress: Callable[[str, int, int], None] | None = None) -> Frame:
+    def render(self, camera: Camera, progress: ProgressOption = None) -> Frame:
         """Return the complete frame, whatever it has to load. It is the same for any pool.
 
         `progress` is called with a stage's name, the work done and its total.
         """
-        with self._lock, device_errors("rendering"):
+        with self._lock, device_errors("rendering"), progress_bar(progress, "rendering") as report:
             self._look(camera)
             self._restart()  # These samples take the place of those that `step` had.
             passes, view, samples = self._passes, self._view, self._style.samples
@@ -89,9 +89,9 @@ class Renderer:
                     passes.trace(view)
                     is_last = sample + 1 == samples
                     passes.shade(view, not is_last, colors if is_last else None)
-                    if progress:
-                        done = first * samples + (end - first) * (sample + 1)
-                        progress("rendering", done, self._size[1] * samples)
+                    report(
+                        "rendering", first * samples + (end - first) * (sample + 1), self._size[1] * samples
+                    )
             self.scene.queue.finish()  # A pending kernel doesn't keep its buffers alive on every runtime.
             return self._frame(colors, samples, 1.0, is_settled=True)
 
@@ -197,7 +197,9 @@ class Renderer:
         eye = camera.eye + (camera.eye - before.eye) * _LOOKAHEAD_FRAMES
         target = camera.target + (camera.target - before.target) * _LOOKAHEAD_FRAMES
         turn = math.dist((target - eye).tolist(), (camera.target - camera.eye).tolist()) / camera.distance
-        if turn > 0.9 or math.dist(eye.tolist(), camera.eye.tolist()) > math.dist(*self._info.bounds.tolist()):
+        if turn > 0.9 or math.dist(eye.tolist(), camera.eye.tolist()) > math.dist(
+            *self._info.bounds.tolist()
+        ):
             return None
         view = self._view.copy()
         width, height = (-(-side // _PREFETCH_PIXELS) for side in self._size)

@@ -70,10 +70,18 @@ def aim(view: Array, camera: Camera, size: tuple[int, int], info: SceneInfo) -> 
     # Plain floats: for a camera that moves in each frame, NumPy would take five times as long.
     axes, pixel, scale = camera.axes(info.up).tolist(), camera.pixel_size(size), info.voxel_size
     forward, corners = axes[2], (info.voxel_bounds - info.corner).T.tolist()
-    eye = [(at - origin) / scale - corner for at, origin, corner in zip(camera.eye.tolist(), info.origin.tolist(), info.corner.tolist(), strict=True)]
+    eye = [
+        (at - origin) / scale - corner
+        for at, origin, corner in zip(
+            camera.eye.tolist(), info.origin.tolist(), info.corner.tolist(), strict=True
+        )
+    ]
     if camera.orthographic:
         pixel /= scale
-    ahead = [((low - at) * way, (high - at) * way) for (low, high), at, way in zip(corners, eye, forward, strict=True)]
+    ahead = [
+        ((low - at) * way, (high - at) * way)
+        for (low, high), at, way in zip(corners, eye, forward, strict=True)
+    ]
     nearest, farthest = sum(map(min, ahead)), sum(map(max, ahead))
 
     def start(skipped: float) -> list[float]:
@@ -93,7 +101,9 @@ def aim(view: Array, camera: Camera, size: tuple[int, int], info: SceneInfo) -> 
             "unless it looks at the scene with a narrow fov"
         )
     view["skipped"] = skipped
-    view["eye_voxel"][:3], view["eye_offset"][:3] = zip(*(divmod(at, 1) for at in start(skipped)), strict=True)
+    view["eye_voxel"][:3], view["eye_offset"][:3] = zip(
+        *(divmod(at, 1) for at in start(skipped)), strict=True
+    )
     view["right"][:3], view["down"][:3], view["forward"][:3] = axes
     if SHADINGS[view["shading"]] == "depth":
         view["limits"] = farthest - skipped, max(nearest - skipped, 0)

@@ -96,9 +96,7 @@ class Store:
         try:
             read_rows(file, offset, out.shape[1], pages, out)
         except FileEnded as end:
-            raise SceneFileError(
-                f"{self.path} was truncated while open: treelet {end.row} is gone"
-            ) from None
+            raise SceneFileError(f"{self.path} was truncated while open: treelet {end.row} is gone") from None
         except (OSError, ValueError) as error:  # Compacting closes the old file under any reads in flight.
             raise SceneFileError(
                 f"{self.path} cannot be read: {getattr(error, 'strerror', error)}"
