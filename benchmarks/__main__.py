@@ -19,6 +19,7 @@ NAMES = [
     "rays",
     "queries",
     "flythrough",
+    "frames",
     "uploads",
     "building",
     "formats",

@@ -31,6 +31,14 @@ def test_an_example_runs(example, tmp_path, monkeypatch):
         assert np.asarray(Image.open(picture).convert("L")).std() > 10
 
 
+def test_the_own_octree_looks_the_same_through_a_tenth_of_its_size():
+    example = runpy.run_path(EXAMPLES / "own_octree.py")
+    pages, floors = example["build_treelets"]()
+    (small, stats), (whole, _) = (example["draw"](pages, floors, size) for size in ("512 KiB", "8 MiB"))
+    np.testing.assert_array_equal(small, whole)
+    assert stats.slot_count <= len(floors) / 10 < stats.evictions
+
+
 def test_the_path_tracer_keeps_its_state_across_waits(tmp_path, queue):
     trace_paths = runpy.run_path(EXAMPLES / "path_tracer.py")["trace_paths"]
     trace_paths.__globals__.update(WIDTH=64, HEIGHT=40, SAMPLES=2)

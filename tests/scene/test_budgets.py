@@ -97,6 +97,30 @@ def test_random_rays_cameras_and_budgets(eviction):
     fuzz_streaming(eviction, examples=6)
 
 
+def test_a_policy_sees_the_box_of_each_treelet(tmp_path):
+    """Two clusters lie far apart. With only one in use so far, no leaf's box may reach the other."""
+    near = np.random.default_rng(0).integers(0, 60, (20_000, 3))
+    grid, seen = tcl.VoxelGrid((100, 0, 0), 0.5), []
+    tcl.build(
+        tcl.Voxels(np.vstack([near, near + 4096]), grid, value=np.arange(40_000)),
+        tmp_path / "a.tlt",
+        treelet_bytes=1024,
+    )
+
+    class Looking:
+        def rank(self, candidates):
+            seen.append(candidates.boxes[candidates.level == 0])
+            return candidates.last_used
+
+    with tcl.open(tmp_path / "a.tlt", "20 KiB", eviction=Looking()) as scene:
+        scene.lookup(near[near.max(axis=1) < 32])
+    boxes = np.concatenate(seen)
+    assert len(boxes) > 10
+    assert (boxes[:, 0] >= (100, 0, 0)).all()
+    assert (boxes[:, 1] <= (130, 30, 30)).all()
+    assert 0 < np.median(np.prod(boxes[:, 1] - boxes[:, 0], axis=1)) < 30**3 / 20
+
+
 def test_a_policy_that_changes_its_candidates_changes_no_answer(world, rays):
     class Meddling:
         def rank(self, candidates):

@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import numpy as np
@@ -116,3 +117,13 @@ def test_an_edit_frees_what_it_replaces_and_keeps_the_rest(world, rays, tmp_path
         scene.carve(tcl.Box((-np.inf,) * 3, (np.inf, np.inf, 100)))
         audit(scene)
         assert scene.stats.resident_count <= scene.info.treelet_count < 40
+
+
+def test_a_file_system_that_gives_short_reads(world, rays, expected, monkeypatch):
+    if not hasattr(os, "preadv"):
+        pytest.skip("it needs POSIX reads")
+    preadv = os.preadv
+    monkeypatch.setattr(os, "preadv", lambda file, out, at: preadv(file, [out[0].cast("B")[:700]], at))
+    with tcl.open(world[0]) as scene:
+        assert_same_hits(expected, scene.cast(*rays))
+        assert len(scene.voxels()) == len(world[1])

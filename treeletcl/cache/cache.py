@@ -387,8 +387,8 @@ class PageCache:
     def _placing(self, wanted: Wanted, keep: Slots, before: float, spare: int = 0) -> Iterator[Slots]:
         """Yield slots for the first wanted pages that fit, evicting pages last used `before` some time.
 
-        If any must go, `spare` more go too. The block uploads the pages. If it raises,
-        the victims are gone and the new pages are not resident.
+        If any must go, `spare` more go too. The block uploads the pages. If it raises, the victims
+        are gone and the new pages are not resident.
         """
         victims = slots = NO_SLOTS
         if self.recorder:

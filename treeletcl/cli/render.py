@@ -122,7 +122,8 @@ def render(
         def draw() -> Iterator[tcl.Frame]:
             with progress_bar() as progress:
 
-                def advance(stage: str, done: int, total: int) -> None:
+                def advance(stage: str, done: int, total: int | None) -> None:
+                    assert total
                     progress(stage, len(spent) * total + done, len(cameras) * total)
 
                 for camera in cameras:

@@ -64,7 +64,7 @@ class LinkTable:
         counts, requests = self.feedback.take_requests()
         self._checked(counts)
         wanted = self._missing(requests)
-        return wanted.take(np.argsort(wanted["level"] << 32 | wanted["page"]))  # type: ignore[no-any-return]
+        return wanted.take(np.argsort(wanted["level"] << 32 | wanted["page"]))
 
     def take_frame(self) -> tuple[Counts, Wanted]:
         """Take the counts and requests of a frame, those with the most votes first."""
