@@ -102,7 +102,7 @@ def test_a_policy_sees_the_box_of_each_treelet(tmp_path):
     near = np.random.default_rng(0).integers(0, 60, (20_000, 3))
     grid, seen = tcl.VoxelGrid((100, 0, 0), 0.5), []
     tcl.build(
-        tcl.Voxels(np.vstack([near, near + 4096]), grid, value=np.arange(40_000)),
+        tcl.Voxels(np.vstack([near, near + 4096]), grid, value=np.random.default_rng(1).random((40_000, 2))),
         tmp_path / "a.tlt",
         treelet_bytes=1024,
     )

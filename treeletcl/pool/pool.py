@@ -34,7 +34,7 @@ from treeletcl.pool.upload import FlushReport, StrategyFactory, UploadStrategy
 from treeletcl.sizes import Size, parse_size
 
 _MAX_SLOTS = 2**32 - 1
-_LOAN_BYTES = 4 << 20
+_LOAN_BYTES = 16 << 20
 
 P = ParamSpec("P")
 R = TypeVar("R")
