@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from treeletcl.tree import morton
 from treeletcl.tree.header import Header
+from treeletcl.tree.keys import encode
 from treeletcl.tree.packing import pack
 from treeletcl.tree.runs import grow
 from treeletcl.tree.schema import Schema
@@ -14,7 +14,7 @@ def write_scene(path, coords, treelet_bytes=1024, **attributes):
     schema = Schema.of(attributes)
     low, high = coords.min(axis=0), coords.max(axis=0) + 1
     depth = max(1, (int((high - low).max() - 1).bit_length() + 1) // 2)
-    keys = morton.encode(coords - low)
+    keys = encode(coords - low, depth)
     order = np.argsort(keys)
     root, _ = grow({0: (keys[order], schema.pack(attributes, len(keys))[order])}, depth, schema)
     packed = pack(root, schema, treelet_bytes)

@@ -5,6 +5,7 @@ import numpy as np
 import treeletcl as tcl
 from treeletcl.tree import morton
 from treeletcl.tree.header import Header
+from treeletcl.tree.keys import encode
 from treeletcl.tree.runs import grow, root_links
 from treeletcl.tree.spans import Tally
 from treeletcl.tree.store import Store
@@ -97,7 +98,7 @@ def check(scene, model):
     assert (header.low, header.high) == (tuple(coords.min(axis=0)), tuple(coords.max(axis=0) + 1))
     if header.depth > morton.KEY_DEPTH:
         return
-    keys = morton.encode(coords - header.corner)
+    keys = encode(coords - header.corner, header.depth)
     values = np.frombuffer(b"".join(model.values()), np.uint8).reshape(len(model), header.schema.value_bytes)
     order = keys.argsort()
     fresh, _ = grow({0: (keys[order], values[order])}, header.depth, header.schema)

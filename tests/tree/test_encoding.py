@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from trees import write_scene
 
 import treeletcl as tcl
-from treeletcl.tree import morton
+from treeletcl.tree import keys, morton
 from treeletcl.tree.boxes import treelet_boxes
 from treeletcl.tree.header import DATA_OFFSET
 from treeletcl.tree.layout import HEADER, remote_links
@@ -42,7 +42,7 @@ def numbers(random, pattern, dtype, shape):
 def cloud(random, side, count):
     """Distinct voxels, in the tree's order."""
     return morton.decode(
-        np.unique(morton.encode(np.append([[0, 0, 0]], random.integers(0, side, (count, 3)), 0)))
+        np.unique(keys.encode(np.append([[0, 0, 0]], random.integers(0, side, (count, 3)), 0), 5))
     )
 
 

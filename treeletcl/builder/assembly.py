@@ -10,7 +10,7 @@ from treeletcl.builder.interior import Interior
 from treeletcl.builder.merging import merge_records
 from treeletcl.builder.partition import Batch, Cube
 from treeletcl.builder.scratch import Scratch, Stored, discard
-from treeletcl.builder.shards import Slice
+from treeletcl.builder.shards import Slice, gathered, slices_between
 from treeletcl.sources import Array
 from treeletcl.tree import keys as keying
 from treeletcl.tree.layout import CELL_BYTES, Link
@@ -49,9 +49,30 @@ class Subtrees:
     used_bytes: int = 0
 
 
-def grow_batch(recipe: Recipe, job: tuple[Batch, Sequence[Slice]]) -> Subtrees:
+def group_batches(batches: Sequence[Batch], record_count: int) -> list[list[Batch]]:
+    """Group neighbours, up to `record_count` records at a time. How they are grouped changes no result."""
+    groups: list[list[Batch]] = []
+    room = 0
+    for batch in batches:
+        if batch.record_count > room:
+            groups.append([])
+            room = record_count
+        groups[-1].append(batch)
+        room -= batch.record_count
+    return groups
+
+
+def grow_batches(recipe: Recipe, depth: int, job: tuple[Sequence[Batch], Sequence[Slice]]) -> list[Subtrees]:
+    """Grow a group of batches. Their records are read together, since each has few in any one shard."""
+    batches, slices = job
+    if len(batches) == 1:
+        return [_grow_batch(recipe, batches[0], slices)]
+    each = slices_between(gathered(slices), keying.encode(np.array([b.corner for b in batches]), depth))
+    return [_grow_batch(recipe, *pair) for pair in zip(batches, each, strict=True)]
+
+
+def _grow_batch(recipe: Recipe, batch: Batch, slices: Sequence[Slice]) -> Subtrees:
     """Merge a batch's records, grow them up to its level, and pack them if they are enough."""
-    batch, slices = job
     keys, values = merge_records(slices, recipe.schema, recipe.limit)
     keys, upper_keys = keying.narrow(keys)
     run, counts = Run(0, values), [len(keys)]

@@ -10,6 +10,7 @@ import numpy as np
 from treeletcl.builder.pieces import MeshPiece, Piece
 from treeletcl.builder.scratch import mapped
 from treeletcl.groups import group_sizes, group_starts
+from treeletcl.compiled import compiled
 from treeletcl.sources import Array, VoxelGrid
 from treeletcl.tree import keys as keying
 from treeletcl.tree.layout import MAX_DEPTH
@@ -44,16 +45,13 @@ class Grid:
         """Return the voxel of each item, counted from `corner`."""
         coords = piece.coords[:]
         cells = np.empty((3, len(coords)), np.int32)
-        for axis, (column, out) in enumerate(zip(coords.T, cells, strict=True)):
-            if piece.base is not None:
-                shift = piece.base[axis] - self.corner[axis]
-                np.add(column, shift, out=out, dtype=np.int64, casting="unsafe")
-                continue
-            scaled = np.subtract(column, self.origin[axis], dtype=np.float64)
-            scaled /= self.voxel_size
-            np.subtract(np.floor(scaled, out=scaled), self.corner[axis], out=out, casting="unsafe")
-            if self.resolution:
-                np.minimum(out, np.int32(self.high[axis] - 1), out=out)
+        if piece.base is None:
+            last = np.full(3, np.inf) if not self.resolution else self.high - 1.0
+            grid = np.array([self.origin, self.corner, last], np.float64)
+            _locate(np.require(coords, np.float64, "CAW"), grid, self.voxel_size, cells)
+            return cells.T
+        for column, shift, out in zip(coords.T, piece.base - self.corner, cells, strict=True):
+            np.add(column, shift, out=out, dtype=np.int64, casting="unsafe")
         return cells.T
 
     def to_units(self, corners: Array) -> None:
@@ -64,6 +62,15 @@ class Grid:
             row -= self.corner[axis]
             row *= VOXEL_UNITS
             np.minimum(row, (self.high[axis] - self.corner[axis]) * VOXEL_UNITS - 1, out=row)
+
+
+@compiled
+def _locate(positions: Array, grid: Array, voxel_size: float, cells: Array) -> None:
+    """`grid` has the origin, the corner and the last cell."""
+    for row in range(len(positions)):
+        for axis in range(3):
+            cell = np.floor((positions[row, axis] - grid[0, axis]) / voxel_size) - grid[1, axis]
+            cells[axis, row] = min(cell, grid[2, axis])
 
 
 def choose_grid(pieces: Sequence[Piece | MeshPiece], given: VoxelGrid | None, resolution: int | None) -> Grid:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -55,35 +55,24 @@ def make_shard(keys: Array, values: Array, names: frozenset[str], replaces: bool
     return Shard(scratch.keep(keys), scratch.keep(values), keys[[0, -1]], names, replaces)
 
 
-def slices_between(shards: Sequence[Shard], edges: Array, ahead_bytes: int = 0) -> Iterator[list[Slice]]:
-    """Yield the records from each of some sorted keys up to the next; from the last, all the rest.
-
-    Neighbouring ranges of up to `ahead_bytes` are read together, since each has few records in a shard.
-    """
+def slices_between(shards: Sequence[Shard], edges: Array) -> Iterator[list[Slice]]:
+    """Yield the records from each of some sorted keys up to the next; from the last, all the rest."""
     step = max(1, _TABLE_CELLS // len(shards))
-    ahead = ahead_bytes // (shards[0].keys.dtype.itemsize + shards[0].values.shape[1])
     for first in range(0, len(edges), step):
         some = edges[first : first + step + 1]
         table = np.array([np.append(shard.places(some), len(shard.keys)) for shard in shards]).T[: step + 1]
-        totals, row = table.sum(axis=1), 0
-        while row < len(table) - 1:
-            last = max(row + 1, int(totals.searchsorted(totals[row] + ahead, "right")) - 1)
-            sources, places = shards, table[row : last + 1]
-            if last > row + 1:
-                sources = [*map(_in_memory, shards, places[0].tolist(), places[-1].tolist())]
-                places = places - places[0]
-            for begin, end in itertools.pairwise(places):
-                used = (begin < end).nonzero()[0].tolist()
-                yield list(map(Slice, [sources[i] for i in used], begin[used].tolist(), end[used].tolist()))
-            row = last
+        for begin, end in itertools.pairwise(table):
+            used = (begin < end).nonzero()[0].tolist()
+            yield list(map(Slice, [shards[i] for i in used], begin[used].tolist(), end[used].tolist()))
 
 
-def _in_memory(shard: Shard, start: int, stop: int) -> Shard:
-    return (
-        replace(shard, keys=shard.keys[start:stop], values=shard.values[start:stop])
-        if start < stop
-        else shard
-    )
+def gathered(slices: Sequence[Slice]) -> list[Shard]:
+    """Read slices into as few shards in memory as keep their order and their kinds."""
+    shards = []
+    for (names, replaces), alike in itertools.groupby(slices, lambda s: (s.shard.names, s.shard.replaces)):
+        keys, values = keying.sort(*load(list(alike)))
+        shards.append(Shard(keys, values, keys[[0, -1]], names, replaces))
+    return shards
 
 
 def load(slices: Sequence[Slice]) -> tuple[Array, Array]:

@@ -11,7 +11,6 @@ from typing import Protocol, Self
 
 import numpy as np
 
-from treeletcl.groups import group_starts
 from treeletcl.shapes import Box, Sphere
 from treeletcl.sources import Array
 from treeletcl.tree import cells, morton
@@ -179,9 +178,8 @@ class VoxelBrush:
         for level in range(self.depth):
             if upper_keys is not None and level == keying.LOWER_DEPTH:
                 keys = upper_keys[keys]
-            starts = group_starts(parent_keys := keys >> 6)
-            levels.append((morton.group_masks(keys, starts), starts))
-            keys = parent_keys.take(starts)
+            keys, masks, starts = keying.siblings(keys)
+            levels.append((masks, starts))
         return levels
 
     def root(self) -> Array:

@@ -6,6 +6,7 @@ part and the lower seven in the other: NumPy compares and searches those in just
 
 import numpy as np
 
+from treeletcl.compiled import as_index, as_int, compiled, copy_items, helper
 from treeletcl.groups import group_sizes, group_starts
 from treeletcl.sources import Array
 from treeletcl.tree import morton
@@ -15,12 +16,53 @@ LOWER_DEPTH = 7
 
 def encode(coords: Array, depth: int) -> Array:
     """Return the key of each (x, y, z) in ``[0, 4**depth)``."""
+    axes = np.require(coords.T, np.int32, "CW")
     if depth <= morton.KEY_DEPTH:
-        return morton.encode(coords)
+        return _interleaved(axes)
     keys = np.empty(len(coords), np.complex128)
-    keys.real = morton.encode(coords >> 2 * LOWER_DEPTH)
-    keys.imag = morton.encode(coords & 4**LOWER_DEPTH - 1)
+    keys.real = _interleaved(axes >> 2 * LOWER_DEPTH)
+    keys.imag = _interleaved(axes & 4**LOWER_DEPTH - 1)
     return keys
+
+
+def _interleaved(axes: Array) -> Array:
+    keys = np.empty(axes.shape[1], np.int64)
+    _interleave(axes, keys)
+    return keys
+
+
+@compiled
+def _interleave(axes: Array, keys: Array) -> None:
+    for row in range(len(keys)):
+        keys[row] = _spread(axes[0, row]) | _spread(axes[1, row]) << 2 | _spread(axes[2, row]) << 4
+
+
+@helper
+def _spread(number: int) -> int:
+    """Move the n-th pair of bits, of ten, to bit 6 n."""
+    bits = (as_int(number) | as_int(number) << 32) & 0xF00000000FFFF
+    bits = (bits | bits << 16) & 0xF0000FF0000FF
+    bits = (bits | bits << 8) & 0xF00F00F00F00F
+    return (bits | bits << 4) & 0xC30C30C30C30C3
+
+
+def siblings(keys: Array) -> tuple[Array, Array, Array]:
+    """Return the parents of sorted, distinct keys: their keys, their masks, and their first children."""
+    parents, masks, starts = (np.empty(len(keys) + 1, np.int64) for _ in range(3))
+    count = _find_siblings(keys, parents, masks, starts)
+    return parents[:count].copy(), masks[:count].view(np.uint64).copy(), starts[:count].copy()
+
+
+@compiled
+def _find_siblings(keys: Array, parents: Array, masks: Array, starts: Array) -> int:
+    count = mask = starts[0] = 0
+    for row in range(len(keys)):
+        # Every key stores its group as it is so far, so that nothing branches.
+        parent, mask = keys[row] >> 6, mask | 1 << (keys[row] & 63)
+        parents[as_index(count)], masks[as_index(count)], starts[as_index(count + 1)] = parent, mask, row + 1
+        is_last = as_int(row + 1 == len(keys) or keys[as_index(row + 1)] >> 6 != parent)
+        count, mask = count + is_last, mask & is_last - 1
+    return count
 
 
 def narrow(keys: Array) -> tuple[Array, Array | None]:
@@ -45,11 +87,11 @@ def sort(keys: Array, values: Array) -> tuple[Array, Array]:
     index_bits = (len(keys) - 1).bit_length()
     digit_bits = 63 - index_bits
     if keys.dtype.kind != "c" and int(keys.max() - (least := keys.min())) >> digit_bits == 0:
-        keys -= least
-        order = _sort_digits(keys, index_bits)
-        keys >>= index_bits
-        keys += least
-        return keys, values.take(order, axis=0)
+        _tag(keys, least, index_bits)
+        keys.sort()
+        moved = np.empty(values.shape, np.uint8)
+        _untag(keys, least, index_bits, np.require(values, requirements="CW").reshape(-1), moved.reshape(-1))
+        return keys, moved
     ranks = None
     for part in (keys.imag, keys.real) if keys.dtype.kind == "c" else (keys,):
         word = part.astype(np.int64, copy=False)
@@ -64,6 +106,20 @@ def sort(keys: Array, values: Array) -> tuple[Array, Array]:
     return keys.take(ranks), values.take(ranks, axis=0)
 
 
+@compiled
+def _tag(keys: Array, least: int, index_bits: int) -> None:
+    for row in range(len(keys)):
+        keys[row] = keys[row] - least << index_bits | row
+
+
+@compiled
+def _untag(keys: Array, least: int, index_bits: int, values: Array, moved: Array) -> None:
+    width = len(values) // len(keys)
+    for row in range(len(keys)):
+        copy_items(values, (keys[row] & (1 << index_bits) - 1) * width, moved, row * width, width)
+        keys[row] = (keys[row] >> index_bits) + least
+
+
 def last_of_each(keys: Array, values: Array) -> tuple[Array, Array]:
     """Sort as `sort` does, and keep only the last of equal keys."""
     keys, values = sort(keys, values)
@@ -72,8 +128,6 @@ def last_of_each(keys: Array, values: Array) -> tuple[Array, Array]:
 
 
 def _sort_digits(digits: Array, index_bits: int) -> Array:
-    order = np.arange(len(digits))
-    digits <<= index_bits
-    digits |= order
+    _tag(digits, 0, index_bits)
     digits.sort()
-    return np.bitwise_and(digits, (1 << index_bits) - 1, out=order)
+    return digits & (1 << index_bits) - 1

@@ -10,32 +10,6 @@ KEY_DEPTH = 10
 CELL_OFFSETS = np.stack([np.arange(64) >> shift & 3 for shift in (0, 2, 4)], axis=1)
 """Where each of a node's 64 cells lies in it."""
 
-_TABLE_BITS = 14
-_SPREAD = sum((np.arange(1 << _TABLE_BITS) >> 2 * level & 3) << 6 * level for level in range(7))
-_TABLES = [np.asarray(_SPREAD) << 2 * axis for axis in range(3)]
-_BLOCK = 1 << 18
-"""Long arrays go in blocks that stay in the cache."""
-
-
-def encode(coords: Array) -> Array:
-    """Return the int64 key of each (x, y, z) in ``[0, 4**KEY_DEPTH)``."""
-    keys = np.empty(len(coords), np.int64)
-    for start in range(0, len(coords), _BLOCK):
-        block, out = coords[start : start + _BLOCK], keys[start : start + _BLOCK]
-        if int(block.max()) >> _TABLE_BITS:
-            np.left_shift(_look_up(block >> _TABLE_BITS), 3 * _TABLE_BITS, out=out)
-            out |= _look_up(block & (1 << _TABLE_BITS) - 1)
-        else:
-            out[:] = _look_up(block)
-    return keys
-
-
-def _look_up(coords: Array) -> Array:
-    keys: Array = _TABLES[0].take(coords[:, 0])
-    keys |= _TABLES[1].take(coords[:, 1])
-    keys |= _TABLES[2].take(coords[:, 2])
-    return keys
-
 
 def group_masks(keys: Array, starts: Array) -> Array:
     """Return the mask of each group of siblings, from their keys and where the groups start."""

@@ -7,10 +7,10 @@ from typing import Self
 import numpy as np
 
 from treeletcl.compiled import as_index, compiled, copy_items, count_bits
-from treeletcl.groups import group_sizes, group_starts
+from treeletcl.groups import group_sizes
 from treeletcl.sources import Array
+from treeletcl.tree.keys import siblings
 from treeletcl.tree.layout import FULL_MASK, Link
-from treeletcl.tree.morton import group_masks
 from treeletcl.tree.schema import Schema
 
 SPAN = np.dtype([(name, np.int64) for name in (*Link._fields, "cell", "links_before", "row")])
@@ -231,16 +231,14 @@ def _find_solid(
 
 def parents(children: Run, keys: Array, schema: Schema) -> tuple[Run, Array]:
     """Return the nodes one level up, and their keys, for entries with the given sorted, distinct keys."""
-    parent_keys = keys >> 6
-    starts = group_starts(parent_keys)
-    masks = group_masks(keys, starts)
+    parent_keys, masks, starts = siblings(keys)
     values, solid = summarize(children, starts, schema)
     level = children.level + 1
     if solid.all():
-        return Run(level, values, masks, solid), parent_keys[starts]
+        return Run(level, values, masks, solid), parent_keys
     if solid.any():
         children = select(children, np.repeat(~solid, group_sizes(starts, len(keys))))
-    return Run(level, values, masks, solid, children), parent_keys[starts]
+    return Run(level, values, masks, solid, children), parent_keys
 
 
 def grow(cubes: Mapping[int, tuple[Array, Array]], top_level: int, schema: Schema) -> tuple[Run, Array]:
