@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 from numba.extending import intrinsic
+from numpy.typing import DTypeLike
 
 from treeletcl.sources import Array
 
@@ -39,6 +40,11 @@ def helper(function: _Function) -> _Function:
     return cast(_Function, numba.njit(**options)(function))
 
 
+def plain(array: Array, dtype: DTypeLike | None = None) -> Array:
+    """Return an array contiguous, aligned and writable. Numba would compile anew for each other kind."""
+    return np.require(array, dtype, ["C", "A", "W"])
+
+
 def _instruction(emit: Callable[[Any, Any], Any]) -> Callable[[Any], int]:
     def typed(_: Any, number: Any) -> Any:
         return numba.int64(numba.int64), lambda _, builder, __, arguments: emit(builder, arguments[0])
@@ -61,3 +67,14 @@ def copy_items(source: Array, start: int, target: Array, place: int, count: int)
     """Do ``target[place : place + count] = source[start : start + count]``, from the first item on."""
     for item in range(count):
         target[as_index(place + item)] = source[as_index(start + item)]
+
+
+@helper
+def copy_row(source: Array, row: int, target: Array, place: int, width: int) -> None:
+    """Copy one row between flat arrays. For a few items, a vectorized loop's set-up would cost the most."""
+    if width > 4:
+        copy_items(source, row * width, target, place * width, width)
+        return
+    for item in range(4):
+        if item < width:
+            target[as_index(place * width + item)] = source[as_index(row * width + item)]

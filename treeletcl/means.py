@@ -2,27 +2,46 @@
 
 import numpy as np
 
-from treeletcl.compiled import as_index, as_int, compiled
+from treeletcl.compiled import as_index, as_int, compiled, helper, plain
 from treeletcl.sources import Array
+
+_WINDOW = 512
+"""The rows whose running totals are kept at a time."""
 
 
 def integer_means(values: Array, starts: Array) -> Array:
     """Return the mean of each group of rows of (n, components) values, rounded half up."""
     means = np.empty((len(starts), values.shape[1]), values.dtype)
-    _means(np.require(values, requirements="CAW"), np.require(starts, np.int64, "CW"), means)
+    totals = np.empty((_WINDOW + 1, 3), np.int64)
+    _means(plain(values), plain(starts, np.int64), totals, means)
     return means
 
 
 @compiled
-def _means(values: Array, starts: Array, means: Array) -> None:
+def _means(values: Array, starts: Array, totals: Array, means: Array) -> None:
+    """A sum is the difference of two running totals: a loop over each group would mispredict its end."""
     last = values.shape[1] - 1
-    for group in range(len(starts)):
-        start, stop = starts[group], starts[group + 1] if group + 1 < len(starts) else len(values)
-        # Three components at a time, since the end of each loop over a group is a mispredicted branch.
-        for x in range(0, last + 1, 3):
-            y, z, size = min(x + 1, last), min(x + 2, last), stop - start
-            a = b = c = size >> 1
-            for row in range(start, stop):
-                own = values[as_index(row)]
-                a, b, c = a + as_int(own[x]), b + as_int(own[as_index(y)]), c + as_int(own[as_index(z)])
-            means[group, x], means[group, y], means[group, z] = a // size, b // size, c // size
+    for x in range(0, last + 1, 3):
+        y, z = as_index(min(x + 1, last)), as_index(min(x + 2, last))
+        first = end = a = b = c = 0
+        before = (a, b, c)
+        for group in range(len(starts)):
+            stop = starts[group + 1] if group + 1 < len(starts) else len(values)
+            while end < stop:
+                first, end = end, min(end + _WINDOW, len(values))
+                for row in range(first, end):
+                    own, out = values[as_index(row)], totals[as_index(row + 1 - first)]
+                    a, b, c = a + as_int(own[as_index(x)]), b + as_int(own[y]), c + as_int(own[z])
+                    out[0], out[1], out[2] = a, b, c
+            size, now, mean = stop - starts[group], totals[as_index(stop - first)], means[group]
+            mean[as_index(x)] = _rounded(now[0] - before[0], size)
+            mean[y], mean[z] = _rounded(now[1] - before[1], size), _rounded(now[2] - before[2], size)
+            before = (now[0], now[1], now[2])
+
+
+@helper
+def _rounded(total: int, size: int) -> int:
+    if size >> 16:
+        return (total + (size >> 1)) // size
+    # The half keeps the quotient 2**-17 or more from a whole number, and rounding moves it under 2**-19.
+    return as_int(np.floor((total + (size >> 1) + 0.5) * (1 / size)))

@@ -9,8 +9,8 @@ import numpy as np
 
 from treeletcl.builder.pieces import MeshPiece, Piece
 from treeletcl.builder.scratch import mapped
+from treeletcl.compiled import compiled, plain
 from treeletcl.groups import group_sizes, group_starts
-from treeletcl.compiled import compiled
 from treeletcl.sources import Array, VoxelGrid
 from treeletcl.tree import keys as keying
 from treeletcl.tree.layout import MAX_DEPTH
@@ -48,7 +48,7 @@ class Grid:
         if piece.base is None:
             last = np.full(3, np.inf) if not self.resolution else self.high - 1.0
             grid = np.array([self.origin, self.corner, last], np.float64)
-            _locate(np.require(coords, np.float64, "CAW"), grid, self.voxel_size, cells)
+            _locate(plain(coords, np.float64), grid, self.voxel_size, cells)
             return cells.T
         for column, shift, out in zip(coords.T, piece.base - self.corner, cells, strict=True):
             np.add(column, shift, out=out, dtype=np.int64, casting="unsafe")

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from treeletcl.builder.assembly import Assembler, Recipe, Subtrees, grow_batch
+from treeletcl.builder.assembly import Assembler, Recipe, Subtrees, group_batches, grow_batches
 from treeletcl.builder.bodies import Bodies, find_bodies
 from treeletcl.builder.checks import (
     check_arguments,
@@ -46,7 +46,8 @@ from treeletcl.tree.schema import Schema
 
 _TASK_BYTES = 1 << 26
 """The most that a batch takes while it grows. The first fits in the 400 MiB that come on top of `memory`."""
-_AHEAD_BYTES = 1 << 25
+_AHEAD_BYTES = 24 << 20
+"""The most records that a task reads at once, for several batches."""
 _LEAST_BATCH_RECORDS = 1 << 16
 _SHARD_RECORDS = (1 << 18, 1 << 22)
 _SHARD_COUNT = 64
@@ -168,7 +169,7 @@ def build(
         limit = _batch_limit(schema, grid, sum(len(shard.keys) for shard in shards))
         interior = find_interior(crossings, bodies, grid, limit, store)
         recipe = Recipe(schema, header.treelet_bytes, limit, interior, None if pool.share_memory else store)
-        ahead_bytes = min(share // 8, _AHEAD_BYTES) if pool.share_memory else 0
+        ahead_bytes = min(share // 3 // pool.count, _AHEAD_BYTES) if pool.share_memory else 0
         header, entry_counts = _write_scene(file, header, shards, grid, recipe, ahead_bytes, pool, report)
 
     if is_cloud and (resolution or voxel_size):
@@ -236,12 +237,13 @@ def _make_shards(
     shards: list[Shard] = []
     crossings: list[Shard] = []
 
-    def shard_size(total: int) -> int:
-        return min(int(np.clip(total // _SHARD_COUNT, *_SHARD_RECORDS)), fitting)
+    def shard_size(total: int, most: int = fitting) -> int:
+        return min(int(np.clip(total // _SHARD_COUNT, *_SHARD_RECORDS)), most)
 
+    # Sorting points takes less memory a record than voxelizing triangles.
     done, total = 0, sum(map(len, pieces))
     task = partial(sort_pieces, grid, schema, store)
-    for group, shard in pool.map(task, group_pieces(pieces, shard_size(total))):
+    for group, shard in pool.map(task, group_pieces(pieces, shard_size(total, fitting * 3 // 2))):
         shards.append(shard)
         discard(*(array for piece in group for array in (piece.coords, *piece.attributes.values())))
         progress("Sorting", done := done + len(shard.keys), total)
@@ -281,15 +283,18 @@ def _write_scene(
     if shards:
         cube = partition(shards, grid, recipe.limit, recipe.interior)
         batches = list(cube.batches())
-        edges = keying.encode(np.array([batch.corner for batch in batches]), grid.depth)
+        total = sum(batch.record_count for batch in batches)
+        record_bytes = shards[0].keys.dtype.itemsize + recipe.schema.value_bytes
+        groups = group_batches(batches, min(ahead_bytes // record_bytes, total // (8 * pool.count)))
+        edges = keying.encode(np.array([group[0].corner for group in groups]), grid.depth)
 
         def grown() -> Iterator[Subtrees]:
-            done, total = 0, sum(batch.record_count for batch in batches)
-            jobs = zip(batches, slices_between(shards, edges, ahead_bytes), strict=True)
-            for (batch, _), subtrees in pool.map(partial(grow_batch, recipe), jobs):
-                progress("Packing", done := done + batch.record_count, total)
-                entry_counts[: len(subtrees.entry_counts)] += subtrees.entry_counts
-                yield subtrees
+            done, jobs = 0, zip(groups, slices_between(shards, edges), strict=True)
+            for (group, _), results in pool.map(partial(grow_batches, recipe, grid.depth), jobs):
+                progress("Packing", done := done + sum(batch.record_count for batch in group), total)
+                for subtrees in results:
+                    entry_counts[: len(subtrees.entry_counts)] += subtrees.entry_counts
+                    yield subtrees
 
         root = assembler.join(cube, grown())
     link = assembler.write_root(root)

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from treeletcl.compiled import as_index, compiled, copy_items, count_bits
+from treeletcl.compiled import as_index, compiled, copy_row, count_bits
 from treeletcl.edit.brushes import Brush
 from treeletcl.edit.opening import DROP, KEEP, Opener, choose_links
 from treeletcl.sources import Array
@@ -241,7 +241,7 @@ def _list_children(
             bit = cells & -cells
             cells, old_row = cells ^ bit, old_rows[index] + count_bits(plan.stored & bit - 1)
             source, start = (old, old_row) if plan.stored & bit else (nodes, touched[index])
-            copy_items(source[0], start * width, children[0], row * width, width)
+            copy_row(source[0], start, children[0], row, width)
             if len(children[1]):
                 is_filled = plan.before & bit or plan.written & bit
                 children[1][row] = old[1][old_row] if plan.stored & bit else -1 if is_filled else 0
@@ -281,7 +281,7 @@ def _keep_children(
         while cells:
             bit = cells & -cells
             if alive & bit and masks[row]:
-                copy_items(values, row * width, values, kept * width, width)
+                copy_row(values, row, values, kept, width)
                 masks[kept], solid[kept], kept = masks[row], solid[row], kept + 1
             else:
                 alive &= ~bit

@@ -6,7 +6,7 @@ part and the lower seven in the other: NumPy compares and searches those in just
 
 import numpy as np
 
-from treeletcl.compiled import as_index, as_int, compiled, copy_items, helper
+from treeletcl.compiled import as_index, as_int, compiled, copy_row, helper, plain
 from treeletcl.groups import group_sizes, group_starts
 from treeletcl.sources import Array
 from treeletcl.tree import morton
@@ -16,7 +16,7 @@ LOWER_DEPTH = 7
 
 def encode(coords: Array, depth: int) -> Array:
     """Return the key of each (x, y, z) in ``[0, 4**depth)``."""
-    axes = np.require(coords.T, np.int32, "CW")
+    axes = plain(coords.T, np.int32)
     if depth <= morton.KEY_DEPTH:
         return _interleaved(axes)
     keys = np.empty(len(coords), np.complex128)
@@ -89,8 +89,8 @@ def sort(keys: Array, values: Array) -> tuple[Array, Array]:
     if keys.dtype.kind != "c" and int(keys.max() - (least := keys.min())) >> digit_bits == 0:
         _tag(keys, least, index_bits)
         keys.sort()
-        moved = np.empty(values.shape, np.uint8)
-        _untag(keys, least, index_bits, np.require(values, requirements="CW").reshape(-1), moved.reshape(-1))
+        moved = np.empty(values.shape, values.dtype)
+        _untag(keys, least, index_bits, *(plain(a).reshape(-1).view(np.uint8) for a in (values, moved)))
         return keys, moved
     ranks = None
     for part in (keys.imag, keys.real) if keys.dtype.kind == "c" else (keys,):
@@ -116,7 +116,7 @@ def _tag(keys: Array, least: int, index_bits: int) -> None:
 def _untag(keys: Array, least: int, index_bits: int, values: Array, moved: Array) -> None:
     width = len(values) // len(keys)
     for row in range(len(keys)):
-        copy_items(values, (keys[row] & (1 << index_bits) - 1) * width, moved, row * width, width)
+        copy_row(values, keys[row] & (1 << index_bits) - 1, moved, row, width)
         keys[row] = (keys[row] >> index_bits) + least
 
 
