@@ -289,7 +289,7 @@ def test_pinned_memory_is_sized_to_the_loan_reused_and_bounded(monkeypatch):
     bus, sizes = StrictBus(), []
     bus.pinned = pinned.PinnedMemory(lambda size: sizes.append(size) or bus._pin(size))
     with full_pool(bus, streams={"a": 8192}) as pool:
-        assert pool.stage_capacity == 512
+        assert pool.stage_capacity == 2048
         for _ in range(5):
             send(pool, [5, 1, 3, 9], rows(4, 8192)).event.wait()
         assert len(sizes) == 1
