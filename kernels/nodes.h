@@ -122,23 +122,8 @@ typedef struct {
     uint lists;
     uint index;
     uint last;
+    uint color; /* Read at once: compilers fail to share the work among its three components. */
 } tcl_stored;
-
-/* Return the raw value of an entry, or else its treelet. */
-TCL_INLINE global const uchar *tcl_find_value(const tcl_task *task, tcl_entry entry, tcl_stored *stored)
-{
-    uint address = min(entry.first, task->scene.last_cell), cell = address & task->scene.cell_mask;
-    tcl_treelet treelet = tcl_treelet_at(task, address);
-    /* Plain voxels have no cell, so their run starts past the cells that the header counts. */
-    uint values = cell <= (treelet.words[2] & 0xffff) ? task->cells[address].w : 0;
-    stored->lists = values & TCL_RAW ? 0 : values;
-    stored->index = entry.place - 1;
-    stored->last = treelet.last;
-    if (stored->lists) return (global const uchar *)treelet.words;
-    uint start = values ? 4 * (values - TCL_RAW) : treelet.words[0] + (cell - 1) * TCL_VALUE_BYTES;
-    uint offset = min(start + stored->index * TCL_VALUE_BYTES, 4 * treelet.last + 4 - TCL_VALUE_BYTES);
-    return (global const uchar *)treelet.words + offset;
-}
 
 /* Read one column of a value: its `size` bytes from `offset` on, at most four, in lanes of `lane_bits`. */
 TCL_INLINE uint tcl_read_column(global const uchar *value, tcl_stored stored, uint column, uint offset, uint size,
@@ -169,4 +154,23 @@ TCL_INLINE uint tcl_read_column(global const uchar *value, tcl_stored stored, ui
     /* Red and blue are stored less green. */
     if (is_color) word = tcl_blend(word, (word & 0xff00ff) + (word >> 8 & 0xff) * 0x10001, 0xff00ff);
     return word;
+}
+
+/* Return the raw value of an entry, or else its treelet. */
+TCL_INLINE global const uchar *tcl_find_value(const tcl_task *task, tcl_entry entry, tcl_stored *stored)
+{
+    uint address = min(entry.first, task->scene.last_cell), cell = address & task->scene.cell_mask;
+    tcl_treelet treelet = tcl_treelet_at(task, address);
+    /* Plain voxels have no cell, so their run starts past the cells that the header counts. */
+    uint values = cell <= (treelet.words[2] & 0xffff) ? task->cells[address].w : 0;
+    stored->lists = values & TCL_RAW ? 0 : values;
+    stored->index = entry.place - 1;
+    stored->last = treelet.last;
+    uint start = values ? 4 * (values - TCL_RAW) : treelet.words[0] + (cell - 1) * TCL_VALUE_BYTES;
+    uint offset = min(start + stored->index * TCL_VALUE_BYTES, 4 * treelet.last + 4 - TCL_VALUE_BYTES);
+    global const uchar *value = (global const uchar *)treelet.words + (stored->lists ? 0 : offset);
+#ifdef TCL_COLOR_COLUMN
+    stored->color = tcl_read_column(value, *stored, TCL_COLOR_COLUMN, TCL_COLOR_OFFSET, 3, 8, true);
+#endif
+    return value;
 }

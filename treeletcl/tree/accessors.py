@@ -27,6 +27,9 @@ def definitions(schema: Schema) -> str:
             f"F({index}, {a.offset}, {a.dtype.itemsize})" for index, a in enumerate(schema.attributes)
         ),
     }
+    for index, column in enumerate(layout.columns(schema)):
+        if column["is_color"]:
+            constants |= {"COLOR_COLUMN": index, "COLOR_OFFSET": column["offset"]}
     return "".join(f"#define TCL_{name} {value}\n" for name, value in constants.items())
 
 
@@ -49,11 +52,14 @@ def _getter(index: int, attribute: Attribute, first_column: int, column: np.void
     else:
         word = f"component / {4 // base.itemsize}" if size > 4 else "0"
         bits = f"tcl_word_{index}(hit, {word}) >> component * {8 * base.itemsize} % 32"
+    read = (
+        f"tcl_read_column(hit->value, hit->stored, {first_column} + word, {attribute.offset} + 4 * word, "
+        f"min({size} - 4 * word, 4), {column['lane_bits']}, false)"
+    )
     names = f"#define tcl_get_{attribute.name} tcl_get_{index}\n#define TCL_HAS_{attribute.name} 1"
     return f"""TCL_INLINE uint tcl_word_{index}(const tcl_hit *hit, int word)
 {{
-    return tcl_read_column(hit->value, hit->stored, {first_column} + word, {attribute.offset} + 4 * word,
-                           min({size} - 4 * word, 4), {column["lane_bits"]}, {column["is_color"]});
+    return {"hit->stored.color" if column["is_color"] else read};
 }}
 TCL_INLINE {stored} tcl_get_bits_{index}(const tcl_hit *hit, int component) {{ return {bits}; }}
 TCL_INLINE {"float" if base.kind == "f" else stored} tcl_get_{index}(const tcl_hit *hit, int component)
