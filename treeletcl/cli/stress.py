@@ -1,5 +1,6 @@
 """``treeletcl stress``."""
 
+import importlib
 import pkgutil
 import runpy
 import sys
@@ -7,16 +8,21 @@ import tempfile
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from treeletcl.cli.common import JsonOption, examples, print_json, progress_bar
 from treeletcl.cli.parameters import option
 
+if TYPE_CHECKING:
+    from treeletcl.stress import Trace
+
 EXAMPLES = examples(
     "treeletcl stress -o stress.json --plot stress.png",
-    "treeletcl stress --scene scan.tlt --pattern trace --slot-bytes 8KiB",
-    "treeletcl stress --strategy auto --strategy mine.py:MyStrategy",
+    "treeletcl stress --trace game.trace --strategy auto --strategy mine.py:MyStrategy",
+    "treeletcl stress --trace game.trace --strategy auto --baseline stress.json",
+    "treeletcl stress --scene scan.tlt --pattern trace --eviction mine.py:MyPolicy",
     "treeletcl stress --soak 600",
 )
 _VIEW_COUNT = 6
@@ -27,18 +33,41 @@ def stress(
         list[str] | None,
         option("A strategy's name, or your own as FILE.py:CLASS or MODULE:CLASS. Default: all.", "NAME"),
     ] = None,
+    trace: Annotated[
+        Path | None, option("Replay a file from treeletcl.stress.record, in place of the patterns.", "FILE")
+    ] = None,
+    scene: Annotated[
+        Path | None, option("The scene to record a trace from. Default: a small landscape.", "FILE")
+    ] = None,
+    pattern: Annotated[
+        list[str] | None, option("contiguous, clustered, strided, random or trace. Default: all.", "NAME")
+    ] = None,
+    dirty: Annotated[list[int] | None, option("Dirty slots a flush. Default: 16, 128 and 1024.", "N")] = None,
     slot_bytes: Annotated[
         list[str] | None,
         option("A slot's size in each of two streams. Default: 1, 2, 4 and 16 KiB.", "SIZE"),
     ] = None,
-    dirty: Annotated[list[int] | None, option("Dirty slots a flush. Default: 16, 128 and 1024.", "N")] = None,
-    pattern: Annotated[
-        list[str] | None, option("contiguous, clustered, strided, random or trace. Default: all.", "NAME")
+    stream: Annotated[
+        list[str] | None, option("A slot's size in one stream, in place of --slot-bytes.", "SIZE")
     ] = None,
-    scene: Annotated[
-        Path | None, option("The scene to record the trace from. Default: a small landscape.", "FILE")
+    no_kernels_store: Annotated[
+        bool, option("Promise that kernels only read the pool, which lets ranges bridge gaps.")
+    ] = False,
+    beside_kernel: Annotated[
+        float | None, option("Upload beside a kernel of so many seconds, and time that too.", "SECONDS")
     ] = None,
-    repeats: Annotated[int, option("Timed flushes for each figure.", "N")] = 7,
+    repeats: Annotated[
+        int | None, option("Interleaved repeats. Default: 7, and more of quick workloads.", "N")
+    ] = None,
+    baseline: Annotated[
+        Path | None, option("Fail if a strategy is slower than in this report from --output.", "FILE")
+    ] = None,
+    eviction: Annotated[
+        list[str] | None, option("An eviction policy to compare on the trace.", "FILE.py:CLASS")
+    ] = None,
+    allocator: Annotated[
+        list[str] | None, option("An allocator to compare on the trace.", "FILE.py:CLASS")
+    ] = None,
     soak: Annotated[
         float | None, option("Instead of timing, use each strategy at random for so long in all.", "SECONDS")
     ] = None,
@@ -46,21 +75,89 @@ def stress(
     plot: Annotated[Path | None, option("Draw the timings, as a .png.", "FILE")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Time the upload strategies on this device and check every byte. Exits with 1 if any is wrong.
+    """Time the upload strategies on this device, check every byte, and recommend one.
 
-    Give --strategy, --slot-bytes, --dirty and --pattern once for each value.
+    Exits with 1 if a byte is wrong, or a strategy is slower than in the baseline. Repeat --strategy,
+    --pattern, --dirty, --slot-bytes, --stream, --eviction and --allocator for several values.
     """
-    from treeletcl.files import check_replaceable
+    from treeletcl import stress as tests
     from treeletcl.pool import UPLOAD_STRATEGIES
-    from treeletcl.render.image_files import PICTURE
-    from treeletcl.stress import PATTERNS, run_soak, run_stress
-    from treeletcl.stress.results import REPORT
+    from treeletcl.sizes import parse_size
+    from treeletcl.stress.results import load_cases
     from treeletcl.stress.runs import DIRTY_COUNTS, SLOT_BYTES
 
-    strategies = [_load_strategy(name) for name in strategy or UPLOAD_STRATEGIES]
-    patterns = pattern or [*PATTERNS, "trace"]
-    if soak is not None and (dirty or pattern or scene or plot or len(slot_bytes or ()) > 1):
-        raise ValueError("--soak takes one --slot-bytes, and no --dirty, --pattern, --scene or --plot")
+    strategies = [
+        _load(name, "--strategy", "upload") if ":" in name or name.endswith(".py") else name
+        for name in strategy or UPLOAD_STRATEGIES
+    ]
+    policies = [_load(name, "--eviction", "rank") for name in eviction or ()]
+    allocators = [_load(name, "--allocator", "allocate") for name in allocator or ()]
+    sizes = [parse_size(size, "--slot-bytes") for size in slot_bytes or ()]
+    streams = {f"stream{index}": parse_size(size, "--stream") for index, size in enumerate(stream or ())}
+    patterns = [name for name in pattern or (() if trace else tests.PATTERNS) if name != "trace"]
+    for_timing = [dirty, pattern, scene, trace, plot, baseline, beside_kernel, eviction, allocator]
+    if soak is not None and (any(for_timing) or len(sizes) > 1):
+        raise ValueError(
+            "--soak takes only --strategy, one --slot-bytes or --stream, --no-kernels-store, -o and --json"
+        )
+    if (trace and scene) or (sizes and streams):
+        raise ValueError(
+            f"give {'--trace or --scene' if trace and scene else '--slot-bytes or --stream'}, not both"
+        )
+    if trace and not patterns and (dirty or sizes or streams):
+        raise ValueError(
+            "a trace has its own slots and streams; --dirty, --slot-bytes and --stream need a --pattern"
+        )
+    _check_outputs(output, plot, baseline)
+    before = tests.StressReport("", load_cases(baseline)) if baseline else None
+
+    with _showing_own_faults(), progress_bar() as progress:
+        shared: dict[str, Any] = {"streams": streams or None, "progress": progress}
+        if soak is not None:
+            report = tests.run_soak(
+                soak,
+                strategies,
+                slot_bytes=(sizes or [4096])[0],
+                kernels_store=not no_kernels_store,
+                **shared,
+            )
+        else:
+            wants_trace = scene or policies or allocators or not pattern or "trace" in pattern
+            recorded = tests.Trace.load(trace) if trace else _record(scene) if wants_trace else None
+            compared: dict[str, Any] = {}
+            if recorded:
+                compared["allocators"] = tests.compare_allocators(recorded, allocators)
+                if recorded.steps or policies:
+                    compared["policies"] = tests.compare_policies(recorded, policies)
+            report = tests.run_stress(
+                strategies,
+                slot_bytes=sizes or SLOT_BYTES,
+                dirty_counts=dirty or DIRTY_COUNTS,
+                patterns=patterns,
+                trace=recorded,
+                kernels_store=False if no_kernels_store else None,
+                beside_kernel=beside_kernel,
+                repeats=repeats,
+                **shared,
+            )
+            report = replace(report, **compared)
+    try:
+        report = report.against(before) if before else report
+    finally:  # A baseline that doesn't match must not cost the run.
+        print_json(report.as_dict()) if as_json else print(report.table())
+        if output:
+            report.save_json(output)
+        if plot:
+            report.save_plot(plot)
+    if not report.passed:
+        sys.exit(1)
+
+
+def _check_outputs(output: Path | None, plot: Path | None, baseline: Path | None) -> None:
+    from treeletcl.files import check_replaceable
+    from treeletcl.render.image_files import PICTURE
+    from treeletcl.stress.results import REPORT
+
     for name, path, suffix, kind in (
         ("--output", output, ".json", REPORT),
         ("--plot", plot, ".png", PICTURE),
@@ -69,77 +166,55 @@ def stress(
             raise ValueError(f"{name} is {path}; give a name that ends in {suffix}")
         if path:
             check_replaceable(path, kind)
-    with _showing_own_faults(), progress_bar() as progress:
-        if soak is not None:
-            report = run_soak(soak, strategies, slot_bytes=(slot_bytes or ["4096"])[0], progress=progress)
-        else:
-            report = run_stress(
-                strategies,
-                slot_bytes=slot_bytes or SLOT_BYTES,
-                dirty_counts=dirty or DIRTY_COUNTS,
-                patterns=[name for name in patterns if name != "trace"],
-                trace=_record_trace(scene) if scene or "trace" in patterns else None,
-                repeats=repeats,
-                progress=progress,
-            )
-    if as_json:
-        print_json(report.as_dict())
-    else:
-        print(report.table())
-    if output:
-        report.save_json(output)
+    if output and baseline and output.resolve() == baseline.resolve():
+        raise ValueError(f"--output would replace the baseline {baseline}; name another file")
     if plot:
-        report.save_plot(plot)
-    if report.wrong_bytes:
-        sys.exit(1)
+        importlib.import_module("treeletcl.stress.plot")  # Fails now if matplotlib is missing.
 
 
 @contextmanager
 def _showing_own_faults() -> Iterator[None]:
-    """An error inside the user's strategy needs its traceback, unlike a mistake on the command line."""
+    """An error inside the user's class needs its traceback, unlike a mistake on the command line."""
     try:
         yield
     except (ValueError, OSError) as error:
         for frame, _ in traceback.walk_tb(error.__traceback__):
-            if frame.f_code.co_name == "upload" and not frame.f_globals.get("__name__", "").startswith(
-                "treeletcl."
-            ):
+            is_ours = frame.f_globals.get("__name__", "").startswith("treeletcl.")
+            if frame.f_code.co_name in ("upload", "rank", "allocate", "allocate_run", "free") and not is_ours:
                 raise RuntimeError(f"{frame.f_code.co_qualname} failed") from error
         raise
 
 
-def _load_strategy(name: str) -> Any:
+def _load(name: str, flag: str, method: str) -> Any:
+    """Return the class that FILE.py:CLASS or MODULE:CLASS names."""
     home, colon, attribute = name.rpartition(":")
-    if name.endswith(".py"):
-        raise ValueError(f"--strategy is {name}; name the class too, as in {name}:MyStrategy")
-    if not colon:
-        return name
+    if name.endswith(".py") or not colon:
+        raise ValueError(f"{flag} is {name}; name the class too, as in {name}:MyClass")
     sys.path.append(str(Path(home).parent if home.endswith(".py") else Path.cwd()))
     try:
         found = runpy.run_path(home).get(attribute) if home.endswith(".py") else pkgutil.resolve_name(name)
     except (ImportError, AttributeError) as error:
-        raise ValueError(f"cannot load the strategy {name}: {error}") from error
-    if not hasattr(found, "upload"):
-        raise ValueError(f"{home} has no class {attribute} with an upload method")
+        raise ValueError(f"cannot load {flag} {name}: {error}") from error
+    if not hasattr(found, method):
+        raise ValueError(f"{home} has no class {attribute} with the method {method}")
     return found
 
 
-def _record_trace(path: Path | None) -> list[Any]:
-    """Circle a scene through a pool of a quarter of its size, and return the slots of each flush."""
+def _record(path: Path | None) -> "Trace":
+    """Draw a scene from six sides, in small pictures, through a pool of a quarter of its size."""
     import treeletcl as tcl
     from treeletcl.builder.landscape import landscape
+    from treeletcl.stress import record
 
     if path is None:
         with tempfile.TemporaryDirectory() as folder:
             tcl.build(landscape(512), path := Path(folder, "landscape.tlt"), treelet_bytes=1024)
-            return _record_trace(path)
+            return _record(path)
     with tcl.open(path) as scene:
         info = scene.info
     slot_count = min(max(info.treelet_count // 4, 64), 4096)
-    with tcl.open(path, device_memory=slot_count * info.treelet_bytes) as scene:
-        trace: list[Any] = []
-        scene.pool.trace = trace
-        renderer, camera = tcl.Renderer(scene, size=(480, 270)), tcl.Camera.framing(scene)
+    with tcl.open(path, device_memory=slot_count * info.treelet_bytes) as scene, record(scene) as recording:
+        renderer, camera = tcl.Renderer(scene, size=(160, 90), samples=1), tcl.Camera.framing(scene)
         for view in range(_VIEW_COUNT):
             renderer.render(camera.orbit(360 * view / _VIEW_COUNT, up=info.up))
-    return trace
+    return recording.trace

@@ -1,7 +1,31 @@
-"""Stress-testing upload strategies: how fast each is on this device, and whether every byte arrives."""
+"""Recording workloads, and comparing upload strategies, eviction policies and allocators on them."""
 
+from treeletcl.stress.allocators import AllocatorResult, compare_allocators
+from treeletcl.stress.cases import Case, Soak
+from treeletcl.stress.estimates import Estimate
 from treeletcl.stress.patterns import PATTERNS
-from treeletcl.stress.results import Case, Soak, StressReport
-from treeletcl.stress.runs import run_soak, run_stress
+from treeletcl.stress.policies import PolicyResult, compare_policies
+from treeletcl.stress.recording import record
+from treeletcl.stress.results import StressReport
+from treeletcl.stress.runs import run_stress
+from treeletcl.stress.soak import run_soak
+from treeletcl.stress.trace import Trace
+from treeletcl.stress.verdicts import Change, Recommendation
 
-__all__ = ["PATTERNS", "Case", "Soak", "StressReport", "run_soak", "run_stress"]
+__all__ = [
+    "PATTERNS",
+    "AllocatorResult",
+    "Case",
+    "Change",
+    "Estimate",
+    "PolicyResult",
+    "Recommendation",
+    "Soak",
+    "StressReport",
+    "Trace",
+    "compare_allocators",
+    "compare_policies",
+    "record",
+    "run_soak",
+    "run_stress",
+]

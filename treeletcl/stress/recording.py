@@ -87,7 +87,8 @@ class PageRecorder:
         self._boxed_at = np.zeros(slot_count, np.int64)
         self._boxes: list[tuple[Pages, NDArray[np.float64]]] = [(NO_SLOTS, np.empty((0, 2, 3)))]
         self._needed = self._protected = NO_SLOTS
-        self._load_count = 0
+        self._loads_before = cache.totals["loads"]
+        self._load_count: float = 0
         self._pass_ended()
         self._steps = self._steps or [Step(cache.now, np.empty(0, USE))]
         cache.recorder, cache.launches.on_end = self, self._pass_ended
@@ -100,7 +101,6 @@ class PageRecorder:
 
     def placed(self, slots: Slots) -> None:
         """Those pages are in `slots`."""
-        self._load_count += len(slots)
         if len(slots):
             self._touched_at[slots] = self._cache.now
             self._add_step(np.concatenate([slots, self._needed]), self._protected)
@@ -127,7 +127,7 @@ class PageRecorder:
         return replace(
             trace,
             steps=tuple(self._steps),
-            load_count=self._load_count,
+            load_count=int(self._load_count),
             boxed_pages=pages,
             boxes=boxes[first],
         )
@@ -157,6 +157,7 @@ class PageRecorder:
 
     def _add_step(self, used: Slots, kept: Slots) -> None:
         residents, table = self._cache.residents, self._cache.table
+        self._load_count = self._cache.totals["loads"] - self._loads_before
         occupied, parents = residents.occupied(), np.full(residents.slot_count, NONE)
         if hasattr(table, "parents"):
             parents[occupied] = table.parents(occupied)
