@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw, ImageFont
 Rows = tuple[tuple[str, str], ...]
 
 _TEXT_PIXELS, _LINE_CHARACTERS = 13, 90
-_INK, _PAPER = (255, 255, 255, 255), (14, 18, 26, 170)
+_INK, _PAPER = (255, 255, 255, 255), (14, 18, 26, 195)
 
 
 @functools.lru_cache(maxsize=8)
