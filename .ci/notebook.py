@@ -272,6 +272,22 @@ def check_running_again(lab):
     lab.record("run-again")
 
 
+def check_running_all(lab):
+    lab.run("viewer = tcl.Viewer(scene, samples=1)", FIRST)
+    lab.run("viewer", SECOND)
+    lab.shows(has_ball, "a view in another cell than its own", SECOND)
+    lab.run("viewer = tcl.Viewer(scene, samples=1)", FIRST)
+    lab.shows(has_message, "word that the view was replaced", SECOND)
+    lab.run(OPEN.format(True), FIRST)
+    lab.run("", SECOND)
+    lab.run("paint_green()")
+    lab.shows(lambda pixels: has_lawn(pixels) and not has_ball(pixels), "a bare lawn")
+    for _ in range(2):
+        lab.page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells').then(() => {})")
+    lab.run("scene.fill(tcl.Sphere((32, 32, 8), 8), color=(220, 30, 30))")
+    lab.shows(has_ball, "a live view after running all cells")
+
+
 def check_log(lab):
     """What a kernel prints outside any cell, such as an error in a callback, goes to the log console."""
     lab.page.evaluate("jupyterapp.commands.execute('logconsole:open').then(() => {})")
@@ -302,6 +318,7 @@ def main(screenshots):
             check_second_viewer(lab)
             check_messages(lab)
             check_running_again(lab)
+            check_running_all(lab)
             check_log(lab)
         finally:
             lab.record("last")

@@ -1,12 +1,17 @@
 """The canvas in a notebook: rendercanvas's own, fitted to the page and aware of the keyboard's focus."""
 
 import importlib
+import logging
 from typing import Any
 
 _backend: Any = importlib.import_module("rendercanvas.anywidget")
 importlib.import_module("simplejpeg")  # Without it rendercanvas loads, but can't send a frame.
 
 loop = _backend.loop
+
+# The page answers the closing of a canvas with one more message, which the kernel would log as a stray.
+_model_ids: set[str] = set()
+logging.getLogger("Comm").addFilter(lambda record: record.getMessage().rpartition(" ")[2] not in _model_ids)
 
 
 class RenderCanvas(_backend.RenderCanvas):  # type: ignore[misc]
@@ -20,6 +25,7 @@ class RenderCanvas(_backend.RenderCanvas):  # type: ignore[misc]
         self._wanted_size: tuple[int, int] | None = size
         self.set_css_width(f"min({size[0]}px, 100% - 4px)")  # The border takes 4.
         self.on_msg(self._follow_page)
+        _model_ids.add(self.model_id)
 
     def submit_event(self, event: dict[str, Any]) -> None:
         """Queue an event. Note the focus now: a click has brought it by the time it is handled."""
