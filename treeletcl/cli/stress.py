@@ -144,7 +144,10 @@ def stress(
     try:
         report = report.against(before) if before else report
     finally:  # A baseline that doesn't match must not cost the run.
-        print_json(report.as_dict()) if as_json else print(report.table())
+        if as_json:
+            print_json(report.as_dict())
+        else:
+            print(report.table())
         if output:
             report.save_json(output)
         if plot:

@@ -72,7 +72,9 @@ def _trace(part: Any, group: dict[str, Case], styles: Styles) -> None:
         spread.ecdf(seconds, orientation="horizontal", **style)
     for case in group.values():
         if found := [at for at in case.wrong_uploads if at < len(case.upload_seconds)]:
-            along.plot(found, np.take(case.upload_seconds, found), "kx", markersize=9)
+            along.plot(found, np.take(case.upload_seconds, found), "kx", markersize=9, label="wrong bytes")
+    if along.get_legend_handles_labels()[0]:
+        along.legend(along.get_legend_handles_labels()[0][:1], ["wrong bytes"])
     along.set(
         title=f"Along the trace, {one.layout} a slot",
         xlabel="upload" + f" (medians of {step} at a time)" * (step > 1),

@@ -39,8 +39,8 @@ Progress = Callable[[str, int, int], None]
 SLOT_BYTES = (1024, 2048, 4096, 16384)
 DIRTY_COUNTS = (16, 128, 1024)
 _LEAST_REPEATS, _MOST_REPEATS = 7, 200
-_MEMORY_SHARE = 0.25
-"""Of the device, for all the pools. Beyond that, each turn has a new pool."""
+_MEMORY_SHARE = 0.5
+"""Of the device, for all the pools and any host copies in it. Beyond that, each turn has a new pool."""
 _SECONDS_A_STRATEGY = 1.0
 """By default, repeats go on until a run has taken this long for each strategy."""
 
@@ -148,8 +148,9 @@ class _Contest:
         trace, names = workload.trace, list(self._strategies)
         passes: dict[str | None, list[Pass]] = {name: [] for name in [*names, None]}
         wrong = {name: Counter[int]() for name in names}
-        pool_bytes = trace.slot_count * sum(trace.streams.values())
-        keeps_pools = len(names) * pool_bytes <= _MEMORY_SHARE * self._queue.device.global_mem_size
+        device = self._queue.device
+        pool_bytes = trace.slot_count * sum(trace.streams.values()) * (2 if device.host_unified_memory else 1)
+        keeps_pools = len(names) * pool_bytes <= _MEMORY_SHARE * device.global_mem_size
         warm: dict[str, CheckedPool] = {}
 
         def warm_up(name: str) -> Pass:
@@ -163,7 +164,10 @@ class _Contest:
         def finish(name: str) -> None:
             checked = warm.pop(name)
             wrong[name][len(byte_counts)] += checked.wrong_bytes(checked.everything)
-            checked.reset() if keeps_pools else self.close()
+            if keeps_pools:
+                checked.reset()
+            else:
+                self.close()
 
         byte_counts = _byte_counts(trace)
         with closing(BareBus(self._queue, byte_counts, self._rows)) as bus:
