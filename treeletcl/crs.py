@@ -33,11 +33,13 @@ class System(NamedTuple):
     """WKT, or a code such as ``"EPSG:25832"``."""
     units: tuple[float | None, float | None, float | None] = (None, None, None)
     """The metres in a unit of x, y and z. These go before the units of `crs`."""
+    unknown: bytes | None = None
+    """What describes a projection that could not be understood. It joins only sources that say the same."""
 
     def assuming(self, crs: str | None) -> "System":
         """Return this system with `crs`, unless it names one of its own."""
         is_open = not self.crs or (self.crs == LON_LAT and crs and _parts(crs)[0].is_geographic)
-        return self._replace(crs=crs) if is_open else self
+        return self._replace(crs=crs, unknown=None) if is_open and crs else self
 
 
 def is_known(crs: str) -> bool:
@@ -46,6 +48,23 @@ def is_known(crs: str) -> bool:
         return len(_parts(crs)[0].axis_info) >= 2
     except ValueError:
         return False
+
+
+def recorded(crs: str) -> System:
+    """Return the system that an export records, or raise `ValueError`."""
+    if not is_known(crs):
+        raise ValueError(f"its coordinate system {crs[:80]!r} is not understood")
+    return System(crs)
+
+
+def as_wkt1(crs: str) -> str:
+    """Return a system in the first version of WKT, which LAS prescribes, unless that can't express it."""
+    from pyproj.exceptions import CRSError
+
+    try:
+        return str(_parse(crs).to_wkt("WKT1_GDAL"))
+    except CRSError:
+        return crs
 
 
 def name_of(crs: str) -> str:

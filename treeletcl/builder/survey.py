@@ -68,6 +68,13 @@ def common_system(parts: Sequence[Part]) -> System:
         key=lambda pair: (not pair[1].crs, not pair[1].units[0], bool(pair[0].path) and not pair[0].is_fixed),
         default=(None, System()),
     )
+    stating = [part for part, _ in placed if part.system.crs or part.system.unknown]
+    odd = next((part for part in stating if part.system.unknown), None)
+    if odd and (other := next((p for p in stating if p.system.unknown != odd.system.unknown), None)):
+        raise SourceError(
+            f"{odd} defines a projection of its own that is not understood, and {other} has another; "
+            "convert them to one, or give crs='none' (--crs none) to take the numbers as they are"
+        )
     nameless = next((part for part, _ in placed if not part.system.crs), None)
     for part, own in placed:
         if nameless and part.system.crs and target.crs and not is_same_map(part.system.crs, target.crs):

@@ -200,7 +200,7 @@ def guess_names(rows: Array, *, is_pts: bool = False) -> list[str]:
     def refuse(doubt: str) -> ValueError:
         return ValueError(f"it has no header, and {doubt}; name the columns in order, {_EXAMPLE}")
 
-    if len(free) > _MOST_GUESSED_COLUMNS and len(rows) > 2:
+    if len(rows) > 2 and (len(free) > _MOST_GUESSED_COLUMNS or _is_raster(rows[:, free])):
         raise refuse(f"its {len(free)} columns could be a raster, or a point each")
     is_numbered = len(free) > 3 and len(rows) > 1 and _is_numbering(rows[:, free[:4]])
     claim(free[:3], "x", "y", "z")
@@ -227,6 +227,16 @@ def guess_names(rows: Array, *, is_pts: bool = False) -> list[str]:
     if len(free) == 1:
         claim(free[:1], "intensity")
     return names
+
+
+def _is_raster(rows: Array) -> bool:
+    """Return whether four columns or more could be heights: unlike x, y and z, each is near the next."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        low, high = np.percentile(rows, [10, 90])
+        steps = np.median(np.abs(np.diff(rows, axis=1)), axis=0)
+        return bool(
+            rows.shape[1] > 3 and (steps < 0.2 * max(np.median(np.abs(rows)), (high - low) / 2)).all()
+        )
 
 
 def _is_numbering(rows: Array) -> bool:

@@ -32,6 +32,11 @@ _OPEN_QUOTE = re.compile(rb'(?:^|[;\t|, ])"(?:[^"]|"")*$')
 _GRID_ENTRY = re.compile(
     rb"(?:\xef\xbb\xbf)?\s*(ncols|nrows|[xy]ll(?:corner|center)|cellsize|d[xy]|nodata_value)[ \t]+(\S+)", re.I
 )
+_OTHER_GRID = re.compile(
+    rb"(?:\xef\xbb\xbf)?\s*(?:DSAA\s|(?:(?:proj|zone|north|south|east|west)\s*:[^:\r\n]*[\r\n]\s*){0,6}"
+    rb"(?:rows|cols)\s*:\s*\d+\s+(?:rows|cols)\s*:)",
+    re.I,
+)
 _SPACED_UNIT = re.compile(f" {{0,8}}(?:{UNIT.pattern})")
 
 
@@ -137,6 +142,8 @@ def find_layout(head: bytes, columns: str | None, *, is_pts: bool) -> Layout:
         (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     ):
         raise ValueError("it is not ASCII or UTF-8 text; if it is UTF-16 ('Unicode'), save it as UTF-8")
+    if _OTHER_GRID.match(head):
+        raise ValueError("it is a GRASS or Surfer grid; save it as an Esri ASCII grid, or as x, y and z")
     whole_lines = head[: max(head.rfind(b"\n"), head.rfind(b"\r")) + 1] if len(head) == SAMPLE_BYTES else head
     sample = list(itertools.islice(records(whole_lines), _SAMPLE_LINES))
     lines = [line for _, line in sample]
