@@ -9,6 +9,7 @@ from treeletcl.cache.kernels import CacheKernel as CacheKernel
 from treeletcl.cache.stats import CacheStats as CacheStats
 from treeletcl.cache.stats import SceneStats as SceneStats
 from treeletcl.cache.stats import UpdateReport as UpdateReport
+from treeletcl.edit.growing import upgrade as upgrade
 from treeletcl.errors import DeviceError as DeviceError
 from treeletcl.errors import PoolError as PoolError
 from treeletcl.errors import SceneError as SceneError

@@ -23,8 +23,8 @@ def export(
 ) -> int:
     """Write the voxels of a scene, or those in `box`, and return their number. Needs no device.
 
-    The suffix of `path` picks the format. ``.ply`` (a point at each voxel's centre) and ``.npz`` keep every
-    attribute; ``.vox`` keeps colours within a palette of 255. All three build back onto the scene's grid.
+    The suffix of `path` picks the format. ``.ply``, ``.las`` and ``.laz`` (a point at each voxel's centre)
+    and ``.npz`` keep every attribute and the coordinate system; ``.vox`` keeps up to 255 colours.
     The file appears whole or not at all, and memory does not grow with the scene.
 
     overwrite: replace a file that is not an earlier export.
@@ -53,6 +53,7 @@ def export(
             path,
             chunks,
             grid,
+            crs=info.crs,
             exceeds=lambda limit: info.voxel_count > limit and opened.count(box, limit) > limit,
             overwrite=overwrite,
             keep_indices=keep_indices,

@@ -35,7 +35,13 @@ def read_header(data):
     ]
     assert all(struct.unpack_from("<I", copy, 8) in ((1,), (2,)) for copy in intact)
     headers = [json.loads(copy[16 : 16 + struct.unpack_from("<I", copy, 12)[0]]) for copy in intact]
-    return max(headers, key=lambda header: header["generation"])
+    header = max(headers, key=lambda header: header["generation"])
+    if "annex" in header:
+        page, length, crc = header["annex"]
+        text = data[8192 + page * header["treelet_bytes"] :][:length]
+        assert zlib.crc32(text) == crc
+        header |= json.loads(text)
+    return header
 
 
 def word(treelet, position):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from trees import write_scene
 
 import treeletcl as tcl
-from treeletcl.tree import keys, morton
+from treeletcl.tree import keys
 from treeletcl.tree.boxes import treelet_boxes
 from treeletcl.tree.header import DATA_OFFSET
 from treeletcl.tree.layout import HEADER, remote_links
@@ -41,7 +41,7 @@ def numbers(random, pattern, dtype, shape):
 
 def cloud(random, side, count):
     """Distinct voxels, in the tree's order."""
-    return morton.decode(
+    return keys.decode(
         np.unique(keys.encode(np.append([[0, 0, 0]], random.integers(0, side, (count, 3)), 0), 5))
     )
 
@@ -97,7 +97,7 @@ def test_kernels_read_every_type_in_every_form(tmp_path):
 @pytest.mark.parametrize(("width", "treelet_bytes"), [(1, 65536), (3, 8192), (96, 8192), (4080, 65536)])
 def test_noise_takes_little_more_than_its_own_bytes(tmp_path, width, treelet_bytes):
     random = np.random.default_rng(0)
-    coords = morton.decode(np.arange(100 * treelet_bytes // width // 64 * 64))
+    coords = keys.decode(np.arange(100 * treelet_bytes // width // 64 * 64))
     values = random.integers(0, 256, (len(coords), width), np.uint8)
     path = write_scene(tmp_path / "a.tlt", coords, treelet_bytes, value=values)
     plain_bytes = values.size + len(coords) // 63 * (16 + width)
@@ -105,7 +105,7 @@ def test_noise_takes_little_more_than_its_own_bytes(tmp_path, width, treelet_byt
 
 
 def test_a_run_unpacks_to_a_bounded_size(tmp_path):
-    coords = morton.decode(np.arange(20_000))
+    coords = keys.decode(np.arange(20_000))
     values = np.zeros((len(coords), 48), np.uint8)
     values[:, 0] = np.arange(len(coords)) % 2
     path = write_scene(tmp_path / "a.tlt", coords, value=values)
@@ -133,7 +133,7 @@ def test_forged_packed_runs_never_lead_outside_their_treelet(tmp_path):
 
 def test_boxes_are_tight_around_each_treelets_entries(tmp_path):
     random = np.random.default_rng(0)
-    coords = morton.decode(np.arange(300_000) // 3 * 5 + np.arange(300_000) % 3)
+    coords = keys.decode(np.arange(300_000) // 3 * 5 + np.arange(300_000) % 3)
     path = write_scene(tmp_path / "a.tlt", coords - 7, value=random.integers(0, 256, len(coords), np.uint8))
     treelets = np.fromfile(path, np.uint8, offset=DATA_OFFSET).reshape(-1, 1024)
     pages = np.arange(len(treelets))

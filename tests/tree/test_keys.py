@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 
 from treeletcl.means import integer_means
-from treeletcl.tree import keys, morton
+from treeletcl.tree import keys
 
 
 def test_keys_decode_to_their_coordinates():
     coords = np.random.default_rng(0).integers(0, 4**10, (1000, 3))
-    assert np.array_equal(morton.decode(keys.encode(coords, 10)), coords)
+    assert np.array_equal(keys.decode(keys.encode(coords, 10)), coords)
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int32, np.uint32])

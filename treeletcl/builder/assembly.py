@@ -13,7 +13,7 @@ from treeletcl.builder.scratch import Scratch, Stored, discard
 from treeletcl.builder.shards import Slice, gathered, slices_between
 from treeletcl.sources import Array
 from treeletcl.tree import keys as keying
-from treeletcl.tree.layout import CELL_BYTES, Link
+from treeletcl.tree.layout import CELL_BYTES, FULL_MASK, Link
 from treeletcl.tree.packing import Packed, pack
 from treeletcl.tree.runs import Run, concatenate, parents, solid_cubes, take
 from treeletcl.tree.schema import Schema
@@ -74,15 +74,22 @@ def grow_batches(recipe: Recipe, depth: int, job: tuple[Sequence[Batch], Sequenc
 def _grow_batch(recipe: Recipe, batch: Batch, slices: Sequence[Slice]) -> Subtrees:
     """Merge a batch's records, grow them up to its level, and pack them if they are enough."""
     keys, values = merge_records(slices, recipe.schema, recipe.limit)
+    # A solid cube comes as its lowest voxel alone. That voxel's ancestors are solid nodes with one cell, and
+    # up to the cube's level they get all the others too.
+    lowest = [(s.level, keys.searchsorted(s.keys[start:stop])) for s, start, stop in slices if s.level]
     keys, upper_keys = keying.narrow(keys)
+    cubes = [(level, keys[rows]) for level, rows in lowest]
     run, counts = Run(0, values), [len(keys)]
     while run.level < batch.level:
         if recipe.interior:
             run, keys = recipe.interior.fill_siblings(run, keys, recipe.schema)
         run, keys = parents(run, keys, recipe.schema)
         counts.append(len(keys))
+        cubes = [(level, own >> 6) for level, own in cubes if level >= run.level]
+        for _, own in cubes:
+            run.masks[keys.searchsorted(own)] = FULL_MASK
         if upper_keys is not None and run.level == keying.LOWER_DEPTH:
-            keys = upper_keys[keys]
+            keys, cubes = upper_keys[keys], [(level, upper_keys[own]) for level, own in cubes]
     if _byte_count(run) < _LEAST_TREELETS * recipe.treelet_bytes:
         return Subtrees(run, keys & 63, run.voxel_count(), counts)
     packed, linked = _pack_below(run, recipe, 0)

@@ -14,8 +14,9 @@ from typing import Any, Literal
 import numpy as np
 
 from treeletcl.builder.grid import check_indices
-from treeletcl.builder.pieces import MeshPiece, Piece
+from treeletcl.builder.pieces import MeshPiece, Piece, ScenePiece
 from treeletcl.builder.placing import Placement
+from treeletcl.builder.scenes import scene_piece
 from treeletcl.builder.scratch import Scratch, Stored, discard
 from treeletcl.builder.survey import Part, check_not_degrees, common_depths, common_system, differs
 from treeletcl.builder.triangles import mesh_piece
@@ -23,9 +24,11 @@ from treeletcl.builder.workers import Progress, Workers
 from treeletcl.crs import System
 from treeletcl.files import StrPath
 from treeletcl.no_data import LEAST_FILL_VALUE, is_absent
+from treeletcl.scene import Scene
 from treeletcl.sources import Array, Chunk, Mesh, Points, VoxelGrid, Voxels, bounds_of
+from treeletcl.tree.store import Store
 
-Source = StrPath | Chunk | Iterable["Source"]
+Source = StrPath | Chunk | Scene | Store | Iterable["Source"]
 
 _PIECE_ITEMS = 1 << 18
 _PIECE_BYTES = 1 << 24
@@ -45,6 +48,7 @@ class Options:
     crs: str | None
     target: System | None = None
     color_depth: int | None = None
+    attributes_are_optional: bool = False
 
     def system(self, stated: System) -> System:
         """Return what a source's coordinates mean, from what it states and from the option `crs`."""
@@ -65,6 +69,11 @@ class Content:
     parts: list[Part] = field(default_factory=list)
     system: System = field(default_factory=System)
 
+    @property
+    def scenes(self) -> list[ScenePiece]:
+        """The sources that are scenes."""
+        return [piece for piece in self.pieces if isinstance(piece, ScenePiece)]
+
     def extend(self, other: "Content") -> None:
         """Add the content of later sources."""
         self.placements |= {len(self.pieces) + index: each for index, each in other.placements.items()}
@@ -81,10 +90,12 @@ def read_sources(source: Source, options: Options, workers: Workers, progress: P
     tally = _Tally(progress)
     arrays = Part(None, options.system(System()))
     started: list[Content | Future[Content]] = []
-    for is_file, group in itertools.groupby(_flatten(source), lambda pair: isinstance(pair[0], Path)):
+    for is_file, group in itertools.groupby(_flatten(source), lambda pair: not isinstance(pair[0], Chunk)):
         collector = _Collector(options, arrays, tally.add, workers if workers.share_memory else None)
         for item, is_stable in group:
-            if isinstance(item, Path):
+            if isinstance(item, Store):
+                started.append(_scene_content(item, options))
+            elif isinstance(item, Path):
                 started.append(
                     workers.submit(_read_file, item, options, tally if workers.share_memory else None)
                 )
@@ -126,10 +137,16 @@ def _agreed(contents: list[Content], options: Options, workers: Workers) -> Cont
     return whole
 
 
-def _flatten(source: Any, is_stable: bool = True) -> Iterator[tuple[Path | Chunk, bool]]:
-    """Yield files and chunks. A chunk isn't stable if it comes from code that may reuse its arrays."""
-    if isinstance(source, Chunk):
+def _flatten(source: Any, is_stable: bool = True) -> Iterator[tuple[Path | Chunk | Store, bool]]:
+    """Yield files, scenes and chunks. A chunk isn't stable if its maker may reuse its arrays."""
+    if isinstance(source, Chunk | Store):
         yield source, is_stable
+    elif isinstance(source, Scene):
+        yield source._snapshot(), True
+    elif isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".tlt":
+        with Store(Path(source).absolute()) as store:
+            pass
+        yield store, True
     elif isinstance(source, str | os.PathLike):
         from treeletcl.readers import find_sources
 
@@ -138,13 +155,13 @@ def _flatten(source: Any, is_stable: bool = True) -> Iterator[tuple[Path | Chunk
         is_stable = (
             is_stable
             and isinstance(source, list | tuple)
-            and all(isinstance(item, Chunk | str | os.PathLike) for item in source)
+            and all(isinstance(item, Chunk | Scene | Store | str | os.PathLike) for item in source)
         )
         for item in source:
             yield from _flatten(item, is_stable)
     else:
         raise TypeError(
-            "a source is a path, Voxels, Points or Mesh, or an iterable of those, "
+            "a source is a path, a scene, Voxels, Points or Mesh, or an iterable of those, "
             f"not {type(source).__name__}"
         )
 
@@ -164,12 +181,23 @@ class _Tally:
             self._progress("Reading", self._done, self._total if self._total >= self._done else None)
 
 
+def _scene_content(store: Store, options: Options) -> Content:
+    header = store.header
+    part = Part(store.path, options.system(System(header.crs)), reader="scene")
+    part.fix()
+    grid = VoxelGrid(header.origin, header.voxel_size, header.up)
+    placement = Placement(grid, str(store.path), bool(header.crs and part.system.crs))
+    floats = {a.name for a in header.schema.attributes if a.dtype.base.kind == "f"}
+    return Content([scene_piece(store)], {0: placement}, header.up, header.voxel_count, 0, floats, [part])
+
+
 def _read_file(path: Path, options: Options, tally: _Tally | None) -> Content:
     from treeletcl.readers import FORMATS, open_source
 
     reading = open_source(
         path,
         attributes=options.attributes,
+        optional=options.attributes_are_optional,
         columns=options.columns,
         voxel_size=options.voxel_size,
         resolution=options.resolution,
@@ -191,7 +219,8 @@ def _read_file(path: Path, options: Options, tally: _Tally | None) -> Content:
     content.dropped_count += reading.findings.skipped_count
     if reading.kind == "voxels":
         grid = VoxelGrid(reading.origin or (0, 0, 0), reading.voxel_size or 1.0, reading.up)
-        content.placements = dict.fromkeys(content.placements, Placement(grid, str(path)))
+        placement = Placement(grid, str(path), bool(reading.system.crs and part.system.crs))
+        content.placements = dict.fromkeys(content.placements, placement)
     return content
 
 

@@ -53,7 +53,7 @@ class Interior:
         """Add the inside cells of the entries' parents. They take their parent's value, and so keep it."""
         starts = group_starts(keys >> 6)
         parent_keys = keys[starts] >> 6
-        corners = column_keys(morton.decode(parent_keys)) << 2 * run.level + 2
+        corners = column_keys(keying.decode(parent_keys)) << 2 * run.level + 2
         # No border lies between empty cells, so the lowest of each stack of them stands for all.
         empty = ~group_masks(keys, starts)
         lowest, filled = empty & ~(empty << 16), np.zeros(len(empty), np.uint64)

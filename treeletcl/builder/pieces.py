@@ -8,6 +8,7 @@ import numpy as np
 
 from treeletcl.builder.scratch import Stored
 from treeletcl.sources import Array
+from treeletcl.tree.store import Store
 
 SLIVER_POWER = math.log2(3)
 """Halving a thin triangle's long edges makes three, so its work grows with this power of its length."""
@@ -17,7 +18,8 @@ SLIVER_POWER = math.log2(3)
 class Piece:
     """Voxels or points. With a `base`, `coords` are indices that count from it; else they are positions.
 
-    `bounds` holds the lowest and the highest index or position.
+    `bounds` holds the lowest and the highest index or position. With a `level`, each voxel is the lowest of a
+    solid cube of 4**level a side, which is a cell of the tree and overlaps nothing else.
     """
 
     kind: Literal["voxels", "points"]
@@ -25,9 +27,20 @@ class Piece:
     base: Array | None
     attributes: dict[str, Stored]
     bounds: Array
+    level: int = 0
 
     def __len__(self) -> int:
         return len(self.coords)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ScenePiece(Piece):
+    """Stands for a scene, with one row unless that is empty, until the grid is known and it can be read.
+
+    `base` is added to the scene's indices. An attribute that the scene lacks has its row for every voxel.
+    """
+
+    store: Store
 
 
 @dataclass(frozen=True, eq=False)

@@ -26,6 +26,7 @@ from treeletcl.builder.merging import common_schema
 from treeletcl.builder.partition import partition
 from treeletcl.builder.pieces import MeshPiece, Piece
 from treeletcl.builder.placing import join_grids
+from treeletcl.builder.scenes import aligned, unfold, with_scene_notes, with_scene_rules
 from treeletcl.builder.scratch import Scratch, discard
 from treeletcl.builder.shards import Shard, group_pieces, slices_between, sort_pieces
 from treeletcl.builder.survey import check_upright
@@ -39,12 +40,13 @@ from treeletcl.sizes import Size, parse_size
 from treeletcl.sources import Array
 from treeletcl.threads import CORE_COUNT
 from treeletcl.tree import keys as keying
-from treeletcl.tree.header import DATA_OFFSET, Header
-from treeletcl.tree.layout import Link, choose_treelet_bytes
+from treeletcl.tree.header import DATA_OFFSET, Header, as_notes
+from treeletcl.tree.layout import MAX_DEPTH, Link, choose_treelet_bytes
+from treeletcl.tree.morton import KEY_DEPTH
 from treeletcl.tree.runs import empty_root
 from treeletcl.tree.schema import Schema
 
-_TASK_BYTES = 1 << 26
+TASK_BYTES = 1 << 26
 """The most that a batch takes while it grows. The first fits in the 400 MiB that come on top of `memory`."""
 _AHEAD_BYTES = 24 << 20
 """The most records that a task reads at once, for several batches."""
@@ -91,6 +93,7 @@ def build(
     merge: Mapping[str, str] | None = None,
     up: str | None = None,
     crs: str | None = None,
+    notes: Mapping[str, str] | None = None,
     threshold: float | None = None,
     treelet_bytes: Size | None = None,
     memory: Size = "2 GiB",
@@ -99,7 +102,7 @@ def build(
     scratch: StrPath | None = None,
     progress: ProgressOption = None,
 ) -> BuildReport:
-    """Build a scene file from a path, `Voxels`, `Points` or `Mesh`, or an iterable of those.
+    """Build a scene file from a path, a scene, `Voxels`, `Points` or `Mesh`, or an iterable of those.
 
     The file appears whole or not at all, and is the same whatever the memory, chunks and workers.
 
@@ -113,6 +116,7 @@ def build(
     up: "x", "y" or "z", in place of what the first file's format says.
     crs: the coordinate system of sources that name none, such as "EPSG:4326". "none" takes all
         coordinates as they are stored, whatever system and units their files name.
+    notes: texts by name, for `info.notes`. They add to those of sources that are scenes.
     threshold: the least value of a dense array's cell that makes a voxel.
     treelet_bytes: a power of two from 1 KiB to 64 KiB.
     memory: the build stays within this plus 400 MiB, and keeps the rest in temporary files.
@@ -126,6 +130,7 @@ def build(
     keep_freed_memory()
     crs = None if crs is None else str(crs)
     check_arguments(resolution, voxel_size, merge, up, crs, threshold, workers, executor)
+    own_notes = as_notes({} if notes is None else notes)
     resolution, voxel_size = resolution and int(resolution), voxel_size and float(voxel_size)
     if treelet_bytes is not None:
         treelet_bytes = choose_treelet_bytes(parse_size(treelet_bytes, "treelet_bytes"), 0)
@@ -133,7 +138,7 @@ def build(
     # for the allocator, which may keep one step's memory while the next takes its own.
     share = parse_size(memory, "memory") // 3
     target = Path(path).resolve()
-    pool = Workers(executor, min(workers or CORE_COUNT, 1 + share // _TASK_BYTES))
+    pool = Workers(executor, min(workers or CORE_COUNT, 1 + share // TASK_BYTES))
     store = Scratch(Path(scratch).resolve() if scratch else target.parent, share if pool.share_memory else 0)
 
     reopening.before_replacing(path)
@@ -146,7 +151,9 @@ def build(
     ):
         options = Options(store, voxel_size, resolution, attributes, columns, threshold, crs)
         content = read_sources(source, options, pool, report)
-        schema = common_schema(content.pieces, merge, content.fractional)
+        schema = with_scene_rules(
+            common_schema(content.pieces, merge, content.fractional), content.scenes, merge
+        )
         if not up:
             check_upright(content.parts)
         if not voxel_size:
@@ -155,22 +162,27 @@ def build(
             raise ValueError("threshold chooses the cells of a .npy or .npz grid, and no source is one")
         given = join_grids(content.pieces, content.placements, voxel_size, up)
         grid = choose_grid(content.pieces, given, resolution)
+        grid = aligned(grid, content.scenes, KEY_DEPTH if solid else MAX_DEPTH)
         check_content(content, grid, schema, resolution, solid, store)
         is_cloud = all(isinstance(piece, Piece) and piece.kind == "points" for piece in content.pieces)
         header = _blank_header(grid, schema, treelet_bytes, up or content.up or "z")
-        fitting = max(share // pool.count, _TASK_BYTES) // (64 + 4 * schema.value_bytes)
+        header = replace(header, crs=content.system.crs, notes=with_scene_notes(own_notes, content.scenes))
+        header.metadata_text()  # If it is too long, say so before the work.
+        fitting = max(share // pool.count, TASK_BYTES) // (64 + 4 * schema.value_bytes)
         meshes = [piece for piece in content.pieces if isinstance(piece, MeshPiece) and len(piece)]
         bodies = find_bodies(meshes, grid) if solid and meshes else None
         has_cutouts = any(mesh.alpha_cutoff for mesh in meshes)
-        shards, crossings = _make_shards(content, meshes, bodies, grid, schema, fitting, store, pool, report)
+        content.pieces = unfold(content.pieces, grid, store, report, cubes=not has_cutouts)
+        shards, crossings = make_shards(content, meshes, bodies, grid, schema, fitting, store, pool, report)
         if has_cutouts:
             grid = tightened(grid, shards)
-            header = _blank_header(grid, schema, treelet_bytes, header.up)
-        limit = _batch_limit(schema, grid, sum(len(shard.keys) for shard in shards))
+            tight = _blank_header(grid, schema, treelet_bytes, header.up)
+            header = replace(tight, crs=header.crs, notes=header.notes)
+        limit = limit_for(shards, schema, grid)
         interior = find_interior(crossings, bodies, grid, limit, store)
         recipe = Recipe(schema, header.treelet_bytes, limit, interior, None if pool.share_memory else store)
         ahead_bytes = min(share // 3 // pool.count, _AHEAD_BYTES) if pool.share_memory else 0
-        header, entry_counts = _write_scene(file, header, shards, grid, recipe, ahead_bytes, pool, report)
+        header, entry_counts = write_scene(file, header, shards, grid, recipe, ahead_bytes, pool, report)
 
     if is_cloud and (resolution or voxel_size):
         check_spacing(entry_counts, grid.voxel_size, resolution)
@@ -193,14 +205,19 @@ def build(
     )
 
 
+def limit_for(shards: Sequence[Shard], schema: Schema, grid: Grid) -> int:
+    """Return the most records in a batch."""
+    return _batch_limit(schema, grid, sum(len(shard.keys) for shard in shards))
+
+
 def _batch_limit(schema: Schema, grid: Grid, record_count: int) -> int:
-    """The most records in a batch. In a sparse cloud each has a node of its own on nearly every level."""
+    """In a sparse cloud each has a node of its own on nearly every level."""
     record_bytes = 64 + 4 * schema.value_bytes + grid.depth * (24 + 2 * schema.value_bytes)
-    return min(_TASK_BYTES // record_bytes, max(record_count // 4, _LEAST_BATCH_RECORDS))
+    return min(TASK_BYTES // record_bytes, max(record_count // 4, _LEAST_BATCH_RECORDS))
 
 
 def _blank_header(grid: Grid, schema: Schema, treelet_bytes: int | None, up: str) -> Header:
-    header = Header(
+    return Header(
         treelet_bytes=choose_treelet_bytes(treelet_bytes, schema.value_bytes),
         schema=schema,
         origin=tuple(grid.origin.tolist()),
@@ -216,11 +233,9 @@ def _blank_header(grid: Grid, schema: Schema, treelet_bytes: int | None, up: str
         used_bytes=0,
         voxel_count=0,
     )
-    header.encode()  # If the attributes' names don't fit, say so before the work.
-    return header
 
 
-def _make_shards(
+def make_shards(
     content: Content,
     meshes: list[MeshPiece],
     bodies: Bodies | None,
@@ -265,7 +280,7 @@ def _make_shards(
     return shards, crossings
 
 
-def _write_scene(
+def write_scene(
     file: BinaryIO,
     header: Header,
     shards: Sequence[Shard],
@@ -306,6 +321,9 @@ def _write_scene(
         used_bytes=assembler.used_bytes,
         voxel_count=assembler.voxel_count,
     )
+    header, annex = header.with_annex()
+    file.write(annex)
     file.seek(0)
     file.write(2 * header.encode())
+    file.flush()
     return header, entry_counts

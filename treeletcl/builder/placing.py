@@ -13,6 +13,8 @@ class Placement(NamedTuple):
 
     grid: VoxelGrid | None
     source: str
+    is_mapped: bool = False
+    """Whether the source names a coordinate system, in which its voxels must stay where they are."""
 
 
 def join_grids(
@@ -28,9 +30,15 @@ def join_grids(
     """
     filled = {index for index, piece in enumerate(pieces) if len(piece)}
     voxels = {index: each for index, each in placements.items() if index in filled or not filled}
+    for grid, source, is_mapped in voxels.values():
+        if is_mapped and grid and voxel_size not in (None, grid.voxel_size):
+            raise ValueError(
+                f"{source} has voxels of size {grid.voxel_size} in a coordinate system, and voxels are never "
+                "resampled; leave voxel_size out, or export them to .laz and build from that"
+            )
     placed = {
         index: (replace(grid, up=up) if up else grid, source)
-        for index, (grid, source) in voxels.items()
+        for index, (grid, source, _) in voxels.items()
         if grid
     }
     if voxel_size and all(replace(grid, up=None) == VoxelGrid() for grid, _ in placed.values()):

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ class Shard:
     """Records sorted by key, from one stretch of the sources. `ends` holds the first key and the last.
 
     `names` are the attributes that this stretch really has. With `replaces`, the records are voxels, of
-    which the last wins; otherwise those in one voxel are merged.
+    which the last wins; otherwise those in one voxel are merged. `level` is that of its pieces.
     """
 
     keys: Stored
@@ -30,6 +30,7 @@ class Shard:
     ends: Array
     names: frozenset[str]
     replaces: bool
+    level: int = 0
 
     def places(self, keys: Array) -> Array:
         """Return how many records come before each of some sorted keys."""
@@ -69,9 +70,9 @@ def slices_between(shards: Sequence[Shard], edges: Array) -> Iterator[list[Slice
 def gathered(slices: Sequence[Slice]) -> list[Shard]:
     """Read slices into as few shards in memory as keep their order and their kinds."""
     shards = []
-    for (names, replaces), alike in itertools.groupby(slices, lambda s: (s.shard.names, s.shard.replaces)):
+    for kind, alike in itertools.groupby(slices, lambda s: (s.shard.names, s.shard.replaces, s.shard.level)):
         keys, values = keying.sort(*load(list(alike)))
-        shards.append(Shard(keys, values, keys[[0, -1]], names, replaces))
+        shards.append(Shard(keys, values, keys[[0, -1]], *kind))
     return shards
 
 
@@ -95,11 +96,15 @@ def pack_values(schema: Schema, arrays: Mapping[str, Array], count: int) -> Arra
 
 def group_pieces(pieces: list[Piece], record_count: int) -> Iterator[list[Piece]]:
     """Empty a list of pieces into groups of neighbours that are alike, each about enough for a shard."""
+
+    def form(piece: Piece) -> object:
+        return piece.kind, piece.attributes.keys(), piece.level
+
     pieces.reverse()
     while pieces:
         group = [pieces.pop()]
-        size, form = len(group[0]), (group[0].kind, group[0].attributes.keys())
-        while pieces and size < record_count and (pieces[-1].kind, pieces[-1].attributes.keys()) == form:
+        size = len(group[0])
+        while pieces and size < record_count and form(pieces[-1]) == form(group[0]):
             group.append(pieces.pop())
             size += len(group[-1])
         yield group
@@ -111,4 +116,5 @@ def sort_pieces(grid: Grid, schema: Schema, scratch: Scratch, pieces: Sequence[P
     values = np.concatenate(
         [pack_values(schema, {name: a[:] for name, a in p.attributes.items()}, len(p)) for p in pieces]
     )
-    return make_shard(keys, values, frozenset(pieces[0].attributes), pieces[0].kind == "voxels", scratch)
+    shard = make_shard(keys, values, frozenset(pieces[0].attributes), pieces[0].kind == "voxels", scratch)
+    return replace(shard, level=pieces[0].level)

@@ -11,8 +11,7 @@ from treeletcl.builder.pieces import SLIVER_POWER, MeshPiece, corners_of, projec
 from treeletcl.builder.scratch import Stored, mapped
 from treeletcl.builder.shards import Shard
 from treeletcl.sources import Array, Mesh, bounds_of
-from treeletcl.tree import morton
-from treeletcl.tree.keys import LOWER_DEPTH
+from treeletcl.tree import keys as keying
 
 FRACTION_BITS = 8
 """Colours and places in a texture are kept to this many binary places."""
@@ -122,13 +121,7 @@ def tightened(grid: Grid, shards: Sequence[Shard]) -> Grid:
     """Return the grid with the bounds of the records, which transparency may have left short of its own."""
     if not shards:
         return replace(grid, high=grid.low, corner=grid.low, depth=1)
-    corners = []
-    for shard in shards:
-        keys = shard.keys[:]
-        coords = morton.decode(keys.real.astype(np.int64))
-        if keys.dtype.kind == "c":
-            coords = coords << 2 * LOWER_DEPTH | morton.decode(keys.imag.astype(np.int64))
-        corners.append(bounds_of(coords))
+    corners = [bounds_of(keying.decode(shard.keys[:])) for shard in shards]
     low, high = bounds_of(np.vstack(corners))
     return replace(grid, low=grid.corner + low, high=grid.corner + high + 1)
 

@@ -14,7 +14,19 @@ from treeletcl import __version__
 from treeletcl.cli.parameters import Command
 from treeletcl.errors import TreeletError
 
-COMMANDS = ["demo", "build", "render", "view", "compact", "export", "info", "verify", "stress", "devices"]
+COMMANDS = [
+    "demo",
+    "build",
+    "render",
+    "view",
+    "compact",
+    "upgrade",
+    "export",
+    "info",
+    "verify",
+    "stress",
+    "devices",
+]
 """Each is a module here, with a function of its name and `EXAMPLES`."""
 
 

@@ -22,7 +22,7 @@ EXAMPLES = examples(
 
 
 def build(
-    sources: Annotated[list[Path], argument("Files, or folders of tiles.", "SOURCE...")],
+    sources: Annotated[list[Path], argument("Files, scenes, or folders of tiles.", "SOURCE...")],
     output: Annotated[Path, option("The scene file to write.", "FILE", "--output", "-o")],
     resolution: Annotated[int | None, option("Voxels along the longest side.", "N")] = None,
     voxel_size: Annotated[float | None, option("A voxel's side, in the source's units.", "LENGTH")] = None,
@@ -40,6 +40,7 @@ def build(
     crs: Annotated[
         str | None, option("The system of sources that name none; 'none' converts nothing.", "EPSG:CODE")
     ] = None,
+    note: Annotated[list[str] | None, option("A note to keep in the scene. Repeatable.", "NAME=TEXT")] = None,
     threshold: Annotated[float | None, option("The least value of a dense array's voxels.", "VALUE")] = None,
     treelet_bytes: Annotated[str | None, option("A power of two from 1KiB to 64KiB.", "SIZE")] = None,
     memory: Annotated[str, option("Memory to use, besides 400 MiB.", "SIZE")] = "2GiB",
@@ -48,7 +49,7 @@ def build(
     scheduler: Annotated[str | None, option("Build on this Dask cluster.", "ADDRESS")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Build a scene from voxel files, meshes or point clouds.
+    """Build a scene from voxel files, meshes, point clouds or other scenes.
 
     With neither --resolution nor --voxel-size, a resolution is chosen. Voxel files keep their indices.
     """
@@ -57,6 +58,8 @@ def build(
 
     if not all("=" in rule for rule in merge or []):
         raise ValueError("--merge takes NAME=RULE, such as intensity=max")
+    if not all("=" in text for text in note or []):
+        raise ValueError("--note takes NAME=TEXT, such as survey=2026")
     with _cluster(scheduler) as executor, progress_bar() as progress:
         report = pipeline.build(
             sources,
@@ -69,6 +72,7 @@ def build(
             merge=dict(rule.rsplit("=", 1) for rule in merge or []),
             up=up,
             crs=crs,
+            notes=dict(text.split("=", 1) for text in note or []),
             threshold=threshold,
             treelet_bytes=treelet_bytes,
             memory=memory,

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from treeletcl.cli.common import JsonOption, SceneArgument, examples, print_json, progress_bar
+from treeletcl.cli.common import JsonOption, SceneArgument, examples, print_json
 from treeletcl.cli.parameters import option
 from treeletcl.sizes import format_size
 
@@ -15,7 +15,9 @@ EXAMPLES = examples(
 
 def export(
     scene: SceneArgument,
-    output: Annotated[Path, option("The file to write: .ply, .vox or .npz.", "FILE", "--output", "-o")],
+    output: Annotated[
+        Path, option("The file to write: .ply, .las, .laz, .vox or .npz.", "FILE", "--output", "-o")
+    ],
     box: Annotated[
         tuple[float, float, float, float, float, float] | None,
         option(
@@ -31,19 +33,12 @@ def export(
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Write a scene, or a box of it, as PLY points, MagicaVoxel models or NumPy arrays."""
+    """Write a scene, or a box of it, as PLY or LAS points, MagicaVoxel models or NumPy arrays."""
     from treeletcl import exporting
     from treeletcl.shapes import Box
 
-    with progress_bar() as progress:
-        count = exporting.export(
-            scene,
-            output,
-            box and Box(box[:3], box[3:]),
-            overwrite=overwrite,
-            keep_indices=keep_indices,
-            progress=progress,
-        )
+    within = box and Box(box[:3], box[3:])
+    count = exporting.export(scene, output, within, overwrite=overwrite, keep_indices=keep_indices)
     size = output.stat().st_size
     if as_json:
         print_json({"path": output, "voxel_count": count, "file_bytes": size})

@@ -1,9 +1,13 @@
 """``treeletcl info``."""
 
+import json
+import re
+
 from treeletcl.cli.common import JsonOption, SceneArgument, examples, print_json, print_rows
 from treeletcl.sizes import format_size
 
 EXAMPLES = examples("treeletcl info scan.tlt", "treeletcl info scan.tlt --json")
+_MOST_SHOWN = 100
 
 
 def info(path: SceneArgument, as_json: JsonOption = False) -> None:
@@ -40,8 +44,16 @@ def info(path: SceneArgument, as_json: JsonOption = False) -> None:
             "origin": point(scene.origin.tolist()),
             "bounds": " to ".join(map(point, scene.bounds.tolist())),
             "up": scene.up,
+            **({"system": _shown(re.findall(r'"(.*?)"|$', scene.crs)[0] or scene.crs)} if scene.crs else {}),
             "attributes": ", ".join(described) or "none",
             "treelets": f"{scene.treelet_count:,} of {size}, {scene.fill:.1%} full",
             "file": f"{format_size(scene.file_bytes)}{each}, format {scene.format_version}",
+            **{f"note {_shown(name)}": _shown(text) for name, text in scene.notes.items()},
         }
     )
+
+
+def _shown(text: str) -> str:
+    """Return a file's text as one short line that can't steer a terminal."""
+    start = text[:_MOST_SHOWN] + "..." * (len(text) > _MOST_SHOWN)
+    return start if start.isprintable() else json.dumps(start)

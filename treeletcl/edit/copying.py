@@ -38,9 +38,16 @@ def copy_treelets(
 
 def write_compact(store: Store, file: BinaryIO, progress: Progress = None) -> Header:
     """Write the scene into an empty file, and return its header there."""
-    header = copy_treelets(store, file, 0, 0, progress)
+    header = write_annex(file, copy_treelets(store, file, 0, 0, progress))
     write_at(file, 0, 2 * header.encode())
     return header
+
+
+def write_annex(file: BinaryIO, header: Header, old: Header | None = None) -> Header:
+    """Add a header's annex after its last page, unless `old` has the same. Return the header to store."""
+    stored, pages = header.with_annex(old)
+    write_at(file, header.file_bytes, np.frombuffer(pages, np.uint8))
+    return stored
 
 
 def save_copy(store: Store, path: StrPath) -> None:

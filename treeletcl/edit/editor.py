@@ -40,7 +40,7 @@ def edit(store: WritableStore, mode: Mode, region: Region, attributes: Mapping[s
     before, draft = store.header, store.draft()
     if not before.voxel_count and mode is Mode.FILL:
         draft.header = replace(before, schema=values.extended(before, attributes))
-        draft.header.encode()  # Names too long for the header must fail now, not at the save.
+        draft.header.metadata_text()  # Names too long for the header must fail now, not at the save.
     elif not before.voxel_count:
         return store.commit(before)
     schema = draft.header.schema

@@ -4,13 +4,14 @@ import contextlib
 import copy
 import os
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import BinaryIO, Self
 
 import numpy as np
 
 from treeletcl import system
-from treeletcl.edit.copying import Progress, copy_treelets, write_compact
+from treeletcl.edit.copying import Progress, copy_treelets, write_annex, write_compact
 from treeletcl.errors import SceneFileError
 from treeletcl.files import StrPath, open_locked, rewrite
 from treeletcl.interrupts import uninterrupted
@@ -28,6 +29,11 @@ class _Step:
 
     header: Header
     rest: "_Step | None"
+
+
+def _content(header: Header) -> object:
+    """Return what every edit that changes anything changes."""
+    return header.root, header.notes
 
 
 class WritableStore(Store):
@@ -89,20 +95,21 @@ class WritableStore(Store):
     @property
     def modified(self) -> bool:
         """Whether the file may hold another state than this one."""
-        return self.header.root != self._saved.root or self._latest is not self._saved
+        return _content(self.header) != _content(self._saved) or self._latest is not self._saved
 
     @property
     def unsaved_count(self) -> int:
         """The edits that have changed the scene since it was last as the file has it."""
-        count, root, step = 0, self.header.root, self._undo
-        while step and root != self._saved.root:
-            count, root, step = count + (step.header.root != root), step.header.root, step.rest
+        count, content, step = 0, _content(self.header), self._undo
+        while step and content != _content(self._saved):
+            before = _content(step.header)
+            count, content, step = count + (before != content), before, step.rest
         return count
 
     @property
     def live_bytes(self) -> int:
         """The size of a file with this state alone."""
-        return DATA_OFFSET + self.header.treelet_count * self.header.treelet_bytes
+        return DATA_OFFSET + self.header.live_page_count * self.header.treelet_bytes
 
     @property
     def is_compact(self) -> bool:
@@ -169,8 +176,8 @@ class WritableStore(Store):
             raise SceneFileError(
                 f"{self.path} cannot be saved: {error.strerror}; the edits are still in the open scene"
             ) from error
-        dead = self.header.page_count - self.header.treelet_count
-        if dead > self.header.treelet_count and dead * self.header.treelet_bytes >= MIN_RECLAIMED_BYTES:
+        dead = self.header.page_count - self.header.live_page_count
+        if dead > self.header.live_page_count and dead * self.header.treelet_bytes >= MIN_RECLAIMED_BYTES:
             # The save is done. Without room for a second file, or the right to keep its owner, the next one
             # will try again. A new file would leave the scene's other hard links behind.
             with contextlib.suppress(SceneFileError):
@@ -193,6 +200,7 @@ class WritableStore(Store):
         try:
             os.ftruncate(descriptor, end)
             header = copy_treelets(self, self.file, self._saved.page_count, first_free)
+            header = write_annex(self.file, header, self._saved)
             system.sync(self.file)
         except BaseException:
             os.ftruncate(descriptor, end)
@@ -207,16 +215,20 @@ class WritableStore(Store):
 
     def compact(self, progress: Progress = None) -> None:
         """Save this state into a new file with no dead pages, which takes the place of the old one."""
+        self.rewrite(lambda file: write_compact(self, file, progress), "compacted")
+
+    def rewrite(self, write: Callable[[BinaryIO], Header], done: str = "rewritten") -> None:
+        """Go on in a new file, into which `write` puts a whole scene, in the place of the old one."""
         self._check_in_place()
         try:
             with contextlib.ExitStack() as after_rename, rewrite(self.target) as new:
-                header = write_compact(self, new, progress)
+                header = write(new)
                 system.sync(new)
                 after_rename.enter_context(uninterrupted())
                 file = os.fdopen(os.dup(new.fileno()), "r+b", buffering=0)
                 after_rename.callback(self._move_to, header, file)
         except OSError as error:
-            raise SceneFileError(f"{self.path} cannot be compacted: {error.strerror or error}") from error
+            raise SceneFileError(f"{self.path} cannot be {done}: {error.strerror or error}") from error
 
     def _move_to(self, header: Header, file: BinaryIO) -> None:
         """Go on in the new file if it has taken the old one's place, even where syncing the folder failed."""

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from treeletcl.errors import SourceError
-from treeletcl.readers.reading import Reading, Request
+from treeletcl.readers.reading import NoSuchAttribute, Reading, Request
 from treeletcl.sources import Array, Chunk, Points, Voxels
 
 __all__ = ["FORMATS", "Reading", "find_sources", "open_source"]
@@ -86,6 +86,7 @@ def open_source(
     path: str | os.PathLike[str],
     *,
     attributes: Sequence[str] = (),
+    optional: bool = False,
     columns: str | None = None,
     voxel_size: float | None = None,
     resolution: int | None = None,
@@ -94,8 +95,9 @@ def open_source(
 ) -> Reading:
     """Read a file's header. No file stays open, and the content is read by each call of ``chunks``.
 
-    `attributes` names what to read besides colour. `columns` names the columns of a text file or a
-    table in order, such as ``"x,y,z,intensity,red,green,blue"``, with ``_`` for one to skip.
+    `attributes` names what to read besides colour; if they are `optional`, as far as the file has them.
+    `columns` names the columns of a text file or a table in order,
+    such as ``"x,y,z,intensity,red,green,blue"``, with ``_`` for one to skip.
     `voxel_size` and `resolution` are the build's: where they ask for another grid than the one that an
     exported PLY file records, the file is read as the points that it is.
     `threshold` is the least value of a dense grid's cell that makes a voxel. `color_depth` is the value of
@@ -112,7 +114,13 @@ def open_source(
         if not path.stat().st_size:
             raise ValueError("the file is empty")
         module = importlib.import_module(f"{__name__}.{FORMATS[path.suffix.lower()]}")
-        reading: Reading = module.read(path, request)
+        try:
+            reading: Reading = module.read(path, request)
+        except NoSuchAttribute as error:
+            if not optional:
+                raise
+            present = tuple(name for name in others if name not in error.names)
+            reading = module.read(path, replace(request, attributes=present))
 
     def chunks(max_items: int) -> Iterator[Chunk]:
         source = reading.read(max_items)

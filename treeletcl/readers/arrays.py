@@ -16,6 +16,7 @@ from typing import IO
 
 import numpy as np
 
+from treeletcl.crs import System, recorded
 from treeletcl.no_data import without_no_data
 from treeletcl.readers.clouds import Batch, Cloud
 from treeletcl.readers.columns import Columns, check_guessed_color, given_names, guess_names, native
@@ -24,11 +25,12 @@ from treeletcl.sources import Array, Voxels, is_filled
 
 MAX_ROW_VALUES = 4096
 MAX_FORTRAN_ROW_VALUES = 128
+_MOST_TEXT_BYTES = 1 << 20
 _SLAB_BYTES = 32 << 20
 _GRID = ("origin", "voxel_size", "up")
 _POINTS = ("points", "positions", "xyz")
 _COLORS = ("color", "colors", "rgb")
-RESERVED_NAMES = ("coords", *_GRID, *_POINTS, *_COLORS[1:])
+RESERVED_NAMES = ("coords", "crs", *_GRID, *_POINTS, *_COLORS[1:])
 """In an archive, an attribute with one of these names is called ``attributes/NAME``."""
 
 
@@ -74,9 +76,9 @@ class _Stored:
             raise ValueError(f"it is truncated: {self.name} is too short for its shape {self.shape}")
         return native(np.frombuffer(data, self.dtype))
 
-    def small(self) -> object:
-        """Return a number, a point or a letter."""
-        if math.prod(self.shape) > 3 or self.dtype.kind not in "iufU" or self.dtype.itemsize > 16:
+    def small(self, most_bytes: int = 16) -> object:
+        """Return a number, a point or a text."""
+        if math.prod(self.shape) > 3 or self.dtype.kind not in "iufU" or self.dtype.itemsize > most_bytes:
             raise ValueError(f"{self.name} is {self.dtype} of shape {self.shape}, which describes no grid")
         with self._open() as file:
             file.read(self.start)
@@ -212,6 +214,8 @@ def _read_list(key: str, arrays: dict[str, _Stored], request: Request) -> Readin
     is_voxels = key == "coords" and main.dtype.kind != "f"
     grid = {name: arrays.pop(name).small() for name in _GRID if name in arrays}
     origin, voxel_size, up = checked_grid(**grid)
+    has_system = "crs" in arrays and arrays["crs"].dtype.kind == "U" and not arrays["crs"].shape
+    system = recorded(str(arrays["crs"].small(_MOST_TEXT_BYTES))) if has_system else System()
     for name, array in arrays.items():
         if name in _COLORS and (array.shape[:1] != main.shape[:1] or array.shape[1:] not in ((3,), (4,))):
             raise ValueError(f"{name!r} has shape {array.shape}; it must be ({main.shape[0]}, 3)")
@@ -233,7 +237,6 @@ def _read_list(key: str, arrays: dict[str, _Stored], request: Request) -> Readin
             yield Batch(positions, colors, dict(zip(others, values, strict=True)))
 
     if is_voxels:
-        return Reading(
-            "voxels", up, partial(_as_voxels, Cloud(batches, request)), origin, voxel_size, main.shape[0]
-        )
-    return Cloud(batches, request).reading(main.shape[0], up=up)
+        chunks = partial(_as_voxels, Cloud(batches, request))
+        return Reading("voxels", up, chunks, origin, voxel_size, main.shape[0], system=system)
+    return Cloud(batches, request).reading(main.shape[0], system, up)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from treeletcl.crs import System, recorded
 from treeletcl.readers import meshes
 from treeletcl.readers.clouds import Batch, Cloud
 from treeletcl.readers.colors import to_rgb
@@ -20,6 +21,7 @@ from treeletcl.sources import Array, Mesh, Voxels
 
 GRID_COMMENT = "treeletcl grid "
 ATTRIBUTE_COMMENT = "treeletcl attribute "
+CRS_COMMENT = "treeletcl crs "
 
 _INDEX_LISTS = ("vertex_indices", "vertex_index")
 _UV_NAMES = (("s", "t"), ("u", "v"), ("texture_u", "texture_v"), ("texture_s", "texture_t"))
@@ -65,7 +67,13 @@ def _read_cloud(ply: Ply, request: Request) -> Reading:
             yield batch
 
     cloud = Cloud(batches, request, slow=ply.format == "ascii")
-    return cloud.reading(ply.elements["vertex"].count, columns.system)
+    return cloud.reading(ply.elements["vertex"].count, columns.system.assuming(_system(ply).crs))
+
+
+def _system(ply: Ply) -> System:
+    texts = (line.removeprefix(CRS_COMMENT) for line in ply.comments if line.startswith(CRS_COMMENT))
+    text = next(texts, "")
+    return recorded(json.loads(text)) if text.startswith('"') else System()
 
 
 def _read_exported(ply: Ply, request: Request) -> Reading | None:
@@ -114,7 +122,7 @@ def _read_exported(ply: Ply, request: Request) -> Reading | None:
     if vertex.count and indices(next(_vertex_rows(ply))) is None:
         return None
     request.check(attributes)
-    return Reading("voxels", up, chunks, origin, voxel_size, vertex.count)
+    return Reading("voxels", up, chunks, origin, voxel_size, vertex.count, system=_system(ply))
 
 
 def _stack(rows: Rows, names: list[str]) -> Array:

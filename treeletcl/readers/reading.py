@@ -11,6 +11,14 @@ from treeletcl.sources import Chunk, VoxelGrid
 Axis = Literal["x", "y", "z"]
 
 
+class NoSuchAttribute(ValueError):
+    """A file lacks attributes that were asked for."""
+
+    def __init__(self, message: str, names: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.names = set(names)
+
+
 @dataclass(frozen=True)
 class Request:
     """The options of `open_source`."""
@@ -25,10 +33,9 @@ class Request:
     def check(self, available: Iterable[str] = ()) -> None:
         """Refuse an attribute that is not among those that the file has."""
         names = list(available)
-        for name in self.attributes:
-            if name not in names:
-                others = f"it has {', '.join(names)}" if names else "it can give colour only"
-                raise ValueError(f"there is no attribute {name!r}; {others}")
+        if missing := [name for name in self.attributes if name not in names]:
+            others = f"it has {', '.join(names)}" if names else "it can give colour only"
+            raise NoSuchAttribute(f"there is no attribute {missing[0]!r}; {others}", missing)
 
 
 def checked_grid(

@@ -4,19 +4,25 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
+from treeletcl.edit import values
 from treeletcl.edit.editor import Region, edit
 from treeletcl.edit.rewriting import Mode
 from treeletcl.edit.store import WritableStore
 from treeletcl.errors import SceneFileError
 from treeletcl.files import StrPath
 from treeletcl.scene.listing import grid_of
+from treeletcl.scene.scene import Scene
 from treeletcl.shapes import Box, Sphere
 from treeletcl.sources import Array, Mesh, Points, Voxels, as_attributes, as_indices
+from treeletcl.tree.header import VERSION, as_notes
+from treeletcl.tree.schema import Schema
 
 Attributes = Mapping[str, ArrayLike]
 
@@ -32,8 +38,38 @@ class Editor:
         self._process = os.getpid()
         self._older_error = _uncaught_error()
 
-    def set(self, voxels: Voxels | ArrayLike, attributes: Attributes) -> None:
-        self._edit(Mode.FILL, *self._placed(voxels, attributes, "set"))
+    def set(self, source: Any, attributes: Attributes) -> None:
+        if not _needs_builder(source):
+            self._edit(Mode.FILL, *self._placed(source, attributes, "set"))
+            return
+        from treeletcl.edit.growing import set_source
+
+        if isinstance(source, Points):
+            source, attributes = Points(source.positions, **{**source.attributes, **attributes}), {}
+        self._older_error = _uncaught_error()
+        set_source(self.store, source, _one_row(attributes))
+
+    def add_attribute(self, name: str, dtype: DTypeLike, fill: ArrayLike | None, merge: str | None) -> None:
+        from treeletcl.edit.growing import add_attribute
+
+        if not isinstance(name, str):
+            raise TypeError(f"an attribute's name is a str, not {type(name).__name__}")
+        if any(attribute.name == name for attribute in self.store.header.schema.attributes):
+            raise ValueError(f"the scene has an attribute {name!r} already; paint changes its values")
+        if name == "color" and np.dtype(dtype) not in (np.dtype(np.uint8), np.dtype((np.uint8, 3))):
+            raise ValueError(f"color is three uint8, not {np.dtype(dtype)}")
+        schema = Schema.of({name: np.empty(0, (np.uint8, 3) if name == "color" else dtype)})
+        row = schema.unpack(values.packed(schema, _one_row({name: fill}), 1))[name]
+        self._older_error = _uncaught_error()
+        add_attribute(self.store, name, row, merge)
+
+    def set_notes(self, notes: Mapping[str, str | None]) -> None:
+        merged = {**dict(self.store.header.notes), **notes}
+        kept = as_notes({name: text for name, text in merged.items() if text is not None})
+        header = replace(self.store.header, version=VERSION, notes=kept)
+        header.metadata_text()
+        self._older_error = _uncaught_error()
+        self.store.commit(header)
 
     def erase(self, coords: Voxels | ArrayLike) -> None:
         self._edit(Mode.CARVE, self._placed(coords, {}, "erase")[0], {})
@@ -110,6 +146,13 @@ class Editor:
         else:
             coords = as_indices(voxels, "coords")
         return coords, as_attributes({**attributes}, len(coords))
+
+
+def _needs_builder(source: object) -> bool:
+    """Whether the argument of `set` is a source of `build`, and not just voxels or their indices."""
+    if isinstance(source, list | tuple) and source:
+        return isinstance(source[0], Voxels) or _needs_builder(source[0])
+    return isinstance(source, Points | Mesh | Scene | str | os.PathLike | Iterator)
 
 
 def _is_normal_exit(error: BaseException) -> bool:

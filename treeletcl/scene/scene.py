@@ -1,15 +1,16 @@
 """`open`, and the scene that it returns: a store of pages, a device side and, if writable, an editor."""
 
+import copy
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from treeletcl.cache.eviction import EvictionPolicy
 from treeletcl.cache.stats import SceneStats
@@ -29,6 +30,7 @@ from treeletcl.tree.store import Store
 if TYPE_CHECKING:
     import pyopencl as cl
 
+    from treeletcl.builder.intake import Source
     from treeletcl.cache.cache import PageCache
     from treeletcl.pool import SlotPool
     from treeletcl.scene.editor import Editor
@@ -196,8 +198,10 @@ class Scene:
         """Whether there is anything to save."""
         return self._editor is not None and self._editor.store.modified
 
-    def set(self, voxels: Voxels | ArrayLike, /, **attributes: ArrayLike) -> None:
-        """Add or replace voxels, given as `Voxels` or as indices and attributes.
+    def set(self, voxels: "Source | ArrayLike", /, **attributes: ArrayLike) -> None:
+        """Add or replace voxels, given as `Voxels`, as indices and attributes, or as any source of `build`.
+
+        Points, meshes and files become voxels on the scene's grid, and files are converted to its system.
 
         A colour left out is white, and any other attribute zero. `Voxels` with a grid keep their place in
         the world; if that grid doesn't line up with the scene's, it is a `ValueError`.
@@ -224,6 +228,21 @@ class Scene:
         """Change some attributes of the voxels in a shape or at some indices. No voxel comes or goes."""
         with self._editing() as editor:
             editor.paint(where, attributes)
+
+    def add_attribute(
+        self, name: str, dtype: DTypeLike, fill: ArrayLike | None = None, *, merge: str | None = None
+    ) -> None:
+        """Give every voxel a new attribute, with the value `fill` or else zero. It rewrites the whole scene.
+
+        `dtype` may have a shape, as in ``(np.float32, 3)``. `merge` is a rule of `build`.
+        """
+        with self._editing() as editor:
+            editor.add_attribute(name, dtype, fill, merge)
+
+    def set_notes(self, notes: Mapping[str, str | None]) -> None:
+        """Add or replace texts of `info.notes`, by name. None removes one."""
+        with self._editing() as editor:
+            editor.set_notes(notes)
 
     def undo(self) -> bool:
         """Take back the last edit. Return False if there is none since the last save."""
@@ -252,6 +271,11 @@ class Scene:
         """Save into a new file without the treelets that edits have replaced, in the place of the old one."""
         with self._editing() as editor, progress_bar(progress, "Compacting") as report:
             editor.store.compact(lambda done, total: report("Compacting", done, total))
+
+    def _snapshot(self) -> Store:
+        """Return the present state, for a build to read. Edits leave it as it is, until they are saved."""
+        with self._using():
+            return copy.copy(self._store)
 
     @contextmanager
     def _using(self) -> Iterator[DeviceSide]:

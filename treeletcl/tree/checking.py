@@ -50,7 +50,7 @@ def verify(path: StrPath, *, progress: ProgressOption = None) -> VerifyReport:
                 raise SceneFileError(
                     f"{path} is malformed: its {name} is {total}, and its header says {getattr(header, name)}"
                 )
-    unused_bytes = (header.page_count - header.treelet_count) * header.treelet_bytes
+    unused_bytes = (header.page_count - header.live_page_count) * header.treelet_bytes
     return VerifyReport(header.voxel_count, header.treelet_count, unused_bytes)
 
 

@@ -15,7 +15,7 @@ class SceneInfo:
 
     `bounds` is the low and the high corner of its voxels in world coordinates, and `voxel_bounds` the same
     as half-open indices. `corner` is the index of tree space's voxel 0. `fill` is the share of the treelets'
-    bytes that isn't padding.
+    bytes that isn't padding. `crs` is the coordinate system as WKT, or None; `notes` are the user's own.
     """
 
     voxel_count: int
@@ -33,6 +33,8 @@ class SceneInfo:
     corner: Array
     file_bytes: int
     format_version: int
+    crs: str | None
+    notes: dict[str, str]
 
     @classmethod
     def of(cls, header: Header) -> Self:
@@ -54,4 +56,6 @@ class SceneInfo:
             corner=np.array(header.corner),
             file_bytes=header.file_bytes,
             format_version=header.version,
+            crs=header.crs,
+            notes=dict(header.notes),
         )

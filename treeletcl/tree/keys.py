@@ -46,6 +46,28 @@ def _spread(number: int) -> int:
     return (bits | bits << 4) & 0xC30C30C30C30C3
 
 
+def decode(keys: Array) -> Array:
+    """Return the (x, y, z) of each key, as int64."""
+    if keys.dtype.kind == "c":
+        coords = decode(keys.imag.astype(np.int64))
+        coords |= decode(keys.real.astype(np.int64)) << 2 * LOWER_DEPTH
+        return coords
+    axes = np.empty((3, len(keys)), np.int64)
+    _separate(np.require(keys, np.int64, ["C", "W"]), axes)
+    return axes.T
+
+
+@compiled
+def _separate(keys: Array, axes: Array) -> None:
+    for axis in range(3):
+        for row in range(len(keys)):
+            bits = keys[row] >> 2 * axis & 0xC30C30C30C30C3
+            bits = (bits | bits >> 4) & 0xF00F00F00F00F
+            bits = (bits | bits >> 8) & 0xF0000FF0000FF
+            bits = (bits | bits >> 16) & 0xF00000000FFFF
+            axes[axis, row] = (bits | bits >> 32) & 0xFFFFF
+
+
 def siblings(keys: Array) -> tuple[Array, Array, Array]:
     """Return the parents of sorted, distinct keys: their keys, their masks, and their first children."""
     parents, masks, starts = (np.empty(len(keys) + 1, np.int64) for _ in range(3))

@@ -25,11 +25,3 @@ def occupied_cells(masks: Array) -> tuple[Array, Array]:
     bits = np.unpackbits(octets.take(used), bitorder="little").view(bool).nonzero()[0]
     bits = (used << 3).take(bits >> 3) | bits & 7
     return bits >> 6, bits & 63
-
-
-def decode(keys: Array) -> Array:
-    """Return the (x, y, z) of each key."""
-    coords = np.zeros((len(keys), 3), np.int64)
-    for level in range((int(keys.max(initial=0)).bit_length() + 5) // 6):
-        coords |= (CELL_OFFSETS << 2 * level).take(keys >> 6 * level & 63, axis=0)
-    return coords

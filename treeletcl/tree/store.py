@@ -1,5 +1,6 @@
 """Reading a scene file: its header at once, and its treelets, checked, as they are asked for."""
 
+import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -49,12 +50,17 @@ class Store:
 
     def header_copies(self) -> list[Header | BadHeader]:
         """Return each stored copy of the header, or what is wrong with it."""
-        start = np.empty(DATA_OFFSET, np.uint8)
-        stored = start[: read_at(self.file, 0, start)].tobytes()
+
+        @functools.cache  # The copies usually share their annex, if they have one.
+        def read(offset: int, count: int) -> bytes:
+            data = np.empty(count, np.uint8)
+            return data[: read_at(self.file, offset, data)].tobytes()
+
+        stored = read(0, DATA_OFFSET)
         copies: list[Header | BadHeader] = []
         for offset in (0, COPY_BYTES):
             try:
-                copies.append(Header.decode(stored[offset : offset + COPY_BYTES]))
+                copies.append(Header.decode(stored[offset : offset + COPY_BYTES], read))
             except BadHeader as error:
                 copies.append(error)
         return copies

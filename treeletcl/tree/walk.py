@@ -1,7 +1,7 @@
 """Listing a scene's voxels on the host, in Morton order and bounded memory."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from treeletcl.heap import keep_freed_memory
 from treeletcl.sources import Array
 from treeletcl.tree import cells
 from treeletcl.tree.header import Index
+from treeletcl.tree.layout import FULL_MASK
 from treeletcl.tree.morton import CELL_OFFSETS, occupied_cells
 from treeletcl.tree.runs import Run, concatenate, link_places, solid_cubes, take
 from treeletcl.tree.spans import batch_starts, read_level, read_root
@@ -36,6 +37,21 @@ def walk(store: Store, low: Index, high: Index) -> Iterator[tuple[Array, Array]]
             yield entries.coords, entries.run.values
 
 
+def walk_cubes(store: Store, is_whole: Callable[[Array, int], Array]) -> Iterator[tuple[int, Array, Array]]:
+    """Yield a level, and the lowest voxels and values of filled cubes on it, until all voxels are covered.
+
+    `is_whole` is given the lowest voxels and the level of solid cubes, and flags those not to take apart.
+    """
+    for (run, coords, _, _), wanted in _descend(store, store.header.low, store.header.high, to_voxels=True):
+        if not run.level:
+            yield 0, coords, run.values
+        elif len(rows := (run.solid & (run.masks == FULL_MASK)).nonzero()[0]):
+            rows = rows[is_whole(coords[rows], run.level)]
+            wanted[rows] = 0
+            if len(rows):
+                yield run.level, coords[rows], run.values[rows]
+
+
 def count_voxels(store: Store, low: Index, high: Index, limit: int | None = None) -> int:
     """Count the voxels from `low` up to `high`, stopping past `limit`. A solid node costs as one voxel."""
     total = 0
@@ -56,7 +72,7 @@ def count_voxels(store: Store, low: Index, high: Index, limit: int | None = None
 def _descend(store: Store, low: Index, high: Index, to_voxels: bool) -> Iterator[tuple[_Entries, Array]]:
     """Yield batches of entries, depth first, with their cells in the box.
 
-    Without `to_voxels` it stops at level 1 and at solid nodes.
+    Without `to_voxels` it stops at level 1 and at solid nodes. It skips cells that the caller clears.
     """
     keep_freed_memory()
     header = store.header
@@ -65,7 +81,7 @@ def _descend(store: Store, low: Index, high: Index, to_voxels: bool) -> Iterator
 
     def visit(entries: _Entries) -> Iterator[tuple[_Entries, Array]]:
         run, coords, first, below = entries
-        wanted = run.masks
+        wanted = run.masks.copy()
         if run.level and not is_whole:
             wanted = wanted & cells.touching(coords, run.level, low, high)
         yield entries, wanted

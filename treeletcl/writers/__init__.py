@@ -1,7 +1,7 @@
 """Voxels as files that other programs read.
 
-One module a format, each with ``write(file, chunks, grid)``, ``is_export(file)``, which tells its own files
-from all others, and ``voxel_bytes(voxels)``, the room on disk that writing one such voxel takes.
+One module a format, each with ``write(file, chunks, grid, crs)``, ``is_export(file)``, which tells its own
+files from all others, and ``voxel_bytes(voxels)``, the room on disk that writing one such voxel takes.
 """
 
 import shutil
@@ -13,12 +13,12 @@ from typing import BinaryIO
 from treeletcl.files import ANY_FILE, Kind, StrPath, atomic_write
 from treeletcl.sizes import format_size
 from treeletcl.sources import VoxelGrid
-from treeletcl.writers import npz, ply, vox
+from treeletcl.writers import las, npz, ply, vox
 from treeletcl.writers.stream import Chunks
 
 __all__ = ["WRITERS", "Chunks", "write_voxels"]
 
-WRITERS = {".ply": ply, ".vox": vox, ".npz": npz}
+WRITERS = {".ply": ply, ".vox": vox, ".npz": npz, ".las": las, ".laz": las}
 
 
 def write_voxels(
@@ -26,6 +26,7 @@ def write_voxels(
     chunks: Chunks,
     grid: VoxelGrid,
     *,
+    crs: str | None = None,
     exceeds: Callable[[int], bool] = lambda limit: False,
     overwrite: bool = False,
     keep_indices: bool = False,
@@ -38,16 +39,18 @@ def write_voxels(
     if not writer:
         raise ValueError(f"cannot export to {path}: its suffix must be one of {', '.join(WRITERS)}")
     earlier = Kind("an earlier export", writer.is_export, "to replace it, give overwrite=True or --overwrite")
-    write: Callable[[BinaryIO, Chunks, VoxelGrid], int] = writer.write
+    write: Callable[[BinaryIO, Chunks, VoxelGrid, str | None], int] = writer.write
     with atomic_write(path, ANY_FILE if overwrite else earlier) as file:
         room = shutil.disk_usage(Path(path).resolve().parent).free
         reason = f"the disk has {format_size(room)} free"
         if writer is vox:
             write = partial(vox.write, keep_indices=keep_indices)
             room, reason = min((room, reason), (vox.MAX_BYTES, ".vox holds at most 2 GiB"))
+        if Path(path).suffix.lower() == ".laz":
+            write = partial(las.write, compress=True)
         if exceeds(limit := room // writer.voxel_bytes(next(chunks()))):
             raise ValueError(
                 f"cannot export to {path}: there are more than {limit:,} voxels, and {reason}; "
                 "export a smaller box"
             )
-        return write(file, chunks, grid)
+        return write(file, chunks, grid, crs)

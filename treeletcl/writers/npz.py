@@ -1,4 +1,4 @@
-"""NumPy ``.npz``: ``coords``, an array for each attribute, ``origin``, ``voxel_size`` and ``up``."""
+"""NumPy ``.npz``: ``coords``, an array for each attribute, ``origin``, ``voxel_size``, ``up`` and ``crs``."""
 
 import math
 import os
@@ -31,7 +31,7 @@ def voxel_bytes(voxels: Voxels) -> int:
     return sum(sizes) + max(sizes)
 
 
-def write(file: BinaryIO, chunks: Chunks, grid: VoxelGrid) -> int:
+def write(file: BinaryIO, chunks: Chunks, grid: VoxelGrid, crs: str | None) -> int:
     """An archive takes one array at a time, so the others wait in unnamed files beside it."""
     count, folder = 0, Path(file.name).parent
     waiting: dict[str, tuple[IO[bytes], Array]] = {}
@@ -55,7 +55,7 @@ def write(file: BinaryIO, chunks: Chunks, grid: VoxelGrid) -> int:
                 np.lib.format.write_array_header_1_0(member, header)
                 spool.seek(0)
                 shutil.copyfileobj(spool, member, 1 << 20)
-        for name, value in asdict(grid).items():
+        for name, value in (asdict(grid) | ({"crs": crs} if crs else {})).items():
             with archive.open(f"{name}.npy", "w") as member:
                 np.lib.format.write_array(member, np.array(value))
     return count

@@ -1,4 +1,4 @@
-"""Binary PLY: a point at each voxel's centre. Comments record the grid and each attribute's dtype."""
+"""Binary PLY: a point at each voxel's centre. Comments record the grid, the system and the dtypes."""
 
 import json
 import math
@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from treeletcl.readers.ply import ATTRIBUTE_COMMENT, GRID_COMMENT
+from treeletcl.readers.ply import ATTRIBUTE_COMMENT, CRS_COMMENT, GRID_COMMENT
 from treeletcl.readers.ply_elements import TYPES
 from treeletcl.sources import Array, VoxelGrid, Voxels
 from treeletcl.writers.stream import Chunks
@@ -30,7 +30,7 @@ def voxel_bytes(voxels: Voxels) -> int:
     return 24 + sum(_stored(v).itemsize * math.prod(v.shape[1:]) for v in voxels.attributes.values())
 
 
-def write(file: BinaryIO, chunks: Chunks, grid: VoxelGrid) -> int:
+def write(file: BinaryIO, chunks: Chunks, grid: VoxelGrid, crs: str | None) -> int:
     count, sample = 0, None
     for chunk in chunks():
         if sample is None:
@@ -40,7 +40,7 @@ def write(file: BinaryIO, chunks: Chunks, grid: VoxelGrid) -> int:
                 [(axis, "<f8") for axis in "xyz"]
                 + [(p, _stored(sample.attributes[name])) for name in properties for p in properties[name]]
             )
-            file.write(_header(0, row, sample, properties, grid))
+            file.write(_header(0, row, sample, properties, grid, crs))
         _check_exact(chunk, grid)
         for start in range(0, len(chunk), _ROWS):
             coords = chunk.coords[start : start + _ROWS]
@@ -55,7 +55,7 @@ def write(file: BinaryIO, chunks: Chunks, grid: VoxelGrid) -> int:
         count += len(chunk)
     assert sample is not None
     file.seek(0)
-    file.write(_header(count, row, sample, properties, grid))
+    file.write(_header(count, row, sample, properties, grid, crs))
     return count
 
 
@@ -78,7 +78,12 @@ def _property_names(voxels: Voxels) -> dict[str, list[str]]:
 
 
 def _header(
-    count: int, row: np.dtype[np.void], sample: Voxels, properties: dict[str, list[str]], grid: VoxelGrid
+    count: int,
+    row: np.dtype[np.void],
+    sample: Voxels,
+    properties: dict[str, list[str]],
+    grid: VoxelGrid,
+    crs: str | None,
 ) -> bytes:
     """The length does not depend on `count`, which is known only at the end."""
     attributes = [
@@ -88,6 +93,7 @@ def _header(
     lines = [
         f"{_START}{json.dumps(asdict(grid))}{' ' * (_COUNT_DIGITS - len(str(count)))}",
         *(f"comment {ATTRIBUTE_COMMENT}{json.dumps(attribute)}" for attribute in attributes),
+        *([f"comment {CRS_COMMENT}{json.dumps(crs)}"] if crs else []),
         f"element vertex {count}",
         *(f"property {_TYPE_NAMES[row[name]]} {name}" for name in row.names or ()),
         "end_header\n",

@@ -37,7 +37,9 @@ def voxel_bytes(voxels: Voxels) -> int:
     return 4
 
 
-def write(file: BinaryIO, chunks: Chunks, grid: VoxelGrid, keep_indices: bool = False) -> int:
+def write(
+    file: BinaryIO, chunks: Chunks, grid: VoxelGrid, crs: str | None, keep_indices: bool = False
+) -> int:
     """The format has no place for an attribute other than colour."""
     palette = Palette(_colors(chunk) for chunk in chunks())
     file.seek(_HEADER_BYTES)

@@ -1,0 +1,108 @@
+"""The builder's steps for a scene that exists: packing it anew, and bringing sources onto its grid."""
+
+import os
+import tempfile
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from treeletcl.builder.assembly import Recipe
+from treeletcl.builder.checks import check_content, explaining_full_disks
+from treeletcl.builder.grid import Grid, choose_grid
+from treeletcl.builder.intake import Content, Options, Source, read_sources
+from treeletcl.builder.merging import common_schema, merge_records
+from treeletcl.builder.partition import partition
+from treeletcl.builder.pieces import MeshPiece
+from treeletcl.builder.pipeline import TASK_BYTES, limit_for, make_shards, write_scene
+from treeletcl.builder.placing import join_grids
+from treeletcl.builder.scenes import scene_piece, unfold, with_scene_rules
+from treeletcl.builder.scratch import Scratch
+from treeletcl.builder.shards import slices_between
+from treeletcl.builder.workers import Progress, Workers
+from treeletcl.crs import System, scene_system
+from treeletcl.heap import keep_freed_memory
+from treeletcl.sources import Array, Voxels
+from treeletcl.threads import CORE_COUNT
+from treeletcl.tree import keys as keying
+from treeletcl.tree.header import VERSION, Header
+from treeletcl.tree.schema import Schema
+from treeletcl.tree.store import Store
+
+_SHARE_BYTES = 1 << 29
+"""The memory for what waits between steps, and as much again for the tasks."""
+
+
+def repack(
+    store: Store, file: BinaryIO, schema: Schema, added: Mapping[str, Array], progress: Progress
+) -> Header:
+    """Write a scene into an empty file in the newest format. `added` has one row for all, by attribute."""
+    old = store.header
+    low, high, corner = np.array([old.low, old.high, old.corner])
+    grid = Grid(np.array(old.origin), old.voxel_size, None, low, high, old.depth, corner)
+    header = replace(old, version=VERSION, schema=schema, depth=old.depth if old.voxel_count else 1)
+    with _workplace(store) as (scratch, pool):
+        content = Content(unfold([scene_piece(store, added)], grid, scratch, progress, cubes=True))
+        shards, _ = make_shards(content, [], None, grid, schema, _fitting(schema), scratch, pool, progress)
+        recipe = Recipe(schema, old.treelet_bytes, limit_for(shards, schema, grid), None, None)
+        return write_scene(file, header, shards, grid, recipe, 0, pool, progress)[0]
+
+
+def voxels_on_grid(source: Source, store: Store, progress: Progress) -> Generator[Voxels, None, None]:
+    """Yield the voxels that a build would make of a source on a scene's grid and in its system, by index.
+
+    Files give those of the scene's attributes that they have, and others only to an empty scene.
+    """
+    header, names = store.header, [attribute.name for attribute in store.header.schema.attributes]
+    target = scene_system(System(header.crs), None) if header.crs else None
+    with _workplace(store) as (scratch, pool):
+        options = Options(scratch, None, None, names, None, None, None, target, attributes_are_optional=True)
+        content = read_sources([store, source], options, pool, progress)
+        # The scene comes first, and so sets the grid and the least types, even if it is empty.
+        scene = content.pieces[0] = scene_piece(store, even_if_empty=True)
+        given = join_grids(content.pieces, content.placements, None, None)
+        schema = with_scene_rules(
+            common_schema(content.pieces, None, content.fractional), content.scenes, None
+        )
+        if header.voxel_count and all(part.path for part in content.parts):
+            schema = Schema.from_json(field for field in schema.to_json() if field["name"] in names)
+        content.pieces.remove(scene)
+        grid = choose_grid(content.pieces, given, None)
+        check_content(content, grid, schema, None, False, scratch)
+        content.pieces = unfold(content.pieces, grid, scratch, progress, cubes=False)
+        meshes = [piece for piece in content.pieces if isinstance(piece, MeshPiece) and len(piece)]
+        limit = _fitting(schema)
+        shards, _ = make_shards(content, meshes, None, grid, schema, limit, scratch, pool, progress)
+        if not shards:
+            return
+        batches = list(partition(shards, grid, limit, None).batches())
+        edges = keying.encode(np.array([batch.corner for batch in batches]), grid.depth)
+        merged = map(partial(merge_records, schema=schema, limit=limit), slices_between(shards, edges))
+        for done, (keys, values) in enumerate(merged):
+            progress("Setting", done, len(batches))
+            coords = keying.decode(keys)
+            coords += grid.corner
+            yield Voxels(coords, **schema.unpack(values))
+
+
+def temporary_place(store: Store) -> Path:
+    """Return the folder for temporary files: the scene's, or if that is read-only the system's."""
+    folder = store.path.resolve().parent
+    return folder if os.access(folder, os.W_OK) else Path(tempfile.gettempdir())
+
+
+def _fitting(schema: Schema) -> int:
+    return TASK_BYTES // (64 + 4 * schema.value_bytes)
+
+
+@contextmanager
+def _workplace(store: Store) -> Iterator[tuple[Scratch, Workers]]:
+    keep_freed_memory()
+    scratch = Scratch(temporary_place(store), _SHARE_BYTES)
+    pool = Workers(None, min(CORE_COUNT, _SHARE_BYTES // TASK_BYTES))
+    with explaining_full_disks(store.path, scratch), scratch, pool:
+        yield scratch, pool

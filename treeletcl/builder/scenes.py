@@ -1,0 +1,173 @@
+"""Scenes as sources. Their solid nodes go through the build whole, as one record each, wherever they can.
+
+They can where they are cells of the new tree too, and no other source reaches into them.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+
+import numpy as np
+
+from treeletcl.builder.grid import Grid
+from treeletcl.builder.pieces import MeshPiece, Piece, ScenePiece
+from treeletcl.builder.scratch import Scratch
+from treeletcl.builder.workers import Progress
+from treeletcl.errors import SceneFileError, SourceError
+from treeletcl.sources import Array, bounds_of
+from treeletcl.tree.header import Notes
+from treeletcl.tree.layout import MAX_DEPTH
+from treeletcl.tree.schema import Schema
+from treeletcl.tree.store import Store
+from treeletcl.tree.walk import count_voxels, walk_cubes
+
+_MOST_BOXES = 32
+_EXPANDED_VOXELS, _VOXELS_A_BYTE = 1 << 28, 16
+"""Solid nodes may be taken apart into so many voxels, and so many more for each byte of their scene."""
+
+
+def scene_piece(
+    store: Store, added: Mapping[str, Array] | None = None, *, even_if_empty: bool = False
+) -> ScenePiece:
+    """Return the piece for a scene, with one row of each attribute to add to it."""
+    header = store.header
+    count = int(even_if_empty or header.voxel_count > 0)
+    rows = {a.name: np.zeros(1, a.dtype) for a in header.schema.attributes}
+    for row in rows.values():
+        if row.dtype.kind in "iu":
+            row[:] = np.iinfo(row.dtype).max  # So that no type is chosen that might round them.
+    attributes = {name: row[:count] for name, row in {**rows, **(added or {})}.items()}
+    bounds = np.array([header.low, np.maximum(header.low, np.subtract(header.high, 1))])
+    coords, base = np.zeros((count, 3), np.int64), np.zeros(3, np.int64)
+    return ScenePiece("voxels", coords, base, {**attributes}, bounds, store=store)
+
+
+def with_scene_rules(schema: Schema, scenes: Sequence[ScenePiece], merge: Mapping[str, str] | None) -> Schema:
+    """Give each attribute that `merge` doesn't name its rule in the first scene that has it."""
+    own = {a.name: a for scene in reversed(scenes) for a in scene.store.header.schema.attributes}
+    kept = {name: {"merge": a.merge, "weak": a.weak} for name, a in own.items() if name not in (merge or {})}
+    return Schema.from_json(field | kept.get(field["name"], {}) for field in schema.to_json())
+
+
+def with_scene_notes(notes: Notes, scenes: Sequence[ScenePiece]) -> Notes:
+    """Return the notes of the scenes, of which the first has the say, and over them `notes`."""
+    inherited = [note for scene in reversed(scenes) for note in scene.store.header.notes]
+    return tuple(dict([*inherited, *notes]).items())
+
+
+def aligned(grid: Grid, scenes: Sequence[ScenePiece], most_depth: int = MAX_DEPTH) -> Grid:
+    """Move the root, and raise it by a level if need be, so that the fullest scene's nodes stay nodes."""
+    if not any(map(len, scenes)):
+        return grid
+    scene = max(scenes, key=lambda scene: scene.store.header.voxel_count)
+    for depth in range(grid.depth, min(grid.depth + 1, most_depth) + 1):
+        for step in 4**depth, 4 ** (depth - 1):
+            corner = grid.low - (grid.low - _corner(scene)) % step
+            if (corner + 4**depth >= grid.high).all():
+                return replace(grid, depth=depth, corner=corner)
+    return grid
+
+
+def unfold(
+    pieces: Sequence[Piece | MeshPiece], grid: Grid, scratch: Scratch, progress: Progress, *, cubes: bool
+) -> list[Piece | MeshPiece]:
+    """Return the pieces with each scene's voxels in its place, and with `cubes` its solid nodes."""
+    scenes = [piece for piece in pieces if isinstance(piece, ScenePiece) and len(piece)]
+    done, total = 0, sum(scene.store.header.voxel_count for scene in scenes)
+    unfolded: list[Piece | MeshPiece] = []
+    for piece in pieces:
+        if not isinstance(piece, ScenePiece):
+            unfolded.append(piece)
+        elif len(piece):
+            others = [other for other in pieces if other is not piece and len(other)]
+            level = _common_level(piece, grid) if cubes else 0
+            own, boxes = [], _boxes(others, grid) - piece.base
+            with _opened(piece.store) as store:
+                for part in _read(replace(piece, store=store), level, boxes, scratch):
+                    own.append(part)
+                    progress("Reading scenes", done := done + (len(part) << 6 * part.level), total)
+            unfolded += sorted(own, key=lambda part: part.level)
+    return unfolded
+
+
+@contextmanager
+def _opened(store: Store) -> Iterator[Store]:
+    """A scene's file is closed once its header is read, since there may be thousands."""
+    with Store(store.path) if store.file.closed else nullcontext(store) as opened:
+        if opened.header != store.header:
+            raise SourceError(f"{store.path} changed while it was being read")
+        yield opened
+
+
+def _corner(scene: ScenePiece) -> Array:
+    corner: Array = np.array(scene.store.header.corner) + scene.base
+    return corner
+
+
+def _common_level(scene: ScenePiece, grid: Grid) -> int:
+    """The highest level on which the scene's nodes are cells of the new tree."""
+    apart = _corner(scene) - grid.corner
+    return max(level for level in range(grid.depth) if not (apart % 4**level).any())
+
+
+def _boxes(pieces: Sequence[Piece | MeshPiece], grid: Grid) -> Array:
+    """Return a few half-open boxes of voxels around the pieces, with a voxel to spare for rounding."""
+    spans = np.array(
+        [
+            piece.bounds
+            if isinstance(piece, Piece) and piece.base is not None
+            else np.floor((piece.bounds - grid.origin) / grid.voxel_size)
+            for piece in pieces
+        ],
+        np.int64,
+    )
+    groups = np.array_split(spans, min(len(spans), _MOST_BOXES)) if pieces else []
+    boxes = [[group[:, 0].min(axis=0) - 1, group[:, 1].max(axis=0) + 2] for group in groups]
+    return np.array(boxes, np.int64).reshape(-1, 2, 3)
+
+
+def _read(scene: ScenePiece, top_level: int, boxes: Array, scratch: Scratch) -> Iterator[Piece]:
+    store, header = scene.store, scene.store.header
+    _check_expansion(store, top_level, boxes)
+
+    def is_whole(corners: Array, level: int) -> Array:
+        flags = np.full(len(corners), level <= top_level)
+        for low, high in boxes if level <= top_level else ():
+            flags &= ((corners >= high) | (corners + 4**level <= low)).any(axis=1)
+        return flags
+
+    count = 0
+    for level, coords, values in walk_cubes(store, is_whole):
+        bounds, count = bounds_of(coords), count + (len(coords) << 6 * level)
+        is_within = (bounds[0] >= header.low).all() and (bounds[1] + 4**level <= header.high).all()
+        if count > header.voxel_count or not is_within:
+            raise SceneFileError(f"{store.path} is malformed: it holds voxels that its header doesn't")
+        narrow = (coords - bounds[0]).astype(np.min_scalar_type(np.ptp(bounds, axis=0).max()))
+        own = header.schema.unpack(values)
+        attributes = {
+            name: scratch.keep(own[name]) if name in own else _repeated(row[:], len(coords))
+            for name, row in scene.attributes.items()
+        }
+        bounds += scene.base
+        yield Piece("voxels", scratch.keep(narrow), bounds[0], attributes, bounds, level)
+    if count < header.voxel_count:
+        raise SceneFileError(f"{store.path} is malformed: it holds fewer voxels than its header says")
+
+
+def _repeated(row: Array, count: int) -> Array:
+    return np.broadcast_to(row, (count, *row.shape[1:]))
+
+
+def _check_expansion(store: Store, top_level: int, boxes: Array) -> None:
+    """Refuse at once where solid nodes would fall apart into so many records that it would take hours."""
+    header = store.header
+    if header.voxel_count <= (limit := _EXPANDED_VOXELS + _VOXELS_A_BYTE * header.used_bytes):
+        return
+    # A box also cuts up the nodes along its faces, into a layer some voxels deep.
+    clipped = (boxes + np.array([[-8], [8]])).clip(header.low, header.high).tolist()
+    counts = [count_voxels(store, tuple(low), tuple(high), limit) for low, high in clipped]
+    if (header.voxel_count >> 6 * top_level) + min(sum(counts), header.voxel_count) > limit:
+        raise SourceError(
+            f"{store.path} has solid volumes, and more than {limit:,} of their voxels would have to be taken "
+            "one by one here; open a copy of it with writable=True, and add the rest to that with set"
+        )
