@@ -1,11 +1,13 @@
 import json
 import os
+import sys
 from pathlib import Path
 
 import pyopencl as cl
 import pytest
 from hypothesis import HealthCheck, settings
 
+from treeletcl import system
 from treeletcl.device import build_program, resolve_queue
 
 settings.register_profile(
@@ -15,10 +17,32 @@ settings.register_profile("thorough", settings.get_profile("quick"), derandomize
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "posix(what): needs something that Windows lacks, such as fork")
+
+
+def pytest_runtest_setup(item):
+    if sys.platform == "win32" and (mark := item.get_closest_marker("posix")):
+        pytest.skip(f"needs {mark.args[0]}")
+
+
 @pytest.fixture(scope="session")
 def queue():
     """A queue on the device under test, which PYOPENCL_CTX selects."""
     return resolve_queue()
+
+
+@pytest.fixture(scope="session")
+def replaces_open_files(tmp_path_factory):
+    """Whether the tests' file system can. Of those on Windows, NTFS can, and Wine's cannot."""
+    folder = tmp_path_factory.mktemp("replacing")
+    with system.open_file(folder / "old", "x+b"), system.open_file(folder / "new", "x+b") as new:
+        try:
+            system.replace(new, folder / "old", None)
+        except PermissionError:
+            assert sys.platform == "win32"
+            return False
+    return True
 
 
 @pytest.fixture(scope="session")

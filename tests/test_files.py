@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import fcntl
 import functools
 import os
 import signal
@@ -15,13 +14,15 @@ import pytest
 from click.testing import CliRunner
 
 import treeletcl as tcl
-from treeletcl import temporary
+from treeletcl import system, temporary
 from treeletcl.cli import app
 from treeletcl.edit import store
 from treeletcl.tree.header import COPY_BYTES
 
 ONE, TWO = tcl.Voxels([[0, 0, 0]], label=1), tcl.Voxels([[0, 0, 0], [9, 9, 9]], label=2)
-as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can make files of other users")
+as_root = pytest.mark.skipif(
+    sys.platform != "linux" or os.geteuid() != 0, reason="only root can make files of other users"
+)
 
 
 @pytest.fixture
@@ -53,7 +54,7 @@ def refusing(number):
 @pytest.mark.parametrize("name", ["a.e57", "c.las", "notes.tlt"])
 def test_a_scene_replaces_no_other_file(tmp_path, write, name):
     (tmp_path / name).write_bytes(b"precious")
-    (tmp_path / "link.tlt").symlink_to(name)
+    (Path.hardlink_to if sys.platform == "win32" else Path.symlink_to)(tmp_path / "link.tlt", tmp_path / name)
     for target in (name, "link.tlt"):
         with pytest.raises(ValueError, match=f"{target} exists and is not a treeletcl scene"):
             write(tmp_path / target)
@@ -89,10 +90,18 @@ def test_a_scene_with_a_writer_is_kept(path, write):
         with pytest.raises(tcl.SceneFileError, match="open for writing"):
             write(path)
     assert count(path) == 0
-    with tcl.open(path) as reader:
-        write(path)
-        assert len(reader.voxels()) == 0
+    write(path)
     tcl.open(path, writable=True).close()
+
+
+def test_a_reader_keeps_its_scene_whether_or_not_it_can_be_replaced(path, write, replaces_open_files):
+    with tcl.open(path) as reader:
+        refusal = pytest.raises(tcl.SceneFileError, match="open elsewhere")
+        with contextlib.nullcontext() if replaces_open_files else refusal:
+            write(path)
+        assert len(reader.voxels()) == 1
+    assert count(path) == 1 + replaces_open_files
+    assert list(path.parent.iterdir()) == [path]
 
 
 def test_no_writer_opens_a_scene_that_is_being_rebuilt(path):
@@ -123,6 +132,7 @@ def test_owner_group_mode_and_attributes_are_kept(path, write):
     assert access(path) == before
 
 
+@pytest.mark.posix("modes")
 def test_nothing_temporary_is_more_readable_than_the_scene(path):
     path.chmod(0o600)
     modes = []
@@ -182,18 +192,18 @@ def test_compact_repairs_a_damaged_header(path, copy):
     ("module", "name", "number"),
     [
         (os, "fsync", errno.EINVAL),
-        (os, "fchmod", errno.EPERM),
-        (os, "fchown", errno.EPERM),
-        (os, "listxattr", errno.ENOTSUP),
-        (fcntl, "flock", errno.ENOLCK),
+        (system, "lock", errno.ENOLCK),
+        pytest.param(os, "fchmod", errno.EPERM, marks=pytest.mark.posix("modes")),
+        pytest.param(os, "fchown", errno.EPERM, marks=pytest.mark.posix("owners")),
+        pytest.param(os, "listxattr", errno.ENOTSUP, marks=pytest.mark.posix("extended attributes")),
     ],
 )
 def test_a_plain_file_system_takes_scenes(path, write, module, name, number, monkeypatch):
-    monkeypatch.setattr(module, name, refusing(number))
+    monkeypatch.setattr(module, name, refusing(number), raising=False)
     write(path)
     assert count(path) == 2
     assert list(path.parent.iterdir()) == [path]
-    if name == "flock":
+    if name == "lock":
         with pytest.raises(tcl.SceneFileError, match=r"refuses the lock.*No locks available"):
             tcl.open(path, writable=True)
         return
@@ -226,17 +236,17 @@ main()
 """
 
 
-@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGTERM, signal.SIGKILL], ids=lambda n: n.name)
-def test_a_stopped_build_leaves_nothing_for_long(path, number):
+@pytest.mark.parametrize("name", ["SIGKILL"] if sys.platform == "win32" else ["SIGHUP", "SIGTERM", "SIGKILL"])
+def test_a_stopped_build_leaves_nothing_for_long(path, name):
     line = [sys.executable, "-c", STUCK_BUILD, "build", path, "-o", path.with_name("stuck.tlt")]
-    default = functools.partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)
+    default = functools.partial(signal.signal, signal.SIGHUP, signal.SIG_DFL) if name == "SIGHUP" else None
     with subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, preexec_fn=default) as build:
         build.stdout.readline()
         tcl.build(TWO, path)
         assert len(list(path.parent.iterdir())) == 3, "a running build keeps its file and its folder"
-        build.send_signal(number)
+        build.kill() if name == "SIGKILL" else build.send_signal(signal.Signals[name])
         build.wait()
-    if number == signal.SIGKILL:
+    if name == "SIGKILL":
         tcl.build(TWO, path)
     assert list(path.parent.iterdir()) == [path]
 

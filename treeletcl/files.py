@@ -79,27 +79,30 @@ def atomic_write(path: StrPath, may_replace: Kind) -> Iterator[BinaryIO]:
     target = Path(os.path.realpath(path))
     with ExitStack() as locks:
 
-        def guard() -> None:
+        def guard() -> BinaryIO | None:
             check_replaceable(path, may_replace)
             locks.close()
             if may_replace is SCENE and target.exists():
                 # A file system without locks has no writers either.
                 with suppress(OSError):
-                    locks.callback(system.unlock, locks.enter_context(open_locked(target)))
+                    locked = locks.enter_context(open_locked(target))
+                    locks.callback(system.unlock, locked)
+                    return locked
+            return None
 
         guard()
         with _replacement(path, target, keep_owner=False) as (file, rename):
             yield file
             system.sync(file)
-            guard()  # Another file may have come meanwhile.
+            locked = guard()  # Another file may have come meanwhile.
             try:
-                rename()
+                rename(locked)
             finally:
                 system.unlock(file)
 
 
 @contextmanager
-def rewrite(target: Path) -> Iterator[BinaryIO]:
+def rewrite(target: Path, locked: BinaryIO) -> Iterator[BinaryIO]:
     """As `atomic_write`, for the writer that has `target` locked. The owner and group must be kept.
 
     The new file is locked before it has the name, and stays so through a duplicate of its descriptor.
@@ -107,14 +110,14 @@ def rewrite(target: Path) -> Iterator[BinaryIO]:
     with _replacement(target, target, keep_owner=True) as (file, rename):
         yield file
         system.sync(file)
-        rename()
+        rename(locked)
 
 
 def open_locked(path: Path) -> BinaryIO:
     """Open a scene file, unbuffered, as its one writer."""
     while True:
         with ExitStack() as on_failure:
-            file = on_failure.enter_context(path.open("r+b", buffering=0))
+            file = on_failure.enter_context(system.open_file(path, "r+b"))
             try:
                 is_locked = system.lock(file)
             except OSError as error:
@@ -131,23 +134,20 @@ def open_locked(path: Path) -> BinaryIO:
 @contextmanager
 def _replacement(
     path: StrPath, target: Path, keep_owner: bool
-) -> Iterator[tuple[BinaryIO, Callable[[], None]]]:
+) -> Iterator[tuple[BinaryIO, Callable[[BinaryIO | None], None]]]:
     """Yield a temporary file beside `target`, and the call that puts it in its place."""
     with ExitStack() as stack:
         with _naming(path):
-            temporary, file = stack.enter_context(
-                temporary_file(target.parent, 0o600 if target.exists() else 0o666)
-            )
+            file = stack.enter_context(temporary_file(target.parent, 0o600 if target.exists() else 0o666))
 
         def copy_access() -> None:
             if target.exists() and not system.copy_access(target, file) and keep_owner:
                 raise PermissionError(errno.EPERM, "it would lose its owner or group; ask its owner to do it")
 
-        def rename() -> None:
+        def rename(locked: BinaryIO | None) -> None:
             with _naming(path):
                 copy_access()
-                temporary.replace(target)
-                system.sync_folder(target.parent)
+                system.replace(file, target, locked)
 
         copy_access()
         yield file, rename

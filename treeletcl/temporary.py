@@ -29,15 +29,15 @@ def temporary_name() -> str:
 
 
 @contextmanager
-def temporary_file(folder: Path, mode: int) -> Iterator[tuple[Path, BinaryIO]]:
+def temporary_file(folder: Path, mode: int) -> Iterator[BinaryIO]:
     """Yield a new file, open and locked, which is removed unless the block renames it."""
     _remove_abandoned(folder)
     while True:
         path = folder / temporary_name()
         try:
-            with open(path, "x+b", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            with system.open_file(path, "x+b", buffering=-1, permissions=mode) as file:
                 if _hold(file, path):
-                    yield path, file
+                    yield file
                     return
         finally:
             with suppress(OSError):
@@ -52,7 +52,7 @@ def temporary_folder(path: Path) -> Iterator[None]:
         while True:
             path.mkdir(0o700, exist_ok=True)
             try:
-                file = (path / _LOCK_NAME).open("a+b")
+                file = system.open_file(path / _LOCK_NAME, "a+b")
             except FileNotFoundError:
                 continue
             with file:
@@ -87,6 +87,10 @@ def _remove_abandoned(folder: Path) -> None:
                 if path.is_symlink() or (match[1] != _HOST and is_recent):
                     continue
                 is_folder = path.is_dir()
-                with (path / _LOCK_NAME).open("a+b") if is_folder else path.open("r+b") as file:
-                    if system.lock(file):
-                        (_remove_folder if is_folder else Path.unlink)(path)
+                lock, mode = (path / _LOCK_NAME, "a+b") if is_folder else (path, "r+b")
+                with system.open_file(lock, mode) as file:
+                    if not system.lock(file):
+                        continue
+                    (_remove_folder if is_folder else Path.unlink)(path)
+                if is_folder:
+                    path.rmdir()  # Windows may keep a deleted file, and so its folder, while it is open.

@@ -50,6 +50,7 @@ def test_voxel_files_keep_their_grid(tmp_path):
         tcl.build([first, second], out)
 
 
+@pytest.mark.posix("symbolic links")
 def test_a_source_is_never_overwritten(tmp_path):
     source = write(tmp_path / "a.xyz", "0 0 0")
     (tmp_path / "link.tlt").symlink_to(source)

@@ -207,6 +207,7 @@ def test_ctrl_c_leaves_the_earlier_file_and_nothing_else(tmp_path, stage):
 
 
 @pytest.mark.parametrize("memory", ["0", "1 GiB"])
+@pytest.mark.posix("setrlimit")
 def test_a_full_disk_leaves_the_earlier_file_and_nothing_else(tmp_path, memory):
     earlier = tcl.build(tcl.Voxels([0, 0, 0]), out := tmp_path / "scene.tlt").path.read_bytes()
     code = (

@@ -78,6 +78,7 @@ def test_a_forgotten_scene_is_saved_and_unlocked(path):
     assert len(saved_contents(path)) == 2
 
 
+@pytest.mark.posix("an open file to lose its name at once, unlike under Wine")
 def test_a_forgotten_scene_that_cannot_be_saved_says_so(path):
     scenes = [tcl.open(path, writable=True)]
     scenes[0].set([[0, 0, 0]])
@@ -91,7 +92,12 @@ def test_a_forgotten_scene_that_cannot_be_saved_says_so(path):
     [
         ("pass", 40**3 - 1, ""),
         ("scene.revert()", 0, ""),
-        ("import os; os.fork() or sys.exit(); os.wait(); scene.revert()", 0, ""),
+        pytest.param(
+            "import os; os.fork() or sys.exit(); os.wait(); scene.revert()",
+            0,
+            "",
+            marks=pytest.mark.posix("fork"),
+        ),
         ("raise KeyError", 0, "2 edits were not saved"),
     ],
 )

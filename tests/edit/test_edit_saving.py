@@ -1,11 +1,10 @@
 """Saving and compacting: crashes, full disks, kills, readers and other writers."""
 
+import contextlib
 import errno
-import fcntl
 import itertools
 import json
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -16,6 +15,7 @@ from click.testing import CliRunner
 from edit_models import build_hills, check, contents, edit_both, saved_contents
 
 import treeletcl as tcl
+from treeletcl import system
 from treeletcl.cli import app
 from treeletcl.edit import copying, store
 from treeletcl.tree.header import COPY_BYTES, DATA_OFFSET
@@ -35,15 +35,15 @@ def old(path):
 
 def record_save(scene, monkeypatch):
     """Save, and return the writes between each sync and the next, as (offset, bytes)."""
-    epochs, pwrite, fsync = [[]], os.pwrite, os.fsync
+    epochs, pwrite, fsync = [[]], system.native.write, system.native.sync
 
-    def write(descriptor, data, offset):
+    def write(file, data, offset):
         epochs[-1].append((offset, bytes(data)))
-        return pwrite(descriptor, data, offset)
+        return pwrite(file, data, offset)
 
     with monkeypatch.context() as patch:
-        patch.setattr(os, "pwrite", write)
-        patch.setattr(os, "fsync", lambda descriptor: epochs.append([]) or fsync(descriptor))
+        patch.setattr(system.native, "write", write)
+        patch.setattr(system.native, "sync", lambda descriptor: epochs.append([]) or fsync(descriptor))
         scene.save()
     return epochs
 
@@ -106,14 +106,14 @@ def fail_at(patch, number):
         def call(*arguments):
             if next(calls) != number:
                 return real(*arguments)
-            if name == "pwrite":
+            if name == "write":
                 real(arguments[0], arguments[1][:50], arguments[2])
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
         return call
 
-    for name in ("pwrite", "fsync", "replace"):
-        patch.setattr(os, name, failing(name, getattr(os, name)))
+    for name in ("write", "sync", "replace"):
+        patch.setattr(system.native, name, failing(name, getattr(system.native, name)))
 
 
 @pytest.mark.parametrize("call", ["save", "compact", "close"])
@@ -151,7 +151,7 @@ def test_undoing_a_save_that_failed_late_is_saved_too(path, old, monkeypatch):
     with tcl.open(path, writable=True) as scene:
         scene.carve(BALL)
         with monkeypatch.context() as patch:
-            patch.setattr(os, "fsync", fsync)
+            patch.setattr(system.native, "sync", fsync)
             with pytest.raises(tcl.SceneFileError, match="Input/output"):
                 scene.save()
         assert scene.undo()
@@ -190,34 +190,38 @@ def test_a_killed_writer_leaves_its_last_save_or_the_next(path, old, seed):
         finally:
             writer.kill()
         last = int([first, *writer.stdout][-1])
-    assert writer.returncode == -signal.SIGKILL
+    assert writer.returncode == (1 if sys.platform == "win32" else -9)
     with tcl.open(path, writable=True) as scene:
         ((high, low, _),) = np.unique(scene.voxels().attributes["color"], axis=0).tolist()
         assert 256 * high + low in (last, last + 1)
         check(scene, {voxel: bytes([high, low, 0]) + value[3:] for voxel, value in old.items()})
 
 
-def test_a_reader_keeps_its_state_and_a_second_writer_is_refused(path, old):
+def test_a_reader_keeps_its_state_and_a_second_writer_is_refused(path, old, replaces_open_files):
     with tcl.open(path) as reader, tcl.open(path, writable=True) as scene:
         for write in (scene.save, scene.compact, scene.save):
             scene.carve(tcl.Sphere(scene.voxels().coords[0], 9))
-            write()
+            is_refused = write == scene.compact and not replaces_open_files
+            refusal = pytest.raises(tcl.SceneFileError, match="open elsewhere")
+            with refusal if is_refused else contextlib.nullcontext():
+                write()
             check(reader, old)
             with pytest.raises(tcl.SceneFileError, match="already open for writing"):
                 tcl.open(path, writable=True)
 
 
+@pytest.mark.posix("a rename onto an open file")
 def test_a_writer_that_opened_the_file_before_its_compaction_gets_the_new_one(path, old, monkeypatch):
     first = tcl.open(path, writable=True)
     new = edit_both(first, old, "carve", BALL)
 
-    def late_flock(*arguments):
+    def late_lock(*arguments):
         monkeypatch.undo()
         first.compact()
         first.close()
-        fcntl.flock(*arguments)
+        return system.lock(*arguments)
 
-    monkeypatch.setattr(fcntl, "flock", late_flock)
+    monkeypatch.setattr(system, "lock", late_lock)
     with tcl.open(path, writable=True) as second:
         new = edit_both(second, new, "erase", [[0, 0, 5]])
     assert saved_contents(path) == new
@@ -236,6 +240,7 @@ def test_a_save_writes_only_what_is_still_in_use(path, old):
     assert path.read_bytes() == saved
 
 
+@pytest.mark.posix("symbolic links and modes")
 def test_a_file_that_is_edited_for_long_stays_small(path, old, monkeypatch):
     monkeypatch.setattr(store, "MIN_RECLAIMED_BYTES", 0)
     monkeypatch.setattr(copying, "_BATCH_BYTES", 2048)
@@ -252,6 +257,7 @@ def test_a_file_that_is_edited_for_long_stays_small(path, old, monkeypatch):
     assert path.stat().st_mode & 0o777 == 0o640
 
 
+@pytest.mark.posix("os.replace onto an open file")
 def test_a_file_replaced_while_open_is_not_saved_into(path, old):
     scene = tcl.open(path, writable=True)
     new = edit_both(scene, old, "carve", BALL)

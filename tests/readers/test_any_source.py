@@ -82,6 +82,7 @@ def test_a_folder_gives_its_tiles_and_no_companions(tmp_path):
         find_sources(tmp_path / "absent.ply")
 
 
+@pytest.mark.posix("symbolic links")
 def test_a_folder_gives_linked_tiles_once(tmp_path):
     tiles = [saved(tmp_path, name, "") for name in ("tiles/a.ply", "elsewhere/b.ply")]
     for name, target in {

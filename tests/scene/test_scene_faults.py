@@ -189,6 +189,7 @@ def test_threads_take_turns(world, rays, expected):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.posix("fork")
 def test_a_forked_child_gets_an_error_not_a_hang(world, rays, expected):
     def child():
         garbage.clear()

@@ -54,6 +54,7 @@ def test_an_empty_box_gives_empty_arrays_and_the_scene_stays_open(path, tmp_path
         assert (archive["coords"].shape, archive["normal"].shape) == ((0, 3), (0, 3))
 
 
+@pytest.mark.posix("symbolic links")
 def test_a_scene_is_never_replaced_by_its_own_export(tmp_path):
     tcl.build(tcl.Voxels([[1, 2, 3]]), tmp_path / "scene.tlt")
     (tmp_path / "link.npz").symlink_to(tmp_path / "scene.tlt")

@@ -5,6 +5,7 @@ import os
 import threading
 import weakref
 from concurrent.futures import CancelledError
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -59,7 +60,10 @@ def discard(*arrays: Stored) -> None:
     """Free the files of arrays that no task needs any more."""
     for stored in arrays:
         if isinstance(stored, OnDisk):
-            Path(stored.path).unlink()
+            with suppress(
+                PermissionError
+            ):  # Windows keeps a file that is still mapped. It goes with its folder.
+                Path(stored.path).unlink()
 
 
 class Scratch:

@@ -66,7 +66,7 @@ class WritableStore(Store):
         self._redo: _Step | None = None
 
     def _new_spill(self) -> BinaryIO:
-        folder = self.target.parent if os.access(self.target.parent, os.W_OK) else None
+        folder = self.target.parent if system.can_create_in(self.target.parent) else None
         return tempfile.TemporaryFile(buffering=0, dir=folder)
 
     def close(self) -> None:
@@ -221,7 +221,7 @@ class WritableStore(Store):
         """Go on in a new file, into which `write` puts a whole scene, in the place of the old one."""
         self._check_in_place()
         try:
-            with contextlib.ExitStack() as after_rename, rewrite(self.target) as new:
+            with contextlib.ExitStack() as after_rename, rewrite(self.target, self.file) as new:
                 header = write(new)
                 system.sync(new)
                 after_rename.enter_context(uninterrupted())

@@ -12,7 +12,7 @@ from treeletcl.errors import SceneFileError
 from treeletcl.files import StrPath
 from treeletcl.gather import FileEnded, read_rows
 from treeletcl.sources import Array
-from treeletcl.system import read_at
+from treeletcl.system import open_file, read_at
 from treeletcl.tree.header import COPY_BYTES, DATA_OFFSET, BadHeader, Header, NewerHeader
 from treeletcl.tree.layout import Link, checksums
 
@@ -29,7 +29,7 @@ class Store:
     def __init__(self, path: StrPath) -> None:
         self.path = Path(path)
         try:
-            self.file: BinaryIO = self.path.open("rb", buffering=0)
+            self.file: BinaryIO = open_file(self.path, "rb")
         except OSError as error:
             raise SceneFileError(f"{self.path} cannot be opened: {error.strerror}") from error
         try:
