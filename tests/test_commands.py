@@ -43,6 +43,12 @@ def test_verify_passes_a_sound_file_and_names_a_fault_with_no_traceback(path):
     )
 
 
+def test_a_name_outside_the_code_page_is_printed(path):
+    path = path.rename(path.with_name("地.tlt"))
+    result = run("-m", "treeletcl", "verify", path, PYTHONIOENCODING="cp1252")
+    assert r"\u5730.tlt is sound" in result.stdout
+
+
 def test_devices_shows_the_chosen_one(queue):
     chosen = [d for d in json.loads(run("-m", "treeletcl", "devices", "--json").stdout) if d["chosen"]]
     assert [device["name"] for device in chosen] == [queue.device.name.strip()]
@@ -52,7 +58,10 @@ def test_devices_shows_the_chosen_one(queue):
 
 
 def test_with_no_device_the_error_says_what_to_install(path):
-    script = "import sys, pyopencl; pyopencl.get_platforms = list; from treeletcl.cli import main; main()"
+    script = (
+        "import pyopencl, treeletcl.cli, treeletcl.runtimes; pyopencl.get_platforms = list; "
+        "treeletcl.runtimes._installed = lambda *_: None; treeletcl.cli.main()"
+    )
     result = run("-c", script, "render", path, "-o", path.with_suffix(".png"), PYOPENCL_CTX=None)
     assert result.stderr.startswith("error: No OpenCL device works.")
     assert "treeletcl[cpu]" in result.stderr

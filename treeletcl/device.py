@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import importlib.metadata
 import os
 import re
 import warnings
@@ -15,11 +14,8 @@ import pyopencl as cl
 from numpy.typing import NDArray
 
 from treeletcl.errors import DeviceError
+from treeletcl.runtimes import install_advice, load_failures, platforms
 
-_INSTALL_ADVICE = (
-    "Install your GPU's OpenCL driver, or a CPU runtime: pip install 'treeletcl[cpu]' on x86-64, "
-    "apt install pocl-opencl-icd, or conda install -c conda-forge pocl-cpu."
-)
 _PROBE = "kernel void probe(global uint *word) { *word = popcount(*word); }"
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]([\w.]+)[">]', re.MULTILINE)
 _BYTE = np.dtype(np.uint8)
@@ -53,17 +49,15 @@ def default_context(problem: Callable[[cl.Device], str | None] | None = None) ->
     """
     devices, problem = all_devices(), problem or build_problem
     if wanted := os.environ.get("PYOPENCL_CTX"):
-        try:
-            return context_of(cl.choose_devices(interactive=False)[0])
-        except (cl.Error, RuntimeError) as error:
-            raise DeviceError(
-                f"PYOPENCL_CTX={wanted!r} names no device ({error}); `treeletcl devices` lists the choices"
-            ) from error
+        if named := _named_device(wanted):
+            return context_of(named)
+        message = f"PYOPENCL_CTX={wanted!r} names no device; `treeletcl devices` lists the choices."
+        raise DeviceError("\n".join([message, *load_failures()]))
     for device in devices:
         if not problem(device):
             return context_of(device)
     problems = "".join(f" {device.name.strip()}: {problem(device)}." for device in devices)
-    raise DeviceError(f"No OpenCL device works.{problems} {_INSTALL_ADVICE}")
+    raise DeviceError("\n".join([f"No OpenCL device works.{problems}", *load_failures(), install_advice()]))
 
 
 def resolve_queue(queue: cl.CommandQueue | None = None) -> cl.CommandQueue:
@@ -244,24 +238,24 @@ def _rank(device: cl.Device) -> tuple[bool, bool, bool, int]:
 @functools.cache
 def selectors() -> dict[cl.Device, str]:
     """Return each device's value for ``PYOPENCL_CTX``."""
-    _announce_intel_runtime()
-    try:
-        platforms = cl.get_platforms()
-    except cl.Error:
-        return {}
     return {
         device: f"{platform_index}:{device_index}"
-        for platform_index, platform in enumerate(platforms)
+        for platform_index, platform in enumerate(platforms())
         for device_index, device in enumerate(platform.get_devices())
     }
 
 
-def _announce_intel_runtime() -> None:
-    """Name the ``cpu`` extra's runtime to the ICD loader: the ``.icd`` file that it ships has a dead path."""
-    try:
-        files = importlib.metadata.files("intel-opencl-rt") or []
-    except importlib.metadata.PackageNotFoundError:
-        return
-    known = [name for name in os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep) if name]
-    ours = [str(Path(f.locate()).resolve()) for f in files if f.name in ("libintelocl.so", "intelocl64.dll")]
-    os.environ["OCL_ICD_FILENAMES"] = os.pathsep.join(dict.fromkeys(known + ours))
+def _named_device(wanted: str) -> cl.Device | None:
+    """Read ``platform:device`` as PyOpenCL does: each is an index or a part of a name, or else the first.
+
+    PyOpenCL's own function knows only the platforms that the loader lists.
+    """
+
+    def matches(choices: list[Any], answer: str) -> list[Any]:
+        if (answer := answer or "0").isdecimal() and int(answer) < len(choices):
+            return [choices[int(answer)]]
+        return [choice for choice in choices if answer.lower() in choice.name.lower()]
+
+    platform, _, devices = wanted.partition(":")
+    found = matches(platforms(), platform)
+    return next(iter(matches(found[-1].get_devices(), devices.split(",")[0])), None) if found else None
