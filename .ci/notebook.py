@@ -86,8 +86,9 @@ def jupyterlab(folder):
     environment["JUPYTERLAB_SETTINGS_DIR"] = str(folder / ".settings")
     environment["JUPYTER_TOKEN"] = token = secrets.token_hex()
     options = (
-        "--no-browser --ip=127.0.0.1 --port=0 --log-level=ERROR --expose-app-in-browser --LabApp.news_url=None "
-        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate --LabApp.extension_manager=readonly"
+        "--no-browser --ip=127.0.0.1 --port=0 --log-level=ERROR --expose-app-in-browser "
+        "--LabApp.news_url=None --LabApp.extension_manager=readonly "
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"
     )
     command = [sys.executable, "-m", "jupyterlab", *options.split(), *["--allow-root"] * IS_ROOT]
     with subprocess.Popen(command, cwd=folder, env=environment) as server:
@@ -173,7 +174,9 @@ def check_progress(lab):
     lab.record("progress")
     lab.page.evaluate("running")
     assert not bar.count(), "the bar goes when the call ends"
-    assert lab.page.evaluate(RUN_CELL, [SCRATCH, 'tcl.verify("lawn.tlt");']) == [], "a short call is silent"
+    short = 'tcl.open("lawn.tlt").save_copy("copy.tlt")'
+    lab.run(short)  # The first call may have to compile.
+    assert lab.page.evaluate(RUN_CELL, [SCRATCH, short]) == [], "a short call is silent"
 
 
 def check_first_picture(lab):
