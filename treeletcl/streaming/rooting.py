@@ -25,10 +25,12 @@ class Root:
            a      b     a      b'         a and c stay in their slots, under new parents;
                  / \\          / \\         the old root, b and d are freed;
                 c   d        c   d'       the new root, b' and d' load into free slots.
+
+    The store's page 0 is page `first` of the cache.
     """
 
-    def __init__(self, cache: PageCache, table: LinkTable, header: Header) -> None:
-        self._cache, self._table = cache, table
+    def __init__(self, cache: PageCache, table: LinkTable, header: Header, first: int = 0) -> None:
+        self._cache, self._table, self._first = cache, table, first
         self.slot = NONE
         self.header: Header | None = None
         """The state that the cache holds."""
@@ -49,15 +51,15 @@ class Root:
         if header.generation != before.generation or header.page_count < before.page_count:
             first_new, self._saved_count = self._saved_count, header.page_count
             self._was_freed = np.zeros(0, bool)
-        cache.grow(header.page_count)
-        self._was_freed = grown(self._was_freed, cache.page_count)
+        cache.grow(self._first + header.page_count)
+        self._was_freed = grown(self._was_freed, max(header.page_count, before.page_count))
         tree, parent_rows, is_kept = self._upper_tree(store, first_new)
 
         kept = cache.residents.find(tree["page"][is_kept])
         table.detach(kept)
         if self.slot != NONE:
             cache.residents.holds[self.slot] -= 1
-            self._free(np.setdiff1d([self.slot], kept))
+            self.free(np.setdiff1d([self.slot], kept))
         new = tree[~is_kept]
         table.refuse_shared(new)
         new["link"] = 0
@@ -71,7 +73,7 @@ class Root:
         has_parent, is_resident = parents != NONE, slots != NONE
         is_resident[0] = False
         table.attach(tree[is_resident & has_parent], slots[is_resident & has_parent])
-        self._free(slots[is_resident & ~has_parent])
+        self.free(slots[is_resident & ~has_parent])
         self.header = header
 
     def load_file(self, store: Store) -> bool:
@@ -96,21 +98,8 @@ class Root:
         self.forget()
         return False
 
-    def load_below(self) -> None:
-        """Fill the free slots, from the root down."""
-        cache, table, parents = self._cache, self._table, np.array([self.slot])
-        while len(parents) and cache.pool.free_count:
-            children = table.children(parents)
-            children = children.take(children["page"].argsort())
-            slots = cache.residents.find(children["page"])
-            missing = children[(slots == NONE) | (table.link[slots] != children["link"])]
-            table.refuse_shared(missing)
-            cache.load(missing, evicts=False)
-            parents = cache.residents.find(children["page"][children["level"] > 0])
-            parents = parents[parents != NONE]
-
     def _root_of(self, header: Header) -> Wanted:
-        root = self._table.wanted(np.array([header.root.page]))
+        root = self._table.wanted(np.array([self._first + header.root.page]))
         root["checksum"], root["level"] = header.root.checksum, header.depth
         return root
 
@@ -127,19 +116,20 @@ class Root:
         while len(layer):
             slots = cache.residents.find(layer["page"])
             is_kept = (slots != NONE) & (self._table.checksum[slots] == layer["checksum"])
-            is_new = ~is_kept & ((layer["page"] >= first_new) | self._was_freed[layer["page"]] | (not found))
+            own = layer["page"] - self._first
+            is_new = ~is_kept & ((own >= first_new) | self._was_freed[own] | (not found))
             is_new &= is_new.cumsum() <= room
             layer, parent_rows, is_kept = (array[is_kept | is_new] for array in (layer, parent_rows, is_kept))
             found.append((layer, parent_rows, is_kept))
 
             new = (~is_kept).nonzero()[0]
             treelets = np.empty((len(new), size), np.uint8)
-            store.read(layer["page"][new], layer["checksum"][new], treelets)
+            store.read(layer["page"][new] - self._first, layer["checksum"][new], treelets)
             layer["level"][is_kept] = self._table.level[cache.residents.find(layer["page"][is_kept])]
             layer["level"][new] = treelets.view(HEADER)[:, 0]["level"]
             index, cells, links = remote_links(treelets, np.arange(len(new)))
             pages = layer["page"][new[index]] - links["distance"]
-            if len(pages) and pages.min() < 0:
+            if len(pages) and pages.min() < self._first:
                 raise SceneFileError(f"{store.path} is malformed: a link leads outside the file")
             parent_rows, row_count, room = row_count + new[index], row_count + len(layer), room - len(new)
             layer = np.zeros(len(pages), WANTED)
@@ -152,7 +142,7 @@ class Root:
         tree, parent_rows, is_kept = map(np.concatenate, zip(*found, strict=True))
         return tree, parent_rows, is_kept
 
-    def _free(self, tops: Slots) -> None:
+    def free(self, tops: Slots) -> None:
         """Free treelets that have no parent, and all that is still attached below them."""
         cache, table, dead = self._cache, self._table, [NO_SLOTS, tops]
         while len(parents := dead[-1][cache.residents.holds[dead[-1]] > 0]):
@@ -161,5 +151,19 @@ class Root:
             dead.append(slots[(slots != NONE) & (table.link[slots] == children["link"])])
         slots = np.concatenate(dead)
         table.detach(slots)
-        self._was_freed[cache.residents.page[slots]] = True
+        pages = cache.residents.page[slots] - self._first
+        self._was_freed[pages[pages < len(self._was_freed)]] = True
         cache.drop(slots)
+
+
+def load_below(cache: PageCache, table: LinkTable, parents: Slots) -> None:
+    """Fill the free slots, from some resident roots down."""
+    while len(parents) and cache.pool.free_count:
+        children = table.children(parents)
+        children = children.take(children["page"].argsort())
+        slots = cache.residents.find(children["page"])
+        missing = children[(slots == NONE) | (table.link[slots] != children["link"])]
+        table.refuse_shared(missing)
+        cache.load(missing, evicts=False)
+        parents = cache.residents.find(children["page"][children["level"] > 0])
+        parents = parents[parents != NONE]

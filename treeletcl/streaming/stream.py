@@ -1,21 +1,26 @@
-"""A scene's place on a device: the cache that its budget allows, and the kernels and frames that use it."""
+"""Treelets on a device: the cache that a budget allows, and the kernels and frames that use it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import numpy as np
 import pyopencl as cl
 
 from treeletcl.cache.cache import PageCache
 from treeletcl.cache.eviction import EvictionPolicy
 from treeletcl.cache.kernels import kernel_named
+from treeletcl.cache.table import Pages
 from treeletcl.device import build_program, default_memory
 from treeletcl.errors import DeviceError, PoolError, SceneFileError
+from treeletcl.sources import Array
 from treeletcl.streaming.budget import Budget, least_slots, slots_within
 from treeletcl.streaming.interface import STREAM, describe, headers
 from treeletcl.streaming.launcher import Launcher
-from treeletcl.streaming.rooting import Root
+from treeletcl.streaming.rooting import Root, load_below
 from treeletcl.streaming.table import LinkTable
+from treeletcl.tree.header import Header
 from treeletcl.tree.store import Store
 
 _EDIT_ROOM_BYTES = 32 << 20
@@ -46,16 +51,15 @@ class StreamedFrame:
     """Whether, in a frame whose calls don't wait, some item returned ``TCL_WAIT`` and so has no result."""
 
 
-class Stream:
-    """Everything that a scene holds on its device."""
+class BaseStream(ABC):
+    """Everything that a scene or a world holds on its device. `header` describes what its kernels see."""
 
-    root: Root
     launcher: Launcher
     _is_sound: bool
 
     def __init__(
         self,
-        store: Callable[[], Store],
+        header: Callable[[], Header],
         device_memory: int | None,
         queue: cl.CommandQueue,
         upload: str,
@@ -63,31 +67,30 @@ class Stream:
         grows: bool,
     ) -> None:
         self.queue = queue
-        self._store, self._device_memory, self._grows = store, device_memory, grows
+        self.header, self._device_memory, self._grows = header, device_memory, grows
         self._upload, self._policy = upload, policy
         self._kernels: dict[tuple[object, ...], cl.Kernel] = {}
         self._frame: StreamedFrame | None = None
         self._allocate()
-        self._fetched_for = store().header
+        self._fetched_for = self._numbering()
         """The state whose pages the reads in flight were started for."""
 
     @property
     def holds_scene(self) -> bool:
         """Whether the pool has a slot for each of the scene's treelets."""
-        return self.cache.pool.slot_count >= self._store().header.treelet_count
+        return self.cache.pool.slot_count >= self.header().treelet_count
 
     @property
     def is_resident(self) -> bool:
         """Whether all of the scene's treelets are in the pool."""
-        return self.cache.stats.resident_count >= self._store().header.treelet_count
+        return self.cache.stats.resident_count >= self.header().treelet_count
 
     def kernel(self, source: str, name: str) -> cl.Kernel:
         """Return a kernel of `source`, built for the scene's attributes."""
-        schema = self._store().header.schema
-        if (key := (source, name, schema)) not in self._kernels:
+        if (key := (source, name, self._kernel_key())) not in self._kernels:
             options = _NVIDIA_OPTIONS if "cl_nv_compiler_options" in self.queue.device.extensions else ()
             self._kernels[key] = kernel_named(
-                build_program(self.queue.context, source, headers(schema), options), name
+                build_program(self.queue.context, source, self._headers(), options), name
             )
         return self._kernels[key]
 
@@ -107,12 +110,12 @@ class Stream:
         self.refuse_in_frame("start another")
         frame = StreamedFrame(waits)
         with self._working():
-            cache, header = self.cache, self._store().header
+            cache, numbering = self.cache, self._numbering()
             try:
                 cache.land(upload_bytes, _PATIENCE_SECONDS)
             except SceneFileError:
                 # A save may have renumbered the pages under a read. If not, the rays will ask again.
-                if self._fetched_for is header:
+                if self._fetched_for is numbering:
                     raise
             try:
                 self._frame = frame
@@ -121,10 +124,10 @@ class Stream:
                 self._frame = None
             counts, wanted = self.table.take_frame()
             cache.launches.ended()
-            used_count, slot_count = counts.used_count + 1, cache.pool.slot_count  # No ray stamps the root.
+            used_count, slot_count = counts.used_count + self._held_count(), cache.pool.slot_count
             cache.fetch(wanted, upload_bytes, slot_count - used_count)
             frame.demand = Demand(len(wanted), used_count, slot_count, self.holds_scene)
-            frame.is_unfinished, self._fetched_for = counts.waiter_count > 0, header
+            frame.is_unfinished, self._fetched_for = counts.waiter_count > 0, numbering
         if counts.rejected is not None:
             raise ValueError(f"a kernel of this frame rejected item {counts.rejected}")
 
@@ -133,7 +136,7 @@ class Stream:
         self.refuse_in_frame("preload")
         with self._working(loads_file=True):
             if not self.is_resident:
-                self.root.load_below()
+                self._load_below()
             self.table.take_counts()
 
     def refuse_in_frame(self, doing: str) -> None:
@@ -143,14 +146,14 @@ class Stream:
 
     def changed(self) -> None:
         """Follow an edit, in a new pool if the scene has outgrown this one and the budget allows it."""
-        slot_count, header = self.cache.pool.slot_count, self._store().header
-        if slot_count < min(header.treelet_count, self._most_slots()):
+        slot_count, slot_bytes, header = self.cache.pool.slot_count, self.cache.page_bytes, self.header()
+        if slot_count < min(header.treelet_count, self._most_slots()) or slot_bytes != header.treelet_bytes:
             totals = self.cache.totals
             self.close()
             try:
                 self._allocate()
             except (DeviceError, PoolError):
-                self._device_memory = Budget(slot_count, header.treelet_bytes).total_bytes
+                self._device_memory = Budget(slot_count, slot_bytes).total_bytes
                 self._allocate()
             self.cache.totals.update(totals)
         with self._working():
@@ -159,21 +162,14 @@ class Stream:
     def close(self) -> None:
         """Free the device's memory."""
         self.cache.close()
-        del self.table, self.launcher, self.root
+        del self.table, self.launcher
 
     @contextmanager
     def _working(self, loads_file: bool = False) -> Iterator[None]:
         """Surround all use. Whatever an error or an interrupt left half done, the next use starts afresh."""
         with self.cache.using():
             was_sound, self._is_sound = self._is_sound, False
-            root, store = self.root, self._store()
-            if not was_sound:
-                root.forget()
-            if root.header is not store.header:
-                if not (loads_file and root.load_file(store)):
-                    root.follow(store)
-                describe(store.header, self.launcher.scene)
-                self.launcher.scene["root"] = root.slot << self.table.cell_shift | 1
+            self._follow(was_sound, loads_file)
             try:
                 yield
             except BaseException:
@@ -182,28 +178,112 @@ class Stream:
             self._is_sound = True
 
     def _most_slots(self) -> int:
-        header, device = self._store().header, self.queue.device
+        header, device = self.header(), self.queue.device
         within = slots_within(
-            self._device_memory or default_memory(device), header.treelet_bytes, header.depth
+            self._device_memory or default_memory(device), header.treelet_bytes, self._depth()
         )
         return min(within, device.max_mem_alloc_size // header.treelet_bytes)
 
     def _allocate(self) -> None:
-        store, header = self._store, self._store().header
-        useful = max(header.treelet_count, least_slots(header.depth))
+        header = self.header()
+        useful = max(header.treelet_count, least_slots(self._depth()))
         if self._grows:
             useful += useful // 2 + _EDIT_ROOM_BYTES // header.treelet_bytes
         budget = Budget(min(useful, self._most_slots()), header.treelet_bytes)
         self.cache = cache = PageCache(
-            lambda pages, rows: store().read_unchecked(pages, rows[STREAM]),
+            self._read,
             header.page_count,
             {STREAM: header.treelet_bytes},
             queue=self.queue,
             upload=self._upload,
             eviction=self._policy,
             slot_count=budget.slot_count,
-            table=lambda cache: LinkTable(cache, store, budget),
+            table=lambda cache: self._new_table(cache, budget),
         )
         assert isinstance(cache.table, LinkTable)
         self.table, self._is_sound = cache.table, True
-        self.root, self.launcher = Root(cache, self.table, header), Launcher(cache, self.table, store, budget)
+        self._start(budget)
+
+    @abstractmethod
+    def _read(self, pages: Pages, rows: Mapping[str, Array]) -> None:
+        """The cache's source."""
+
+    @abstractmethod
+    def _new_table(self, cache: PageCache, budget: Budget) -> LinkTable:
+        """Return the page table of a new cache."""
+
+    @abstractmethod
+    def _start(self, budget: Budget) -> None:
+        """Make `launcher`, and all else that goes with a new cache."""
+
+    @abstractmethod
+    def _follow(self, is_sound: bool, loads_file: bool) -> None:
+        """Give the device the current state. Unless it `is_sound`, first forget all that it holds."""
+
+    @abstractmethod
+    def _load_below(self) -> None:
+        """Fill the free slots."""
+
+    def _depth(self) -> int:
+        """How many treelets may lie below the topmost on a ray's way down."""
+        return self.header().depth
+
+    def _held_count(self) -> int:
+        """How many slots are always in use, though no ray stamps them."""
+        return 1
+
+    def _numbering(self) -> object:
+        """An object that is replaced whenever a page number may have changed its meaning."""
+        return self.header()
+
+    def _kernel_key(self) -> object:
+        """What `_headers` depends on."""
+        return self.header().schema
+
+    def _headers(self) -> Mapping[str, str]:
+        return headers(self.header().schema)
+
+
+class Stream(BaseStream):
+    """The stream of one scene. Its root is always resident, so rays start there with no test."""
+
+    root: Root
+
+    def __init__(
+        self,
+        store: Callable[[], Store],
+        device_memory: int | None,
+        queue: cl.CommandQueue,
+        upload: str,
+        policy: EvictionPolicy | None,
+        grows: bool,
+    ) -> None:
+        self._store = store
+        super().__init__(lambda: store().header, device_memory, queue, upload, policy, grows)
+
+    def close(self) -> None:
+        super().close()
+        del self.root
+
+    def _read(self, pages: Pages, rows: Mapping[str, Array]) -> None:
+        self._store().read_unchecked(pages, rows[STREAM])
+
+    def _new_table(self, cache: PageCache, budget: Budget) -> LinkTable:
+        return LinkTable(cache, lambda _: (self._store(), 0), budget)
+
+    def _start(self, budget: Budget) -> None:
+        self.root = Root(self.cache, self.table, self.header())
+        self.launcher = Launcher(self.cache, self.table, self._store, budget)
+
+    def _follow(self, is_sound: bool, loads_file: bool) -> None:
+        root, store = self.root, self._store()
+        if not is_sound:
+            root.forget()
+        if root.header is not store.header:
+            if not (loads_file and root.load_file(store)):
+                root.follow(store)
+            describe(store.header, self.launcher.scene)
+            self.launcher.scene["root"] = root.slot << self.table.cell_shift | 1
+
+    def _load_below(self) -> None:
+        load_below(self.cache, self.table, np.array([self.root.slot]))

@@ -25,13 +25,15 @@ WANTED = np.dtype(
 """A treelet to load, and the address of the link to it, in the slot `parent`. With no parent that is 0."""
 UNKNOWN = -1
 """As a wanted treelet's checksum: it is checked when it is attached."""
+Home = Callable[[int], tuple[Store, int]]
+"""Gives the store that a page of the cache belongs to, and the cache's number for that store's page 0."""
 
 
 class LinkTable:
     """The `PageTable` of a scene. Its arrays are indexed by slot."""
 
-    def __init__(self, cache: PageCache, store: Callable[[], Store], budget: Budget) -> None:
-        self._cache, self._residents, self._store = cache, cache.residents, store
+    def __init__(self, cache: PageCache, home: Home, budget: Budget) -> None:
+        self._cache, self._residents, self._home = cache, cache.residents, home
         self.cell_shift, self.device_bytes = budget.cell_shift, budget.feedback_bytes + budget.change_bytes
         self.feedback = Feedback(cache.queue, cache.pool.buffers[STREAM], cache.residents.stamps, budget)
         self.checksum, self.level, self.link = (np.zeros(budget.slot_count, np.int64) for _ in range(3))
@@ -118,8 +120,6 @@ class LinkTable:
 
     def boxes(self, slots: Slots) -> NDArray[np.float64]:
         """A box takes reading the treelet's ancestors, so each is found when first asked for, and kept."""
-        from treeletcl.tree.boxes import treelet_boxes  # Only a policy that looks needs the decoder.
-
         loaded_at, family = (
             self._residents.loaded_at,
             [slots[self._boxed_at[slots] != self._residents.loaded_at[slots]]],
@@ -128,13 +128,7 @@ class LinkTable:
             parents = np.unique(self.parents(family[-1]))
             family.append(parents[parents != NONE])
         if len(members := np.unique(np.concatenate(family))):
-            store, parents = self._store(), self.parents(members)
-            indices = treelet_boxes(
-                store,
-                self._residents.page[members],
-                np.where(parents == NONE, NONE, members.searchsorted(parents)),
-            )
-            self._boxes[members] = np.add(store.header.origin, indices * store.header.voxel_size)
+            self._find_boxes(members)
             self._boxed_at[members] = loaded_at[members]
         return self._boxes[slots]
 
@@ -142,9 +136,24 @@ class LinkTable:
         self.link = np.zeros_like(self.link)
         self.feedback.clear()
 
+    def malformed(self, page: int, fault: str) -> SceneFileError:
+        """Return the error for the scene that a page belongs to."""
+        return SceneFileError(f"{self._home(page)[0].path} is malformed: {fault}")
+
+    def _find_boxes(self, members: Slots) -> None:
+        """Fill in the boxes of sorted slots of one scene, which include each one's ancestors."""
+        from treeletcl.tree.boxes import treelet_boxes  # Only a policy that looks needs the decoder.
+
+        pages, parents = self._residents.page[members], self.parents(members)
+        store, first = self._home(pages.item(0))
+        rows = np.where(parents == NONE, NONE, members.searchsorted(parents))
+        indices = treelet_boxes(store, pages - first, rows)
+        self._boxes[members] = np.add(store.header.origin, indices * store.header.voxel_size)
+
     def _checked(self, counts: Counts) -> Counts:
         if counts.damaged is not None:
-            raise self._store().damaged(self._residents.page[counts.damaged])
+            store, first = self._home(page := self._residents.page.item(counts.damaged))
+            raise store.damaged(page - first)
         return counts
 
     def _behind(self, requests: Array) -> Wanted:
@@ -156,11 +165,14 @@ class LinkTable:
         )
         wanted["parent"] = parents = wanted["link"] >> self.cell_shift
         wanted["parent_loaded_at"] = self._residents.loaded_at[parents]
-        wanted["page"] = self._residents.page[parents] - requests["distance"]
-        # A link must lead backwards, or the tree could hold a cycle.
-        if wanted["page"].min() < 0 or not requests["distance"].all():
-            raise SceneFileError(f"{self._store().path} is malformed: a link leads outside the file")
+        self._follow_links(wanted, self._residents.page[parents], requests["distance"])
         return wanted
+
+    def _follow_links(self, wanted: Wanted, parent_pages: Pages, distances: Array) -> None:
+        """Fill in the pages that links lead to. A link must lead back, or the tree could hold a cycle."""
+        wanted["page"] = pages = parent_pages - distances
+        if pages.min() < 0 or not distances.all():
+            raise self.malformed(0, "a link leads outside the file")
 
     def _missing(self, requests: Array) -> Wanted:
         wanted = self._behind(requests)
@@ -171,7 +183,8 @@ class LinkTable:
         """Raise unless the treelets behind some missing links are distinct, and none is resident."""
         pages = np.sort(wanted["page"])
         if len(pages) and ((pages[1:] == pages[:-1]).any() or self._residents.find(pages).max() != NONE):
-            raise SceneFileError(f"{self._store().path} is malformed: two links lead to one treelet")
+            is_shared = (np.diff(pages, prepend=-1) == 0) | (self._residents.find(pages) != NONE)
+            raise self.malformed(pages.item(is_shared.argmax()), "two links lead to one treelet")
 
     def _changes(self, wanted: Wanted, slots: Slots, extra: int = 0) -> Array:
         """Record treelets and their links, and return the changes that link them, then `extra` blank ones."""
