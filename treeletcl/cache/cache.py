@@ -196,8 +196,10 @@ class PageCache:
             requested = self._take_requests()
             self._backlog.add(requested["page"], first=True)
             finished = self._reader.finished(self._budget_bytes // self.page_bytes, 0)
-            self._fetch_backlog()  # First, so that reading overlaps the uploads.
-            loaded_count = self._land(finished, self._budget_bytes)
+            try:
+                loaded_count = self._land(finished, self._budget_bytes)
+            finally:
+                self._fetch_backlog()  # Last, since threads that start reading compete for the GIL.
             return UpdateReport(len(requested), loaded_count, len(self._backlog) + self._reader.page_count)
 
     def serve(self) -> int:
