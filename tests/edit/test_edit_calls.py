@@ -60,6 +60,7 @@ def random_edit(random):
 def test_random_edits_give_the_tree_of_a_fresh_build(scene, model, seed, batch_bytes, monkeypatch):
     monkeypatch.setattr(rewriting, "BATCH_BYTES", batch_bytes)
     monkeypatch.setattr("treeletcl.edit.brushes._MOST_VOXELS", batch_bytes >> 10)
+    monkeypatch.setattr("treeletcl.edit.writing._PART_WORK", 100 << 5 * seed)
     random = np.random.default_rng([seed, batch_bytes])
     for step in range(60):
         call, where, attributes = random_edit(random)
@@ -210,7 +211,7 @@ def test_undo_and_redo_reach_back_to_the_last_save(scene, model):
         ("set", [[2**40, 0, 0]], {}, ValueError, "the limit is"),
         ("set", [[2**63 - 1, 0, -(2**63)]], {}, ValueError, "the limit is"),
         ("set", EVERYTHING, {}, TypeError, "call fill"),
-        ("set", tcl.Points([[0, 0, 0]]), {}, TypeError, "not Points"),
+        ("erase", tcl.Points([[0, 0, 0]]), {}, TypeError, "not Points"),
         ("erase", [[0, 0]], {}, ValueError, r"\(n, 3\)"),
         ("fill", EVERYTHING, {}, ValueError, "the limit is"),
         ("fill", tcl.Sphere((1e30, 0, 0), 1), {}, ValueError, "too far"),

@@ -16,14 +16,14 @@ from treeletcl.edit.brushes import Ball, Brush, ShapeBrush, VoxelBrush, shape_bo
 from treeletcl.edit.opening import Opener
 from treeletcl.edit.rewriting import Mode, Rewriter, TooLarge
 from treeletcl.edit.store import WritableStore
+from treeletcl.edit.writing import write_root
 from treeletcl.errors import SceneFileError
 from treeletcl.heap import keep_freed_memory
 from treeletcl.shapes import Box, Sphere
 from treeletcl.sizes import format_size
 from treeletcl.sources import Array, bounds_of
-from treeletcl.tree.header import VERSION, Header, Index
+from treeletcl.tree.header import Header, Index
 from treeletcl.tree.layout import CELL_BYTES
-from treeletcl.tree.packing import pack
 from treeletcl.tree.runs import Run, empty_root, solid_cubes
 from treeletcl.tree.spans import Tally
 
@@ -179,19 +179,5 @@ def _lower(draft: WritableStore) -> None:
 
 
 def _write(draft: WritableStore, opener: Opener, root: Run, **changes: Any) -> None:
-    """Make `root` the draft's root, its treelets taking the place of those that `opener` took out."""
-    header = draft.header
-    packed = pack(
-        opener.open_inline(root), header.schema, header.treelet_bytes, header.page_count, opener.open_inline
-    )
-    draft.spill(packed.treelets)
-    draft.header = replace(
-        header,
-        version=VERSION,
-        root=packed.root,
-        depth=root.level,
-        page_count=header.page_count + len(packed.treelets),
-        treelet_count=header.treelet_count - opener.gone.treelet_count + len(packed.treelets),
-        used_bytes=header.used_bytes - opener.gone.used_bytes + packed.used_bytes,
-        **changes,
-    )
+    write_root(draft, opener, root)
+    draft.header = replace(draft.header, **changes)

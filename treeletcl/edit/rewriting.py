@@ -23,8 +23,8 @@ from treeletcl.tree.runs import Run, arrays, blank, splice, summarize, take
 
 BATCH_BYTES = 1 << 25
 """About the most bytes of entries that one pass holds on a level."""
-_VOXEL_BYTES, _NODE_BYTES = 16, 512
-"""The work of a listed child. A node takes several times a voxel's, and stands for more of it below."""
+_CHILD_BYTES, _VISIT_BYTES = 32, 256
+"""The memory that a listed child takes besides its value, and one that is visited further."""
 
 _PLAN = np.dtype([(name, np.int64) for name in ("before", "stored", "listed", "written", "deeper", "remade")])
 """A touched node's cells: occupied before the edit; with a stored child; whose child is copied out; written
@@ -88,7 +88,7 @@ class Rewriter:
             *(new_values, self.columns, plans, changes[1], settled),
         )
         self.voxel_change += change << 6 * (level - 1)
-        _check_size(listed_count * (width + (_NODE_BYTES if level > 1 else _VOXEL_BYTES)))
+        _check_size(listed_count * (width + _CHILD_BYTES) + deeper_count * _VISIT_BYTES)
         old, links_after = self._open(below, first, changes, settled)
 
         children = blank(level - 1, listed_count, width)

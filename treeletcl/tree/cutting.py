@@ -109,12 +109,12 @@ def cut(
         must_end = False
         if piece.level:
             reached = min(_count_up_to(first, place) - 1 - piece.row, piece.entry_count)
-            best, least = 0, 1 << 40
+            best, least, is_blocked = 0, 1 << 40, False
             for length in range(reached, 0, -1):
                 waste, _ = _shorten(entries, sizes, pieces, current, length, room, False)
-                if waste < 0:
-                    obstacle = ~waste
-                elif waste < least:
+                if waste < 0 and not is_blocked:
+                    obstacle, is_blocked = ~waste, True  # Opening the farthest leaves the fullest treelet.
+                elif 0 <= waste < least:
                     best, least = length, waste
                 # The waste falls and rises once for each child treelet, so looking one back is enough.
                 is_far = (

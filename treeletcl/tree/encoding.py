@@ -61,14 +61,12 @@ class Scratch(NamedTuple):
 
 
 @compiled
-def split_columns(
-    values: Array, value_bytes: int, columns: Array, words: Array, start: int, stop: int
-) -> None:
-    """Fill in `Entries.words` for some rows."""
+def split_columns(values: Array, value_bytes: int, columns: Array, words: Array) -> None:
+    """Fill in `Entries.words`."""
     for index in range(len(columns)):
         column, out = columns[index], words[index]
         offset, size, is_color, signs = column.offset, column.size, column.is_color, column.signs
-        for row in range(start, stop):
+        for row in range(len(out) - BLOCK):
             at = row * value_bytes + offset
             a = as_int(values[as_index(at)])
             b = as_int(values[as_index(at + 1)]) if size > 1 else 0

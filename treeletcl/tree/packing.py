@@ -3,25 +3,20 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
 from treeletcl.compiled import as_index, as_int, compiled, copy_items, helper
 from treeletcl.sources import Array
-from treeletcl.threads import in_parts
 from treeletcl.tree import layout
 from treeletcl.tree.cutting import NONE, OUT_OF_PIECES, PIECE, STUCK, Links, cut
 from treeletcl.tree.encoding import Entries, Scratch, pointer, split_columns, write_packed
 from treeletcl.tree.layout import BLOCK, CELL_BYTES, FILL_SHIFT, FILL_STEPS, MISSING, PACKED_LEVELS, Link
-from treeletcl.tree.runs import SPAN, Run, join_links, link_places
+from treeletcl.tree.runs import SPAN, Run, join_links, link_places, only_link
 from treeletcl.tree.schema import Schema
 
 OpenLink = Callable[[Run, Array], Run]
 """Returns one level's run with the flagged links read into memory, and all that lay inline with them."""
-
-_THREAD_ROWS, _THREAD_TREELETS = 1 << 18, 16
-"""The least work that is worth a thread."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +30,7 @@ class Packed:
     @property
     def root(self) -> Link:
         """The link to a run of one node."""
-        return Link(*self.links.item()[: len(Link._fields)])
+        return only_link(self.links)
 
 
 def pack(
@@ -44,105 +39,89 @@ def pack(
     """Pack a run into treelets that will lie at `first_page` and after, behind every page it links to.
 
     Links are stored as distances, so treelets that link only to each other can move as a block.
-    A run is cut only where no link's entries are parted, on any level below. Where the nodes between two such
-    places don't fit one treelet, `open_link` is needed. An edit gives it, and then the work is shared among
-    threads; the builder's tasks have a thread each already.
     """
-    share = in_parts if open_link else lambda work, count, _: work(slice(0, count))
-    most_entries = layout.most_entries(treelet_bytes, schema.value_bytes)
-    while True:
-        levels = list(run.levels())
-        entries, links = _flatten(levels, schema), join_links(levels)
-        row_count = sum(level.entry_count for level in levels)
-        share(partial(_split_columns, entries), row_count, _THREAD_ROWS)
-        new_scratch = partial(Scratch.of, entries, treelet_bytes, min(most_entries, row_count))
-        pieces, obstacle = _cut(run, entries, links, new_scratch(), treelet_bytes, most_entries)
-        if len(pieces):
-            break
-        assert open_link, "the builder leaves room for the nodes between its batches, and their links"
-        for above, below in itertools.pairwise(levels):
-            if 0 <= obstacle < len(below.links):
-                above.children = open_link(below, np.arange(len(below.links)) == obstacle)
-            obstacle -= len(below.links)
+    return Packer(run, schema, treelet_bytes, open_link).write(first_page)
 
-    # The treelets of a level lie together, so that neighbours, which rays want together, take one read.
-    tops = ((pieces["link"] == NONE) & (pieces["is_inline"] == 0)).nonzero()[0]
-    top_levels = pieces["level"].take(tops)
-    tops = tops.take(top_levels.argsort(kind="stable"))
-    treelets, used = np.zeros((len(tops), treelet_bytes), np.uint8), np.empty(len(tops), np.int64)
 
-    def write(first: int, part: slice) -> None:
-        rows = slice(first + part.start, first + part.stop)
-        out, page = treelets[rows], first_page + rows.start
+class Packer:
+    """Cuts a run into treelets at once, and writes them when their first page is known.
+
+    A run is cut only where no link's entries are parted, on any level below. Where the nodes between two such
+    places don't fit one treelet, `open_link` is needed.
+    """
+
+    def __init__(self, run: Run, schema: Schema, treelet_bytes: int, open_link: OpenLink | None) -> None:
+        self._treelet_bytes = treelet_bytes
+        while (obstacle := self._cut(run, schema)) != NONE:
+            assert open_link, "the builder leaves room for the nodes between its batches, and their links"
+            for above, below in itertools.pairwise(list(run.levels())):
+                if 0 <= obstacle < len(below.links):
+                    above.children = open_link(below, np.arange(len(below.links)) == obstacle)
+                obstacle -= len(below.links)
+        # The treelets of a level lie together, so that neighbours, which rays want together, take one read.
+        tops = ((self._pieces["link"] == NONE) & (self._pieces["is_inline"] == 0)).nonzero()[0]
+        self._tops = tops.take(self._pieces["level"].take(tops).argsort(kind="stable"))
+        self.treelet_count = len(tops)
+
+    def _cut(self, run: Run, schema: Schema) -> int:
+        """Return the index of a link that must be opened first, or NONE."""
+        levels, size = list(run.levels()), self._treelet_bytes
+        top_count = run.entry_count + int(run.links["entry_count"].sum())
+        self._entries = entries = _flatten(levels, top_count, schema)
+        self._links = links = join_links(levels)
+        places, sizes = link_places(links), np.empty(entries.words.shape[1], np.int32)
+        edges = Links(places, places + links["entry_count"], links["row"].copy())
+        most_entries = layout.most_entries(size, schema.value_bytes)
+        self._scratch = Scratch.of(entries, size, min(most_entries, len(sizes)))
+        capacity = 64 + len(links) + 2 * (entries.values.size + CELL_BYTES * len(entries.first)) // size
+        count = OUT_OF_PIECES
+        while count == OUT_OF_PIECES:
+            pieces, capacity = np.zeros(capacity, PIECE), 2 * capacity
+            top = pieces[0]
+            top["level"], top["entry_count"] = run.level + 1, top_count
+            top["parent"] = top["last_child"] = top["link"] = NONE
+            top["is_inline"] = True  # It is no treelet.
+            count, obstacle = cut(
+                entries, edges, self._scratch, sizes, pieces, size - CELL_BYTES, most_entries
+            )
+        assert count != STUCK or obstacle != NONE, "choose_treelet_bytes leaves room for a node and its links"
+        self._pieces = pieces[:count]
+        return obstacle
+
+    def write(self, first_page: int) -> Packed:
+        """Return the treelets for the pages from `first_page` on."""
+        pieces, out = self._pieces, np.zeros((self.treelet_count, self._treelet_bytes), np.uint8)
         keys = layout.CHECKSUM_KEYS.view(np.int64)
-        _write(
-            entries,
-            new_scratch(),
-            links,
+        used_bytes = _write(
+            self._entries,
+            self._scratch,
+            self._links,
             pieces,
-            tops[rows],
-            page,
+            self._tops,
+            first_page,
             out,
             out.view(np.uint32),
             keys,
-            used[rows],
         )
-
-    # A parent holds its children's checksums, so threads share one level at a time.
-    first = 0
-    for count in np.bincount(top_levels).tolist() if len(tops) >= 2 * _THREAD_TREELETS else [len(tops)]:
-        share(partial(write, first), count, _THREAD_TREELETS)
-        first += count
-    own = pieces.compress(pieces["parent"] == 0)
-    spans = np.zeros(len(own), SPAN)
-    for name in Link._fields:
-        spans[name] = own[name]
-    spans["cell"] = 1
-    return Packed(treelets, spans, int(used.sum()))
+        own = pieces.compress(pieces["parent"] == 0)
+        spans = np.zeros(len(own), SPAN)
+        for name in Link._fields:
+            spans[name] = own[name]
+        spans["cell"] = 1
+        return Packed(out, spans, used_bytes)
 
 
-def _flatten(levels: list[Run], schema: Schema) -> Entries:
+def _flatten(levels: list[Run], top_count: int, schema: Schema) -> Entries:
     values, columns = np.concatenate([run.values for run in levels]), layout.columns(schema)
     masks, solid = (
         np.concatenate([run.masks for run in levels]),
         np.concatenate([run.solid for run in levels]),
     )
     first = Run(1, values, masks, solid).first_children()
-    first += levels[0].entry_count
+    first += top_count
     words = np.empty((len(columns), len(values) + BLOCK), np.uint32)
+    split_columns(values.reshape(-1), schema.value_bytes, columns, words)
     return Entries(values.reshape(-1), schema.value_bytes, columns, words, masks.view(np.uint32), first)
-
-
-def _split_columns(entries: Entries, rows: slice) -> None:
-    split_columns(entries.values, entries.value_bytes, entries.columns, entries.words, rows.start, rows.stop)
-
-
-def _cut(
-    run: Run, entries: Entries, links: Array, scratch: Scratch, treelet_bytes: int, most_entries: int
-) -> tuple[Array, int]:
-    """Return the pieces; or none, and the link to open."""
-    assert not len(run.links), "the top level is in memory"
-    places, sizes = link_places(links), np.empty(entries.words.shape[1], np.int32)
-    edges = Links(places, places + links["entry_count"], links["row"].copy())
-    capacity = 64 + len(links) + 2 * (entries.values.size + CELL_BYTES * len(entries.first)) // treelet_bytes
-    while True:
-        pieces = np.zeros(capacity, PIECE)
-        top = pieces[0]
-        top["level"], top["entry_count"], top["parent"], top["last_child"] = (
-            run.level + 1,
-            run.entry_count,
-            NONE,
-            NONE,
-        )
-        count, obstacle = cut(
-            entries, edges, scratch, sizes, pieces, treelet_bytes - CELL_BYTES, most_entries
-        )
-        if count != OUT_OF_PIECES:
-            assert count != STUCK or obstacle != NONE, (
-                "choose_treelet_bytes leaves room for a node and its links"
-            )
-            return pieces[: max(count, 0)], obstacle
-        capacity *= 2
 
 
 @compiled
@@ -156,22 +135,30 @@ def _write(
     treelets: Array,
     words: Array,
     keys: Array,
-    used: Array,
-) -> None:
-    """Write the treelet that starts with each of the pieces `tops`, and note the link to it in that piece."""
+) -> int:
+    """Write the treelet that starts with each of the pieces `tops`, and return the bytes used.
+
+    Each piece gets what a link to it holds, before its parent is written.
+    """
+    for piece in pieces:
+        if piece.link != NONE:
+            old = links[piece.link]
+            piece.page, piece.checksum, piece.fill = old.page, old.checksum, old.fill
+    used_bytes = 0
     for row in range(len(tops)):
         top, out = pieces[tops[row]], words[row]
         top.page = first_page + row
-        used[row] = _write_treelet(entries, scratch, links, pieces, tops[row], treelets[row], out)
-        total = keys[0]
+        used, total = _write_treelet(entries, scratch, pieces, tops[row], treelets[row], out), keys[0]
         for word in range(len(out)):
             total += keys[as_index(word + 1)] * as_int(out[as_index(word)])
-        top.checksum, top.fill = total >> 32 & 0xFFFFFFFF, used[row] * FILL_STEPS // treelets.shape[1]
+        top.checksum, top.fill = total >> 32 & 0xFFFFFFFF, used * FILL_STEPS // treelets.shape[1]
+        used_bytes += used
+    return used_bytes
 
 
 @helper
 def _write_treelet(
-    entries: Entries, scratch: Scratch, links: Array, pieces: Array, top: int, treelet: Array, out: Array
+    entries: Entries, scratch: Scratch, pieces: Array, top: int, treelet: Array, out: Array
 ) -> int:
     """Write a piece and those that lie inline below it, and return the bytes used."""
     first, width = entries.first, entries.value_bytes
@@ -197,9 +184,6 @@ def _write_treelet(
             child = pieces[sibling]
             at, sibling = 4 * (link + child.number - 1), child.previous
             out[at], out[at + 1] = next_cell, child.entry_count
-            if child.link != NONE:
-                old = links[child.link]
-                child.page, child.checksum, child.fill = old.page, old.checksum, old.fill
             if not child.is_inline:
                 out[at] = MISSING | child.fill << FILL_SHIFT
                 out[at + 2], out[at + 3] = pieces[top].page - child.page, child.checksum

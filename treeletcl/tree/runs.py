@@ -92,6 +92,11 @@ def root_links(root: Link) -> Array:
     return np.array([(*root, 1, 0, 0)], SPAN)
 
 
+def only_link(links: Array) -> Link:
+    """Return one `SPAN` as a header's root."""
+    return Link(*links.item()[: len(Link._fields)])
+
+
 def link_places(links: Array) -> Array:
     """Return the place of each link's first entry."""
     counts = links["entry_count"]
