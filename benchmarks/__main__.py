@@ -21,6 +21,7 @@ NAMES = [
     "flythrough",
     "frames",
     "uploads",
+    "stress",
     "building",
     "formats",
     "editing",

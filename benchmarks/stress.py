@@ -52,7 +52,7 @@ def fresh_runs():
 def decisions_table(runs):
     table = Table(
         "Stress test: right and wrong verdicts",
-        f"{RUNS} runs, each in a new process, of {REPEATS} repeats of 16 and 128 random slots of 2 x 4 KiB. "
+        f"Each run is a new process, with {REPEATS} repeats of 16 and 128 random slots of 2 x 4 KiB. "
         "A run times what `auto` is on the device, a twin, and a copy that spins in each flush for "
         "25% of the usual time of an upload. Its baseline is the unchanged strategy in the run before.",
         ["verdict", "runs", "lowest ratio", "median", "highest"],

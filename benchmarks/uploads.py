@@ -1,8 +1,6 @@
 """Scattered uploads through the slot pool, beside the per-slot loop, PyTorch and the bus itself."""
 
-import contextlib
 import importlib.util
-import itertools
 import os
 import statistics
 import time
@@ -14,7 +12,6 @@ import treeletcl as tcl
 from benchmarks.report import Table, publish
 from treeletcl.device import is_cpu, resolve_queue
 from treeletcl.pool.opencl import OpenCLBus
-from treeletcl.stress.patterns import PATTERNS
 
 STREAMS = ("nodes", "attributes")
 rng = np.random.default_rng(0)
@@ -156,51 +153,6 @@ def upload_tables(queue, slot_count, slot_bytes, counts):
     return [written] if pool.shares_memory else [marked, written]
 
 
-def grid_seconds(pools, slot_bytes, count, pattern):
-    """Each pool's median seconds for write and flush, and for the flush alone. The pools take turns."""
-    rows = {name: rng.integers(0, 256, (count, slot_bytes), np.uint8) for name in STREAMS}
-    times = np.empty((5, len(pools), 4, 2))
-    for turn in times:
-        for index in rng.permutation(len(pools)):
-            for repeat in turn[index]:
-                slots, start = pattern(rng, pools[index].slot_count, count), time.perf_counter()
-                pools[index].write(slots, **rows)
-                written = time.perf_counter()
-                pools[index].flush().event.wait()
-                repeat[:] = time.perf_counter() - np.array([start, written])
-            assert all(np.array_equal(pools[index].read(slots[-2:], n), rows[n][-2:]) for n in STREAMS)
-    return np.median(times[:, :, 1:], axis=(0, 2))  # The first of a turn only warms up.
-
-
-def auto_table(queue):
-    # These never come near the best, and would take most of the run.
-    slow = ["per_slot"] if queue.device.host_unified_memory else ["per_slot", "zero_copy", "mapped"]
-    table = Table(
-        "Uploads: auto beside the best fixed strategy",
-        "The default grid of `treeletcl stress`: 16, 128 and 1,024 dirty slots of 4,096, two streams of 1, "
-        "2, 4 or 16 KiB. The strategies take turns, and each time is a median of 15. "
-        "At each point, auto's time for write and flush, and for the "
-        "flush alone, is divided by that of the fastest fixed strategy. Geometric means and worst cases. "
-        f"Left out as too slow: {', '.join(slow)}.",
-        ["pattern", "write and flush", "worst", "flush alone", "worst"],
-    )
-    names, ratios = [name for name in tcl.UPLOAD_STRATEGIES if name not in slow], {}
-    for slot_bytes in (1024, 2048, 4096, 16384):
-        with contextlib.ExitStack() as stack:
-            streams = dict.fromkeys(STREAMS, slot_bytes)
-            pools = [stack.enter_context(tcl.SlotPool(4096, streams, queue, name)) for name in names]
-            for pool in pools:  # The first use of a page of memory is slow.
-                pool.write(pool.allocate(4096), **dict.fromkeys(STREAMS, bytes(4096 * slot_bytes)))
-                pool.flush().event.wait()
-            for count, (name, pattern) in itertools.product((16, 128, 1024), PATTERNS.items()):
-                auto, *fixed = grid_seconds(pools, slot_bytes, count, pattern)
-                ratios.setdefault(name, []).append(auto / np.min(fixed, axis=0))
-    for pattern, values in ratios.items():
-        means, worst = np.exp(np.log(values).mean(axis=0)), np.max(values, axis=0)
-        table.rows.append([pattern, means[0], worst[0], means[1], worst[1]])
-    return table
-
-
 def sending_table(queue):
     table = Table(
         "Uploads: stage and send",
@@ -266,9 +218,7 @@ def main():
     queue = resolve_queue()
     slot_bytes = 1024 if is_cpu(queue.device) else 4096
     tables = upload_tables(queue, 65_536, slot_bytes, (16, 1024, 16_384))
-    publish(
-        "uploads", [*tables, sending_table(queue), auto_table(queue), allocator_table(queue)], queue.device
-    )
+    publish("uploads", [*tables, sending_table(queue), allocator_table(queue)], queue.device)
 
 
 if __name__ == "__main__":
