@@ -113,9 +113,7 @@ TCL_INLINE tcl_status look_up(tcl_task *task, long3 index, tcl_hit *hit)
 {
     ulong3 voxel = as_ulong3(index) - as_ulong3(tcl_voxel_index(task, (int3)0));
     if (any(voxel >> 2 * task->scene.depth != 0)) return TCL_MISS;
-    tcl_ray ray = tcl_make_ray(tcl_point_at(convert_int3(voxel), (float3)0.5f), (float3)1.0f);
-    ray.t_max = 0;
-    return tcl_trace(task, &ray, TCL_VALUE, hit);
+    return tcl_lookup(task, convert_int3(voxel), 0, TCL_VALUE, hit);
 }
 
 /* A miss gets zeros. */

@@ -1,49 +1,29 @@
-/* The traversal. It is the only one: every query and every picture comes through tcl_trace.
+/* The search along a ray. There is only one: every ray of every query and picture comes through tcl_next.
  *
  * It never steps through empty space. In each node it takes the cells that are both occupied and on the ray's
- * line, nearest first, and goes down into them. The hit is the first filled cell on the line, so where the search
- * started and how often it waited can't change it.
+ * line, nearest first, and goes down into them. The hits are the filled cells on the line, so where the search
+ * started and how often it waited can't change them.
  */
 
 typedef struct {
     tcl_point origin;
     float3 direction; /* Finite and not zero; keep its length within 2**-20 to 2**20. */
-    float t_min;      /* A promise that nothing lies nearer, such as tcl_beam gives. */
+    float t_min;      /* A march starts here. For tcl_trace it is a promise that nothing lies nearer. */
     float t_max;
     /* Level of detail: cells count as filled once they are of `level` or below, or no wider than
      * `spread` * t. With both 0 the ray goes down to voxels. */
     int level;
     float spread;
+    global const tcl_filter *where; /* Voxels that it leaves out count as empty. May be null. */
 #ifdef TCL_FINE_DIRECTIONS
     /* The line follows direction * (1 + residue). A float alone strays several voxels across the largest scenes. */
     float3 residue;
 #endif
 } tcl_ray;
 
-typedef struct {
-    float t;
-    int3 voxel;                /* The lowest voxel of the cell that was hit. */
-    int level;                 /* That cell spans 4**level voxels an axis. */
-    int3 normal;               /* Of the face entered; 0 where the ray starts inside. */
-    global const uchar *value; /* For the tcl_get_ functions, until this work-item ends. May be null. */
-    tcl_stored stored;         /* How they read it. */
-    bool exact;                /* False where a treelet was missing, and a coarser cell or value stands in. */
-    uint slot;                 /* The slot of the node that holds the cell. */
-    uint steps;                /* How many nodes the ray went into. */
-} tcl_hit;
-
-typedef enum { TCL_MISS, TCL_HIT, TCL_WAIT } tcl_status;
-
-/* Whether a hit needs its value. Values lie in treelets of their own, so rays that need none load less. */
-typedef enum { TCL_NO_VALUE, TCL_VALUE_IF_RESIDENT, TCL_VALUE } tcl_need;
-
-#ifndef TCL_STEP_LIMIT
-#define TCL_STEP_LIMIT 4096u /* A longer ray waits for the next launch, so that no launch runs for long. */
-#endif
-
 TCL_INLINE tcl_ray tcl_make_ray(tcl_point origin, float3 direction)
 {
-    tcl_ray ray = {origin, direction, 0.0f, INFINITY, 0, 0.0f};
+    tcl_ray ray = {origin, direction, 0.0f, INFINITY, 0, 0.0f, 0};
     return ray;
 }
 
@@ -65,151 +45,217 @@ TCL_INLINE tcl_limits tcl_limits_of(const tcl_path *path, const tcl_ray *ray, in
 
 TCL_INLINE int tcl_distance_sum(const tcl_walk *walk) { return tcl_sum(as_int3(walk->at)) << walk->shift; }
 
-TCL_INLINE bool tcl_is_fine(const tcl_limits *limits, const tcl_walk *walk)
+/* Whether the cell in hand is fine enough, or else the cube `above` so many bits of shift around it. */
+TCL_INLINE bool tcl_is_fine(const tcl_limits *limits, const tcl_walk *walk, uint above)
 {
-    return walk->shift <= 2 * limits->level
-           || (limits->spreads && (tcl_distance_sum(walk) - limits->origin_sum) >> walk->shift >= limits->reach);
+    uint shift = walk->shift + above;
+    int distance_sum = tcl_sum(as_int3(walk->at >> above)) << shift;
+    return shift <= 2 * limits->level || (limits->spreads && (distance_sum - limits->origin_sum) >> shift >= limits->reach);
 }
 
-/* Find a voxel of the scene's bounds that is not past the ray's first one there. Returns false if it has none. */
-TCL_INLINE bool tcl_find_start(const tcl_task *task, const tcl_path *path, const tcl_ray *ray, int3 *start)
+/* A ray on its way. */
+typedef struct {
+    tcl_search search;
+    tcl_path path;
+    tcl_line line;
+    tcl_limits limits;
+    int3 end;
+    float t_min, t_max;
+} tcl_march;
+
+/* Find a voxel of the search's box that is not past the ray's first one there. Returns false if it has none. */
+TCL_INLINE bool tcl_find_start(tcl_march *march)
 {
-    int3 low = (int3)(task->scene.low[0], task->scene.low[1], task->scene.low[2]);
-    int3 high = (int3)(task->scene.last[0], task->scene.last[1], task->scene.last[2]);
-    float t = max(ray->t_min, 0.0f);
+    const tcl_path *path = &march->path;
+    int3 low = march->search.low, high = march->search.last, *start = &march->search.start;
+    float t = march->t_min;
     *start = tcl_voxel_at(path, t, -TCL_SLACK);
+    if (march->search.where && any(low > high)) return false;
     uint3 within = as_uint3((*start ^ path->flip) - low), extent = as_uint3(high - low);
-    if (within.x <= extent.x && within.y <= extent.y && within.z <= extent.z) return t <= ray->t_max;
+    if (within.x <= extent.x && within.y <= extent.y && within.z <= extent.z) return t <= march->t_max;
 
     int3 first = min(low ^ path->flip, high ^ path->flip), last = max(low ^ path->flip, high ^ path->flip);
     t = max(t, tcl_greatest(tcl_exit_times(path, first - 1)));
     *start = max(first, tcl_voxel_at(path, t, -TCL_SLACK));
-    return t <= fmin(tcl_least(tcl_exit_times(path, last)), ray->t_max) && all(path->origin <= last);
+    return t <= fmin(tcl_least(tcl_exit_times(path, last)), march->t_max) && all(path->origin <= last);
 }
 
-/* Walk to the first cell on the line, from voxel `start` on, that is filled or lies behind a missing link. */
-TCL_INLINE tcl_status tcl_find(tcl_task *task, const tcl_path *path, const tcl_limits *limits, int3 start,
-                               tcl_walk *walk, uint *missing_link)
+/* Go into the cube in hand, which has these places, to visit the cells on the line. */
+TCL_INLINE void tcl_open_on_line(const tcl_task *task, tcl_march *march, tcl_entry entry, uint3 places)
 {
-    tcl_line line = tcl_line_of(path);
-    uint3 places = tcl_places(&line, walk->at, walk->shift);
-    if (!tcl_crosses(places)) return TCL_MISS;
-    tcl_go_down(task, walk, tcl_root(task), tcl_crossings(task, &line, places));
+    ulong wanted = tcl_crossings(task, &march->line, places);
+    tcl_open(task, &march->search, entry, march->search.is_plain ? wanted : wanted & tcl_cells_from_start(&march->search));
+}
 
-    /* Go straight down towards the start, and drop the cells before it. Whatever stops that is left to the next
-     * loop: with a single way out, the rays of a GPU's warp begin that one together. */
+/* For a plain search: go straight down towards the start, and drop the cells before it. Whatever stops that is left
+ * to tcl_find. With a single way out, the rays of a GPU's warp begin that loop together. */
+TCL_INLINE void tcl_go_to_start(tcl_task *task, tcl_march *march)
+{
+    tcl_walk *walk = &march->search.walk;
     tcl_entry child;
     ulong from_start;
     while (true) {
-        tcl_take_cell_at(walk, start);
+        tcl_take_cell_at(walk, march->search.start);
         from_start = walk->cells >> walk->cell;
-        places = tcl_places(&line, walk->at, walk->shift);
+        uint3 places = tcl_places(&march->line, walk->at, walk->shift);
         /* The blend is `from_start & 1`, in a form that NVIDIA's compiler keeps to 32 bits. */
-        if (!tcl_blend(0, from_start, 1) || !tcl_crosses(places) || tcl_is_fine(limits, walk)) break;
+        if (!tcl_blend(0, from_start, 1) || !tcl_crosses(places) || tcl_is_fine(&march->limits, walk, 0)) break;
         if (!tcl_look_below(task, walk, &child)) break;
         walk->cells = (from_start & ~1UL) << walk->cell;
-        tcl_go_down(task, walk, child, tcl_crossings(task, &line, places));
+        tcl_open_on_line(task, march, child, places);
     }
     walk->cells = from_start << walk->cell;
+}
 
-    /* Take the nearest cell, and go down into it if the line really crosses it. */
+/* Time the faces across an axis that the ray all but runs along by its line, not by its floats. The two may cross
+ * such a face far apart, and the cells between would have no length.
+ *
+ * `place` is that of the origin's voxel in the plane of this axis and the fastest one. The line leaves that voxel's
+ * row place / own voxels along the fastest axis from the voxel's corner, and each further row after other / own more,
+ * where `own` and `other` are the two axes' shares of the slope.
+ */
+TCL_INLINE float2 tcl_time_by_line(const tcl_path *path, tcl_shadow shadow, uint place, bool is_u, float behind)
+{
+    float own = is_u ? shadow.slope : TCL_ONE - shadow.slope, other = TCL_ONE - own;
+    float ahead = clamp(((is_u ? TCL_ONE - place : place) - behind * own) / other, 0.0f, 1.0f);
+    return (float2)(ahead, own > 0 ? other / own * tcl_least(path->inverse) : 1 / TCL_TINY);
+}
+
+TCL_INLINE void tcl_time_slow_axes(tcl_march *march)
+{
+    tcl_path *path = &march->path;
+    const tcl_line *line = &march->line;
+    float fastest = tcl_greatest(path->speed);
+    int3 is_slow = path->speed < fastest / 64;
+    if (!any(is_slow)) return;
+    uint3 places = tcl_places(line, as_uint3(path->origin), 0);
+    float2 x = 0.0f, y = 0.0f, z = 0.0f;
+    if (path->speed.x == fastest) {
+        y = tcl_time_by_line(path, line->xy, places.x, false, path->behind.x);
+        z = tcl_time_by_line(path, line->xz, places.y, false, path->behind.x);
+    } else if (path->speed.y == fastest) {
+        x = tcl_time_by_line(path, line->xy, places.x, true, path->behind.y);
+        z = tcl_time_by_line(path, line->yz, places.z, false, path->behind.y);
+    } else {
+        x = tcl_time_by_line(path, line->xz, places.y, true, path->behind.z);
+        y = tcl_time_by_line(path, line->yz, places.z, true, path->behind.z);
+    }
+    path->ahead = select(path->ahead, (float3)(x.x, y.x, z.x), is_slow);
+    path->inverse = select(path->inverse, (float3)(x.y, y.y, z.y), is_slow);
+}
+
+TCL_INLINE void tcl_begin_march(tcl_task *task, const tcl_ray *ray, bool is_plain, uint4 *unfinished, tcl_march *march)
+{
+    tcl_search *search = &march->search;
+    march->path = tcl_mirror(task, ray->origin, ray->direction);
+#ifdef TCL_FINE_DIRECTIONS
+    march->path.residue = ray->residue;
+#endif
+    march->t_min = max(ray->t_min, 0.0f);
+    march->t_max = ray->t_max;
+    march->end = tcl_voxel_at(&march->path, ray->t_max, TCL_SLACK);
+    march->limits = tcl_limits_of(&march->path, ray, march->end);
+    tcl_begin_search(task, ray->where, march->path.cell_flip, unfinished, search);
+    search->flip = march->path.flip;
+    search->is_plain = is_plain;
+    if (ray->t_min == INFINITY || !(search->is_resumed || tcl_find_start(march))) return;
+    march->line = tcl_line_of(&march->path);
+    uint3 places = tcl_places(&march->line, search->walk.at, search->walk.shift);
+    if (!tcl_crosses(places)) return;
+    tcl_open_on_line(task, march, tcl_root(task), places);
+    if (is_plain) tcl_go_to_start(task, march);
+    else tcl_time_slow_axes(march);
+}
+
+/* Declares `march`, for tcl_next to report the ray's hits. The stack is a variable of its own, because indexing it
+ * would keep a whole struct out of a GPU's registers. */
+#define TCL_MARCH(march, task, ray)          \
+    uint4 march##_unfinished[TCL_MAX_DEPTH]; \
+    tcl_march march;                         \
+    tcl_begin_march(task, ray, false, march##_unfinished, &march)
+
+/* Walk to the next cell on the line that is filled or lies behind a missing link. */
+TCL_INLINE tcl_status tcl_find(tcl_task *task, tcl_march *march, uint *missing_link)
+{
+    tcl_search *search = &march->search;
+    tcl_walk *walk = &search->walk;
+    const tcl_limits *limits = &march->limits;
+    tcl_entry child;
     while (true) {
         if (tcl_is_over(walk)) return TCL_MISS;
         tcl_take_next(task, walk);
-        places = tcl_places(&line, walk->at, walk->shift);
-        if (!tcl_crosses(places)) continue;
-        if (tcl_is_fine(limits, walk) || tcl_distance_sum(walk) > limits->end_sum || walk->steps > TCL_STEP_LIMIT)
-            break;
+        uint3 places = tcl_places(&march->line, walk->at, walk->shift);
+        if (!tcl_crosses(places) || !tcl_is_in_region(search)) continue;
+        /* A coarse cell whose merged value fails the filter may hold voxels that pass. It is opened one level. */
+        bool is_fine = tcl_is_fine(limits, walk, 0);
+        bool is_doubtful = is_fine && tcl_has_tests(search->where) && walk->shift && !tcl_is_solid(walk->node)
+                           && !tcl_is_fine(limits, walk, 2);
+        if (tcl_is_solid_cell(search) && walk->shift) return TCL_HIT;
+        if (!is_doubtful && (is_fine || tcl_distance_sum(walk) > limits->end_sum || walk->steps > TCL_STEP_LIMIT)) break;
         if (!tcl_look_below(task, walk, &child)) {
             *missing_link = child.link;
             break;
         }
-        tcl_go_down(task, walk, child, tcl_crossings(task, &line, places));
+        if (is_doubtful && tcl_entry_passes(task, search, child)) break;
+        tcl_open_on_line(task, march, child, places);
+        if (tcl_take_solid_node(task, search)) return TCL_HIT;
     }
-    return *missing_link || tcl_is_fine(limits, walk) ? TCL_HIT : TCL_WAIT;
+    return *missing_link || tcl_is_fine(limits, walk, 0) ? TCL_HIT : TCL_WAIT;
 }
 
-/* Fill in when and where the ray enters the cell in hand. */
-TCL_INLINE void tcl_enter(const tcl_path *path, const tcl_walk *walk, tcl_hit *hit)
+/* Fill in when and where the ray enters and leaves the cell in hand. Returns false if that lies before t_min. */
+TCL_INLINE bool tcl_enter(const tcl_march *march, tcl_hit *hit)
 {
-    int size = 1 << walk->shift;
-    int3 first = tcl_lowest_voxel(walk), between = first - 1 - path->origin;
-    float3 distances = convert_float3(between) + path->ahead;
-    float3 entries = select(distances * path->inverse, (float3)-1.0f, between);
-    float t = tcl_greatest(entries);
-    int axis = t < 0 ? -1 : entries.z == t ? 2 : entries.y == t ? 1 : 0;
-    /* A face that the ray all but runs along has a vague time, which the others bound. Each is moved out by the
-     * gap between the ray and its line, so that a vague one bounds nothing. */
-    float gap = TCL_SLACK / 4 + TCL_SLACK / 64 * max(tcl_greatest(distances), 0.0f);
-    hit->t = max(min(t, tcl_least((convert_float3(between + size) + path->ahead + gap) * path->inverse)), 0.0f);
-    hit->voxel = (first ^ path->flip) & -size;
-    hit->level = walk->shift >> 1;
+    const tcl_path *path = &march->path;
+    int size = 1 << march->search.walk.shift;
+    int3 between = tcl_lowest_voxel(&march->search.walk) - 1 - path->origin;
+    float3 near = convert_float3(between) + path->ahead, far = convert_float3(between + size) + path->ahead;
+    float3 entries = select(near * path->inverse, (float3)-1.0f, between);
+    float t = tcl_greatest(entries), t_out = tcl_least(far * path->inverse);
+    float t_min = march->search.is_plain ? 0.0f : march->t_min;
+    int axis = t < t_min ? -1 : entries.z == t ? 2 : entries.y == t ? 1 : 0;
     hit->normal = ((int3)(0, 1, 2) == axis) & select((int3)-1, (int3)1, path->flip != 0);
-}
-
-/* Point the hit at its cell's value, or at its node's where that is missing. */
-TCL_INLINE void tcl_fetch_value(tcl_task *task, const tcl_walk *walk, tcl_need need, tcl_hit *hit, uint *missing_link)
-{
-    uint4 node = walk->node;
-    bool is_packed = node.w;
-    tcl_entry entry = {walk->address, is_packed ? node.z : 1, 0, 0}, child;
-    if (TCL_VALUE_BYTES && !*missing_link) {
-        uint skipped = is_packed ? tcl_point_leaf(task, walk->address, &node) : 0;
-        if (!tcl_is_solid(node)) {
-            if (tcl_child(task, walk->address, node, skipped, walk->cell ^ walk->cell_flip, &child)) entry = child;
-            else if (need == TCL_VALUE) *missing_link = child.link;
-            else return;
-        }
+    if (march->search.is_plain) {
+        /* A face that the ray all but runs along has a vague time, which the others bound. Each is moved out by the
+         * gap between the ray and its line, so that a vague one bounds nothing. */
+        float gap = TCL_SLACK / 4 + TCL_SLACK / 64 * max(tcl_greatest(near), 0.0f);
+        t = min(t, tcl_least((far + gap) * path->inverse));
     }
-    hit->value = tcl_find_value(task, entry, &hit->stored);
+    hit->t = max(t, t_min);
+    hit->t_out = max(hit->t, fmin(t_out, march->t_max));
+    return t_out > t_min || t_min == 0;
 }
 
-/* Find the nearest hit. On TCL_WAIT the kernel must return; it is run again for this item when the treelet is
- * there, and its first trace must then be of the same ray. */
+/* Find the ray's next hit. After TCL_MISS or TCL_WAIT, the march is over. On TCL_WAIT the kernel must return; it is
+ * run again for this item when the treelet is there, and its first search must then be along the same ray. */
+TCL_INLINE tcl_status tcl_next(tcl_task *task, tcl_march *march, tcl_need need, tcl_hit *hit)
+{
+    tcl_search *search = &march->search;
+    tcl_status status;
+    uint missing_link;
+    hit->value = 0;
+    while (true) {
+        missing_link = 0;
+        status = tcl_find(task, march, &missing_link);
+        if (march->t_max != INFINITY && any(tcl_lowest_voxel(&search->walk) > march->end)) status = TCL_MISS;
+        if (status != TCL_HIT) break;
+        if (!tcl_enter(march, hit)) continue;
+        status = TCL_MISS;
+        if (hit->t > march->t_max && !missing_link) break;
+        status = tcl_report(task, search, need, hit, &missing_link);
+        if (status != TCL_MISS) break;
+    }
+    return tcl_conclude(task, search, status, missing_link, hit);
+}
+
+/* Find the nearest hit. It is a single voxel, even of a solid node, unless the level of detail says otherwise. */
 TCL_INLINE tcl_status tcl_trace(tcl_task *task, const tcl_ray *ray, tcl_need need, tcl_hit *hit)
 {
-    bool is_resumed = task->resumed;
-    task->resumed = false;
-    hit->steps = 0;
-    hit->value = 0;
-    hit->exact = true;
-    if (ray->t_min == INFINITY) return TCL_MISS;
-    tcl_path path = tcl_mirror(task, ray->origin, ray->direction);
-#ifdef TCL_FINE_DIRECTIONS
-    path.residue = ray->residue;
-#endif
-    int3 start = task->cursor, end = tcl_voxel_at(&path, ray->t_max, TCL_SLACK);
-    tcl_limits limits = tcl_limits_of(&path, ray, end);
-
     uint4 unfinished[TCL_MAX_DEPTH];
-    tcl_walk walk;
-    tcl_begin_walk(task, path.cell_flip, unfinished, &walk);
-    uint missing_link = 0;
-    tcl_status status = TCL_MISS;
-    if (is_resumed || tcl_find_start(task, &path, ray, &start))
-        status = tcl_find(task, &path, &limits, start, &walk, &missing_link);
-    hit->steps = walk.steps;
-    int3 first = tcl_lowest_voxel(&walk);
-    if (ray->t_max != INFINITY && any(first > end)) status = TCL_MISS;
-
-    if (status == TCL_HIT) {
-        tcl_enter(&path, &walk, hit);
-        if (hit->t > ray->t_max && !missing_link) status = TCL_MISS;
-    }
-    if (status == TCL_HIT) {
-        hit->slot = walk.address >> task->scene.cell_shift;
-        if (need != TCL_NO_VALUE) tcl_fetch_value(task, &walk, need, hit, &missing_link);
-        if (missing_link) {
-            tcl_request_link(task, missing_link, hit->level);
-            if (!task->scene.approximate) status = TCL_WAIT;
-        }
-    }
-    hit->exact = status == TCL_MISS || !missing_link;
-    if (status == TCL_WAIT) {
-        bool has_moved = any((first ^ start) >> walk.shift != 0);
-        tcl_wait(task, has_moved ? first : start, missing_link, walk.shift >> 1, has_moved || !is_resumed);
-    }
-    return status;
+    tcl_march march;
+    tcl_begin_march(task, ray, !ray->where, unfinished, &march);
+    march.search.merges = false;
+    return tcl_next(task, &march, need, hit);
 }
 
 /* Whether anything lies along the ray. It needs no values, and returns as tcl_trace does. */

@@ -58,26 +58,37 @@ TCL_INLINE void tcl_go_down(const tcl_task *task, tcl_walk *walk, tcl_entry entr
 
 TCL_INLINE bool tcl_is_over(const tcl_walk *walk) { return !tcl_has_bits(walk->cells) && !walk->unfinished_count; }
 
+/* Go back to the nearest node above that has cells left. */
+TCL_INLINE void tcl_go_up(const tcl_task *task, tcl_walk *walk)
+{
+    uint4 above = walk->unfinished[--walk->unfinished_count];
+    walk->cells = tcl_mask(above);
+    walk->address = above.z;
+    walk->node = task->cells[above.z];
+    walk->at = tcl_shift_each_down(walk->at, above.w - walk->shift);
+    walk->shift = above.w;
+}
+
+TCL_INLINE void tcl_take_cell(tcl_walk *walk, uint cell)
+{
+    walk->cell = cell;
+    walk->at.x = tcl_blend(walk->at.x, cell, 3);
+    walk->at.y = tcl_blend(walk->at.y, cell >> 2, 3);
+    walk->at.z = tcl_blend(walk->at.z, cell >> 4, 3);
+}
+
 /* Take the next cell in hand, from a node above if this one has none left. */
 TCL_INLINE void tcl_take_next(const tcl_task *task, tcl_walk *walk)
 {
-    if (!tcl_has_bits(walk->cells)) {
-        uint4 above = walk->unfinished[--walk->unfinished_count];
-        walk->cells = tcl_mask(above);
-        walk->address = above.z;
-        walk->node = task->cells[above.z];
-        walk->at = tcl_shift_each_down(walk->at, above.w - walk->shift);
-        walk->shift = above.w;
-    }
-    walk->cell = tcl_take_lowest(&walk->cells);
-    walk->at.x = tcl_blend(walk->at.x, walk->cell, 3);
-    walk->at.y = tcl_blend(walk->at.y, walk->cell >> 2, 3);
-    walk->at.z = tcl_blend(walk->at.z, walk->cell >> 4, 3);
+    if (!tcl_has_bits(walk->cells)) tcl_go_up(task, walk);
+    tcl_take_cell(walk, tcl_take_lowest(&walk->cells));
 }
+
+TCL_INLINE uint tcl_cell_number(uint3 at) { return tcl_blend(tcl_blend(at.z << 4, at.y << 2, 15), at.x, 3) & 63; }
 
 /* Take in hand the cell of this node that holds `voxel`, whether or not it is one to visit. */
 TCL_INLINE void tcl_take_cell_at(tcl_walk *walk, int3 voxel)
 {
     walk->at = tcl_shift_each_down(as_uint3(voxel), walk->shift);
-    walk->cell = tcl_blend(tcl_blend(walk->at.z << 4, walk->at.y << 2, 15), walk->at.x, 3) & 63;
+    walk->cell = tcl_cell_number(walk->at);
 }

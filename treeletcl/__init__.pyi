@@ -17,6 +17,9 @@ from treeletcl.errors import SceneFileError as SceneFileError
 from treeletcl.errors import SourceError as SourceError
 from treeletcl.errors import TreeletError as TreeletError
 from treeletcl.exporting import export as export
+from treeletcl.filters import Between as Between
+from treeletcl.filters import Except as Except
+from treeletcl.filters import Filter as Filter
 from treeletcl.pool import UPLOAD_STRATEGIES as UPLOAD_STRATEGIES
 from treeletcl.pool import FlushReport as FlushReport
 from treeletcl.pool import SlotPool as SlotPool
@@ -36,6 +39,7 @@ from treeletcl.scene.results import Lookup as Lookup
 from treeletcl.scene.selection import DeviceInfo as DeviceInfo
 from treeletcl.scene.selection import list_devices as list_devices
 from treeletcl.shapes import Box as Box
+from treeletcl.shapes import HalfSpace as HalfSpace
 from treeletcl.shapes import Sphere as Sphere
 from treeletcl.sources import Mesh as Mesh
 from treeletcl.sources import Points as Points

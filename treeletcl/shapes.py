@@ -47,3 +47,19 @@ class Sphere:
         vars(self).update(center=as_point(center, "center"), radius=float(radius))
         if not (np.isfinite(self.center).all() and 0 <= self.radius < np.inf):
             raise ValueError(f"a sphere needs a finite centre and radius, not {self.center} and {radius}")
+
+
+@dataclass(frozen=True, init=False, eq=False)
+class HalfSpace:
+    """The points on a plane through `point` and behind it. `normal` points outwards, to what is left out."""
+
+    point: Array
+    normal: Array
+
+    def __init__(self, point: ArrayLike, normal: ArrayLike) -> None:
+        vars(self).update(point=as_point(point, "point"), normal=as_point(normal, "normal"))
+        if not (np.isfinite([self.point, self.normal]).all() and self.normal.any()):
+            raise ValueError(
+                f"a half-space needs a finite point and a finite normal other than zero, not {self.point} "
+                f"and {self.normal}"
+            )

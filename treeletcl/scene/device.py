@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from treeletcl.cache.eviction import EvictionPolicy, checked_policy
 from treeletcl.cache.stats import SceneStats
+from treeletcl.filters import Filter
 from treeletcl.sizes import Size, parse_size, parse_upload_budget
 from treeletcl.streaming.budget import slots_within
 from treeletcl.tree.layout import MAX_DEPTH
@@ -57,6 +58,10 @@ class DeviceSide:
 
             self._queries = Queries(self.stream(), lambda: self._store.header)
         return self._queries
+
+    def filter_buffer(self, where: Filter | None) -> "cl.Buffer | None":
+        """Return a filter as kernels take it, for the scene as it is now."""
+        return self.queries().filter_buffer(where)
 
     @property
     def queue(self) -> "cl.CommandQueue":

@@ -5,6 +5,7 @@ import operator
 import pyopencl as cl
 
 from treeletcl.arguments import KernelArguments
+from treeletcl.filters import Filter
 from treeletcl.scene.scene import Scene
 from treeletcl.streaming.launcher import SCENE_ARGUMENT_COUNT
 
@@ -20,10 +21,10 @@ class SceneKernel:
     def __call__(self, count: int, *arguments: object) -> None:
         """Run items 0 to `count` - 1, serving their requests until all are done.
 
-        Arguments are PyOpenCL buffers, images or arrays, numbers, or NumPy structs.
+        Arguments are PyOpenCL buffers, images or arrays, numbers, NumPy structs, or filters.
         """
-        values = self._arguments(arguments)
         with self._scene._using() as device:
+            values = self._arguments([device.filter_buffer(a) if type(a) is Filter else a for a in arguments])
             stream = device.stream()
             if not 0 <= operator.index(count) <= stream.launcher.max_items:
                 raise ValueError(

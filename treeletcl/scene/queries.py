@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from treeletcl.device import device_errors, kernel_source
 from treeletcl.errors import SceneError
+from treeletcl.filters import Filter
 from treeletcl.scene.rays import RayBatch, Rays
 from treeletcl.scene.results import Hits, Lookup
 from treeletcl.scene.transfers import Transfers
@@ -20,6 +21,7 @@ from treeletcl.streaming.stream import Stream
 from treeletcl.tree.header import Header
 from treeletcl.tree.info import SceneInfo
 from treeletcl.tree.schema import Schema
+from treeletcl.tree.selecting import Selection
 
 __all__ = ["Queries", "Rays"]
 
@@ -75,6 +77,12 @@ def _layout(kernel: str, schema: Schema, widths: _Widths, is_fine: bool) -> _Lay
     return _Layout(kernel, source + kernel_source("queries.cl"), fields, offset)
 
 
+@functools.lru_cache(maxsize=16)
+def _filter_buffer(where: Filter, header: Header, context: cl.Context) -> cl.Buffer:
+    words = Selection.of(where, header).words()
+    return cl.Buffer(context, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, hostbuf=words)
+
+
 class Queries:
     """The built-in kernels of one scene."""
 
@@ -95,6 +103,9 @@ class Queries:
         indices = np.ascontiguousarray(as_indices(coords, "coords"), np.int64)
         fields = self._run("lookup", (4, 4, 4), len(indices), [indices], [], on_device=False)
         return Lookup(fields["hit"], self._attributes(fields))
+
+    def filter_buffer(self, where: Filter | None) -> cl.Buffer | None:
+        return None if where is None else _filter_buffer(where, self._header(), self._stream.queue.context)
 
     def close(self) -> None:
         self._transfers.close()

@@ -1,0 +1,199 @@
+"""A filter placed on one scene, as integer tests. The host applies them here, and kernels in filter.h."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from treeletcl.filters import Between, Except, Filter, checked_filter
+from treeletcl.shapes import Box, HalfSpace, Sphere
+from treeletcl.sources import Array
+from treeletcl.tree import cells, layout
+from treeletcl.tree.header import Header
+from treeletcl.tree.schema import Attribute
+
+_BITS = 30
+"""Normals and scaled radii stay below 2**30, so that all sums fit 64 bits."""
+_MOST_RADIUS = 2**28
+_PLACES = np.arange(4)[:, None]
+
+
+class _Shape(NamedTuple):
+    """In tree space: dot(vector, v) <= bound or, given a scale, |v * scale - vector|^2 <= bound."""
+
+    vector: tuple[int, ...]
+    bound: int
+    scale: int = 0
+
+    def masks(self, corners: Array, side: int) -> tuple[Array, Array]:
+        """Return the cells, `side` voxels wide, of some nodes: those all inside, and those at all."""
+        vector = np.array(self.vector)[:, None, None]
+        low = corners.T[:, None] + _PLACES * side  # By axis, place and node.
+        last = low + (side - 1)
+        if self.scale:
+            low, last = low * self.scale - vector, vector - last * self.scale
+            ends = -np.minimum(low, last), np.maximum(low, last).clip(0)
+            most, least = (np.minimum(end, 1 << _BITS) ** 2 for end in ends)
+        else:
+            most, least = np.maximum(low * vector, last * vector), np.minimum(low * vector, last * vector)
+        inside = self._within(most)
+        return inside, inside if side == 1 else self._within(least)
+
+    def _within(self, terms: Array) -> Array:
+        x, y, z = terms
+        return cells.to_masks(((z[:, None] + y)[:, :, None] + x <= self.bound).reshape(64, -1).T)
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """The voxels from index `low` up to `high` that lie in all the shapes and pass all the tests.
+
+    A test is an attribute and sorted edges. A number passes if an odd count of them is at most its bits.
+    """
+
+    header: Header
+    low: Array
+    high: Array
+    shapes: list[_Shape]
+    tests: list[tuple[Attribute, Array]]
+
+    @classmethod
+    def of(cls, where: Filter | None, header: Header) -> Self:
+        """Place a filter on a scene, or raise if it doesn't fit the scene's attributes."""
+        where = checked_filter(where) or Filter()
+        low, high, shapes = np.array(header.low), np.array(header.high), []
+        for region in where.within:
+            if isinstance(region, HalfSpace):
+                shapes.append(_half_space(region, header))
+                continue
+            if isinstance(region, Sphere):
+                region, ball = _ball(region, header)
+                shapes += [ball] if ball else []
+            low, high = region.indices(header.origin, header.voxel_size).clip(low, high)
+        attributes = [(attribute_named(header, name), test) for name, test in where.tests]
+        return cls(header, low, high, shapes, [(a, _edges(a, test)) for a, test in attributes])
+
+    @property
+    def is_whole_region(self) -> bool:
+        """Whether every voxel of the scene lies in the region."""
+        header = self.header
+        return not self.shapes and (*self.low, *self.high) == (*header.low, *header.high)
+
+    def masks(self, corners: Array, level: int) -> tuple[Array, Array]:
+        """Return the cells of some nodes that lie all in the shapes, and those that may meet the region."""
+        touched = cells.touching(corners, level, self.low, self.high)
+        covered = touched.copy()
+        for shape in self.shapes:
+            inside, near = shape.masks(corners - self.header.corner, 4 ** (level - 1))
+            covered &= inside
+            touched &= near
+        return covered, touched
+
+    def passes(self, values: Array) -> Array:
+        """Return whether each packed value passes the tests."""
+        passing = np.ones(len(values), bool)
+        for attribute, edges in self.tests:
+            bits = attribute.columns(values)[:, 0].view(f"u{attribute.dtype.itemsize}")
+            passing &= edges.searchsorted(bits, "right") % 2 == 1
+        return passing
+
+    def words(self) -> Array:
+        """Return the ``tcl_filter`` that kernels take."""
+        corner, offsets = self.header.corner, layout.columns(self.header.schema)["offset"]
+        words = [*self.low - corner, *self.high - 1 - corner, len(self.shapes), len(self.tests)]
+        for shape in self.shapes:
+            words += [*shape.vector, shape.bound, shape.scale]
+        first_edge = 0
+        for a, edges in self.tests:
+            words += [offsets.searchsorted(a.offset), a.offset, a.dtype.itemsize, first_edge, len(edges)]
+            first_edge += len(edges)
+        return np.concatenate([np.array(words, np.int64), *(edges.view(np.int64) for _, edges in self.tests)])
+
+
+def attribute_named(header: Header, name: str) -> Attribute:
+    """Return one of a scene's attributes, or say which it has."""
+    attributes = {attribute.name: attribute for attribute in header.schema.attributes}
+    if name not in attributes:
+        raise ValueError(f"the scene has no attribute {name!r}; it has {list(attributes) or 'none'}")
+    return attributes[name]
+
+
+def _from_first_voxel(point: Array, header: Header) -> list[Fraction]:
+    """Return a world point in voxels from the centre of tree space's first voxel, as edits round it."""
+    with np.errstate(over="ignore"):
+        indices = ((point - header.origin) / header.voxel_size).clip(-1e300, 1e300)
+    return [Fraction(i) - Fraction(1, 2) - int(c) for i, c in zip(indices, header.corner, strict=True)]
+
+
+def _half_space(region: HalfSpace, header: Header) -> _Shape:
+    # Scaling by a power of two keeps a normal of small whole numbers exact.
+    exponent = _BITS - math.frexp(np.abs(region.normal).max())[1]
+    normal = tuple(round(math.ldexp(part, exponent)) for part in region.normal)
+    # The rounded plane meets the true one where that is nearest to the scene.
+    point, true = _from_first_voxel(region.point, header), list(map(Fraction, region.normal))
+    middle = [(a + b) // 2 - c for a, b, c in zip(header.low, header.high, header.corner, strict=True)]
+    along = _dot(true, (p - m for p, m in zip(point, middle, strict=True))) / _dot(true, true)
+    bound = math.floor(_dot(normal, middle) + along * _dot(normal, true))
+    return _Shape(normal, max(-(2**62), min(bound, 2**62)))
+
+
+def _ball(region: Sphere, header: Header) -> tuple[Box, _Shape | None]:
+    """Return a box around a sphere, and its shape unless the box says all."""
+    center, radius = _from_first_voxel(region.center, header), min(region.radius / header.voxel_size, 1e300)
+    side = 4**header.depth
+    if sum(max(c, side - c) ** 2 for c in center) <= Fraction(radius) ** 2:
+        return Box([-np.inf] * 3, [np.inf] * 3), None
+    if sum(max(-c, c - side, 0) ** 2 for c in center) > Fraction(radius) ** 2:
+        return Box(region.center, region.center), None
+    if radius > _MOST_RADIUS:
+        raise ValueError(
+            f"a sphere that cuts the scene may have a radius of 2**28 voxels at most, not {radius:.3g}; "
+            "use a HalfSpace"
+        )
+    scale, reach = 1 << _BITS - int(radius).bit_length(), region.radius + header.voxel_size
+    ball = _Shape(tuple(round(c * scale) for c in center), math.floor(Fraction(radius * scale) ** 2), scale)
+    return Box(region.center - reach, region.center + reach), ball
+
+
+def _dot(a: Iterable[Fraction | int], b: Iterable[Fraction | int]) -> Fraction:
+    return Fraction(sum(x * y for x, y in zip(a, b, strict=True)))
+
+
+def _edges(attribute: Attribute, test: tuple[Between, ...] | Except) -> Array:
+    """Return the bit patterns, as unsigned numbers, at which a test starts and stops passing."""
+    if math.prod(attribute.dtype.shape) != 1:
+        raise ValueError(
+            f"{attribute.name!r} has shape {attribute.dtype.shape}; a filter tests attributes of one number"
+        )
+    dtype, edges = attribute.dtype.base, list[int]()
+    ranges = test.ranges if isinstance(test, Except) else test
+    for first, last in sorted(span for between in ranges for span in _bit_spans(between, dtype)):
+        if edges and first <= edges[-1]:
+            edges[-1] = max(edges[-1], last + 1)
+        else:
+            edges += [first, last + 1]
+    return np.array([0] * isinstance(test, Except) + [edge for edge in edges if edge < 2**64], np.uint64)
+
+
+def _bit_spans(between: Between, dtype: np.dtype[Any]) -> Iterator[tuple[int, int]]:
+    """Yield the first and last bit pattern of the range's negative numbers, and of its others."""
+    sign = 1 << 8 * dtype.itemsize - 1
+    if dtype.kind == "f":
+        with np.errstate(over="ignore"):  # The ends round to the attribute's type, as in NumPy.
+            ends = np.array([between.low, between.high], dtype)
+        low, high = np.abs(ends).view(f"u{dtype.itemsize}").tolist()
+        if ends[0] <= 0:
+            yield sign + (high if ends[1] < 0 else 0), sign + low
+        if ends[1] >= 0:
+            yield low if ends[0] > 0 else 0, high
+        return
+    least = -sign if dtype.kind == "i" else 0
+    low = math.ceil(max(least, min(between.low, 2**64)))
+    high = math.floor(min(least + 2 * sign - 1, max(between.high, -(2**64))))
+    if low <= min(high, -1):
+        yield 2 * sign + low, 2 * sign + min(high, -1)
+    if max(low, 0) <= high:
+        yield max(low, 0), high
