@@ -91,12 +91,19 @@ def against_open3d(folder: Path) -> list[Table]:
     return [points, meshes]
 
 
-def against_nanovdb(folder: Path) -> Table:
+def nanovdb_builder(folder: Path) -> ctypes.CDLL:
+    """Return the library whose ``build(coords, words, count)`` makes a grid, and returns its bytes."""
     library = folder / "nanovdb_building.so"
     compiler = "g++ -O3 -march=native -std=c++17 -pthread -fPIC -shared"
     subprocess.run([*compiler.split(), PEERS / "nanovdb_building.cpp", "-o", library], check=True)
     peer, array = ctypes.CDLL(str(library)), np.ctypeslib.ndpointer(flags="C")
     peer.build.argtypes = [array, array, ctypes.c_long]
+    peer.build.restype = ctypes.c_long
+    return peer
+
+
+def against_nanovdb(folder: Path) -> Table:
+    peer = nanovdb_builder(folder)
     table = Table(
         "Coloured voxels",
         "From arrays to a finished file, against NanoVDB's `GridBuilder`, which ends in memory. Best runs.",

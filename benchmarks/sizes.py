@@ -1,0 +1,149 @@
+"""The size of scenes, beside format 1, LAZ, Draco and NanoVDB: ``python -m benchmarks.sizes``.
+
+Format 1 is written by release 0.1.0, which is taken from this repository's history. NanoVDB needs g++ and
+Debian's ``libnanovdb-dev``. TREELETCL_LIDR names the ``extdata`` folder of the R package lidR, for its scans.
+"""
+
+import io
+import os
+import statistics
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import DracoPy
+import numpy as np
+
+import treeletcl as tcl
+from benchmarks.building import nanovdb_builder
+from benchmarks.report import SAMPLES, SCRATCH, Table, publish
+from treeletcl.builder.landscape import landscape
+
+RELEASE = "db969f4"
+LIDR = Path(os.environ.get("TREELETCL_LIDR", "extdata"))
+SURVEY = {"attributes": ["intensity", "classification"]}
+CASES: list[tuple[str, Path, dict[str, Any]]] = [
+    ("Scan", SAMPLES / "las/autzen_trim.laz", {}),
+    ("Scan", SAMPLES / "las/autzen_trim.laz", {"voxel_size": 2, **SURVEY}),
+    ("Scan *", LIDR / "Megaplot.laz", {"voxel_size": 1}),
+    ("Scan *", LIDR / "MixedConifer.laz", {"voxel_size": 0.5, **SURVEY}),
+    ("Scan *", LIDR / "Topography.laz", {"voxel_size": 1, **SURVEY}),
+    ("Textured mesh", SAMPLES / "obj/spider/spider.obj", {"resolution": 1024}),
+    ("Textured mesh *", SAMPLES / "gltf/VertexColorTest/VertexColorTest.gltf", {"resolution": 1024}),
+    ("Plain mesh", SAMPLES / "obj/skull.obj", {"resolution": 1024}),
+    ("Plain mesh", SAMPLES / "obj/mountain.obj", {"resolution": 1024}),
+    ("Plain mesh *", SAMPLES / "obj/sword_quads.obj", {"resolution": 4096}),
+    ("Plain mesh *", SAMPLES / "stl/angle_block.STL", {"resolution": 512}),
+    ("Voxel art", SAMPLES / "vox/study.vox", {}),
+    ("Voxel art", SAMPLES / "vox/christmas_scene.vox", {}),
+    ("Voxel art *", SAMPLES / "vox/multiple_model_scene.vox", {}),
+]
+
+
+def peer_bytes(voxels: tcl.Voxels, peer: Any) -> list[int | None]:
+    """Return the sizes as Draco, whose binding takes colours alone, and as NanoVDB, with four bytes."""
+    coords, color = voxels.coords - voxels.coords.min(axis=0), voxels.attributes.get("color")
+    bits, draco, nanovdb = int(coords.max()).bit_length(), None, None
+    if voxels.attributes.keys() <= {"color"}:
+        grid = {
+            "quantization_bits": bits,
+            "quantization_range": 2**bits - 1,
+            "quantization_origin": [0, 0, 0],
+        }
+        draco = len(DracoPy.encode(coords.astype(np.float32), colors=color, compression_level=10, **grid))
+    if sum(values[0].nbytes for values in voxels.attributes.values()) <= 4:
+        nanovdb = peer.build(coords.astype(np.int32), np.ones(len(coords), np.uint32), len(coords))
+    return [draco, nanovdb]
+
+
+def size_table(folder: Path) -> Table:
+    archive = subprocess.check_output(["git", "archive", RELEASE], cwd=Path(__file__).parents[1])
+    with tarfile.open(fileobj=io.BytesIO(archive)) as release:
+        release.extractall(folder / "release", filter="data")
+    peer, ratios = nanovdb_builder(folder), []
+    table = Table(
+        "Bits a voxel",
+        "Whole files, headers included, of the same voxels and attributes. Format 1 is release 0.1.0's. "
+        "LAZ is `export`'s, and Draco is lossless at its highest level; rays can read neither in place. "
+        "NanoVDB is a grid of 32-bit values, even where there are none. The formats were tuned without the "
+        "sources marked *, of which the scans come from the R package lidR.",
+        ["Source", "Kind", "Voxels", "Format 2", "Format 1", "Ratio", "LAZ", "Draco", "NanoVDB"],
+    )
+    for kind, source, options in CASES:
+        if not source.exists():
+            continue
+        new, old, laz, npz = (folder / name for name in ("new.tlt", "old.tlt", "scene.laz", "scene.npz"))
+        count = tcl.build(source, new, **options).voxel_count
+        tcl.export(new, laz)
+        tcl.export(new, npz)
+        command = [sys.executable, "-m", "treeletcl", "build", npz, "-o", old]
+        environment = os.environ | {"PYTHONPATH": str(folder / "release")}
+        subprocess.run(command, cwd=folder / "release", env=environment, check=True, capture_output=True)
+        with tcl.open(old) as scene:
+            assert (scene.info.format_version, scene.info.voxel_count) == (1, count)
+            sizes = [*(path.stat().st_size for path in (new, old, laz)), *peer_bytes(scene.voxels(), peer)]
+        bits: list[str | float] = [8 * size / count if size else "" for size in sizes]
+        ratios.append(new.stat().st_size / old.stat().st_size)
+        details = [
+            "with intensity and class" if name == "attributes" else f"{name.replace('_', ' ')} {value}"
+            for name, value in options.items()
+        ]
+        name = ", ".join([f"`{source.name}`", *details])
+        table.rows.append([name, kind, count, *bits[:2], ratios[-1], *bits[2:]])
+    table.rows.append(["Geometric mean", *[""] * 4, statistics.geometric_mean(ratios), *[""] * 3])
+    return table
+
+
+def scan_of(scene: tcl.Scene, random: np.random.Generator, count: int = 111_000) -> tcl.Points:
+    """Return points in up to `count` of the empty voxels in front of the surfaces that a scanner sees."""
+    low, high = scene.info.bounds
+    place = low[:2] + (high - low)[:2] * random.uniform(0.3, 0.7, 2)
+    origin = scene.cast([[*place, high[2] + 1]], [[0, 0, -1]]).voxel[0] + (0.5, 0.5, 60)
+    turn, tilt = np.meshgrid(np.linspace(0, 2 * np.pi, 2048, False), np.radians(np.linspace(-30, 2, 160)))
+    directions = np.stack([np.cos(turn) * np.cos(tilt), np.sin(turn) * np.cos(tilt), np.sin(tilt)], -1)
+    hits = scene.cast(origin, directions.reshape(-1, 3))
+    coords = random.permutation(np.unique((hits.voxel + hits.normal)[hits.hit], axis=0))[:count]
+    return tcl.Points(coords + 0.5, color=random.integers(0, 256, (len(coords), 3), np.uint8))
+
+
+def growth_table(folder: Path) -> Table:
+    count, random = tcl.build(landscape(4096, 2), folder / "land.tlt").voxel_count, np.random.default_rng(0)
+    times: dict[str, list[float]] = {}
+    with tcl.open(folder / "land.tlt", writable=True) as scene:
+
+        def timed(name: str, call: Any, *arguments: object) -> None:
+            scene.preload()
+            start = time.perf_counter()
+            call(*arguments)
+            scene.queue.finish()
+            times.setdefault(name, []).append(1e3 * (time.perf_counter() - start))
+            scene.undo()
+
+        for _ in range(7):
+            scan = scan_of(scene, random)
+            voxels = tcl.Voxels(np.floor(scan.positions), **scan.attributes)
+            timed(f"`set` of a scan of {len(scan):,} voxels, as `Voxels`", scene.set, voxels)
+            timed(f"`set` of a scan of {len(scan):,} voxels, as `Points`", scene.set, scan)
+        timed("`add_attribute` of a float32", scene.add_attribute, "hours", np.float32)
+    times["`build` from the scene"] = [1e3 * tcl.build(folder / "land.tlt", folder / "copy.tlt").seconds]
+    return Table(
+        "Growing a scene",
+        f"`landscape(4096, 2)`, {count / 1e6:.0f} M voxels, all resident, until the queue is finished. "
+        "Scans are the median of seven, from 60 voxels above the ground, with random colours.",
+        ["Call", "ms"],
+        [[name, statistics.median(each)] for name, each in times.items()],
+    )
+
+
+def main() -> None:
+    SCRATCH.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=SCRATCH) as name:
+        publish("sizes", [size_table(Path(name)), growth_table(Path(name))])
+
+
+if __name__ == "__main__":
+    main()
