@@ -195,6 +195,7 @@ class PageCache:
             self._budget_bytes = parse_upload_budget(upload_budget, self.page_bytes)
             requested = self._take_requests()
             self._backlog.add(requested["page"], first=True)
+            self._reader.prefer(requested["page"])
             finished = self._reader.finished(self._budget_bytes // self.page_bytes, 0)
             try:
                 loaded_count = self._land(finished, self._budget_bytes)
@@ -366,7 +367,11 @@ class PageCache:
             wanted = np.concatenate([read.wanted for read in reads], dtype=wanted.dtype, casting="no")
             is_wanted = np.concatenate([read.is_fresh for read in reads])
         is_wanted = is_wanted & self.table.is_current(wanted) & (self.residents.find(wanted["page"]) == NONE)
-        rows, slots = is_wanted.nonzero()[0][:most], np.full(len(wanted), NONE)
+        rows, slots = is_wanted.nonzero()[0], np.full(len(wanted), NONE)
+        if reads[0].is_urgent.any():  # Else what earlier frames wanted would take the few slots to spare.
+            is_urgent = np.concatenate([read.is_urgent for read in reads])[rows]
+            rows = np.concatenate([rows[is_urgent], rows[~is_urgent]])
+        rows = rows[:most]
         with self._placing(wanted.take(rows), NO_SLOTS, self.frame_start, spare) as placed:
             slots[rows[: len(placed)]], end = placed, 0
             for read in reads:

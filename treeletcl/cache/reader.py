@@ -30,7 +30,7 @@ _LEAST_CALL_SECONDS = 0.0008
 _SLOW_SECONDS = 0.008
 """Calls that take longer than this get a read each, so that a frame can upload those that have ended."""
 _RETRY_READS = 16
-_READING, _FAILED = 1, 2
+_READING, _FAILED, _URGENT = 1, 2, 3
 
 _Jobs = SimpleQueue[Callable[[], None] | None]
 
@@ -46,6 +46,8 @@ class Read:
         self.pages: Pages = wanted["page"][self.order]
         self.is_fresh = np.ones(len(wanted), bool)
         """False for a page that was invalidated after the read began."""
+        self.is_urgent = np.zeros(len(wanted), bool)
+        """True for a page that the latest frame requested."""
         self.is_given_up = False
         self.outcomes: list[BaseException | float] = []
         """For each call of the source that has ended, its error or its seconds."""
@@ -60,7 +62,7 @@ class Read:
 
 
 class Reader:
-    """The reads in flight, oldest first. A read stays in flight, done or not, until `end` is called."""
+    """The reads in flight, urgent and then oldest first. A read stays in flight, done or not, until `end`."""
 
     def __init__(self, source: Source, pool: SlotPool, page_count: int) -> None:
         self._source, self._pool = source, pool
@@ -107,8 +109,17 @@ class Reader:
         for read in reads:
             self._jobs.put(functools.partial(self._call, read, 0))
 
+    def prefer(self, pages: Pages) -> None:
+        """Mark these pages as the urgent ones, and put the reads that have any before the others."""
+        pages = pages[self.is_reading(pages)]
+        self._state[pages] = _URGENT
+        for read in self._reads:
+            read.is_urgent = self._state[read.wanted["page"]] == _URGENT
+        self._state[pages] = _READING
+        self._reads.sort(key=lambda read: not read.is_urgent.any())
+
     def finished(self, page_count: int, patience: float) -> list[Read]:
-        """Return the oldest reads that are done and cover `page_count` pages, waiting `patience` seconds."""
+        """Return the first reads that are done and cover `page_count` pages, waiting `patience` seconds."""
         deadline = time.perf_counter() + patience
         while not self._ended.empty():
             self._ended.get()
