@@ -1,16 +1,14 @@
 """A Hypothesis state machine that streams a scene through small pools, and audits the page table."""
 
-import contextlib
 import functools
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
-from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+from hypothesis.stateful import initialize, rule
 
 import treeletcl as tcl
 from treeletcl.cache.eviction import EvictionPolicy, LeastRecentlyUsed
@@ -18,41 +16,38 @@ from treeletcl.files import StrPath
 from treeletcl.sources import Array
 from treeletcl.streaming.budget import Budget, least_slots
 from treeletcl.streaming.interface import STREAM
+from treeletcl.testing.calls import Checked, Spy, recorded
+from treeletcl.testing.machine import SEEDS, Machine
 from treeletcl.tree.layout import HEADER, LINK, MISSING, VOTES, remote_links
 
-_SEEDS = st.integers(0, 2**16)
 _SIZE = (32, 24)
 _PATIENCE_FRAMES = 400
 
 
-class StreamingMachine(RuleBasedStateMachine):
-    """Random rays, cameras and budgets on one scene, against the same scene wholly resident."""
+class CheckedScene(Checked):
+    """A scene in a small pool, beside the same scene wholly resident.
 
-    eviction: ClassVar[Callable[[], EvictionPolicy]] = LeastRecentlyUsed
-    path: ClassVar[StrPath | None] = None
+    The pool has `slot_count` slots or a `share` of the treelets, but no fewer than work.
+    """
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.cleanup = contextlib.ExitStack()
-
-    @initialize(share=st.sampled_from([0, 0.02, 0.1, 0.3, 0.7]))
-    def open(self, share: float) -> None:
-        self.open_with(share=share)
-
-    def open_with(self, slot_count: int = 0, share: float = 0) -> None:
-        """Open the scene with some slots, or a share of its treelets, but no fewer than work."""
-        path = type(self).path or Path(_small_scene().name, "scene.tlt")
+    @recorded
+    def __init__(
+        self,
+        eviction: Callable[[], EvictionPolicy] = LeastRecentlyUsed,
+        path: StrPath | None = None,
+        slot_count: int = 0,
+        share: float = 0,
+    ) -> None:
+        path = path or Path(_small_scene().name, "scene.tlt")
         self.whole = self.cleanup.enter_context(tcl.open(path))
         info = self.whole.info
         slot_count = max(slot_count, int(share * info.treelet_count), least_slots(info.depth))
         self.budget = Budget(slot_count, info.treelet_bytes).total_bytes
-        self.scene = self.cleanup.enter_context(tcl.open(path, self.budget, eviction=type(self).eviction()))
+        policy = Spy(self, eviction(), "rank")
+        self.scene = self.cleanup.enter_context(tcl.open(path, self.budget, eviction=policy))
         self.renderer, self.reference = (tcl.Renderer(s, _SIZE, samples=1) for s in (self.scene, self.whole))
 
-    def teardown(self) -> None:
-        self.cleanup.close()
-
-    @rule(seed=_SEEDS, count=st.sampled_from([1, 7, 300]))
+    @recorded
     def cast(self, seed: int, count: int) -> None:
         origins, targets = self._points(seed, 2 * count).reshape(2, count, 3)
         found, expected = (scene.cast(origins, targets - origins) for scene in (self.scene, self.whole))
@@ -61,31 +56,27 @@ class StreamingMachine(RuleBasedStateMachine):
         for name, values in expected.attributes.items():
             np.testing.assert_array_equal(found.attributes[name], values, name)
 
-    @rule(seed=_SEEDS)
+    @recorded
     def render(self, seed: int) -> None:
         camera = self._camera(seed)
         np.testing.assert_array_equal(self.renderer.render(camera).color, self.reference.render(camera).color)
 
-    @rule(seed=_SEEDS, treelets=st.integers(0, 8))
+    @recorded
     def step(self, seed: int, treelets: int) -> None:
         budget, before = treelets * self.scene.info.treelet_bytes, self.scene.stats.bytes_uploaded
         self.renderer.step(self._camera(seed), budget)
         uploaded = self.scene.stats.bytes_uploaded - before
         assert not before or uploaded <= budget, f"a frame uploaded {uploaded} bytes of a budget of {budget}"
 
-    @rule(seed=_SEEDS)
+    @recorded
     def rest(self, seed: int) -> None:
         camera = self._camera(seed)
         frames = (self.renderer.step(camera) for _ in range(_PATIENCE_FRAMES))
         assert any(frame.settled for frame in frames), "a still camera's requests never end"
 
-    @invariant()
-    def is_within_budget(self) -> None:
+    def check(self) -> None:
         held = self.scene.stats.device_bytes
         assert held <= self.budget, f"the scene holds {held} bytes of a budget of {self.budget}"
-
-    @invariant()
-    def page_table_is_sound(self) -> None:
         if self.scene.stats.resident_count:
             audit(self.scene)
 
@@ -96,6 +87,45 @@ class StreamingMachine(RuleBasedStateMachine):
 
     def _camera(self, seed: int) -> "tcl.Camera":
         return tcl.Camera(self._points(seed, 1)[0], self.scene.info.bounds.mean(axis=0))
+
+
+class StreamingMachine(Machine[CheckedScene]):
+    """Random rays, cameras and budgets on one scene."""
+
+    eviction: ClassVar[Callable[[], EvictionPolicy]] = LeastRecentlyUsed
+    path: ClassVar[StrPath | None] = None
+    steps = 12
+
+    @initialize(share=st.sampled_from([0, 0.02, 0.1, 0.3, 0.7]))
+    def open(self, share: float) -> None:
+        self.open_with(share=share)
+
+    def open_with(self, slot_count: int = 0, share: float = 0) -> None:
+        self.checked = CheckedScene(type(self).eviction, type(self).path, slot_count, share)
+
+    @rule(seed=SEEDS, count=st.sampled_from([1, 7, 300]))
+    def cast(self, seed: int, count: int) -> None:
+        self.checked.cast(seed, count)
+
+    @rule(seed=SEEDS)
+    def render(self, seed: int) -> None:
+        self.checked.render(seed)
+
+    @rule(seed=SEEDS, treelets=st.integers(0, 8))
+    def step(self, seed: int, treelets: int) -> None:
+        self.checked.step(seed, treelets)
+
+    @rule(seed=SEEDS)
+    def rest(self, seed: int) -> None:
+        self.checked.rest(seed)
+
+    def tour(self) -> Iterator[None]:
+        """Make sure that the policy is asked, with few candidates and with many."""
+        for share in (0, 0.3):
+            self.open(share)
+            self.cast(0, 300)
+            self.rest(1)
+            yield
 
 
 def audit(scene: "tcl.Scene") -> None:
@@ -139,14 +169,7 @@ def streaming_machine(
     eviction: Callable[[], EvictionPolicy] = LeastRecentlyUsed, path: StrPath | None = None
 ) -> type[StreamingMachine]:
     """Return a machine for an eviction policy's class, on a scene file of yours or a small built-in one."""
-    machine: Any = type("Streaming", (StreamingMachine,), {"eviction": eviction, "path": path})
-    machine.TestCase.settings = settings(
-        deadline=None,
-        stateful_step_count=12,
-        report_multiple_bugs=False,
-        suppress_health_check=list(HealthCheck),
-    )
-    return machine  # type: ignore[no-any-return]
+    return StreamingMachine.having(eviction=eviction, path=path)
 
 
 def fuzz_streaming(
@@ -155,9 +178,8 @@ def fuzz_streaming(
     *,
     examples: int = 20,
 ) -> None:
-    """Run `streaming_machine` now. A fault is raised, with the fewest steps that show it in its notes."""
-    machine = streaming_machine(eviction, path)
-    run_state_machine_as_test(machine, settings=settings(machine.TestCase.settings, max_examples=examples))
+    """Run `streaming_machine` now. A fault is raised as by `fuzz_pool`."""
+    streaming_machine(eviction, path).fuzz(examples)
 
 
 @functools.cache
