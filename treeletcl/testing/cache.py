@@ -111,7 +111,7 @@ class CacheMachine(Machine[CheckedCache]):
         self.settle(Pick("last", 7))
         yield
         self.create(4)
-        for _ in range(90):  # Many evictions of the same pages.
+        for _ in range(345):  # Many evictions of the same pages.
             for page in self.pages[:6].reshape(3, 2):
                 self.checked.require(page)
         yield
