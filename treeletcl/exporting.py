@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import nullcontext
-from pathlib import Path
 
+from treeletcl.addresses import AnyLocation
 from treeletcl.files import StrPath
 from treeletcl.progress import ProgressOption, progress_bar
 from treeletcl.scene import Scene, open
@@ -13,7 +13,7 @@ from treeletcl.writers import write_voxels
 
 
 def export(
-    scene: Scene | StrPath,
+    scene: Scene | AnyLocation,
     path: StrPath,
     box: Box | None = None,
     *,
@@ -35,7 +35,7 @@ def export(
         nullcontext(scene) if isinstance(scene, Scene) else open(scene) as opened,
         progress_bar(progress, "exporting") as report,
     ):
-        if Path(path).exists() and Path(path).samefile(opened.path):
+        if opened._store.is_at(path):
             raise ValueError(f"cannot export to {path}: it is the scene itself")
         info = opened.info
 

@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from treeletcl.addresses import Address, as_location
 from treeletcl.builder.grid import check_indices
 from treeletcl.builder.pieces import MeshPiece, Piece, ScenePiece
 from treeletcl.builder.placing import Placement
@@ -26,9 +27,9 @@ from treeletcl.files import StrPath
 from treeletcl.no_data import LEAST_FILL_VALUE, is_absent
 from treeletcl.scene import Scene
 from treeletcl.sources import Array, Chunk, Mesh, Points, VoxelGrid, Voxels, bounds_of
-from treeletcl.tree.store import Store
+from treeletcl.tree.store import Store, open_store
 
-Source = StrPath | Chunk | Scene | Store | Iterable["Source"]
+Source = StrPath | Address | Chunk | Scene | Store | Iterable["Source"]
 
 _PIECE_ITEMS = 1 << 18
 _PIECE_BYTES = 1 << 24
@@ -143,6 +144,8 @@ def _flatten(source: Any, is_stable: bool = True) -> Iterator[tuple[Path | Chunk
         yield source, is_stable
     elif isinstance(source, Scene):
         yield source._snapshot(), True
+    elif isinstance(source, str | Address) and isinstance(address := as_location(source), Address):
+        yield open_store(address), True
     elif isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".tlt":
         with Store(Path(source).absolute()) as store:
             pass
@@ -183,7 +186,7 @@ class _Tally:
 
 def _scene_content(store: Store, options: Options) -> Content:
     header = store.header
-    part = Part(store.path, options.system(System(header.crs)), reader="scene")
+    part = Part(Path(str(store.path)), options.system(System(header.crs)), reader="scene")
     part.fix()
     grid = VoxelGrid(header.origin, header.voxel_size, header.up)
     placement = Placement(grid, str(store.path), bool(header.crs and part.system.crs))

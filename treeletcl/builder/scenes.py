@@ -18,7 +18,7 @@ from treeletcl.sources import Array, bounds_of
 from treeletcl.tree.header import Notes
 from treeletcl.tree.layout import MAX_DEPTH
 from treeletcl.tree.schema import Schema
-from treeletcl.tree.store import Store
+from treeletcl.tree.store import Store, open_store
 from treeletcl.tree.walk import count_voxels, walk_cubes
 
 _MOST_BOXES = 32
@@ -93,7 +93,7 @@ def unfold(
 @contextmanager
 def _opened(store: Store) -> Iterator[Store]:
     """A scene's file is closed once its header is read, since there may be thousands."""
-    with Store(store.path) if store.file.closed else nullcontext(store) as opened:
+    with open_store(store.path) if store.closed else nullcontext(store) as opened:
         if opened.header != store.header:
             raise SourceError(f"{store.path} changed while it was being read")
         yield opened

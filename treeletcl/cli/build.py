@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
+from treeletcl.addresses import Location
 from treeletcl.cli.common import JsonOption, examples, print_json, print_rows, progress_bar
 from treeletcl.cli.parameters import argument, option
 from treeletcl.errors import TreeletError
@@ -22,7 +23,9 @@ EXAMPLES = examples(
 
 
 def build(
-    sources: Annotated[list[Path], argument("Files, scenes, or folders of tiles.", "SOURCE...")],
+    sources: Annotated[
+        list[Location], argument("Files, scenes or their URLs, or folders of tiles.", "SOURCE...")
+    ],
     output: Annotated[Path, option("The scene file to write.", "FILE", "--output", "-o")],
     resolution: Annotated[int | None, option("Voxels along the longest side.", "N")] = None,
     voxel_size: Annotated[float | None, option("A voxel's side, in the source's units.", "LENGTH")] = None,

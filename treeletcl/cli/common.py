@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
+from treeletcl.addresses import Location
 from treeletcl.cli.parameters import argument, option
 from treeletcl.progress import progress_bar as progress_bar
 
-SceneArgument = Annotated[Path, argument("A scene file (.tlt).", "FILE")]
+SceneArgument = Annotated[Location, argument("A scene file (.tlt), or its URL.", "FILE")]
+LocalSceneArgument = Annotated[Path, argument("A scene file (.tlt).", "FILE")]
 JsonOption = Annotated[bool, option("Print the report as JSON.", None, "--json")]
 DeviceMemoryOption = Annotated[str | None, option("Device memory for the scene, such as 256MiB.", "SIZE")]
 

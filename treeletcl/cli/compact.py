@@ -1,12 +1,12 @@
 """``treeletcl compact``."""
 
-from treeletcl.cli.common import JsonOption, SceneArgument, examples, print_json, progress_bar
+from treeletcl.cli.common import JsonOption, LocalSceneArgument, examples, print_json, progress_bar
 from treeletcl.sizes import format_size
 
 EXAMPLES = examples("treeletcl compact world.tlt", "treeletcl compact world.tlt --json")
 
 
-def compact(scene: SceneArgument, as_json: JsonOption = False) -> None:
+def compact(scene: LocalSceneArgument, as_json: JsonOption = False) -> None:
     """Reclaim the space of the treelets that edits have replaced, and repair a damaged copy of the header."""
     from treeletcl.edit.store import WritableStore
 

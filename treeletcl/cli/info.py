@@ -13,9 +13,9 @@ _MOST_SHOWN = 100
 def info(path: SceneArgument, as_json: JsonOption = False) -> None:
     """Describe a scene from its header. Needs no device."""
     from treeletcl.tree.info import SceneInfo
-    from treeletcl.tree.store import Store
+    from treeletcl.tree.store import open_store
 
-    with Store(path) as store:
+    with open_store(path) as store:
         scene = SceneInfo.of(store.header)
     attributes = {
         name: {"dtype": dtype.base.name, "shape": dtype.shape, "merge": scene.merge[name]}

@@ -11,6 +11,24 @@ from typing import Any, NamedTuple, get_args, get_origin
 
 import click
 
+from treeletcl.addresses import Location, as_location
+
+
+def _location(text: str) -> Location:
+    try:
+        return as_location(text)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+
+
+def _local_path(text: str | Path) -> Path:
+    if not isinstance(path := _location(str(text)), Path):
+        raise click.UsageError(f"{path} is on a server, and this takes a local file")
+    return path
+
+
+_CONVERTERS: dict[Any, Callable[[Any], Location]] = {Location: _location, Path: _local_path}
+
 
 class _Declared(NamedTuple):
     text: str
@@ -45,11 +63,11 @@ class Command(click.Command):
 
     def _parameter(self, parameter: inspect.Parameter) -> click.Parameter:
         kind, (text, metavar, names) = get_args(parameter.annotation)
-        if isinstance(kind, UnionType):
+        if isinstance(kind, UnionType) and kind != Location:
             kind, _ = get_args(kind)
         if is_list := get_origin(kind) is list:
             (kind,) = get_args(kind)
-        kind = click.Path(readable=False, path_type=Path) if kind is Path else get_args(kind) or kind
+        kind = _CONVERTERS.get(kind) or get_args(kind) or kind
         if names is None:
             self._arguments.append((metavar, text))
             return click.Argument(

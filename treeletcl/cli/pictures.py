@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+from treeletcl.addresses import Address, Location
 from treeletcl.cli.common import progress_bar
 from treeletcl.cli.parameters import argument, option
 from treeletcl.sizes import format_size
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 _MAX_RAYS = 1 << 40
 
-FileArgument = Annotated[Path, argument("A scene, or a file that `build` reads.", "FILE")]
+FileArgument = Annotated[Location, argument("A scene or its URL, or a file that `build` reads.", "FILE")]
 OutputOption = Annotated[Path, option("The picture to write.", "FILE", "--output", "-o")]
 SizeOption = Annotated[str, option("The picture's width and height.", "WxH")]
 SamplesOption = Annotated[int, option("Rays that each pixel averages.", "N")]
@@ -58,15 +59,15 @@ def check_work(size: tuple[int, int], samples: int, frame_count: int = 1) -> Non
         )
 
 
-def check_outputs(paths: Sequence[Path], source: Path | None = None) -> None:
+def check_outputs(paths: Sequence[Path], source: Location | None = None) -> None:
     """Before the work, refuse pictures that cannot be written or would replace what they are made from."""
     from treeletcl.files import check_replaceable
     from treeletcl.render.image_files import PICTURE, image_format
 
     image_format(paths[0])
     existing = [path for path in paths if path.exists()]
-    inputs = [source] if source else []
-    if source and source.exists() and existing and not is_scene(source):
+    inputs = [source] if isinstance(source, Path) else []
+    if isinstance(source, Path) and source.exists() and existing and not is_scene(source):
         from treeletcl.readers import find_sources, open_source
 
         inputs += [each for file in find_sources(source) for each in open_source(file).companions]
@@ -77,10 +78,12 @@ def check_outputs(paths: Sequence[Path], source: Path | None = None) -> None:
         check_replaceable(path, PICTURE)
 
 
-def is_scene(path: Path) -> bool:
+def is_scene(path: Location) -> bool:
     """Whether a file is named as a scene or starts as one, and so is no source."""
     from treeletcl.tree.header import MAGIC
 
+    if isinstance(path, Address):
+        return True
     if path.suffix.lower() == ".tlt" or not path.is_file():
         return path.suffix.lower() == ".tlt"
     with path.open("rb") as file:
@@ -88,9 +91,9 @@ def is_scene(path: Path) -> bool:
 
 
 @contextmanager
-def scene_file(path: Path, resolution: int | None, attribute: str | None) -> Iterator[Path]:
+def scene_file(path: Location, resolution: int | None, attribute: str | None) -> Iterator[Location]:
     """Yield `path` if it is a scene, and otherwise a temporary scene built from it."""
-    if is_scene(path):
+    if isinstance(path, Address) or is_scene(path):
         if resolution is not None:
             raise ValueError(f"--resolution is for source files, and {path} is a scene")
         yield path

@@ -1,12 +1,12 @@
 """``treeletcl upgrade``."""
 
-from treeletcl.cli.common import JsonOption, SceneArgument, examples, print_json
+from treeletcl.cli.common import JsonOption, LocalSceneArgument, examples, print_json
 from treeletcl.sizes import format_size
 
 EXAMPLES = examples("treeletcl upgrade old.tlt", "treeletcl upgrade old.tlt --json")
 
 
-def upgrade(scene: SceneArgument, as_json: JsonOption = False) -> None:
+def upgrade(scene: LocalSceneArgument, as_json: JsonOption = False) -> None:
     """Pack a scene anew in the newest format, which is smaller. Earlier releases can't open it then."""
     from treeletcl.edit import growing
     from treeletcl.tree.header import VERSION

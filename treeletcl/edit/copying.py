@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -10,7 +9,7 @@ import numpy as np
 from treeletcl.errors import SceneFileError
 from treeletcl.files import SCENE, StrPath, atomic_write
 from treeletcl.sources import Array
-from treeletcl.system import is_at, write_at
+from treeletcl.system import write_at
 from treeletcl.tree.header import DATA_OFFSET, Header
 from treeletcl.tree.layout import LINK, checksums, remote_links
 from treeletcl.tree.store import Store
@@ -52,7 +51,7 @@ def write_annex(file: BinaryIO, header: Header, old: Header | None = None) -> He
 
 def save_copy(store: Store, path: StrPath) -> None:
     """Write the scene to another file, which appears whole or not at all."""
-    if is_at(store.file, Path(path)):
+    if store.is_at(path):
         raise ValueError(f"{path} is the scene's own file; call save or compact, or name another")
     try:
         with atomic_write(path, SCENE) as file:

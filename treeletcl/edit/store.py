@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import BinaryIO, Self
 
 import numpy as np
@@ -43,6 +44,8 @@ class WritableStore(Store):
     room, and which vanishes with the process. Only `save` touches the scene file. Every change of state is a
     single assignment, so an interrupt leaves either the state before or the one after.
     """
+
+    path: Path
 
     def __init__(self, path: StrPath) -> None:
         super().__init__(path)

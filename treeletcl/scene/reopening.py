@@ -20,7 +20,7 @@ _last_runs: dict[str, CellRun] = {}
 def remember_writer(scene: "Scene") -> None:
     """Note the cell that has opened a writable scene."""
     if run := current_run():
-        _writers[scene] = scene.path.resolve(), run
+        _writers[scene] = Path(str(scene.path)).resolve(), run
 
 
 def before_opening(path: StrPath, writable: bool) -> None:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from treeletcl.addresses import Address, AnyLocation, Location, as_location
 from treeletcl.cache.eviction import EvictionPolicy
 from treeletcl.cache.stats import SceneStats
 from treeletcl.errors import SceneError
@@ -25,7 +26,7 @@ from treeletcl.shapes import Box, Sphere
 from treeletcl.sizes import DEFAULT_UPLOAD_BUDGET, Size
 from treeletcl.sources import Array, Voxels, as_triples
 from treeletcl.tree.info import SceneInfo
-from treeletcl.tree.store import Store
+from treeletcl.tree.store import Store, open_store
 
 if TYPE_CHECKING:
     import pyopencl as cl
@@ -73,8 +74,8 @@ class Scene:
     # The store. These calls need no device.
 
     @property
-    def path(self) -> Path:
-        """The scene's file."""
+    def path(self) -> Location:
+        """The scene's file. An address shows no credentials."""
         return self._store.path
 
     @property
@@ -318,7 +319,7 @@ class Scene:
 
 
 def open(
-    path: StrPath,
+    path: AnyLocation,
     device_memory: Size | None = None,
     queue: "cl.CommandQueue | None" = None,
     upload: str = "auto",
@@ -326,20 +327,23 @@ def open(
     *,
     eviction: EvictionPolicy | None = None,
 ) -> Scene:
-    """Open a scene file. Only its header is read.
+    """Open a scene file, or its http(s)://, s3://, gs:// or az:// address. Only its header is read.
 
     `device_memory` bounds the pool and its tables; by default it is 1 GiB, or a quarter of a smaller device.
     No more is taken than the scene can use. `upload` names the pool's strategy.
 
     In a notebook, a writer of this file that an earlier run of a cell opened is first saved and closed.
     """
-    reopening.before_opening(path, writable)
-    editor = None
+    path, editor = as_location(path), None
+    if isinstance(path, Path):
+        reopening.before_opening(path, writable)
     if writable:
+        if isinstance(path, Address):
+            raise SceneError(f"{path} cannot be edited on its server; open it read-only, and call save_copy")
         from treeletcl.scene.editor import Editor
 
         editor = Editor(path)
-    store = editor.store if editor else Store(path)
+    store = editor.store if editor else open_store(path)
     try:
         return Scene(store, DeviceSide(store, device_memory, queue, upload, eviction, writable), editor)
     except BaseException:

@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from treeletcl.addresses import AnyLocation
 from treeletcl.errors import SceneFileError
-from treeletcl.files import StrPath
 from treeletcl.heap import keep_freed_memory
 from treeletcl.progress import ProgressOption, progress_bar
 from treeletcl.sources import Array
 from treeletcl.tree.header import BadHeader
 from treeletcl.tree.runs import root_links
 from treeletcl.tree.spans import Tally, malformed
-from treeletcl.tree.store import Store
+from treeletcl.tree.store import Store, open_store
 
 
 @dataclass(frozen=True)
@@ -24,19 +24,19 @@ class VerifyReport:
     unused_bytes: int
 
 
-def verify(path: StrPath, *, progress: ProgressOption = None) -> VerifyReport:
+def verify(path: AnyLocation, *, progress: ProgressOption = None) -> VerifyReport:
     """Check both copies of the header, every treelet's checksum and structure, and the header's totals.
 
     Raises `SceneFileError`, naming the first fault. Needs no device.
     """
     keep_freed_memory()
-    with Store(path) as store, progress_bar(progress, "verifying") as report:
+    with open_store(path) as store, progress_bar(progress, "verifying") as report:
         header = store.header
         for copy in store.header_copies():
             if isinstance(copy, BadHeader):
                 raise SceneFileError(
-                    f"{path} has one damaged copy of its header. The other is intact, so it still opens; "
-                    "`treeletcl compact` rewrites both"
+                    f"{store.path} has one damaged copy of its header. The other is intact, so it still "
+                    "opens; `treeletcl compact` rewrites both"
                 )
         tally, is_seen = Tally(), np.zeros(header.page_count, bool)
 
@@ -48,7 +48,8 @@ def verify(path: StrPath, *, progress: ProgressOption = None) -> VerifyReport:
         for name, total in vars(tally).items():
             if total != getattr(header, name):
                 raise SceneFileError(
-                    f"{path} is malformed: its {name} is {total}, and its header says {getattr(header, name)}"
+                    f"{store.path} is malformed: its {name} is {total}, "
+                    f"and its header says {getattr(header, name)}"
                 )
     unused_bytes = (header.page_count - header.live_page_count) * header.treelet_bytes
     return VerifyReport(header.voxel_count, header.treelet_count, unused_bytes)

@@ -8,16 +8,14 @@ from typing import BinaryIO, Self
 
 import numpy as np
 
+from treeletcl.addresses import Address, AnyLocation, Location, as_location
 from treeletcl.errors import SceneFileError
 from treeletcl.files import StrPath
 from treeletcl.gather import FileEnded, read_rows
 from treeletcl.sources import Array
-from treeletcl.system import open_file, read_at
+from treeletcl.system import is_at, open_file, read_at
 from treeletcl.tree.header import COPY_BYTES, DATA_OFFSET, BadHeader, Header, NewerHeader
 from treeletcl.tree.layout import Link, checksums
-
-_READ_BYTES = 1 << 21
-"""Long reads go in pieces, so that each is still in the cache when its checksums are taken."""
 
 
 class Store:
@@ -25,6 +23,10 @@ class Store:
 
     Reads may come from any thread.
     """
+
+    path: Location
+    read_bytes = 1 << 21
+    """Long reads go in pieces, so that each is still in the cache when its checksums are taken."""
 
     def __init__(self, path: StrPath) -> None:
         self.path = Path(path)
@@ -48,14 +50,26 @@ class Store:
         """Close the file."""
         self.file.close()
 
+    @property
+    def closed(self) -> bool:
+        return self.file.closed
+
+    def is_at(self, path: StrPath) -> bool:
+        """Whether a path names this very file."""
+        return is_at(self.file, Path(path))
+
+    def size(self) -> int:
+        """Return the file's bytes."""
+        return os.fstat(self.file.fileno()).st_size
+
+    def bytes_at(self, offset: int, count: int) -> bytes:
+        """Return some of the file, which is less than `count` only at its end."""
+        data = np.empty(count, np.uint8)
+        return data[: read_at(self.file, offset, data)].tobytes()
+
     def header_copies(self) -> list[Header | BadHeader]:
         """Return each stored copy of the header, or what is wrong with it."""
-
-        @functools.cache  # The copies usually share their annex, if they have one.
-        def read(offset: int, count: int) -> bytes:
-            data = np.empty(count, np.uint8)
-            return data[: read_at(self.file, offset, data)].tobytes()
-
+        read = functools.cache(self.bytes_at)  # The copies usually share their annex, if they have one.
         stored = read(0, DATA_OFFSET)
         copies: list[Header | BadHeader] = []
         for offset in (0, COPY_BYTES):
@@ -73,7 +87,7 @@ class Store:
         if newer or not intact:
             raise SceneFileError(f"{self.path} {(newer or copies)[0]}")
         header = max(intact, key=lambda copy: copy.generation)
-        size, needed = os.fstat(self.file.fileno()).st_size, header.file_bytes
+        size, needed = self.size(), header.file_bytes
         if size < needed:
             raise SceneFileError(f"{self.path} is truncated: it has {size:,} of its {needed:,} bytes")
         return header
@@ -82,7 +96,7 @@ class Store:
         """Read `pages` into the rows of `out`, and check them against their `expected` checksums."""
         if len(pages) and (pages.min() < 0 or pages.max() >= self.header.page_count):
             raise SceneFileError(f"{self.path} is malformed: a link leads outside the file")
-        step = _READ_BYTES // self.header.treelet_bytes
+        step = self.read_bytes // self.header.treelet_bytes
         for first in range(0, len(pages), step):
             part = slice(first, first + step)
             self.read_unchecked(pages[part], out[part])
@@ -114,3 +128,12 @@ class Store:
         table = np.array(links, np.int64).reshape(-1, len(Link._fields))
         self.read(table[:, 0], table[:, 1], out)
         return out
+
+
+def open_store(place: AnyLocation) -> Store:
+    """Open a scene for reading, on a disk or on a server."""
+    if isinstance(location := as_location(place), Address):
+        from treeletcl.remote.store import RemoteStore
+
+        return RemoteStore(location)
+    return Store(location)
