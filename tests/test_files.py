@@ -96,7 +96,7 @@ def test_a_scene_with_a_writer_is_kept(path, write):
 
 def test_a_reader_keeps_its_scene_whether_or_not_it_can_be_replaced(path, write, replaces_open_files):
     with tcl.open(path) as reader:
-        refusal = pytest.raises(tcl.SceneFileError, match="open elsewhere")
+        refusal = pytest.raises((PermissionError, tcl.SceneFileError), match="open elsewhere")
         with contextlib.nullcontext() if replaces_open_files else refusal:
             write(path)
         assert len(reader.voxels()) == 1
@@ -214,7 +214,11 @@ def test_a_plain_file_system_takes_scenes(path, write, module, name, number, mon
     assert count(path) == 1
 
 
-@pytest.mark.parametrize("stem", ["a" * 251, "地" * 83], ids=["letters", "three bytes a letter"])
+@pytest.mark.parametrize(
+    "stem",
+    [pytest.param("a" * 251, marks=pytest.mark.posix("long paths")), "地" * 83],
+    ids=["letters", "three bytes a letter"],
+)
 def test_the_longest_names(tmp_path, write, stem):
     write(path := tmp_path / f"{stem}.tlt")
     with tcl.open(path, writable=True) as scene:
@@ -222,9 +226,10 @@ def test_the_longest_names(tmp_path, write, stem):
     assert count(path) == 2
 
 
-def test_a_name_that_is_too_long_is_refused_before_the_work(tmp_path):
-    with pytest.raises(OSError, match="too long"):
-        tcl.build(ONE, tmp_path / ("a" * 300), progress=lambda *_: pytest.fail("the build began"))
+def test_an_impossible_name_is_refused_before_the_work(tmp_path):
+    name = "why?.tlt" if sys.platform == "win32" else "a" * 300
+    with pytest.raises(OSError, match=r"too long|WinError 123"):
+        tcl.build(ONE, tmp_path / name, progress=lambda *_: pytest.fail("the build began"))
 
 
 STUCK_BUILD = """

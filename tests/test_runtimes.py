@@ -52,3 +52,11 @@ def test_a_broken_driver_is_named(tmp_path):
     error = python(CHOOSE, OCL_ICD_VENDORS=str(tmp_path), PYOPENCL_CTX="maker").stderr
     assert f"The OpenCL runtime {driver} does not load: " in error
     assert "reinstall that driver" in error
+
+
+@needs_intel
+def test_devices_names_a_broken_driver_beside_one_that_works(tmp_path):
+    (tmp_path / "driver.icd").write_text("missing.dll")
+    result = python("from treeletcl.cli import app; app(['devices'])", OCL_ICD_VENDORS=str(tmp_path))
+    assert (result.returncode, "(chosen)" in result.stdout) == (0, True)
+    assert "missing.dll does not load" in result.stderr

@@ -56,7 +56,9 @@ def check_replaceable(path: StrPath, may_replace: Kind) -> None:
         raise FileNotFoundError(f"cannot write {path}: there is no folder {target.parent}")
     if target.is_dir():
         raise IsADirectoryError(f"cannot write {path}: it is a folder")
-    if not os.path.lexists(target):
+    try:
+        target.lstat()  # On Windows, this is what refuses a name such as "why?".
+    except FileNotFoundError:
         return
     if not target.is_file():
         raise OSError(f"cannot write {path}: it is not a regular file")

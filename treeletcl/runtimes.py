@@ -38,8 +38,8 @@ def load_failures() -> list[str]:
     """Return a sentence with the cause and the remedy for each installed runtime that does not load."""
     platforms()
     libraries = _named_libraries()
-    vendors = Path(os.environ.get("OCL_ICD_VENDORS", "/etc/OpenCL/vendors"))
-    for entry in sorted(vendors.glob("*.icd")):
+    vendors = os.environ.get("OCL_ICD_VENDORS", "/etc/OpenCL/vendors" if sys.platform == "linux" else None)
+    for entry in sorted(Path(vendors).glob("*.icd")) if vendors else []:
         with suppress(OSError):
             libraries.append(os.fsdecode(entry.read_bytes().strip()))
     failures = []

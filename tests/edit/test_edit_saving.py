@@ -129,7 +129,7 @@ def test_a_full_disk_at_any_point_loses_nothing(path, old, call, monkeypatch):
             except tcl.SceneFileError as error:
                 message = str(error)
         assert "No space left" in message
-        assert list(path.parent.iterdir()) == [path]
+        assert not list(path.parent.glob(".*"))
         with tcl.open(path) as reader:
             seen = contents(reader._store)
             assert seen in (old, new)

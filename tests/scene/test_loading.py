@@ -1,4 +1,3 @@
-import os
 import shutil
 
 import numpy as np
@@ -6,6 +5,7 @@ import pytest
 from reference import assert_same_hits
 
 import treeletcl as tcl
+from treeletcl import system
 from treeletcl.pool import merge_ranges
 from treeletcl.testing.streaming import audit
 from treeletcl.tree.header import DATA_OFFSET
@@ -120,10 +120,8 @@ def test_an_edit_frees_what_it_replaces_and_keeps_the_rest(world, rays, tmp_path
 
 
 def test_a_file_system_that_gives_short_reads(world, rays, expected, monkeypatch):
-    if not hasattr(os, "preadv"):
-        pytest.skip("it needs POSIX reads")
-    preadv = os.preadv
-    monkeypatch.setattr(os, "preadv", lambda file, out, at: preadv(file, [out[0].cast("B")[:700]], at))
+    read = system.native.read
+    monkeypatch.setattr(system.native, "read", lambda file, out, at: read(file, out[:700], at))
     with tcl.open(world[0]) as scene:
         assert_same_hits(expected, scene.cast(*rays))
         assert len(scene.voxels()) == len(world[1])

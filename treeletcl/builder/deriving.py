@@ -1,6 +1,5 @@
 """The builder's steps for a scene that exists: packing it anew, and bringing sources onto its grid."""
 
-import os
 import tempfile
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
@@ -27,6 +26,7 @@ from treeletcl.builder.workers import Progress, Workers
 from treeletcl.crs import System, scene_system
 from treeletcl.heap import keep_freed_memory
 from treeletcl.sources import Array, Voxels
+from treeletcl.system import can_create_in
 from treeletcl.threads import CORE_COUNT
 from treeletcl.tree import keys as keying
 from treeletcl.tree.header import VERSION, Header
@@ -92,7 +92,7 @@ def voxels_on_grid(source: Source, store: Store, progress: Progress) -> Generato
 def temporary_place(store: Store) -> Path:
     """Return the folder for temporary files: the scene's, or if that is read-only the system's."""
     folder = store.path.resolve().parent
-    return folder if os.access(folder, os.W_OK) else Path(tempfile.gettempdir())
+    return folder if can_create_in(folder) else Path(tempfile.gettempdir())
 
 
 def _fitting(schema: Schema) -> int:

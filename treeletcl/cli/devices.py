@@ -1,5 +1,6 @@
 """``treeletcl devices``."""
 
+import warnings
 from dataclasses import asdict
 
 from treeletcl.cli.common import JsonOption, examples, print_json
@@ -10,6 +11,7 @@ EXAMPLES = examples("treeletcl devices", "PYOPENCL_CTX=1:0 treeletcl devices")
 
 def devices(as_json: JsonOption = False) -> None:
     """Show the OpenCL devices, which one is chosen, and why any is unusable."""
+    from treeletcl.runtimes import load_failures
     from treeletcl.scene.selection import list_devices, tracing_queue
 
     found = list_devices()
@@ -26,3 +28,5 @@ def devices(as_json: JsonOption = False) -> None:
                 f"select with PYOPENCL_CTX={device.selector}"
             )
     tracing_queue()  # With no usable device this fails, and says what to install.
+    for failure in load_failures():
+        warnings.warn(failure, stacklevel=1)

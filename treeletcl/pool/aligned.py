@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from treeletcl.system import PRIVATE_MEMORY
+
 ALIGNMENT = 4096
 PADDING = 64
 
@@ -34,7 +36,7 @@ def aligned_zeros(shape: int | Sequence[int], dtype: DTypeLike = np.uint8) -> ND
         raise ValueError(f"shape is {sides}; no side can be negative")
     if item.hasobject:
         raise TypeError("a device cannot hold Python objects; give a dtype of numbers")
-    block = _Block(-1, _padded(math.prod(sides) * item.itemsize), access=mmap.ACCESS_COPY)
+    block = _Block(-1, _padded(math.prod(sides) * item.itemsize), access=PRIVATE_MEMORY)
     # Huge pages, where the system has them, make first use and scattered access several times cheaper.
     with contextlib.suppress(AttributeError, OSError):
         block.madvise(mmap.MADV_HUGEPAGE)

@@ -17,6 +17,7 @@ from treeletcl.pool.slots import Slots
 from treeletcl.pool.storage import MirroredStorage, Storage
 from treeletcl.pool.strategies import Pull, covered
 from treeletcl.pool.upload import FlushReport, Upload, UploadStrategy, UploadStream, name_of
+from treeletcl.system import PRIVATE_MEMORY
 
 _SEND_PATIENCE_SECONDS = 0.001
 
@@ -145,7 +146,7 @@ class Flusher:
         for name, rows in packed.chosen_rows().items():
             shape = self.storage.slot_count, rows.shape[1]
             hosts[name] = np.ndarray(
-                shape, np.uint8, mmap.mmap(-1, shape[0] * shape[1], access=mmap.ACCESS_COPY)
+                shape, np.uint8, mmap.mmap(-1, shape[0] * shape[1], access=PRIVATE_MEMORY)
             )
             hosts[name][packed.slots] = rows
         return tuple(stream._replace(lend=hosts.__getitem__) for stream in packed.streams)

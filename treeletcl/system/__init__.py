@@ -4,6 +4,7 @@
 """
 
 import errno
+import mmap
 import os
 import sys
 from pathlib import Path
@@ -21,6 +22,9 @@ _MOST_BYTES = 1 << 30
 """For one read or write. macOS refuses 2 GiB, and Windows 4 GiB."""
 _UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
 
+PRIVATE_MEMORY = mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY
+"""For an anonymous `mmap` that no forked child shares. Windows has no fork, and charges a copy twice."""
+
 open_file = native.open_file
 can_create_in = native.can_create_in
 lock = native.lock
@@ -31,7 +35,11 @@ memory_bytes = native.memory_bytes
 
 def is_at(file: BinaryIO, path: Path) -> bool:
     """Whether `path` still names this open file."""
-    return path.exists() and os.path.samestat(os.fstat(file.fileno()), path.stat())
+    if not path.exists():
+        return False
+    opened, named = os.fstat(file.fileno()), path.stat()
+    # Wine gives no device for a file that was renamed while open.
+    return opened.st_ino == named.st_ino and opened.st_dev in (named.st_dev, 0)
 
 
 def is_read_only(path: Path) -> bool:
