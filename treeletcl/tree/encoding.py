@@ -19,6 +19,8 @@ from treeletcl.tree.layout import BLOCK, CELL_BYTES, POSITION_BITS, RAW, WIDTH_S
 _MOST_COLORS = 256
 """The longest table of values. A column with more is given up early, and costs no further hashing."""
 _COLUMN_SLOTS = 4 * _MOST_COLORS
+_INDEX_BITS = 15
+_INDEX = (1 << _INDEX_BITS) - 1
 _Lane = tuple[int, int]
 
 
@@ -39,25 +41,29 @@ class Entries(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """One thread's working memory."""
+    """What `measure` works with, and what it leaves for `write_packed`."""
 
     slots: Array
-    """Hash tables: one for each column, and then the masks'. A slot is ``stamp << 32 | word``, and an index.
-    Slots with an old stamp are free, so nothing is ever cleared. The last item is the latest stamp."""
-    mask_slot_count: int
-    items: Array
+    """Hash tables: one for each column, and then the masks'. A slot has a 16-bit stamp, the word, and its
+    index inverted. Each run takes a new stamp, which frees all slots. The last item is the latest stamp."""
     totals: Array
+    indices: Array
+    """Each of `Entries.words` by its place in its run's table. Tables are in the order of first use, so a
+    shortened run keeps its indices. They end at the first that is too large."""
+    half_indices: Array
+    items: Array
 
     @classmethod
     def of(cls, entries: Entries, treelet_bytes: int, most_entries: int) -> "Scratch":
         """Allocate for runs of up to `most_entries`."""
         mask_slot_count, column_count = treelet_bytes, len(entries.columns)
-        slots = np.zeros(2 * (column_count * _COLUMN_SLOTS + mask_slot_count) + 1, np.int64)
-        items, totals = (
-            np.empty(2 * most_entries + 2 * BLOCK, np.uint32),
+        return cls(
+            np.zeros(column_count * _COLUMN_SLOTS + mask_slot_count + 1, np.int64),
             np.empty((column_count, 2), np.int64),
+            np.empty(entries.words.shape, np.uint32),
+            np.empty(len(entries.halves), np.uint32),
+            np.empty(most_entries + BLOCK, np.uint32),
         )
-        return cls(slots, mask_slot_count, items, totals)
 
 
 @compiled
@@ -83,27 +89,39 @@ def _words(count: int, width: int) -> int:
 
 
 @helper
-def _number(
-    words: Array, start: int, count: int, scratch: Scratch, table: int, size: int, known: int, most: int
-) -> int:
-    """Put each word's index in `scratch.items`, numbering new words from `known` on, and return their total.
+def _number(words: Array, indices: Array, slots: Array, stamp: int, known: int, most: int) -> int:
+    """Give each word its index, numbering new words from `known` on, and return their total.
 
-    The hash table has `size` slots from slot `table` on. Numbering stops once the total is above `most`.
+    `slots` is the hash table. Numbering stops once the total is above `most`.
     """
-    slots, items, stamp = scratch.slots, scratch.items, scratch.slots[-1]
-    for item in range(count):
-        word = as_int(words[as_index(start + item)])
-        key, slot = stamp << 32 | word, 2 * (table + (word * 0x61C8864680B583EB >> 44 & size - 1))
-        # Only a collision branches. Whether a word is new is too hard to predict.
-        while as_index((slots[as_index(slot)] ^ key) - 1) < as_index(0xFFFFFFFF):
-            slot = 2 * (table + (slot // 2 + 1 - table & size - 1))
-        is_new, index = slots[as_index(slot)] != key, slots[as_index(slot + 1)]
-        index += (known - index) * is_new
-        slots[as_index(slot)], slots[as_index(slot + 1)], items[as_index(item)] = key, index, index
-        known += is_new
+    last, previous, index = len(slots) - 1, -1, 0
+    for item in range(len(words)):
+        word = as_int(words[item])
+        if word == previous:
+            indices[item] = index
+            continue
+        previous, key, slot = word, stamp << 32 | word, word * 0x61C8864680B583EB >> 44 & last
+        while as_index((slots[as_index(slot)] >> _INDEX_BITS ^ key) - 1) < as_index(0xFFFFFFFF):
+            slot = slot + 1 & last
+        # Whether a word is new is too hard to predict. A newer stamp wins here, and else the earlier index.
+        slots[as_index(slot)] = kept = max(slots[as_index(slot)], key << _INDEX_BITS | _INDEX - known)
+        indices[item] = index = ~kept & _INDEX
+        known = max(known, index + 1)
         if known > most:
             break
     return known
+
+
+@helper
+def _table_length(indices: Array, most: int) -> int:
+    """Return the length of the table that indices need, or else some number above `most`."""
+    largest = np.uint32(0)
+    for start in range(0, len(indices), 8 * BLOCK):
+        for index in indices[start : start + 8 * BLOCK]:
+            largest = max(largest, index)
+        if largest >= most:
+            break
+    return as_int(largest) + 1
 
 
 @helper
@@ -158,21 +176,25 @@ def measure(
     For each of those rows, `sizes` gets an upper bound on the bytes of the run that ends with it.
     """
     column_count, totals, first = len(entries.columns), scratch.totals, entries.first
-    scratch.slots[-1] += 1
+    if scratch.slots[-1] == 0xFFFF:
+        for slot in range(len(scratch.slots)):
+            scratch.slots[slot] = 0
+    scratch.slots[-1] = stamp = scratch.slots[-1] + 1
     half_count = offset_width = as_int(0)
     for column in range(column_count):
         totals[column, 0] = totals[column, 1] = 0
     for done in range(0, count, BLOCK):
         row, length = start + done, min(BLOCK, count - done)
         # The words of all columns up to the block's end, and the bits that each of its entries adds.
-        total, entry_bits = column_count, 0
+        total, entry_bits, rows = column_count, 0, slice(row, row + length)
         for column in range(column_count):
             words = entries.words[column]
             width = _block(words, row, length, entries.columns[column].lane_bits)[2]
             totals[column, 0] += 2 + _words(length, width)
             size, known, most = totals[column, 0], totals[column, 1], as_int(_MOST_COLORS)
             if known <= most:
-                known = _number(words, row, length, scratch, column * _COLUMN_SLOTS, 4 * most, known, most)
+                slots = scratch.slots[column * _COLUMN_SLOTS :][:_COLUMN_SLOTS]
+                known = _number(words[rows], scratch.indices[column][rows], slots, stamp, known, most)
                 totals[column, 1], index_width = known, bit_length(known - 1)
                 if known <= most and known + _words(done + length, index_width) <= size:
                     size, width = known + _words(done + length, index_width), index_width
@@ -183,10 +205,11 @@ def measure(
             raw = (done + item + 1) * entries.value_bytes + 3 >> 2
             sizes[as_index(row + item)] = CELL_BYTES + 4 * min(total - spared, raw)
         if level:
-            table, size = column_count * _COLUMN_SLOTS, scratch.mask_slot_count
-            _number(entries.halves, 2 * row, 2 * length, scratch, table, size, half_count, size)
+            slots, rows = scratch.slots[column_count * _COLUMN_SLOTS : -1], slice(2 * row, 2 * (row + length))
+            indices = scratch.half_indices[rows]
+            _number(entries.halves[rows], indices, slots, stamp, half_count, len(slots))
             for item in range(length):
-                halves = max(scratch.items[as_index(2 * item)], scratch.items[as_index(2 * item + 1)])
+                halves = max(indices[as_index(2 * item)], indices[as_index(2 * item + 1)])
                 half_count, leaves = max(half_count, as_int(halves) + 1), done + item + 1
                 offset_width = max(offset_width, bit_length(_offset(first, row + item, row)))
                 size = half_count + _words(2 * leaves, bit_length(half_count - 1))
@@ -216,13 +239,13 @@ def _put(items: Array, count: int, width: int, out: Array, position: int) -> int
 
 @helper
 def _put_table(
-    words: Array, start: int, count: int, signs: int, items: Array, known: int, out: Array, position: int
+    words: Array, indices: Array, known: int, signs: int, out: Array, position: int
 ) -> tuple[int, int]:
-    """Write the indices that `_number` gave, and then their table. Return the list and the next position."""
+    """Write words' indices, and then their table. Return the list and the next position."""
     width = bit_length(known - 1)
-    table = _put(items, count, width, out, position)
-    for item in range(count):
-        out[as_index(table + as_int(items[as_index(item)]))] = words[as_index(start + item)] ^ signs
+    table = _put(indices, len(indices), width, out, position)
+    for item in range(len(words)):
+        out[as_index(table + as_int(indices[item]))] = words[item] ^ signs
     return position | table << POSITION_BITS | width << WIDTH_SHIFT, table + known
 
 
@@ -234,15 +257,15 @@ def _put_columns(
 
     Gives up, and returns `end`, where they would reach that far.
     """
-    position, items, most = lists + len(entries.columns), scratch.items, as_int(_MOST_COLORS)
+    position, offsets, most = lists + len(entries.columns), scratch.items, as_int(_MOST_COLORS)
     for index in range(len(entries.columns)):
         words, lane_bits = entries.words[index], entries.columns[index].lane_bits
         signs, block_count = entries.columns[index].signs, (count + BLOCK - 1) // BLOCK
-        scratch.slots[-1] += 1
-        known = _number(words, start, count, scratch, as_int(0), 4 * most, as_int(0), most)
+        indices = scratch.indices[index][start : start + count]
+        known = _table_length(indices, most)
         table_size = known + _words(count, bit_length(known - 1)) if known <= most else end
-        # Blocks are written until they prove larger than the table, whose indices wait in `items`.
-        limit, cursor, offsets = min(position + table_size, end), position + 2 * block_count, items[count:]
+        # Blocks are written until they prove larger than the table.
+        limit, cursor = min(position + table_size, end), position + 2 * block_count
         for block in range(block_count):
             row, length = start + block * BLOCK, min(BLOCK, count - block * BLOCK)
             base, widths, width = _block(words, row, length, lane_bits)
@@ -262,7 +285,9 @@ def _put_columns(
         if cursor < limit:
             out[lists + index], position = position, cursor
         else:
-            out[lists + index], position = _put_table(words, start, count, signs, items, known, out, position)
+            out[lists + index], position = _put_table(
+                words[start : start + count], indices, known, signs, out, position
+            )
     return position
 
 
@@ -301,12 +326,10 @@ def write_packed(
             out[raw_end - 1] = 0
         copy_items(entries.values, start * entries.value_bytes, treelet, 4 * begin, byte_count)
     if level:
-        scratch.slots[-1] += 1
-        size, zero = scratch.mask_slot_count, as_int(0)
-        known = _number(entries.halves, 2 * start, 2 * count, scratch, zero, size, zero, size)
-        out[4 * cell], position = _put_table(
-            entries.halves, 2 * start, 2 * count, zero, items, known, out, position
-        )
+        halves = slice(2 * start, 2 * (start + count))
+        indices = scratch.half_indices[halves]
+        known = _table_length(indices, len(out))
+        out[4 * cell], position = _put_table(entries.halves[halves], indices, known, as_int(0), out, position)
     if level and first[start + count] > first[start]:
         largest = 0
         for item in range(count):
