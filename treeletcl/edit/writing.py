@@ -11,7 +11,7 @@ from treeletcl.edit.store import WritableStore
 from treeletcl.sources import Array
 from treeletcl.threads import in_parts
 from treeletcl.tree.header import VERSION
-from treeletcl.tree.packing import Packed, Packer
+from treeletcl.tree.packing import Packer
 from treeletcl.tree.runs import Run, concatenate, link_places, only_link, take
 
 _PART_WORK = 1 << 19
@@ -49,7 +49,8 @@ def _write(draft: WritableStore, opener: Opener, runs: list[Run]) -> Run:
     """Add the treelets of neighbouring runs to the draft, and return the links to them."""
     header, lock = draft.header, threading.Lock()
     packers: dict[int, Packer] = {}
-    packed: dict[int, Packed] = {}
+    linked: dict[int, Run] = {}
+    used_bytes: dict[int, int] = {}
 
     def open_link(run: Run, flags: Array) -> Run:
         with lock:
@@ -61,25 +62,24 @@ def _write(draft: WritableStore, opener: Opener, runs: list[Run]) -> Run:
 
     def write(part: slice) -> None:
         for index in range(part.start, part.stop):
-            packed[index] = packers.pop(index).write(pages[index])
+            packed, own = packers.pop(index).write(pages[index]), draft.draft()
+            own.header = replace(header, page_count=pages[index])
+            own.spill(packed.treelets)
+            linked[index] = Run.linked(runs[0].level, header.schema.value_bytes, packed.links)
+            used_bytes[index] = packed.used_bytes
 
     in_parts(cut, len(runs), 1)
     pages = list(
         itertools.accumulate((packers[i].treelet_count for i in range(len(runs))), initial=header.page_count)
     )
     in_parts(write, len(runs), 1)
-    linked = []
-    for index in range(len(runs)):
-        each, header = packed.pop(index), draft.header
-        draft.spill(each.treelets)
-        draft.header = replace(
-            header,
-            page_count=pages[index + 1],
-            treelet_count=header.treelet_count + len(each.treelets),
-            used_bytes=header.used_bytes + each.used_bytes,
-        )
-        linked.append(Run.linked(runs[0].level, header.schema.value_bytes, each.links))
-    return concatenate(linked)
+    draft.header = replace(
+        header,
+        page_count=pages[-1],
+        treelet_count=header.treelet_count + pages[-1] - pages[0],
+        used_bytes=header.used_bytes + sum(used_bytes.values()),
+    )
+    return concatenate([linked[index] for index in range(len(runs))])
 
 
 def _parts(levels: list[Run], firsts: list[Array], count: int) -> list[Run]:

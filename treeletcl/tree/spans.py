@@ -37,7 +37,8 @@ def malformed(store: Store, page: int, fault: str) -> SceneFileError:
 def read_level(store: Store, links: Array, level: int, *, with_values: bool = True) -> Level:
     """Read, check and decode the runs behind links of one level. Without values, those have no bytes."""
     schema, treelet_bytes, counts = store.header.schema, store.header.treelet_bytes, links["entry_count"]
-    rows, largest = [0, *counts.cumsum().tolist()], int(counts.max(initial=0))
+    sizes = counts.tolist()
+    rows, largest = [0, *itertools.accumulate(sizes)], max(sizes, default=0)
     if largest > layout.most_entries(treelet_bytes, schema.value_bytes):
         raise malformed(store, links["page"][counts.argmax()], "its entries overrun it")
     run = blank(level, rows[-1], schema.value_bytes if with_values else 0)
@@ -67,12 +68,12 @@ def read_level(store: Store, links: Array, level: int, *, with_values: bool = Tr
         results[part.start] = below[:link_count], below["row"][:link_count] + part.start, used_bytes
 
     in_parts(work, len(links), _THREAD_TREELETS)
-    belows, owners, sizes = zip(*(results[start] for start in sorted(results)), strict=True)
+    belows, owners, used = zip(*(results[start] for start in sorted(results)), strict=True)
     if level:
         below = belows[0] if len(belows) == 1 else np.concatenate(belows)
         below["row"] = 0
         run.children = Run.linked(level - 1, run.values.shape[1], below)
-    return Level(run, np.concatenate(owners), sum(sizes))
+    return Level(run, np.concatenate(owners), sum(used))
 
 
 def read_root(store: Store) -> Run:
