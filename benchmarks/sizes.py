@@ -22,6 +22,7 @@ import treeletcl as tcl
 from benchmarks.building import nanovdb_builder
 from benchmarks.report import SAMPLES, SCRATCH, Table, publish
 from treeletcl.builder.landscape import landscape
+from treeletcl.sources import Array
 
 RELEASE = "db969f4"
 LIDR = Path(os.environ.get("TREELETCL_LIDR", "extdata"))
@@ -112,15 +113,17 @@ def scan_of(scene: tcl.Scene, random: np.random.Generator, count: int = 111_000)
 
 def growth_table(folder: Path) -> Table:
     count, random = tcl.build(landscape(4096, 2), folder / "land.tlt").voxel_count, np.random.default_rng(0)
-    times: dict[str, list[float]] = {}
+    times: dict[str, list[Array]] = {}
     with tcl.open(folder / "land.tlt", writable=True) as scene:
 
         def timed(name: str, call: Any, *arguments: object) -> None:
             scene.preload()
-            start = time.perf_counter()
+            start = np.array([time.perf_counter(), time.process_time()])
             call(*arguments)
             scene.queue.finish()
-            times.setdefault(name, []).append(1e3 * (time.perf_counter() - start))
+            times.setdefault(name, []).append(
+                1e3 * (np.array([time.perf_counter(), time.process_time()]) - start)
+            )
             scene.undo()
 
         for _ in range(7):
@@ -129,13 +132,13 @@ def growth_table(folder: Path) -> Table:
             timed(f"`set` of a scan of {len(scan):,} voxels, as `Voxels`", scene.set, voxels)
             timed(f"`set` of a scan of {len(scan):,} voxels, as `Points`", scene.set, scan)
         timed("`add_attribute` of a float32", scene.add_attribute, "hours", np.float32)
-    times["`build` from the scene"] = [1e3 * tcl.build(folder / "land.tlt", folder / "copy.tlt").seconds]
+        timed("`build` from the scene", tcl.build, scene, folder / "copy.tlt")
     return Table(
         "Growing a scene",
         f"`landscape(4096, 2)`, {count / 1e6:.0f} M voxels, all resident, until the queue is finished. "
         "Scans are the median of seven, from 60 voxels above the ground, with random colours.",
-        ["Call", "ms"],
-        [[name, statistics.median(each)] for name, each in times.items()],
+        ["Call", "ms", "ms of CPU time, all threads"],
+        [[name, *np.median(each, axis=0)] for name, each in times.items()],
     )
 
 

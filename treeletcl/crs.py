@@ -94,7 +94,8 @@ def scene_system(source: System, point: Array | None) -> System:
 
         vertical = _in_unit(vertical, unit)
         flat = CompoundCRS(f"{flat.name} + {vertical.name}", [flat, vertical])
-    return System(flat.to_wkt(), (unit, unit, unit))
+    # Parsing replaces old names of datums, so only the second text stays the same from scene to scene.
+    return System(_parse(flat.to_wkt()).to_wkt(), (unit, unit, unit))
 
 
 @functools.lru_cache(64)

@@ -89,6 +89,10 @@ def test_solid_volumes_stay_solid(tmp_path):
         assert found.hit.tolist() == [True, True, True, False]
         assert found.attributes["label"][:3].tolist() == [8, 3, 3]
         assert found.attributes["hours"][:3].tolist() == [0, 1.5, 1.5]
+    beside = tcl.build(tcl.Voxels(EMPTY.coords, tcl.VoxelGrid((side, 0, 0))), tmp_path / "c.tlt").path
+    with tcl.open(beside, writable=True) as scene:
+        scene.fill(tcl.Box((side, 0, 0), (2 * side, side, side)))
+    assert tcl.build([path, beside], new).voxel_count == count + side**3
     with pytest.raises(tcl.SourceError, match="solid volumes"):
         tcl.build([path, tcl.Voxels([[0, 0, 0], [side, side, 0]])], new)
 
@@ -190,3 +194,17 @@ def test_las_has_attributes_in_its_own_dimensions_where_they_fit(tmp_path):
     assert tuple(np.array(las[name]).tolist() for name in names) == expected
     assert tcl.export(tmp_path / "a.tlt", tmp_path / "a.laz", tcl.Box((-9, 0, 0), (-8, 1, 1))) == 0
     assert len(laspy.read(tmp_path / "a.laz")) == 0
+
+
+def test_scenes_and_a_filled_mesh_join_as_their_voxels_do(tmp_path):
+    corners, faces = (
+        [[0, 0, 0], [60, 0, 0], [0, 60, 0], [0, 0, 60]],
+        [[0, 2, 1], [0, 1, 3], [0, 3, 2], [1, 2, 3]],
+    )
+    mesh, options = tcl.Mesh(corners, faces, color=(9, 9, 9)), {"voxel_size": 1, "solid": True}
+    paths = [blocks(tmp_path / f"{n}.tlt", n, (64 * n, 0, 0)) for n in range(3)]
+    scenes = [tcl.open(path) for path in paths]
+    expected = tcl.build([mesh, *(scene.voxels() for scene in scenes)], tmp_path / "a.tlt", **options).path
+    for scene in scenes:
+        scene.close()
+    assert content(tcl.build([mesh, *paths], tmp_path / "b.tlt", **options).path) == content(expected)

@@ -72,21 +72,23 @@ def unfold(
     pieces: Sequence[Piece | MeshPiece], grid: Grid, scratch: Scratch, progress: Progress, *, cubes: bool
 ) -> list[Piece | MeshPiece]:
     """Return the pieces with each scene's voxels in its place, and with `cubes` its solid nodes."""
-    scenes = [piece for piece in pieces if isinstance(piece, ScenePiece) and len(piece)]
+    pieces = list(filter(len, pieces))
+    scenes = [piece for piece in pieces if isinstance(piece, ScenePiece)]
+    boxes = np.array([_box(piece, grid) for piece in pieces] if scenes else [])
     done, total = 0, sum(scene.store.header.voxel_count for scene in scenes)
     unfolded: list[Piece | MeshPiece] = []
-    for piece in pieces:
+    for index, piece in enumerate(pieces):
         if not isinstance(piece, ScenePiece):
             unfolded.append(piece)
-        elif len(piece):
-            others = [other for other in pieces if other is not piece and len(other)]
-            level = _common_level(piece, grid) if cubes else 0
-            own, boxes = [], _boxes(others, grid) - piece.base
-            with _opened(piece.store) as store:
-                for part in _read(replace(piece, store=store), level, boxes, scratch):
-                    own.append(part)
-                    progress("Reading scenes", done := done + (len(part) << 6 * part.level), total)
-            unfolded += sorted(own, key=lambda part: part.level)
+            continue
+        own, level = [], _common_level(piece, grid) if cubes else 0
+        with _opened(piece.store) as store:
+            for part in _read(
+                replace(piece, store=store), level, _overlaps(boxes, index) - piece.base, scratch
+            ):
+                own.append(part)
+                progress("Reading scenes", done := done + (len(part) << 6 * part.level), total)
+        unfolded += sorted(own, key=lambda part: part.level)
     return unfolded
 
 
@@ -110,20 +112,26 @@ def _common_level(scene: ScenePiece, grid: Grid) -> int:
     return max(level for level in range(grid.depth) if not (apart % 4**level).any())
 
 
-def _boxes(pieces: Sequence[Piece | MeshPiece], grid: Grid) -> Array:
-    """Return a few half-open boxes of voxels around the pieces, with a voxel to spare for rounding."""
-    spans = np.array(
-        [
-            piece.bounds
-            if isinstance(piece, Piece) and piece.base is not None
-            else np.floor((piece.bounds - grid.origin) / grid.voxel_size)
-            for piece in pieces
-        ],
-        np.int64,
-    )
-    groups = np.array_split(spans, min(len(spans), _MOST_BOXES)) if pieces else []
-    boxes = [[group[:, 0].min(axis=0) - 1, group[:, 1].max(axis=0) + 2] for group in groups]
-    return np.array(boxes, np.int64).reshape(-1, 2, 3)
+def _box(piece: Piece | MeshPiece, grid: Grid) -> Array:
+    """Return a half-open box of voxels around a piece. Positions get a voxel to spare, for rounding."""
+    box: Array
+    if isinstance(piece, Piece) and piece.base is not None:
+        box = piece.bounds + np.array([[0], [1]])
+    else:
+        box = np.floor((piece.bounds - grid.origin) / grid.voxel_size).astype(np.int64) + np.array(
+            [[-1], [2]]
+        )
+    return box
+
+
+def _overlaps(boxes: Array, index: int) -> Array:
+    """Return a few boxes around all the others that meet one."""
+    meets = ((boxes[:, 0] < boxes[index, 1]) & (boxes[:, 1] > boxes[index, 0])).all(axis=1)
+    meets[index] = False
+    starts = np.arange(0, meets.sum(), meets.sum() // _MOST_BOXES + 1)
+    lows, highs = np.minimum.reduceat(boxes[meets, 0], starts), np.maximum.reduceat(boxes[meets, 1], starts)
+    around: Array = np.stack([lows, highs], axis=1)
+    return around
 
 
 def _read(scene: ScenePiece, top_level: int, boxes: Array, scratch: Scratch) -> Iterator[Piece]:
@@ -169,5 +177,5 @@ def _check_expansion(store: Store, top_level: int, boxes: Array) -> None:
     if (header.voxel_count >> 6 * top_level) + min(sum(counts), header.voxel_count) > limit:
         raise SourceError(
             f"{store.path} has solid volumes, and more than {limit:,} of their voxels would have to be taken "
-            "one by one here; open a copy of it with writable=True, and add the rest to that with set"
+            "one by one here; open it, or a copy, with writable=True, and add the rest to it with set"
         )
