@@ -15,13 +15,32 @@ typedef struct {
     global uint *stamps;
     global tcl_request *requests;
     global tcl_waiter *waiters;
+#ifdef TCL_WORLD
+    global const tcl_model *models;
+    global const tcl_instance *instances;
+    global const float4 *top_nodes;
+    global const tcl_instance *instance; /* The one that is being searched, or else the one that was hit last. */
+    uint value_bytes;                    /* Of the one that is being searched. */
+    tcl_waiter progress;                 /* Its members for worlds are kept while the item waits. */
+#endif
 } tcl_task;
+
+#ifdef TCL_WORLD
+#define TCL_WORLD_PARAMS                                                                                     \
+    , global const tcl_model *restrict tcl_models_, global const tcl_instance *restrict tcl_instances_,      \
+        global const float4 *restrict tcl_top_nodes_
+#define TCL_BEGIN_WORLD(task)                                                                                \
+    task.models = tcl_models_, task.instance = task.instances = tcl_instances_, task.top_nodes = tcl_top_nodes_
+#else
+#define TCL_WORLD_PARAMS
+#define TCL_BEGIN_WORLD(task)
+#endif
 
 /* The first parameters of every kernel. */
 #define TCL_PARAMS                                                                                   \
     tcl_scene tcl_scene_, global const ulong *restrict tcl_crossings_, global uint4 *tcl_cells_,     \
         global tcl_feedback *tcl_feedback_, global uint *tcl_stamps_,                                \
-        global const tcl_waiter *tcl_woken_, global tcl_waiter *tcl_waiters_
+        global const tcl_waiter *tcl_woken_, global tcl_waiter *tcl_waiters_ TCL_WORLD_PARAMS
 
 /* The first statement of every kernel. It declares `task`, or returns where there is nothing to do. */
 #define TCL_BEGIN(task)                                                                              \
@@ -33,6 +52,7 @@ typedef struct {
     task.stamps = tcl_stamps_;                                                                       \
     task.requests = TCL_REQUESTS(tcl_feedback_);                                                     \
     task.waiters = tcl_waiters_;                                                                     \
+    TCL_BEGIN_WORLD(task);                                                                           \
     if (!tcl_begin(&task, tcl_woken_)) return
 
 /* Everything is inlined, so that options fold away and the task stays in registers. */
@@ -42,6 +62,9 @@ typedef struct {
  * can skip the rest of the pool. */
 TCL_INLINE void tcl_stamp(tcl_task *task, uint slot)
 {
+#ifndef TCL_WORLD
+    if (slot == task->scene.root >> task->scene.cell_shift) return; /* The host counts the root as used. */
+#endif
     task->stamps[slot] = task->scene.stamp;
     TCL_BLOCK_STAMPS(task->feedback, task->scene.request_capacity)[slot / TCL_BLOCK_SLOTS] = task->scene.stamp;
 }
@@ -83,7 +106,12 @@ TCL_INLINE global tcl_waiter *tcl_waiting_place(tcl_task *task)
 /* Have the host run this item again, once `link` is served. Link 0 is no link. */
 TCL_INLINE void tcl_wait(tcl_task *task, int3 cursor, uint link, uint level, bool advanced)
 {
-    tcl_waiter waiter = {task->item, task->stage, link, level, {cursor.x, cursor.y, cursor.z}};
+    tcl_waiter waiter;
+#ifdef TCL_WORLD
+    waiter = task->progress;
+#endif
+    waiter.item = task->item, waiter.stage = task->stage, waiter.link = link, waiter.level = level;
+    waiter.cursor[0] = cursor.x, waiter.cursor[1] = cursor.y, waiter.cursor[2] = cursor.z;
     *tcl_waiting_place(task) = waiter;
     if (advanced && !task->feedback->advanced) atomic_or(&task->feedback->advanced, 1u);
 }
@@ -103,6 +131,10 @@ TCL_INLINE bool tcl_begin(tcl_task *task, global const tcl_waiter *woken)
     task->weight = 1;
     task->cursor = (int3)0;
     task->resumed = task->scene.resuming;
+#ifdef TCL_WORLD
+    tcl_waiter none = {0};
+    task->progress = task->resumed ? woken[id] : none;
+#endif
     if (!task->resumed) return true;
 
     tcl_waiter waiter = woken[id];

@@ -137,3 +137,21 @@ def test_the_machine_catches_a_link_left_to_an_evicted_treelet(monkeypatch):
     monkeypatch.setattr(table, "UNLINK", 0)
     with pytest.raises((AssertionError, tcl.TreeletError)):
         fuzz_streaming(examples=10)
+
+
+def test_a_frame_counts_the_root_once(tmp_path):
+    tcl.build(tcl.Voxels([(0, 0, 0), (9, 9, 9)]), tmp_path / "a.tlt")
+    with tcl.open(tmp_path / "a.tlt") as scene:
+        assert scene.info.treelet_count == 1
+        source = """
+        #include "treeletcl.h"
+        kernel void one_ray(TCL_PARAMS)
+        {
+            TCL_BEGIN(task);
+            tcl_ray ray = tcl_make_ray(tcl_point_at((int3)0, (float3)0.5f), (float3)1.0f);
+            tcl_occluded(&task, &ray);
+        }"""
+        trace = scene.kernel(source, "one_ray")
+        with scene.streaming() as frame:
+            trace(1)
+        assert frame.demand.used_count == 1

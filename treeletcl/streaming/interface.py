@@ -75,11 +75,11 @@ def describe(header: Header, scene: Array) -> None:
 
 
 @functools.lru_cache(maxsize=64)
-def headers(schema: Schema) -> dict[str, str]:
+def headers(schema: Schema, waiter: np.dtype[Any] = WAITER) -> dict[str, str]:
     """Return the OpenCL C headers that depend on a scene's attributes, by name."""
     from treeletcl.pool.structs import c_declaration  # It imports OpenCL, which `Budget` must not.
 
-    structs = {"scene": SCENE, "feedback": FEEDBACK, "request": REQUEST, "waiter": WAITER, "change": CHANGE}
+    structs = {"scene": SCENE, "feedback": FEEDBACK, "request": REQUEST, "waiter": waiter, "change": CHANGE}
     scene = [
         accessors.definitions(schema),
         f"#define TCL_FRACTION_BITS {FRACTION_BITS}",

@@ -37,8 +37,11 @@ def _crossings(context: cl.Context) -> cl.Buffer:
 class Launcher:
     """Holds the kernels' first argument, `scene`, and two lists of waiting items that passes fill in turn."""
 
+    argument_count = SCENE_ARGUMENT_COUNT
+    waiter_bytes = WAITER.itemsize
+
     def __init__(
-        self, cache: PageCache, table: LinkTable, store: Callable[[], Store], budget: Budget
+        self, cache: PageCache, table: LinkTable, store: Callable[[], Store] | None, budget: Budget
     ) -> None:
         self._cache, self._table, self._store, context = cache, table, store, cache.queue.context
         self._lists = KeptBuffers(context)
@@ -48,7 +51,7 @@ class Launcher:
             table.feedback.buffer,
             cache.residents.stamps,
         )
-        self.max_items = min(MAX_ITEMS, cache.queue.device.max_mem_alloc_size // WAITER.itemsize)
+        self.max_items = min(MAX_ITEMS, cache.queue.device.max_mem_alloc_size // self.waiter_bytes)
         self.scene = scene = np.zeros((), SCENE)
         scene["cell_shift"], scene["cell_mask"] = budget.cell_shift, budget.cell_mask
         scene["last_cell"] = (budget.slot_count << budget.cell_shift) - 1
@@ -57,7 +60,7 @@ class Launcher:
     def start(self, kernel: cl.Kernel, count: int, arguments: Sequence[Any]) -> None:
         """Enqueue one pass of a frame, and leave its counts to the frame's end."""
         if count:
-            self._pass(kernel, count, arguments, True, None, self._lists.get(0, count * WAITER.itemsize))
+            self._pass(kernel, count, arguments, True, None, self._lists.get(0, count * self.waiter_bytes))
 
     def run(self, kernel: cl.Kernel, count: int, arguments: Sequence[Any], approximate: bool) -> int | None:
         """Run `count` items to their end. Stops early to return the lowest item that the kernel rejects."""
@@ -66,7 +69,7 @@ class Launcher:
         woken, passes, idle_passes, turns = None, 0, 0, itertools.cycle((0, 1))
         while count:
             in_place = count >= _IN_PLACE_FROM and passes % _COMPACT_EVERY != 0
-            waiters = woken if in_place else self._lists.get(next(turns), count * WAITER.itemsize)
+            waiters = woken if in_place else self._lists.get(next(turns), count * self.waiter_bytes)
             self._pass(kernel, count, arguments, approximate, woken, waiters)
             counts = self._table.take_counts()
             cache.launches.ended()
@@ -78,8 +81,9 @@ class Launcher:
             waiting = count if in_place and counts.waiter_count else counts.waiter_count
             idle_passes = 0 if counts.advanced or waiting < count else idle_passes + 1
             if idle_passes > _MAX_IDLE_PASSES or waiting > count:
+                name = self._store().path if self._store else "a scene of the world"
                 raise SceneError(
-                    f"Rays make no progress in {self._store().path}: either its tree is malformed, which "
+                    f"Rays make no progress in {name}: either its tree is malformed, which "
                     "`treeletcl verify` tells, or a kernel goes on after TCL_WAIT"
                 )
             if waiting and not approximate:

@@ -1,7 +1,5 @@
 """The layout of treelets as OpenCL C, for a scene's attributes."""
 
-import numpy as np
-
 from treeletcl.tree import layout
 from treeletcl.tree.schema import Attribute, Schema
 
@@ -35,36 +33,49 @@ def definitions(schema: Schema) -> str:
 
 def getters(schema: Schema) -> str:
     """Return ``attributes.h``, which has a ``tcl_get_`` function for each attribute."""
-    columns = layout.columns(schema)
-    firsts = columns["offset"].searchsorted([attribute.offset for attribute in schema.attributes]).tolist()
     return "\n".join(
-        _getter(index, attribute, first, columns[first])
-        for index, (attribute, first) in enumerate(zip(schema.attributes, firsts, strict=True))
+        getter(str(index), attribute, word_reader(schema, attribute)) + names(index, attribute)
+        for index, attribute in enumerate(schema.attributes)
     )
 
 
-def _getter(index: int, attribute: Attribute, first_column: int, column: np.void) -> str:
+def word_reader(schema: Schema, attribute: Attribute, has_color: bool = True) -> str:
+    """Return the expression for an attribute's four bytes at `word`. A hit that `has_color` has read that."""
+    columns = layout.columns(schema)
+    column = columns[first := columns["offset"].searchsorted(attribute.offset)]
+    if column["is_color"] and has_color:
+        return "hit->stored.color"
+    return (
+        f"tcl_read_column(hit->value, hit->stored, {first} + word, {attribute.offset} + 4 * word, "
+        f"min({attribute.dtype.itemsize} - 4 * word, 4), {column['lane_bits']}, {column['is_color']})"
+    )
+
+
+def getter(label: str, attribute: Attribute, read_word: str) -> str:
     """``tcl_word_N`` gives four of an attribute's bytes, and the others take a component from them."""
     base, size = attribute.dtype.base, attribute.dtype.itemsize
     stored = f"{'' if base.kind == 'i' else 'u'}{_INTEGERS[base.itemsize]}"
     if base.itemsize == 8:
-        bits = f"upsample(tcl_word_{index}(hit, 2 * component + 1), tcl_word_{index}(hit, 2 * component))"
+        bits = f"upsample(tcl_word_{label}(hit, 2 * component + 1), tcl_word_{label}(hit, 2 * component))"
     else:
         word = f"component / {4 // base.itemsize}" if size > 4 else "0"
-        bits = f"tcl_word_{index}(hit, {word}) >> component * {8 * base.itemsize} % 32"
-    read = (
-        f"tcl_read_column(hit->value, hit->stored, {first_column} + word, {attribute.offset} + 4 * word, "
-        f"min({size} - 4 * word, 4), {column['lane_bits']}, false)"
-    )
-    names = f"#define tcl_get_{attribute.name} tcl_get_{index}\n#define TCL_HAS_{attribute.name} 1"
-    return f"""TCL_INLINE uint tcl_word_{index}(const tcl_hit *hit, int word)
+        bits = f"tcl_word_{label}(hit, {word}) >> component * {8 * base.itemsize} % 32"
+    return f"""TCL_INLINE uint tcl_word_{label}(const tcl_hit *hit, int word) {{ return {read_word}; }}
+TCL_INLINE {stored} tcl_get_bits_{label}(const tcl_hit *hit, int component) {{ return {bits}; }}
+TCL_INLINE {"float" if base.kind == "f" else stored} tcl_get_{label}(const tcl_hit *hit, int component)
 {{
-    return {"hit->stored.color" if column["is_color"] else read};
-}}
-TCL_INLINE {stored} tcl_get_bits_{index}(const tcl_hit *hit, int component) {{ return {bits}; }}
-TCL_INLINE {"float" if base.kind == "f" else stored} tcl_get_{index}(const tcl_hit *hit, int component)
-{{
-    {stored} bits = tcl_get_bits_{index}(hit, component);
+    {stored} bits = tcl_get_bits_{label}(hit, component);
     return {_AS_FLOAT[base.itemsize] if base.kind == "f" else "bits"};
 }}
-{names if attribute.name.isascii() and attribute.name.isidentifier() else ""}"""
+"""
+
+
+def names(index: int, attribute: Attribute, has_it: str = "true") -> str:
+    """Return ``tcl_has_N``, which tells whether a hit's scene has the attribute, and its names."""
+    lines, name = (
+        [f"TCL_INLINE bool tcl_has_{index}(const tcl_hit *hit) {{ return {has_it}; }}"],
+        attribute.name,
+    )
+    if name.isascii() and name.isidentifier():
+        lines += [f"#define tcl_get_{name} tcl_get_{index}", f"#define TCL_HAS_{name} 1"]
+    return "\n".join([*lines, ""])
