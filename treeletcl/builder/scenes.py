@@ -114,13 +114,11 @@ def _common_level(scene: ScenePiece, grid: Grid) -> int:
 
 def _box(piece: Piece | MeshPiece, grid: Grid) -> Array:
     """Return a half-open box of voxels around a piece. Positions get a voxel to spare, for rounding."""
-    box: Array
     if isinstance(piece, Piece) and piece.base is not None:
-        box = piece.bounds + np.array([[0], [1]])
+        cells, spare = piece.bounds, 0
     else:
-        box = np.floor((piece.bounds - grid.origin) / grid.voxel_size).astype(np.int64) + np.array(
-            [[-1], [2]]
-        )
+        cells, spare = np.floor((piece.bounds - grid.origin) / grid.voxel_size).astype(np.int64), 1
+    box: Array = cells + np.array([[-spare], [1 + spare]])
     return box
 
 
