@@ -91,7 +91,7 @@ def voxels_on_grid(source: Source, store: Store, progress: Progress) -> Generato
 
 def temporary_place(store: Store) -> Path:
     """Return the folder for temporary files: the scene's, or if that is read-only the system's."""
-    folder = store.path.resolve().parent
+    folder = Path(str(store.path)).resolve().parent
     return folder if can_create_in(folder) else Path(tempfile.gettempdir())
 
 
@@ -104,5 +104,5 @@ def _workplace(store: Store) -> Iterator[tuple[Scratch, Workers]]:
     keep_freed_memory()
     scratch = Scratch(temporary_place(store), _SHARE_BYTES)
     pool = Workers(None, min(CORE_COUNT, _SHARE_BYTES // TASK_BYTES))
-    with explaining_full_disks(store.path, scratch), scratch, pool:
+    with explaining_full_disks(str(store.path), scratch), scratch, pool:
         yield scratch, pool
