@@ -34,8 +34,10 @@ from treeletcl.render.viewpoint import find_view as find_view
 from treeletcl.scene import Scene as Scene
 from treeletcl.scene import open as open
 from treeletcl.scene.kernels import SceneKernel as SceneKernel
+from treeletcl.scene.results import Crossings as Crossings
 from treeletcl.scene.results import Hits as Hits
 from treeletcl.scene.results import Lookup as Lookup
+from treeletcl.scene.results import Nearest as Nearest
 from treeletcl.scene.selection import DeviceInfo as DeviceInfo
 from treeletcl.scene.selection import list_devices as list_devices
 from treeletcl.shapes import Box as Box

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 
 from treeletcl.addresses import AnyLocation
 from treeletcl.files import StrPath
+from treeletcl.filters import Filter
 from treeletcl.progress import ProgressOption, progress_bar
 from treeletcl.scene import Scene, open
 from treeletcl.shapes import Box
@@ -17,6 +18,7 @@ def export(
     path: StrPath,
     box: Box | None = None,
     *,
+    where: Filter | None = None,
     overwrite: bool = False,
     keep_indices: bool = False,
     progress: ProgressOption = None,
@@ -27,6 +29,7 @@ def export(
     and ``.npz`` keep every attribute and the coordinate system; ``.vox`` keeps up to 255 colours.
     The file appears whole or not at all, and memory does not grow with the scene.
 
+    where: write only the voxels that this filter keeps.
     overwrite: replace a file that is not an earlier export.
     keep_indices: put each voxel of a ``.vox`` file at its index, and not upright and centred.
     progress: called with a stage's name, the work done and its total or None; False for no bar.
@@ -41,12 +44,12 @@ def export(
 
         def chunks() -> Iterator[Voxels]:
             done = 0
-            for chunk in filter(len, opened.iter_voxels(box)):
+            for chunk in opened.iter_voxels(box, where=where):
                 yield chunk
                 done += len(chunk)
-                report("exporting", done, None if box else info.voxel_count)
+                report("exporting", done, None if box or where else info.voxel_count)
             if not done:
-                yield opened.voxels(box)
+                yield opened.voxels(box, where=where)
 
         grid = VoxelGrid(info.origin, info.voxel_size, info.up)
         return write_voxels(
@@ -54,7 +57,7 @@ def export(
             chunks,
             grid,
             crs=info.crs,
-            exceeds=lambda limit: info.voxel_count > limit and opened.count(box, limit) > limit,
+            exceeds=lambda limit: info.voxel_count > limit and opened.count(box, limit, where=where) > limit,
             overwrite=overwrite,
             keep_indices=keep_indices,
         )

@@ -5,7 +5,7 @@ import pytest
 
 import treeletcl as tcl
 from benchmarks.scenes import colors, spheres, terrain
-from treeletcl.scene import queries
+from treeletcl.scene import running
 
 
 @pytest.fixture(scope="session")
@@ -50,9 +50,9 @@ def scene_of(tmp_path):
 
 @pytest.fixture(params=["", "#define TCL_NO_DOUBLES\n"], ids=["as the device is", "without doubles"])
 def any_device(request, monkeypatch):
-    layout = queries._layout
+    layout = running._layout
     monkeypatch.setattr(
-        queries,
+        running,
         "_layout",
         lambda *a: dataclasses.replace(layout(*a), source=request.param + layout(*a).source),
     )

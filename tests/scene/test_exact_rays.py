@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from reference import assert_same_hits, check_hits
 
 import treeletcl as tcl
-from treeletcl.scene import queries
+from treeletcl.scene import running
 
 ONE = tcl.Voxels([(0, 0, 0)])
 
@@ -210,7 +210,7 @@ def test_layout_and_batching_change_nothing(world, rays, monkeypatch):
     with tcl.open(world[0]) as scene:
         whole = scene.cast(origins, directions)
         np.testing.assert_array_equal(whole.voxel, np.tile(scene.cast(*rays).voxel, (80, 1)))
-        monkeypatch.setattr(queries, "_MAX_BATCH", 150_001)
+        monkeypatch.setattr(running, "_MAX_BATCH", 150_001)
         assert_same_hits(whole, scene.cast(np.asfortranarray(origins), directions.astype(">f8")))
 
 

@@ -4,12 +4,14 @@ from pathlib import Path
 from typing import Annotated
 
 from treeletcl.cli.common import JsonOption, SceneArgument, examples, print_json
+from treeletcl.cli.filters import WhereOption, parse_where
 from treeletcl.cli.parameters import option
 from treeletcl.sizes import format_size
 
 EXAMPLES = examples(
     "treeletcl export scan.tlt -o scan.ply",
     "treeletcl export scan.tlt -o corner.vox --box 0 0 -5 20 20 inf",
+    "treeletcl export scan.tlt -o ground.laz --where classification=2,9",
 )
 
 
@@ -25,6 +27,7 @@ def export(
             "X0 Y0 Z0 X1 Y1 Z1",
         ),
     ] = None,
+    where: WhereOption = None,
     overwrite: Annotated[
         bool, option("Replace a file that is not an earlier export.", None, "--overwrite")
     ] = False,
@@ -38,7 +41,9 @@ def export(
     from treeletcl.shapes import Box
 
     within = box and Box(box[:3], box[3:])
-    count = exporting.export(scene, output, within, overwrite=overwrite, keep_indices=keep_indices)
+    count = exporting.export(
+        scene, output, within, where=parse_where(where), overwrite=overwrite, keep_indices=keep_indices
+    )
     size = output.stat().st_size
     if as_json:
         print_json({"path": output, "voxel_count": count, "file_bytes": size})

@@ -61,7 +61,7 @@ class DeviceSide:
 
     def filter_buffer(self, where: Filter | None) -> "cl.Buffer | None":
         """Return a filter as kernels take it, for the scene as it is now."""
-        return self.queries().filter_buffer(where)
+        return self.queries().runner.filter_buffer(where)
 
     @property
     def queue(self) -> "cl.CommandQueue":
@@ -94,6 +94,6 @@ class DeviceSide:
     def close(self) -> None:
         """Free the device's memory."""
         if self._queries:
-            self._queries.close()
+            self._queries.runner.close()
         if self._stream:
             self._stream.close()

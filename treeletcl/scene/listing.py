@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from treeletcl.errors import SceneFileError
+from treeletcl.filters import Filter
 from treeletcl.shapes import Box
-from treeletcl.sources import VoxelGrid, Voxels
+from treeletcl.sources import Array, VoxelGrid, Voxels
 from treeletcl.system import memory_bytes
 from treeletcl.tree.header import Header, Index
 from treeletcl.tree.store import Store
@@ -22,33 +23,34 @@ def grid_of(store: Store) -> VoxelGrid:
     return VoxelGrid(store.header.origin, store.header.voxel_size, store.header.up)
 
 
-def count(store: Store, box: Box | ArrayLike | None, limit: int | None) -> int:
+def count(store: Store, box: Box | ArrayLike | None, limit: int | None, where: Filter | None) -> int:
     """Count the voxels in a box. Past `limit`, any larger number may be returned."""
     from treeletcl.tree.walk import count_voxels  # It imports Numba, which opening a scene must not.
 
     header = store.header
     low, high = _index_range(header, box)
-    if (low, high) == (header.low, header.high):
+    if where is None and (low, high) == (header.low, header.high):
         return header.voxel_count
-    return count_voxels(store, low, high, limit)
+    return count_voxels(store, low, high, limit, where)
 
 
-def chunks(store: Store, box: Box | ArrayLike | None) -> Iterator[Voxels]:
+def chunks(store: Store, box: Box | ArrayLike | None, where: Filter | None) -> Iterator[Voxels]:
     """Yield the voxels in a box, in Morton order."""
     from treeletcl.tree.walk import walk
 
     header, grid = store.header, grid_of(store)
-    for coords, values in walk(store, *_index_range(header, box)):
-        yield Voxels(coords, grid, **header.schema.unpack(values))
+    for coords, values in walk(store, *_index_range(header, box), where):
+        if len(coords):
+            yield Voxels(coords, grid, **header.schema.unpack(values))
 
 
-def gather(store: Store, box: Box | ArrayLike | None) -> Voxels:
+def gather(store: Store, box: Box | ArrayLike | None, where: Filter | None) -> Voxels:
     """Return the voxels in a box at once, or refuse quickly if they don't fit in memory."""
     header = store.header
     voxel_bytes, memory = 24 + header.schema.value_bytes, memory_bytes()
     room = min(header.voxel_count, math.prod(b - a for a, b in zip(*_index_range(header, box), strict=True)))
     if room * voxel_bytes > _UNCOUNTED_BYTES:
-        room = count(store, box, memory // voxel_bytes)
+        room = count(store, box, memory // voxel_bytes, where)
     try:
         if room * voxel_bytes > memory:
             raise MemoryError
@@ -56,11 +58,11 @@ def gather(store: Store, box: Box | ArrayLike | None) -> Voxels:
         attributes = {a.name: np.empty(room, a.dtype) for a in header.schema.attributes}
     except MemoryError:
         raise MemoryError(
-            f"{'' if box is None else 'at least '}{room:,} voxels don't fit in memory; "
+            f"{'' if box is None and where is None else 'at least '}{room:,} voxels don't fit in memory; "
             "give a box with fewer, or use iter_voxels"
         ) from None
     arrays, done = [coords, *attributes.values()], 0
-    for chunk in chunks(store, box):
+    for chunk in chunks(store, box, where):
         start, done = done, done + len(chunk)
         if done > room:
             raise SceneFileError(f"{store.path} is malformed: it holds more voxels than its header says")
@@ -71,16 +73,50 @@ def gather(store: Store, box: Box | ArrayLike | None) -> Voxels:
     return Voxels(coords, grid_of(store), **attributes)
 
 
+def dense(
+    store: Store, box: Box | ArrayLike | None, name: str | None, fill: ArrayLike, where: Filter | None
+) -> Array:
+    """Return one attribute of a box's voxels as an array, or without a name whether each voxel is there."""
+    from treeletcl.tree.selecting import attribute_named
+    from treeletcl.tree.walk import walk
+
+    header = store.header
+    attribute = None if name is None else attribute_named(header, name)
+    dtype, bounds = attribute.dtype if attribute else np.dtype(bool), np.array([header.low, header.high])
+    if box is not None:
+        box = _as_box(box)
+        indices = box.indices(header.origin, header.voxel_size)
+        bounds = np.where(np.isinf([box.low, box.high]), indices.clip(*bounds), indices)
+    shape = (bounds[1] - bounds[0]).clip(0).tolist()
+    if math.prod(shape) * dtype.itemsize > memory_bytes():
+        raise MemoryError(
+            f"{' x '.join(map(str, shape))} values of {dtype} don't fit in memory; give a smaller box, "
+            "or use iter_voxels"
+        )
+    with np.errstate(all="ignore"):
+        value = np.asarray(fill).astype(dtype.base)
+    if dtype.base.kind != "f" and (value != fill).any():
+        raise ValueError(f"fill is {fill!r}, which {dtype.base} cannot hold")
+    array = np.zeros(shape, dtype)
+    if value.any():
+        array[...] = value
+    for coords, values in walk(store, *_index_range(header, box), where):
+        own = attribute.columns(values).reshape(len(values), *dtype.shape) if attribute else True
+        array[tuple((coords - bounds[0]).T)] = own
+    return array
+
+
+def _as_box(box: Box | ArrayLike) -> Box:
+    if isinstance(box, Box):
+        return box
+    if (corners := np.asarray(box)).shape != (2, 3):
+        raise ValueError(f"box must be a Box or a (low, high) pair of points, not of shape {corners.shape}")
+    return Box(*corners)
+
+
 def _index_range(header: Header, box: Box | ArrayLike | None) -> tuple[Index, Index]:
     """Return the half-open range of indices that a box of world coordinates shares with the scene's."""
     if box is None:
         return header.low, header.high
-    if not isinstance(box, Box):
-        corners = np.asarray(box)
-        if corners.shape != (2, 3):
-            raise ValueError(
-                f"box must be a Box or a (low, high) pair of points, not of shape {corners.shape}"
-            )
-        box = Box(*corners)
-    low, high = box.indices(header.origin, header.voxel_size).clip(header.low, header.high).tolist()
+    low, high = _as_box(box).indices(header.origin, header.voxel_size).clip(header.low, header.high).tolist()
     return tuple(low), tuple(high)

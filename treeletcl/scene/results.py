@@ -1,14 +1,12 @@
-"""What a scene's calls return."""
+"""What a scene's calls return: NumPy arrays, or PyOpenCL's where the call was given any."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from treeletcl.sources import Array
-
 
 @dataclass(frozen=True, eq=False)
 class Hits:
-    """One row a ray: NumPy arrays, or PyOpenCL's where the rays were. For a miss `t` is inf, the rest 0."""
+    """One row a ray. For a miss `t` is inf, and the rest 0."""
 
     hit: Any
     t: Any
@@ -18,8 +16,32 @@ class Hits:
 
 
 @dataclass(frozen=True, eq=False)
+class Crossings:
+    """Ray i, counted in C order, has the rows from ``offsets[i]`` up to ``offsets[i + 1]``, nearest first.
+
+    Equal voxels one after another may share a row, whose `voxel` is then the first of them.
+    """
+
+    offsets: Any
+    t_in: Any
+    t_out: Any
+    voxel: Any
+    attributes: dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
 class Lookup:
     """One row an index: whether a voxel is there, and its attributes, which are 0 where none is."""
 
-    hit: Array
-    attributes: dict[str, Array]
+    hit: Any
+    attributes: dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Nearest:
+    """One row a point. `distance` is to the voxel's box, and 0 inside it. A miss has inf, and else 0."""
+
+    hit: Any
+    distance: Any
+    voxel: Any
+    attributes: dict[str, Any]

@@ -17,11 +17,12 @@ from treeletcl.cache.eviction import EvictionPolicy
 from treeletcl.cache.stats import SceneStats
 from treeletcl.errors import SceneError
 from treeletcl.files import StrPath
+from treeletcl.filters import Filter
 from treeletcl.interrupts import uninterrupted
 from treeletcl.progress import ProgressOption, progress_bar
 from treeletcl.scene import listing, reopening
 from treeletcl.scene.device import DeviceSide
-from treeletcl.scene.results import Hits, Lookup
+from treeletcl.scene.results import Crossings, Hits, Lookup, Nearest
 from treeletcl.shapes import Box, Sphere
 from treeletcl.sizes import DEFAULT_UPLOAD_BUDGET, Size
 from treeletcl.sources import Array, Voxels, as_triples
@@ -34,9 +35,10 @@ if TYPE_CHECKING:
     from treeletcl.builder.intake import Source
     from treeletcl.cache.cache import PageCache
     from treeletcl.pool import SlotPool
+    from treeletcl.scene.batches import Arrays
     from treeletcl.scene.editor import Editor
     from treeletcl.scene.kernels import SceneKernel
-    from treeletcl.scene.queries import Rays
+    from treeletcl.scene.queries import Queries
     from treeletcl.streaming.stream import StreamedFrame
 
 
@@ -83,19 +85,37 @@ class Scene:
         """What the scene holds, unsaved edits included."""
         return SceneInfo.of(self._store.header)
 
-    def count(self, box: Box | ArrayLike | None = None, limit: int | None = None) -> int:
+    def count(
+        self, box: Box | ArrayLike | None = None, limit: int | None = None, *, where: Filter | None = None
+    ) -> int:
         """Count the voxels, or those in a box. Once the count passes `limit`, it may stop there."""
         with self._using():
-            return listing.count(self._store, box, limit)
+            return listing.count(self._store, box, limit, where)
 
-    def voxels(self, box: Box | ArrayLike | None = None) -> Voxels:
+    def voxels(self, box: Box | ArrayLike | None = None, *, where: Filter | None = None) -> Voxels:
         """Return the voxels, or those in a box of world coordinates, in Morton order, with their grid."""
         with self._using():
-            return listing.gather(self._store, box)
+            return listing.gather(self._store, box, where)
 
-    def iter_voxels(self, box: Box | ArrayLike | None = None) -> Iterator[Voxels]:
+    def dense(
+        self,
+        box: Box | ArrayLike | None = None,
+        attribute: str | None = None,
+        fill: ArrayLike = 0,
+        where: Filter | None = None,
+    ) -> Array:
+        """Return an attribute in a box of world coordinates as an array by x, y and z, `fill` where empty.
+
+        Without an attribute it is whether each voxel is there. Without a box it spans the scene's bounds.
+        """
+        with self._using():
+            return listing.dense(self._store, box, attribute, fill, where)
+
+    def iter_voxels(
+        self, box: Box | ArrayLike | None = None, *, where: Filter | None = None
+    ) -> Iterator[Voxels]:
         """Yield what `voxels` returns, 2**18 voxels at most at a time."""
-        revision, chunks = self.revision, listing.chunks(self._store, box)
+        revision, chunks = self.revision, listing.chunks(self._store, box, where)
         while True:
             with self._using():
                 if self.revision != revision:
@@ -145,24 +165,77 @@ class Scene:
         with self._using() as device:
             return device.stream().cache
 
-    def cast(self, origins: "Rays", directions: "Rays", t_max: "Rays" = np.inf) -> Hits:
-        """Return each ray's nearest hit with ``t <= t_max``.
+    def cast(
+        self,
+        origins: "Arrays",
+        directions: "Arrays",
+        t_max: "Arrays" = np.inf,
+        t_min: "Arrays" = 0,
+        where: Filter | None = None,
+    ) -> Hits:
+        """Return each ray's nearest hit with ``t_min <= t <= t_max``.
 
-        Rays are (n, 3) arrays in world coordinates; one origin or direction may stand for all. `t_max` is one
-        number, or one a ray. PyOpenCL arrays on the scene's queue give PyOpenCL arrays.
+        Rays are (..., 3) arrays in world coordinates, which broadcast. A limit is one number, or one a ray.
+        PyOpenCL arrays on the scene's queue give PyOpenCL arrays. A voxel that `where` leaves out is empty.
         """
-        with self._using() as device:
-            return device.queries().cast(origins, directions, t_max)
+        with self._querying() as queries:
+            return queries.cast(queries.rays(origins, directions, t_max, t_min), where)
 
-    def occluded(self, origins: "Rays", directions: "Rays", t_max: "Rays" = np.inf) -> Any:
-        """Return whether each ray hits anything with ``t <= t_max``. It loads no attributes."""
-        with self._using() as device:
-            return device.queries().occluded(origins, directions, t_max)
+    def occluded(
+        self,
+        origins: "Arrays",
+        directions: "Arrays",
+        t_max: "Arrays" = np.inf,
+        t_min: "Arrays" = 0,
+        where: Filter | None = None,
+    ) -> Any:
+        """Return whether `cast` would hit. It loads no attributes, unless the filter tests some."""
+        with self._querying() as queries:
+            return queries.occluded(queries.rays(origins, directions, t_max, t_min), where)
 
-    def lookup(self, coords: ArrayLike) -> Lookup:
-        """Return what lies at each of an (n, 3) array of voxel indices."""
-        with self._using() as device:
-            return device.queries().lookup(coords)
+    def cast_all(
+        self,
+        origins: "Arrays",
+        directions: "Arrays",
+        t_max: "Arrays" = np.inf,
+        where: Filter | None = None,
+        *,
+        t_min: "Arrays" = 0,
+    ) -> Crossings:
+        """Return every voxel that each ray crosses, with the times at which it enters and leaves."""
+        with self._querying() as queries:
+            return queries.cast_all(queries.rays(origins, directions, t_max, t_min), where)
+
+    def integrate(
+        self,
+        origins: "Arrays",
+        directions: "Arrays",
+        attribute: str | None = None,
+        t_max: "Arrays" = np.inf,
+        where: Filter | None = None,
+        *,
+        t_min: "Arrays" = 0,
+    ) -> Any:
+        """Return each ray's sum of value times length in world units; without an attribute, of length."""
+        with self._querying() as queries:
+            return queries.integrate(queries.rays(origins, directions, t_max, t_min), attribute, where)
+
+    def lookup(self, coords: "Arrays", where: Filter | None = None) -> Lookup:
+        """Return what lies at each of a (..., 3) array of voxel indices."""
+        with self._querying() as queries:
+            return queries.lookup(coords, where)
+
+    def nearest(
+        self, points: "Arrays", max_distance: "Arrays" = np.inf, where: Filter | None = None
+    ) -> Nearest:
+        """Return the voxel nearest to each world point, by the distance to its box, if one is that near."""
+        with self._querying() as queries:
+            return queries.nearest(points, max_distance, where)
+
+    def overlaps(self, lows: "Arrays", highs: "Arrays", where: Filter | None = None) -> Any:
+        """Return whether each box of world coordinates meets a voxel. Touching a face is not meeting."""
+        with self._querying() as queries:
+            return queries.overlaps(lows, highs, where)
 
     def preload(self) -> None:
         """Fill the pool's free slots now, from the root down, instead of as rays ask."""
@@ -289,6 +362,11 @@ class Scene:
             if self.closed:
                 raise SceneError(f"The scene {self.path} is closed")
             yield self._device
+
+    @contextmanager
+    def _querying(self) -> Iterator["Queries"]:
+        with self._using() as device:
+            yield device.queries()
 
     @contextmanager
     def _editing(self) -> Iterator["Editor"]:

@@ -12,7 +12,7 @@ from treeletcl.filters import Between, Except, Filter, checked_filter
 from treeletcl.shapes import Box, HalfSpace, Sphere
 from treeletcl.sources import Array
 from treeletcl.tree import cells, layout
-from treeletcl.tree.header import Header
+from treeletcl.tree.header import Header, Index
 from treeletcl.tree.schema import Attribute
 
 _BITS = 30
@@ -61,10 +61,11 @@ class Selection:
     tests: list[tuple[Attribute, Array]]
 
     @classmethod
-    def of(cls, where: Filter | None, header: Header) -> Self:
-        """Place a filter on a scene, or raise if it doesn't fit the scene's attributes."""
+    def of(cls, where: Filter | None, header: Header, *box: Index) -> Self:
+        """Place a filter on a scene, or on a box of its indices. Raise if it doesn't fit the attributes."""
         where = checked_filter(where) or Filter()
-        low, high, shapes = np.array(header.low), np.array(header.high), []
+        low, high = np.clip(box or (header.low, header.high), header.low, header.high)
+        shapes = []
         for region in where.within:
             if isinstance(region, HalfSpace):
                 shapes.append(_half_space(region, header))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from treeletcl.filters import Filter
 from treeletcl.heap import keep_freed_memory
 from treeletcl.sources import Array
 from treeletcl.tree import cells
@@ -13,6 +14,7 @@ from treeletcl.tree.header import Index
 from treeletcl.tree.layout import FULL_MASK
 from treeletcl.tree.morton import CELL_OFFSETS, occupied_cells
 from treeletcl.tree.runs import Run, concatenate, link_places, solid_cubes, take
+from treeletcl.tree.selecting import Selection
 from treeletcl.tree.spans import batch_starts, read_level, read_root
 from treeletcl.tree.store import Store
 
@@ -30,11 +32,13 @@ class _Entries(NamedTuple):
     below: Array
 
 
-def walk(store: Store, low: Index, high: Index) -> Iterator[tuple[Array, Array]]:
+def walk(store: Store, low: Index, high: Index, where: Filter | None = None) -> Iterator[tuple[Array, Array]]:
     """Yield the indices and packed values of the voxels from `low` up to `high`, 2**18 at most at a time."""
-    for entries, _ in _descend(store, low, high, to_voxels=True):
-        if not entries.run.level:
-            yield entries.coords, entries.run.values
+    selection = Selection.of(where, store.header, low, high)
+    for (run, coords, _, _), _, _ in _descend(store, selection):
+        if not run.level:
+            kept = selection.passes(run.values) if selection.tests else slice(None)
+            yield coords[kept], run.values[kept]
 
 
 def walk_cubes(store: Store, is_whole: Callable[[Array, int], Array]) -> Iterator[tuple[int, Array, Array]]:
@@ -42,7 +46,7 @@ def walk_cubes(store: Store, is_whole: Callable[[Array, int], Array]) -> Iterato
 
     `is_whole` is given the lowest voxels and the level of solid cubes, and flags those not to take apart.
     """
-    for (run, coords, _, _), wanted in _descend(store, store.header.low, store.header.high, to_voxels=True):
+    for (run, coords, _, _), wanted, _ in _descend(store, Selection.of(None, store.header)):
         if not run.level:
             yield 0, coords, run.values
         elif len(rows := (run.solid & (run.masks == FULL_MASK)).nonzero()[0]):
@@ -52,43 +56,51 @@ def walk_cubes(store: Store, is_whole: Callable[[Array, int], Array]) -> Iterato
                 yield run.level, coords[rows], run.values[rows]
 
 
-def count_voxels(store: Store, low: Index, high: Index, limit: int | None = None) -> int:
+def count_voxels(
+    store: Store, low: Index, high: Index, limit: int | None = None, where: Filter | None = None
+) -> int:
     """Count the voxels from `low` up to `high`, stopping past `limit`. A solid node costs as one voxel."""
-    total = 0
-    for (run, coords, _, _), wanted in _descend(store, low, high, to_voxels=False):
-        if run.level == 1:
-            total += cells.count(wanted)
+    selection, total = Selection.of(where, store.header, low, high), 0
+    for (run, coords, _, _), wanted, covered in _descend(store, selection):
+        if not run.level:
+            total += int(selection.passes(run.values).sum())
+        elif run.level == 1:
+            counted = wanted * run.solid if selection.tests else wanted
+            total += cells.count(counted)
+            wanted ^= counted
         elif run.solid.any():
-            parent, cell = occupied_cells(wanted[run.solid])
+            counted = (wanted & covered) * run.solid
+            parent, cell = occupied_cells(counted)
             side = 4 ** (run.level - 1)
-            corners = coords[run.solid][parent] + CELL_OFFSETS[cell].astype(np.int64) * side
-            sides = np.minimum(corners + side, high) - np.maximum(corners, low)
+            corners = coords[parent] + CELL_OFFSETS[cell].astype(np.int64) * side
+            sides = np.minimum(corners + side, selection.high) - np.maximum(corners, selection.low)
             total += int(sides.astype(object if run.level > 6 else np.int64).prod(axis=1).sum())
+            wanted ^= counted
         if limit is not None and total > limit:
             break
     return total
 
 
-def _descend(store: Store, low: Index, high: Index, to_voxels: bool) -> Iterator[tuple[_Entries, Array]]:
-    """Yield batches of entries, depth first, with their cells in the box.
+def _descend(store: Store, selection: Selection) -> Iterator[tuple[_Entries, Array, Array]]:
+    """Yield batches of entries, depth first, with their cells that may count and those all in the shapes.
 
-    Without `to_voxels` it stops at level 1 and at solid nodes. It skips cells that the caller clears.
+    It skips cells that the caller clears from the former. Voxels are left for the caller to test.
     """
     keep_freed_memory()
-    header = store.header
-    is_whole = all(np.less_equal(low, header.low) & np.greater_equal(high, header.high))
+    header, is_whole = store.header, selection.is_whole_region
     most_entries = min(_BATCH_ENTRIES, _BATCH_BYTES // max(header.schema.value_bytes, 1))
 
-    def visit(entries: _Entries) -> Iterator[tuple[_Entries, Array]]:
+    def visit(entries: _Entries) -> Iterator[tuple[_Entries, Array, Array]]:
         run, coords, first, below = entries
-        wanted = run.masks.copy()
+        wanted, covered = run.masks.copy(), run.masks
         if run.level and not is_whole:
-            wanted = wanted & cells.touching(coords, run.level, low, high)
-        yield entries, wanted
-        if run.level <= (0 if to_voxels else 1):
+            covered, touched = selection.masks(coords, run.level)
+            wanted &= touched
+        if run.level and selection.tests:
+            wanted[run.solid] *= selection.passes(run.values[run.solid])
+        yield entries, wanted, covered
+        if not run.level:
             return
-        if not to_voxels:
-            wanted = wanted * ~run.solid
         totals = np.bitwise_count(wanted).cumsum(dtype=np.int64)
         cuts = {
             *totals.searchsorted(np.arange(0, totals[-1], most_entries), "right").tolist(),
@@ -99,6 +111,8 @@ def _descend(store: Store, low: Index, high: Index, to_voxels: bool) -> Iterator
                 nodes = _Entries(take(run, part), coords[part], first[part], below)
                 yield from visit(_children(store, nodes, wanted[part]))
 
+    if (selection.low >= selection.high).any():
+        return
     root = read_root(store)
     yield from visit(_Entries(root, np.array([header.corner]), np.zeros(1, np.int64), root.below.links))
 

@@ -1,0 +1,175 @@
+"""The one way in for a query's arrays, and the one way out for its results."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pyopencl as cl
+import pyopencl.array
+from numpy.typing import ArrayLike
+from pyopencl.array import Array as DeviceArray
+
+from treeletcl.arguments import buffer_of
+from treeletcl.sources import Array, as_indices, as_triples, unmasked
+from treeletcl.system import memory_bytes
+
+Arrays = ArrayLike | DeviceArray
+
+_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+_SURELY_FITS = 1 << 27
+
+
+class Batch(NamedTuple):
+    """A query's items, flat and contiguous.
+
+    A triple has a row an item or one row for all. A number is an array with a row an item, or a scalar.
+    Floats in `numbers` and in the results are of `dtype`.
+    """
+
+    shape: tuple[int, ...]
+    triples: dict[str, Any]
+    numbers: dict[str, Any]
+    dtype: np.dtype[Any]
+    device_queue: cl.CommandQueue | None
+    """The queue if any of the arrays is PyOpenCL's, as the results then are."""
+
+    @classmethod
+    def of(cls, queue: cl.CommandQueue, triples: Mapping[str, Any], numbers: Mapping[str, Any]) -> Self:
+        """Check shapes and types, and broadcast. The values are checked on the device, which is faster."""
+        triples = {name: _triples(array, name) for name, array in triples.items()}
+        numbers = {name: _numbers(array, name) for name, array in numbers.items()}
+        shape = _common_shape(triples, numbers)
+        check_fits(math.prod(shape), 12 * len(triples), "items")
+        on_device = {name: a for name, a in (triples | numbers).items() if isinstance(a, DeviceArray)}
+        is_single = all(array.dtype == _FLOAT32 for array in (on_device or triples).values())
+        dtype = _FLOAT32 if is_single else _FLOAT64
+        for name, array in on_device.items():
+            _accept(array, name, dtype, queue)
+        for name, array in triples.items():
+            triples[name] = _unrounded(_flat(array, name, shape, (3,)), dtype)
+        for name, array in numbers.items():
+            numbers[name] = _converted(_flat(array, name, shape, ()) if array.size != 1 else array, dtype)
+            if array.size == 1:
+                numbers[name] = (array.get() if name in on_device else numbers[name]).flat[0]
+        return cls(shape, triples, numbers, dtype, queue if on_device else None)
+
+    @classmethod
+    def of_indices(cls, queue: cl.CommandQueue, indices: Any, name: str) -> Self:
+        """As `of`, for one array of voxel indices."""
+        indices = _triples(indices, name)
+        shape = indices.shape[:-1]
+        check_fits(math.prod(shape), 24, "items")
+        if isinstance(indices, DeviceArray):
+            _accept(indices, name, np.dtype(np.int64), queue)
+            return cls(shape, {name: _flat(indices, name, shape, (3,))}, {}, _FLOAT64, queue)
+        flat = np.ascontiguousarray(as_indices(indices.reshape(-1, 3), name), np.int64)
+        return cls(shape, {name: flat}, {}, _FLOAT64, None)
+
+    @property
+    def item_count(self) -> int:
+        return math.prod(self.shape)
+
+    def part(self, items: slice) -> "Batch":
+        """Return some of the items of a batch on the host."""
+        triples = {name: a if len(a) == 1 else a[items] for name, a in self.triples.items()}
+        numbers = {name: a[items] if a.shape else a for name, a in self.numbers.items()}
+        return Batch((items.stop - items.start,), triples, numbers, self.dtype, None)
+
+    def on_host(self) -> dict[str, Array]:
+        """Return a float64 copy of each array, with a row an item."""
+        return {
+            name: np.broadcast_to(a.get() if isinstance(a, DeviceArray) else a, shape).astype(np.float64, "C")
+            for arrays, shape in ((self.triples, (self.item_count, 3)), (self.numbers, (self.item_count,)))
+            for name, a in arrays.items()
+        }
+
+    def refuse(self, name: str, values: Array, is_bad: Any, fault: str) -> None:
+        """Raise for the first bad item, if there is one."""
+        if is_bad.any():
+            place = ", ".join(map(str, np.unravel_index(is_bad.argmax(), self.shape)))
+            raise ValueError(f"{name}[{place}] {fault}: {values[is_bad.argmax()]}")
+
+    def result(self, array: Any, *, by_item: bool = True) -> Any:
+        """Return a flat result as the caller's kind of array, in the items' shape if it has their rows."""
+        if self.device_queue and isinstance(array, np.ndarray):
+            array = pyopencl.array.to_device(self.device_queue, np.ascontiguousarray(array))
+        return array.reshape(*self.shape, *array.shape[1:]) if by_item and len(self.shape) > 1 else array
+
+
+def check_fits(count: int, each_bytes: int, what: str) -> None:
+    """Refuse arrays that the host's memory can't hold, before anything is computed."""
+    if count * each_bytes > _SURELY_FITS and count * each_bytes > memory_bytes():
+        raise MemoryError(f"{count:,} {what} of {each_bytes} bytes don't fit in memory; ask for fewer a call")
+
+
+def _triples(array: Any, name: str) -> Any:
+    """Return an array of shape (..., 3). A lone triple becomes one row."""
+    if isinstance(array, DeviceArray):
+        if array.shape[-1:] != (3,):
+            raise ValueError(f"{name} must have shape (n, 3), not {array.shape}")
+        return array if array.ndim > 1 else array[None]
+    array = unmasked(array)
+    if array.ndim > 2 and array.shape[-1] == 3 and array.dtype.kind in "iuf":
+        return array
+    return as_triples(array, name)
+
+
+def _numbers(array: Any, name: str) -> Any:
+    array = array if isinstance(array, DeviceArray) else unmasked(array)
+    if array.dtype.kind not in "iuf":
+        raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
+    return array
+
+
+def _common_shape(triples: Mapping[str, Any], numbers: Mapping[str, Any]) -> tuple[int, ...]:
+    shapes = {array.shape[:-1] for array in triples.values()}
+    try:
+        shape: tuple[int, ...] = np.broadcast_shapes(*shapes) if len(shapes) > 1 else shapes.pop()
+    except ValueError:
+        (a, first), (b, second) = triples.items()
+        raise ValueError(f"{a} has shape {first.shape} and {b} {second.shape}; they must match") from None
+    for name, array in numbers.items():
+        sides = zip(array.shape[::-1], shape[::-1], strict=False)
+        if array.ndim > len(shape) or any(own not in (1, side) for own, side in sides):
+            raise ValueError(f"{name} must be one number or have shape {shape}, not {array.shape}")
+    return shape
+
+
+def _flat(array: Any, name: str, shape: tuple[int, ...], row: tuple[int, ...]) -> Any:
+    """Return an array with a row an item, or with its only row."""
+    rows = math.prod(array.shape[: array.ndim - len(row)])
+    if rows not in (1, math.prod(shape)):
+        if isinstance(array, DeviceArray):
+            raise ValueError(f"{name} has shape {array.shape}; on the device it must have {shape + row}")
+        array, rows = np.broadcast_to(array, shape + row), math.prod(shape)
+    return array if array.shape == (rows, *row) else array.reshape(rows, *row)
+
+
+def _converted(array: Any, dtype: np.dtype[Any]) -> Any:
+    if array.dtype == dtype and array.flags.c_contiguous:
+        return array
+    with np.errstate(over="ignore"):
+        return array.astype(dtype, order="C")
+
+
+def _unrounded(array: Any, dtype: np.dtype[Any]) -> Any:
+    """As `_converted`, but float64 where float32 would round, as it would a map coordinate by decimetres."""
+    converted = _converted(array, dtype)
+    if dtype in (array.dtype, _FLOAT64) or (converted == array).all():
+        return converted
+    return _converted(array, _FLOAT64)
+
+
+def _accept(array: DeviceArray, name: str, dtype: np.dtype[Any], queue: cl.CommandQueue) -> None:
+    """Check an array on the device, and have the queue wait for whatever still fills it."""
+    if array.context != queue.context:
+        raise ValueError(f"{name} is in another context; make it on scene.queue, or pass its queue to open")
+    if array.dtype != dtype:
+        wanted = (
+            "indices are int64" if dtype.kind == "i" else "a call's arrays are all float32 or all float64"
+        )
+        raise TypeError(f"{name} holds {array.dtype}; on the device, {wanted}")
+    buffer_of(array, name)
+    if array.events:
+        cl.enqueue_barrier(queue, wait_for=array.events)
