@@ -94,13 +94,17 @@ def test_kernels_read_every_type_in_every_form(tmp_path):
             assert same_bits(scene.lookup(coords).attributes, values), pattern
 
 
-@pytest.mark.parametrize(("width", "treelet_bytes"), [(1, 65536), (3, 8192), (96, 8192), (4080, 65536)])
+@pytest.mark.parametrize(
+    ("width", "treelet_bytes"), [(1, 65536), (3, 8192), (48, 1024), (96, 8192), (4080, 65536)]
+)
 def test_noise_takes_little_more_than_its_own_bytes(tmp_path, width, treelet_bytes):
     random = np.random.default_rng(0)
     coords = keys.decode(np.arange(100 * treelet_bytes // width // 64 * 64))
     values = random.integers(0, 256, (len(coords), width), np.uint8)
     path = write_scene(tmp_path / "a.tlt", coords, treelet_bytes, value=values)
-    plain_bytes = values.size + len(coords) // 63 * (16 + width)
+    # Format 1 had a header and a link for each treelet, and a cell and a value for each node.
+    plain_bytes = len(coords) / ((treelet_bytes - 16) // width) * (treelet_bytes + 16)
+    plain_bytes += len(coords) // 63 * (16 + width)
     assert path.stat().st_size - DATA_OFFSET < 1.03 * plain_bytes
 
 

@@ -2,9 +2,9 @@
 
 A treelet starts with a run of one level. That run's children fill further treelets, cut anywhere, even among
 one node's children. The last of those pieces lies inline, in the parent's treelet, where it fits, and so on
-down. Each run ends at the node that leaves the least room unused, in its own treelet and in its last pieces'.
-So treelets come out full, each has one parent, and coarse levels and geometry stay apart from most of the
-voxels' values, which shadow rays and distant views never load.
+down. Each run ends at the node that leaves the least room unused for each node, in its own treelet and in
+its last pieces'. So treelets come out full, each has one parent, and coarse levels and geometry stay apart
+from most of the voxels' values, which shadow rays and distant views never load.
 
     level 2   [ nodes ............................... |      one treelet holds the nodes,
     level 1   [ leaves ......... ] [ leaves ...... ]  | leaves |    the last leaves
@@ -24,6 +24,7 @@ from treeletcl.tree.layout import CELL_BYTES, PACKED_LEVELS
 
 NONE = -1
 OUT_OF_PIECES, STUCK = -1, -2
+_NO_FIT = 1 << 40
 
 PIECE = np.dtype(
     [
@@ -35,6 +36,8 @@ PIECE = np.dtype(
             *("parent", "previous", "last_child", "number"),
             # Whether it holds all that it could, and whether it lies in its parent's treelet.
             *("is_whole", "is_inline"),
+            # With more entries than this it is plain.
+            "most_packed",
             # What a link to it holds. The packer fills these in.
             *("page", "checksum", "fill"),
         )
@@ -65,7 +68,8 @@ def cut(
 
     No cut can pass through a link. Where that leaves no way, return STUCK and a link that is in the way.
     """
-    first, count, current, obstacle, must_end = entries.first, 1, 0, NONE, False
+    first, width = entries.first, entries.value_bytes
+    count, current, obstacle, must_end = 1, 0, NONE, False
     while True:
         piece = pieces[current]
         place = end = link_count = 0
@@ -97,10 +101,14 @@ def cut(
                 end = min(end, links.places[link])
             child.row = place - (links.stops[link - 1] - links.rows[link - 1] if link else 0)
             most = min(end - place, most_entries)
-            if child.level < PACKED_LEVELS:
-                child.entry_count = measure(entries, scratch, sizes, child.level, child.row, most, room)
+            if child.level >= PACKED_LEVELS:
+                child.most_packed, child.entry_count = 0, min(most, (room - 3) // (CELL_BYTES + width))
             else:
-                child.entry_count = min(most, (room - 3) // (CELL_BYTES + entries.value_bytes))
+                child.most_packed = measure(entries, scratch, sizes, child.level, child.row, most, room)
+                # Plain voxels need no cell, so a treelet of their own may hold a few more of pure noise.
+                child.entry_count = max(child.most_packed, 0 if child.level else min(most, room // width))
+                for row in range(child.most_packed, child.entry_count):
+                    sizes[child.row + row] = room
             child.is_whole, current = child.entry_count == end - place, count - 1
             continue
         if not current:
@@ -109,12 +117,12 @@ def cut(
         must_end = False
         if piece.level:
             reached = min(_count_up_to(first, place) - 1 - piece.row, piece.entry_count)
-            best, least, is_blocked = 0, 1 << 40, False
+            best, least, is_blocked = 0, 0, False
             for length in range(reached, 0, -1):
                 waste, _ = _shorten(entries, sizes, pieces, current, length, room, False)
                 if waste < 0 and not is_blocked:
                     obstacle, is_blocked = ~waste, True  # Opening the farthest leaves the fullest treelet.
-                elif 0 <= waste < least:
+                elif 0 <= waste < _NO_FIT and (not best or waste * best < least * length):
                     best, least = length, waste
                 # The waste falls and rises once for each child treelet, so looking one back is enough.
                 is_far = (
@@ -154,7 +162,7 @@ def _shorten(
 ) -> tuple[int, int]:
     """Try a piece with only `count` entries or, with `is_final`, shorten it and its last descendants.
 
-    Return the unused bytes of their treelets, and the last piece that remains. The first number is huge
+    Return the unused bytes of their treelets, and the last piece that remains. The first number is _NO_FIT
     where the piece doesn't fit, and ``~link`` where the cut would pass through a link.
     """
     used = waste = 0
@@ -166,7 +174,7 @@ def _shorten(
         size = _size(entries, sizes, piece.level, piece.row, count)
         size += pieces[child].number * CELL_BYTES if child != NONE else 0
         if size > room:
-            return 1 << 40, index
+            return _NO_FIT, index
         is_inline = 0 < used <= room - size
         waste += room - used if used and not is_inline else 0
         used = used + size if is_inline else size

@@ -57,7 +57,7 @@ VOTES = (1 << FILL_SHIFT) - 1
 PACKED = np.dtype([("masks", "<u4"), ("children", "<u4"), ("word_count", "<u4"), ("values", "<u4")])
 """A packed run's cell. `values` is never zero, unlike the same word of a node."""
 PACKED_LEVELS = 2
-"""The levels below this are packed."""
+"""Only the levels below this can be packed."""
 POSITION_BITS = 14
 """A position counts 32-bit words from the treelet's start."""
 RAW = 1 << POSITION_BITS

@@ -11,7 +11,7 @@ from treeletcl.sources import Array
 from treeletcl.tree import layout
 from treeletcl.tree.cutting import NONE, OUT_OF_PIECES, PIECE, STUCK, Links, cut
 from treeletcl.tree.encoding import Entries, Scratch, pointer, split_columns, write_packed
-from treeletcl.tree.layout import BLOCK, CELL_BYTES, FILL_SHIFT, FILL_STEPS, MISSING, PACKED_LEVELS, Link
+from treeletcl.tree.layout import BLOCK, CELL_BYTES, FILL_SHIFT, FILL_STEPS, MISSING, Link
 from treeletcl.tree.runs import SPAN, Run, join_links, link_places, only_link
 from treeletcl.tree.schema import Schema
 
@@ -165,8 +165,9 @@ def _write_treelet(
     index, cell_count, link_count, plain_count = top, 0, 0, 0
     while index == top or (index != NONE and pieces[index].is_inline):
         piece = pieces[index]
-        cell_count += 1 if piece.level < PACKED_LEVELS else piece.entry_count
-        plain_count += 0 if piece.level < PACKED_LEVELS else piece.entry_count
+        is_packed = piece.entry_count <= piece.most_packed
+        cell_count += 1 if is_packed else piece.entry_count if piece.level else 0
+        plain_count += 0 if is_packed else piece.entry_count
         index = piece.last_child
         link_count += pieces[index].number if index != NONE else 0
     value_offset = (1 + cell_count + link_count) * CELL_BYTES
@@ -178,7 +179,7 @@ def _write_treelet(
     while index == top or (index != NONE and pieces[index].is_inline):
         piece = pieces[index]
         row, count = piece.row, piece.entry_count
-        next_cell = cell + (1 if piece.level < PACKED_LEVELS else count)
+        next_cell = cell + (1 if count <= piece.most_packed else count)
         index = sibling = piece.last_child
         while sibling != NONE:
             child = pieces[sibling]
@@ -187,14 +188,14 @@ def _write_treelet(
             if not child.is_inline:
                 out[at] = MISSING | child.fill << FILL_SHIFT
                 out[at + 2], out[at + 3] = pieces[top].page - child.page, child.checksum
-        if piece.level < PACKED_LEVELS:
+        if count <= piece.most_packed:
             begin = used + 3 >> 2
             end = write_packed(entries, scratch, piece.level, row, count, treelet, out, cell, link, begin)
             used += 4 * (end - begin)
         else:
             copy_items(entries.values, row * width, treelet, value_offset + (cell - 1) * width, count * width)
-            word, place = link << 16, first[row]
-            for node in range(row, row + count):
+            word, place = link << 16, first[row] if piece.level else 0
+            for node in range(row, row + count if piece.level else row):
                 at = 4 * (cell + node - row)
                 out[at], out[at + 1] = entries.halves[2 * node], entries.halves[2 * node + 1]
                 if first[node + 1] > first[node]:
