@@ -21,6 +21,7 @@ NAMES = [
     "flythrough",
     "frames",
     "remote",
+    "tensors",
     "uploads",
     "stress",
     "building",

@@ -20,8 +20,9 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 @pytest.mark.parametrize("example", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
 def test_an_example_runs(example, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(tcl.__file__).parents[1]), prepend=os.pathsep)
-    if "distributed" in example.read_text(encoding="utf-8") and not importlib.util.find_spec("distributed"):
-        pytest.skip("Dask is not installed")
+    for library in ("distributed", "torch"):
+        if library in example.read_text(encoding="utf-8") and not importlib.util.find_spec(library):
+            pytest.skip(f"{library} is not installed")
     result = subprocess.run(
         [sys.executable, example], cwd=tmp_path, capture_output=True, text=True, check=False
     )

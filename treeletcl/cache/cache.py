@@ -3,6 +3,7 @@
 import contextlib
 import operator
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Self
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 MAX_PAGES = 2**32 - 1
 _MOST_BYTES_IN_FLIGHT = 64 << 20
 """Reads in flight hold pinned memory."""
+_FEW_PAGES, _FETCH_SECONDS = 256, 0.003
 _SPARE_SHARE = 64
 _SERVE_SHARE = 4
 """`serve` evicts at most a quarter of the pool. Less takes more passes; more evicts pages needed soon."""
@@ -81,7 +83,7 @@ class PageCache:
         self.totals: Totals = defaultdict(int)
         self.now = self.frame_start = 1
         """The clock that stamps and eviction go by, and its time when the current frame began."""
-        self.closed = False
+        self.closed, self._fetched_at = False, 0.0
         self.recorder: PageRecorder | None = None
         with device_errors("allocating a page table"):
             self.residents = Residents(self.queue, self.pool.slot_count, self.page_count)
@@ -255,8 +257,14 @@ class PageCache:
         return slots
 
     def fetch(self, wanted: Wanted, budget_bytes: int, room: int) -> None:
-        """Start reading the first of some missing pages, so that at most `room` are in flight."""
-        if len(wanted) and (count := self._fetch_count(budget_bytes, room)):
+        """Start reading the first of some missing pages, so that at most `room` are in flight.
+
+        A read and its upload take the host about as long for few pages as for many. So a few that come right
+        after the last read are left for the next frame to request again.
+        """
+        is_early = len(wanted) < _FEW_PAGES and time.perf_counter() < self._fetched_at + _FETCH_SECONDS
+        if len(wanted) and not is_early and (count := self._fetch_count(budget_bytes, room)):
+            self._fetched_at = time.perf_counter()
             with uninterrupted():
                 self._reader.start(
                     wanted.take((~self._reader.is_reading(wanted["page"])).nonzero()[0][:count])

@@ -15,6 +15,8 @@ from treeletcl.files import StrPath, atomic_write
 from treeletcl.render.image_files import PICTURE, image_format
 from treeletcl.render.memory import FrameMemory
 from treeletcl.sources import Array
+from treeletcl.tensors.bridge import is_cuda, is_tensor, on_host
+from treeletcl.tensors.dlpack import CudaView
 
 PIXEL_BYTES = 4
 """Of a colour, of a depth and of a packed normal alike."""
@@ -68,8 +70,11 @@ class Frame:
         """`depth` on the scene's queue, with no copy."""
         return pyopencl.array.Array(self._memory.queue, self.size[::-1], np.float32, data=self._depths)
 
-    def copy_to(self, target: Array | cl.Image) -> None:
-        """Copy the colours into an RGBA8 `pyopencl.Image`, or into a uint8 array whose rows may lie apart."""
+    def copy_to(self, target: Any) -> None:
+        """Copy the colours into an RGBA8 `pyopencl.Image`, or into a uint8 array or tensor.
+
+        An array's rows may lie apart. A float32 one of shape (height, width) gets the depths instead.
+        """
         width, height = self.size
         queue, row_bytes = self._memory.queue, width * PIXEL_BYTES
         with device_errors("copying a frame"):
@@ -83,10 +88,18 @@ class Frame:
                     raise ValueError(f"the image must be {width} x {height}, and RGBA with 8 bits a channel")
                 _copy(queue, target, self._colors, offset=0, origin=(0, 0), region=self.size).wait()
                 return
+            if is_cuda(target):
+                is_depth = len(CudaView.of(target).shape) == 2
+                self._memory.bridge.copy_into(target, self.device_depth if is_depth else self.device_color)
+                return
+            target = on_host(target) if is_tensor(target) else target
             if not isinstance(target, np.ndarray):
                 raise TypeError(
-                    f"target must be a NumPy array or a pyopencl.Image, not {type(target).__name__}"
+                    f"target must be an array, a tensor or a pyopencl.Image, not {type(target).__name__}"
                 )
+            if target.shape == (height, width) and target.dtype == np.float32:
+                target[...] = self.depth
+                return
             if target.shape != (height, width, 4) or target.dtype != np.uint8 or not target.flags.writeable:
                 raise ValueError(
                     f"the array must be writable uint8 of shape {(height, width, 4)}, "

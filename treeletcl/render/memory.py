@@ -11,6 +11,7 @@ import pyopencl.tools
 from treeletcl.device import device_errors, is_cpu
 from treeletcl.pool.pinned import Block, PinnedMemory, pinned_memory
 from treeletcl.sources import Array
+from treeletcl.tensors.bridge import Bridge
 
 _MOST_PINNED = 6
 """A caller who keeps more arrays than this gets ordinary memory for the rest."""
@@ -23,6 +24,7 @@ class FrameMemory:
         self.queue = queue
         self._device = pyopencl.tools.MemoryPool(pyopencl.tools.ImmediateAllocator(queue))
         self._is_cpu, self._pinned = is_cpu(queue.device), pinned_memory(queue)
+        self.bridge = Bridge(queue)
         self._lent: set[Block] = set()
         self._lock = threading.Lock()
 

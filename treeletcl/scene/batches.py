@@ -1,7 +1,7 @@
 """The one way in for a query's arrays, and the one way out for its results."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -13,6 +13,7 @@ from pyopencl.array import Array as DeviceArray
 from treeletcl.arguments import buffer_of
 from treeletcl.sources import Array, as_indices, as_triples, unmasked
 from treeletcl.system import memory_bytes
+from treeletcl.tensors.bridge import Bridge, is_tensor
 
 Arrays = ArrayLike | DeviceArray
 
@@ -33,10 +34,16 @@ class Batch(NamedTuple):
     dtype: np.dtype[Any]
     device_queue: cl.CommandQueue | None
     """The queue if any of the arrays is PyOpenCL's, as the results then are."""
+    give: Callable[[Any], Any] | None = None
+    """If any of the arrays was a CUDA tensor, this makes a result one too."""
 
     @classmethod
-    def of(cls, queue: cl.CommandQueue, triples: Mapping[str, Any], numbers: Mapping[str, Any]) -> Self:
+    def of(cls, bridge: Bridge, triples: Mapping[str, Any], numbers: Mapping[str, Any]) -> Self:
         """Check shapes and types, and broadcast. The values are checked on the device, which is faster."""
+        queue, give = bridge.queue, None
+        if any(map(is_tensor, (*triples.values(), *numbers.values()))):
+            taken, give = bridge.take_all({**triples, **numbers}, row_names=triples.keys())
+            triples, numbers = ({name: taken[name] for name in given} for given in (triples, numbers))
         triples = {name: _triples(array, name) for name, array in triples.items()}
         numbers = {name: _numbers(array, name) for name, array in numbers.items()}
         shape = _common_shape(triples, numbers)
@@ -52,19 +59,22 @@ class Batch(NamedTuple):
             numbers[name] = _converted(_flat(array, name, shape, ()) if array.size != 1 else array, dtype)
             if array.size == 1:
                 numbers[name] = (array.get() if name in on_device else numbers[name]).flat[0]
-        return cls(shape, triples, numbers, dtype, queue if on_device else None)
+        return cls(shape, triples, numbers, dtype, queue if on_device else None, give)
 
     @classmethod
-    def of_indices(cls, queue: cl.CommandQueue, indices: Any, name: str) -> Self:
+    def of_indices(cls, bridge: Bridge, indices: Any, name: str) -> Self:
         """As `of`, for one array of voxel indices."""
-        indices = _triples(indices, name)
+        taken, give = (
+            bridge.take_all({name: indices}, [name]) if is_tensor(indices) else ({name: indices}, None)
+        )
+        indices, queue = _triples(taken[name], name), bridge.queue
         shape = indices.shape[:-1]
         check_fits(math.prod(shape), 24, "items")
         if isinstance(indices, DeviceArray):
             _accept(indices, name, np.dtype(np.int64), queue)
-            return cls(shape, {name: _flat(indices, name, shape, (3,))}, {}, _FLOAT64, queue)
+            return cls(shape, {name: _flat(indices, name, shape, (3,))}, {}, _FLOAT64, queue, give)
         flat = np.ascontiguousarray(as_indices(indices.reshape(-1, 3), name), np.int64)
-        return cls(shape, {name: flat}, {}, _FLOAT64, None)
+        return cls(shape, {name: flat}, {}, _FLOAT64, None, give)
 
     @property
     def item_count(self) -> int:
@@ -92,9 +102,13 @@ class Batch(NamedTuple):
 
     def result(self, array: Any, *, by_item: bool = True) -> Any:
         """Return a flat result as the caller's kind of array, in the items' shape if it has their rows."""
+        if by_item and len(self.shape) > 1:
+            array = array.reshape(*self.shape, *array.shape[1:])
+        if self.give:
+            return self.give(array)
         if self.device_queue and isinstance(array, np.ndarray):
-            array = pyopencl.array.to_device(self.device_queue, np.ascontiguousarray(array))
-        return array.reshape(*self.shape, *array.shape[1:]) if by_item and len(self.shape) > 1 else array
+            return pyopencl.array.to_device(self.device_queue, np.ascontiguousarray(array))
+        return array
 
 
 def check_fits(count: int, each_bytes: int, what: str) -> None:

@@ -38,11 +38,11 @@ class Queries:
     """The built-in kernels of one scene. `Scene` describes each."""
 
     def __init__(self, stream: Stream, header: Callable[[], Header]) -> None:
-        self._queue, self._header, self.runner = stream.queue, header, Runner(stream, header)
+        self._header, self.runner = header, Runner(stream, header)
 
     def rays(self, origins: Arrays, directions: Arrays, t_max: Arrays, t_min: Arrays) -> Batch:
         triples = {"origins": origins, "directions": directions}
-        return Batch.of(self._queue, triples, {"t_max": t_max, "t_min": t_min})
+        return Batch.of(self.runner.bridge, triples, {"t_max": t_max, "t_min": t_min})
 
     def cast(self, rays: Batch, where: Filter | None) -> Hits:
         fields = self._trace(functools.partial(self.runner.run, _CAST, where=where), rays)
@@ -72,12 +72,12 @@ class Queries:
         return rays.result(self._trace(functools.partial(self.runner.run, query, where=where), rays)["sum"])
 
     def lookup(self, coords: Arrays, where: Filter | None) -> Lookup:
-        batch = Batch.of_indices(self._queue, coords, "coords")
+        batch = Batch.of_indices(self.runner.bridge, coords, "coords")
         fields = {name: batch.result(array) for name, array in self.runner.run(_LOOKUP, batch, where).items()}
         return Lookup(fields["hit"], self._attributes(fields))
 
     def nearest(self, points: Arrays, max_distance: Arrays, where: Filter | None) -> Nearest:
-        batch = Batch.of(self._queue, {"points": points}, {"max_distance": max_distance})
+        batch = Batch.of(self.runner.bridge, {"points": points}, {"max_distance": max_distance})
         try:
             found = self.runner.run(_NEAREST, batch, where)
         except Rejected:
@@ -93,7 +93,7 @@ class Queries:
         return Nearest(fields["hit"], fields["distance"], fields["voxel"], self._attributes(fields))
 
     def overlaps(self, lows: Arrays, highs: Arrays, where: Filter | None) -> Any:
-        batch = Batch.of(self._queue, {"lows": lows, "highs": highs}, {})
+        batch = Batch.of(self.runner.bridge, {"lows": lows, "highs": highs}, {})
         try:
             return batch.result(self.runner.run(_OVERLAPS, batch, where)["hit"])
         except Rejected:

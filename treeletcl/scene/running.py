@@ -15,6 +15,7 @@ from treeletcl.scene.batches import Batch, check_fits
 from treeletcl.scene.transfers import Transfers
 from treeletcl.sources import Array
 from treeletcl.streaming.stream import Stream
+from treeletcl.tensors.bridge import Bridge
 from treeletcl.tree.header import Header
 from treeletcl.tree.schema import Schema
 from treeletcl.tree.selecting import Selection
@@ -96,7 +97,7 @@ class Runner:
 
     def __init__(self, stream: Stream, header: Callable[[], Header]) -> None:
         self._stream, self._header = stream, header
-        self._transfers = Transfers(stream.queue)
+        self._transfers, self.bridge = Transfers(stream.queue), Bridge(stream.queue)
         self._max_buffer_bytes = stream.queue.device.max_mem_alloc_size
         self._alignment = stream.queue.device.mem_base_addr_align // 8
 
@@ -166,6 +167,7 @@ class Runner:
 
     def close(self) -> None:
         self._transfers.close()
+        self.bridge.close()
 
     def _run_part(
         self,

@@ -1,0 +1,1 @@
+"""Arrays of other libraries, through DLPack. CUDA tensors reach an NVIDIA device directly."""
