@@ -78,12 +78,14 @@ TCL_INLINE float in_voxels(const tcl_task *task, number world, int scale)
     return tcl_to_float(to_real(world), -scale) / task->scene.voxel_significand;
 }
 
+#ifndef TCL_WORLD
 TCL_INLINE tcl_status look_up(tcl_task *task, long3 index, global const tcl_filter *where, tcl_hit *hit)
 {
     ulong3 voxel = as_ulong3(index) - as_ulong3(tcl_voxel_index(task, (int3)0));
     if (any(voxel >> 2 * task->scene.depth != 0)) return TCL_MISS;
     return tcl_lookup(task, convert_int3(voxel), where, TCL_VALUE, hit);
 }
+#endif
 
 #ifdef AT_VALUE
 /* A miss gets zeros. */

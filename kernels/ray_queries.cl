@@ -105,10 +105,17 @@ kernel void cast(QUERY_PARAMS, uint defer_values)
     *FIELD(uchar, AT_HIT, 1) = is_hit && !hit.value ? VALUE_PENDING : is_hit;
     *FIELD(number, AT_T, 1) = is_hit ? t : NEVER;
     vstore3(is_hit ? tcl_voxel_index(task, hit.voxel) : (long3)0, 0, FIELD(long, AT_VOXEL, 3));
+#ifdef TCL_WORLD
+    vstore3(is_hit ? tcl_hit_normal(&hit) : (float3)0.0f, 0, FIELD(float, AT_NORMAL, 3));
+    *FIELD(int, AT_INSTANCE, 1) = is_hit ? tcl_hit_instance(&hit) : -1;
+#else
     vstore3(is_hit ? convert_char3(hit.normal) : (char3)0, 0, FIELD(char, AT_NORMAL, 3));
+#endif
     store_value(results, stride, row, &hit, is_hit);
 }
+#endif
 
+#if defined(WITH_CAST) && !defined(TCL_WORLD)
 /* Values outweigh geometry. Fetched after all rays have landed, each of their treelets loads only once. */
 kernel void fetch_values(TCL_PARAMS, global uchar *results, uint stride)
 {
@@ -155,14 +162,12 @@ kernel void list_crossings(QUERY_PARAMS, global const long *offsets)
     TCL_MARCH(march, task, &ray);
     for (row = offsets[task->item] - offsets[0] + task->stage; row < end; row++, task->stage++) {
         if (next_hit(task, &march, clock, TCL_VALUE, &hit, &t_in, &t_out) != TCL_HIT) return;
-        int3 voxel = hit.voxel;
-        if (hit.level) { /* Of a solid cube, give the voxel that the ray enters first. */
-            int3 entered = tcl_voxel_at(&march.path, hit.t, 0.0f) ^ march.path.flip;
-            voxel = clamp(entered, voxel, voxel + ((1 << 2 * hit.level) - 1));
-        }
         *FIELD(number, AT_T_IN, 1) = t_in;
         *FIELD(number, AT_T_OUT, 1) = t_out;
-        vstore3(tcl_voxel_index(task, voxel), 0, FIELD(long, AT_VOXEL, 3));
+        vstore3(tcl_voxel_index(task, tcl_entered_voxel(&march, &hit)), 0, FIELD(long, AT_VOXEL, 3));
+#ifdef TCL_WORLD
+        *FIELD(int, AT_INSTANCE, 1) = tcl_hit_instance(&hit);
+#endif
         store_value(results, stride, row, &hit, true);
     }
 }

@@ -16,6 +16,11 @@ typedef struct {
     bool exact;                /* False once a treelet was missing, and a coarser cell or value stood in. */
     uint slot;                 /* The slot of the node that holds the cell. */
     uint steps;                /* How many nodes the search went into. */
+#ifdef TCL_WORLD
+    global const tcl_instance *instance; /* `voxel`, `level` and `normal` are in its scene's tree space. */
+    global const tcl_model *model;       /* That scene. */
+    int3 entered;                        /* See tcl_entered_voxel. */
+#endif
 } tcl_hit;
 
 typedef enum { TCL_MISS, TCL_HIT, TCL_WAIT } tcl_status;
@@ -39,6 +44,9 @@ typedef struct {
     int3 low, last;    /* The voxels that may count, in tree space. */
     uint inside_shift; /* That of the cell in hand, or of a cube around it, that is all in the region. Else 0. */
     uint2 leaf;        /* tcl_pointer for a packed leaf, which takes several loads. */
+#ifdef TCL_WORLD
+    global const tcl_instance *instance;
+#endif
 } tcl_search;
 
 #define TCL_ALL_INSIDE 32u
@@ -58,6 +66,9 @@ TCL_INLINE void tcl_begin_search(tcl_task *task, global const tcl_filter *where,
     search->last = (int3)(task->scene.last[0], task->scene.last[1], task->scene.last[2]);
     search->inside_shift = where ? 0 : TCL_ALL_INSIDE;
     search->leaf = 0;
+#ifdef TCL_WORLD
+    search->instance = task->instance;
+#endif
     if (!where) return;
     search->low = max(search->low, convert_int3(tcl_long3(where->low)));
     search->last = min(search->last, convert_int3(tcl_long3(where->last)));
@@ -70,7 +81,12 @@ TCL_INLINE bool tcl_is_in_region(tcl_search *search)
     if (search->inside_shift == TCL_ALL_INSIDE || shift < search->inside_shift) return true;
     int3 low = (tcl_lowest_voxel(&search->walk) ^ search->flip) & -(1 << shift), last = low + ((1 << shift) - 1);
     if (any(((last - search->low) | (search->last - low)) < 0)) return false;
-    tcl_cover cover = search->where ? tcl_shapes_cover(search->where, low, last) : TCL_INSIDE;
+    tcl_cover cover = TCL_INSIDE;
+#ifdef TCL_WORLD
+    if (search->where) cover = tcl_world_shapes_cover(search->where, search->instance, search->low + search->last + 1, low, last);
+#else
+    if (search->where) cover = tcl_shapes_cover(search->where, low, last);
+#endif
     search->inside_shift = cover == TCL_INSIDE && all(((low - search->low) | (search->last - last)) >= 0) ? shift : 0;
     return cover != TCL_OUTSIDE;
 }

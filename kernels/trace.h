@@ -19,6 +19,9 @@ typedef struct {
     /* The line follows direction * (1 + residue). A float alone strays several voxels across the largest scenes. */
     float3 residue;
 #endif
+#ifdef TCL_WORLD
+    float width; /* Cells no wider than this count as filled too, whichever level that is in their instance. */
+#endif
 } tcl_ray;
 
 TCL_INLINE tcl_ray tcl_make_ray(tcl_point origin, float3 direction)
@@ -265,14 +268,10 @@ TCL_INLINE tcl_status tcl_occluded(tcl_task *task, const tcl_ray *ray)
     return tcl_trace(task, ray, TCL_NO_VALUE, &hit);
 }
 
-/* The point where a ray hit, just outside the face, so that a ray from there doesn't hit the same cell. */
-TCL_INLINE tcl_point tcl_hit_point(const tcl_ray *ray, const tcl_hit *hit)
+/* The voxel of a hit's cell that the march entered first. */
+TCL_INLINE int3 tcl_entered_voxel(const tcl_march *march, const tcl_hit *hit)
 {
-    int size = 1 << 2 * hit->level;
-    float3 within = convert_float3(ray->origin.voxel - hit->voxel) + ray->origin.offset + hit->t * ray->direction;
-    tcl_point point = tcl_point_at(hit->voxel, clamp(within, 0.0f, size * 0x1.fffffep-1f));
-    int3 is_face = hit->normal != 0, is_high = hit->normal > 0;
-    point.voxel = select(point.voxel, hit->voxel + select((int3)-1, (int3)size, is_high), is_face);
-    point.offset = select(point.offset, select((float3)(1 - 0x1p-9f), (float3)0x1p-9f, is_high), is_face);
-    return point;
+    if (!hit->level) return hit->voxel;
+    int3 entered = tcl_voxel_at(&march->path, hit->t, 0.0f) ^ march->path.flip;
+    return clamp(entered, hit->voxel, hit->voxel + ((1 << 2 * hit->level) - 1));
 }

@@ -1,4 +1,4 @@
-/* The header for kernels that trace a scene. docs/kernels.md is its manual.
+/* The header for kernels that trace a scene or a world. docs/kernels.md is its manual.
  *
  * Kernels work in tree space: the unit is one voxel, and every voxel has coordinates from 0 up.
  */
@@ -9,12 +9,20 @@
 #include "nodes.h"
 #include "walk.h"
 #include "filter.h"
+#ifdef TCL_WORLD
+#include "instance.h"
+#endif
 #include "search.h"
 #include "line.h"
 #include "trace.h"
 #include "nearby.h"
 #include "beam.h"
 #include "world.h"
+#ifdef TCL_WORLD
+#include "top.h"
+#include "instances.h"
+#endif
+#include "hits.h"
 #include "attributes.h"
 
 /* Intel's CPU runtime would run 16 rays in lockstep, which is up to twice as slow as one at a time. */

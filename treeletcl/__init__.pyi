@@ -50,5 +50,8 @@ from treeletcl.sources import Voxels as Voxels
 from treeletcl.tree.checking import VerifyReport as VerifyReport
 from treeletcl.tree.checking import verify as verify
 from treeletcl.tree.info import SceneInfo as SceneInfo
+from treeletcl.world.world import Instance as Instance
+from treeletcl.world.world import Instances as Instances
+from treeletcl.world.world import World as World
 
 __version__: str

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from treeletcl.addresses import Address, Location
+from treeletcl.addresses import Address, Location, is_scene
 from treeletcl.cli.common import progress_bar
 from treeletcl.cli.parameters import argument, option
 from treeletcl.sizes import format_size
@@ -76,18 +76,6 @@ def check_outputs(paths: Sequence[Path], source: Location | None = None) -> None
         if path.resolve() in resolved:
             raise ValueError(f"the picture is made from {path}; write it to another file")
         check_replaceable(path, PICTURE)
-
-
-def is_scene(path: Location) -> bool:
-    """Whether a file is named as a scene or starts as one, and so is no source."""
-    from treeletcl.tree.header import MAGIC
-
-    if isinstance(path, Address):
-        return True
-    if path.suffix.lower() == ".tlt" or not path.is_file():
-        return path.suffix.lower() == ".tlt"
-    with path.open("rb") as file:
-        return file.read(len(MAGIC)) == MAGIC
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from contextlib import closing
 from typing import Annotated
 
+from treeletcl.addresses import is_scene
 from treeletcl.cli import pictures
 from treeletcl.cli.common import DeviceMemoryOption, examples
 from treeletcl.cli.parameters import option
@@ -32,7 +33,7 @@ def view(
     from treeletcl.render.canvases import canvas_backend
 
     window, ends = pictures.frame_size(size), limits and pictures.numbers(limits, 2, "--limits")
-    if edit and not pictures.is_scene(file):
+    if edit and not is_scene(file):
         raise ValueError(
             f"--edit needs a scene to save into; make one with: treeletcl build {file} -o FILE.tlt"
         )

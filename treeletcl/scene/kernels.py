@@ -6,17 +6,16 @@ import pyopencl as cl
 
 from treeletcl.arguments import KernelArguments
 from treeletcl.filters import Filter
-from treeletcl.scene.scene import Scene
-from treeletcl.streaming.launcher import SCENE_ARGUMENT_COUNT
+from treeletcl.scene.traced import Traced
 
 
 class SceneKernel:
     """A kernel whose first parameters are ``TCL_PARAMS``. Call it with the number of items and the rest."""
 
-    def __init__(self, scene: Scene, source: str, name: str) -> None:
+    def __init__(self, scene: Traced, source: str, name: str) -> None:
         self._scene, self._source, self.name = scene, source, name
-        with scene._using():
-            self._arguments = KernelArguments(self._kernel(), SCENE_ARGUMENT_COUNT, source)
+        with scene._using() as device:
+            self._arguments = KernelArguments(self._kernel(), device.stream().launcher.argument_count, source)
 
     def __call__(self, count: int, *arguments: object) -> None:
         """Run items 0 to `count` - 1, serving their requests until all are done.

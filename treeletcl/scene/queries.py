@@ -13,7 +13,7 @@ from treeletcl.scene.batches import Arrays, Batch
 from treeletcl.scene.rays import brought_near, is_far
 from treeletcl.scene.results import Crossings, Hits, Lookup, Nearest
 from treeletcl.scene.running import Fields, Query, Rejected, Runner
-from treeletcl.streaming.stream import Stream
+from treeletcl.streaming.stream import BaseStream
 from treeletcl.system import memory_bytes
 from treeletcl.tree.header import Header
 from treeletcl.tree.info import SceneInfo
@@ -37,7 +37,9 @@ _SAMPLED_RAYS = 256
 class Queries:
     """The built-in kernels of one scene. `Scene` describes each."""
 
-    def __init__(self, stream: Stream, header: Callable[[], Header]) -> None:
+    cast_query, list_query = _CAST, _LIST
+
+    def __init__(self, stream: BaseStream, header: Callable[[], Header]) -> None:
         self._header, self.runner = header, Runner(stream, header)
 
     def rays(self, origins: Arrays, directions: Arrays, t_max: Arrays, t_min: Arrays) -> Batch:
@@ -45,9 +47,10 @@ class Queries:
         return Batch.of(self.runner.bridge, triples, {"t_max": t_max, "t_min": t_min})
 
     def cast(self, rays: Batch, where: Filter | None) -> Hits:
-        fields = self._trace(functools.partial(self.runner.run, _CAST, where=where), rays)
+        fields = self._trace(functools.partial(self.runner.run, self.cast_query, where=where), rays)
         fields = {name: rays.result(array) for name, array in fields.items()}
-        return Hits(fields["hit"], fields["t"], fields["voxel"], fields["normal"], self._attributes(fields))
+        place = fields["t"], fields["voxel"], fields["normal"]
+        return Hits(fields["hit"], *place, self._attributes(fields), fields.get("instance"))
 
     def occluded(self, rays: Batch, where: Filter | None) -> Any:
         return rays.result(
@@ -58,7 +61,9 @@ class Queries:
         fields = self._trace(functools.partial(self._crossings, where=where), rays)
         fields = {name: rays.result(array, by_item=False) for name, array in fields.items()}
         times = fields["t_in"], fields["t_out"]
-        return Crossings(fields["offsets"], *times, fields["voxel"], self._attributes(fields))
+        return Crossings(
+            fields["offsets"], *times, fields["voxel"], self._attributes(fields), fields.get("instance")
+        )
 
     def integrate(self, rays: Batch, name: str | None, where: Filter | None) -> Any:
         shape: tuple[int, ...] = ()
@@ -128,7 +133,7 @@ class Queries:
         np.cumsum(
             self.runner.run(_COUNT, rays, where, to_host=True)["count"], dtype=np.int64, out=offsets[1:]
         )
-        return self.runner.run(_LIST, rays, where, offsets=offsets) | {"offsets": offsets}
+        return self.runner.run(self.list_query, rays, where, offsets=offsets) | {"offsets": offsets}
 
     def _trace(self, run: Callable[[Batch], Fields], rays: Batch) -> Fields:
         """Run a query of rays. If some start too far off for a kernel, move them nearer and run it again."""

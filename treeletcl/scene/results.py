@@ -6,13 +6,18 @@ from typing import Any
 
 @dataclass(frozen=True, eq=False)
 class Hits:
-    """One row a ray. For a miss `t` is inf, and the rest 0."""
+    """One row a ray. For a miss `t` is inf, and the rest 0.
+
+    Only a world's hits have `instance`: its index, or -1. Their `voxel` is an index in that instance's scene,
+    and their `normal` a float32 unit vector in the world.
+    """
 
     hit: Any
     t: Any
     voxel: Any
     normal: Any
     attributes: dict[str, Any]
+    instance: Any = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +32,7 @@ class Crossings:
     t_out: Any
     voxel: Any
     attributes: dict[str, Any]
+    instance: Any = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,7 @@ from treeletcl.filters import Filter, checked_filter
 from treeletcl.scene.batches import Batch, check_fits
 from treeletcl.scene.transfers import Transfers
 from treeletcl.sources import Array
-from treeletcl.streaming.stream import Stream
+from treeletcl.streaming.stream import BaseStream
 from treeletcl.tensors.bridge import Bridge
 from treeletcl.tree.header import Header
 from treeletcl.tree.schema import Schema
@@ -95,7 +95,9 @@ def _filter_buffer(where: Filter, header: Header, context: cl.Context) -> cl.Buf
 class Runner:
     """Runs queries on one stream, and keeps the buffers that they need."""
 
-    def __init__(self, stream: Stream, header: Callable[[], Header]) -> None:
+    defers_values_from: float = _DEFER_VALUES_FROM
+
+    def __init__(self, stream: BaseStream, header: Callable[[], Header]) -> None:
         self._stream, self._header = stream, header
         self._transfers, self.bridge = Transfers(stream.queue), Bridge(stream.queue)
         self._max_buffer_bytes = stream.queue.device.max_mem_alloc_size
@@ -189,7 +191,7 @@ class Runner:
             else transfers.results(size)
         )
         inputs, output = self._inputs(batch), [results, np.uint32(stride)]
-        defers = query.name == "cast" and count >= _DEFER_VALUES_FROM and not stream.holds_scene
+        defers = query.name == "cast" and count >= self.defers_values_from and not stream.holds_scene
         options: list[Any] = [np.uint32(defers)] if query.name == "cast" else []
         options += [] if offsets is None else [transfers.upload(4, offsets)]
         has_scouts = count >= _SCOUTS_FROM and stream.holds_scene and not stream.is_resident

@@ -14,7 +14,6 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from treeletcl.addresses import Address, AnyLocation, Location, as_location
 from treeletcl.cache.eviction import EvictionPolicy
-from treeletcl.cache.stats import SceneStats
 from treeletcl.errors import SceneError
 from treeletcl.files import StrPath
 from treeletcl.filters import Filter
@@ -22,10 +21,11 @@ from treeletcl.interrupts import uninterrupted
 from treeletcl.progress import ProgressOption, progress_bar
 from treeletcl.scene import listing, reopening
 from treeletcl.scene.device import DeviceSide
-from treeletcl.scene.results import Crossings, Hits, Lookup, Nearest
+from treeletcl.scene.results import Lookup, Nearest
+from treeletcl.scene.traced import Traced
 from treeletcl.shapes import Box, Sphere
-from treeletcl.sizes import DEFAULT_UPLOAD_BUDGET, Size
-from treeletcl.sources import Array, Voxels, as_triples
+from treeletcl.sizes import Size
+from treeletcl.sources import Array, Voxels
 from treeletcl.tree.info import SceneInfo
 from treeletcl.tree.store import Store, open_store
 
@@ -33,16 +33,11 @@ if TYPE_CHECKING:
     import pyopencl as cl
 
     from treeletcl.builder.intake import Source
-    from treeletcl.cache.cache import PageCache
-    from treeletcl.pool import SlotPool
     from treeletcl.scene.batches import Arrays
     from treeletcl.scene.editor import Editor
-    from treeletcl.scene.kernels import SceneKernel
-    from treeletcl.scene.queries import Queries
-    from treeletcl.streaming.stream import StreamedFrame
 
 
-class Scene:
+class Scene(Traced):
     """A scene file, open. Its answers don't depend on how much of it is on the device.
 
     Threads may share a scene; its calls take turns. Each edit is one step to undo, and happens whole or not
@@ -125,14 +120,6 @@ class Scene:
                 return
             yield chunk
 
-    def to_tree(self, points: ArrayLike) -> Array:
-        """Return world points in the kernels' tree space, as float64. An edit may move that space."""
-        header = self._store.header
-        tree: Array = (
-            as_triples(points, "points") - np.array(header.origin)
-        ) / header.voxel_size - header.corner
-        return tree.reshape(np.shape(points))
-
     def save_copy(self, path: StrPath) -> None:
         """Write the scene, unsaved edits included, to another file. This scene stays as it is."""
         from treeletcl.edit.copying import save_copy
@@ -140,85 +127,7 @@ class Scene:
         with self._using(), progress_bar(stage="Copying"):
             save_copy(self._store, path)
 
-    # The device side.
-
-    @property
-    def stats(self) -> SceneStats:
-        """What streaming has done, and what it holds now."""
-        return self._device.stats
-
-    @property
-    def queue(self) -> "cl.CommandQueue":
-        """The queue that the scene's kernels run on."""
-        with self._using() as device:
-            return device.queue
-
-    @property
-    def pool(self) -> "SlotPool":
-        """The slot pool that holds the resident treelets, to look at but not to change."""
-        with self._using() as device:
-            return device.pool
-
-    @property
-    def cache(self) -> "PageCache":
-        """The page cache that streams the treelets, to look at but not to change."""
-        with self._using() as device:
-            return device.stream().cache
-
-    def cast(
-        self,
-        origins: "Arrays",
-        directions: "Arrays",
-        t_max: "Arrays" = np.inf,
-        t_min: "Arrays" = 0,
-        where: Filter | None = None,
-    ) -> Hits:
-        """Return each ray's nearest hit with ``t_min <= t <= t_max``.
-
-        Rays are (..., 3) arrays in world coordinates, which broadcast. A limit is one number, or one a ray.
-        PyOpenCL arrays on the scene's queue give PyOpenCL arrays. A voxel that `where` leaves out is empty.
-        """
-        with self._querying() as queries:
-            return queries.cast(queries.rays(origins, directions, t_max, t_min), where)
-
-    def occluded(
-        self,
-        origins: "Arrays",
-        directions: "Arrays",
-        t_max: "Arrays" = np.inf,
-        t_min: "Arrays" = 0,
-        where: Filter | None = None,
-    ) -> Any:
-        """Return whether `cast` would hit. It loads no attributes, unless the filter tests some."""
-        with self._querying() as queries:
-            return queries.occluded(queries.rays(origins, directions, t_max, t_min), where)
-
-    def cast_all(
-        self,
-        origins: "Arrays",
-        directions: "Arrays",
-        t_max: "Arrays" = np.inf,
-        where: Filter | None = None,
-        *,
-        t_min: "Arrays" = 0,
-    ) -> Crossings:
-        """Return every voxel that each ray crosses, with the times at which it enters and leaves."""
-        with self._querying() as queries:
-            return queries.cast_all(queries.rays(origins, directions, t_max, t_min), where)
-
-    def integrate(
-        self,
-        origins: "Arrays",
-        directions: "Arrays",
-        attribute: str | None = None,
-        t_max: "Arrays" = np.inf,
-        where: Filter | None = None,
-        *,
-        t_min: "Arrays" = 0,
-    ) -> Any:
-        """Return each ray's sum of value times length in world units; without an attribute, of length."""
-        with self._querying() as queries:
-            return queries.integrate(queries.rays(origins, directions, t_max, t_min), attribute, where)
+    # The device side. `Traced` has the calls that trace rays.
 
     def lookup(self, coords: "Arrays", where: Filter | None = None) -> Lookup:
         """Return what lies at each of a (..., 3) array of voxel indices."""
@@ -236,29 +145,6 @@ class Scene:
         """Return whether each box of world coordinates meets a voxel. Touching a face is not meeting."""
         with self._querying() as queries:
             return queries.overlaps(lows, highs, where)
-
-    def preload(self) -> None:
-        """Fill the pool's free slots now, from the root down, instead of as rays ask."""
-        with self._using() as device:
-            device.stream().preload()
-
-    def kernel(self, source: str, name: str) -> "SceneKernel":
-        """Build a kernel of your own that includes ``treeletcl.h``. See docs/kernels.md."""
-        from treeletcl.scene.kernels import SceneKernel
-
-        return SceneKernel(self, source, name)
-
-    @contextmanager
-    def streaming(
-        self, upload_budget: Size = DEFAULT_UPLOAD_BUDGET, *, wait: bool = True
-    ) -> Iterator["StreamedFrame"]:
-        """Surround the kernels of one frame. They don't wait: a missing treelet's parent stands in for it.
-
-        What they request is read in the background, and at most `upload_budget` of it is uploaded as a later
-        frame begins. With ``wait=False`` each kernel call only enqueues its kernel.
-        """
-        with self._using() as device, device.frame(upload_budget, wait) as frame:
-            yield frame
 
     # The editor.
 
@@ -362,11 +248,6 @@ class Scene:
             if self.closed:
                 raise SceneError(f"The scene {self.path} is closed")
             yield self._device
-
-    @contextmanager
-    def _querying(self) -> Iterator["Queries"]:
-        with self._using() as device:
-            yield device.queries()
 
     @contextmanager
     def _editing(self) -> Iterator["Editor"]:

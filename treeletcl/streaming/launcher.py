@@ -20,8 +20,6 @@ from treeletcl.streaming.table import LinkTable
 from treeletcl.tree.layout import MAX_DEPTH
 from treeletcl.tree.store import Store
 
-SCENE_ARGUMENT_COUNT = 7
-"""How many parameters ``TCL_PARAMS`` declares."""
 _MAX_IDLE_PASSES = 4 * MAX_DEPTH
 _IN_PLACE_FROM = 1 << 12
 _COMPACT_EVERY = 8
@@ -37,7 +35,8 @@ def _crossings(context: cl.Context) -> cl.Buffer:
 class Launcher:
     """Holds the kernels' first argument, `scene`, and two lists of waiting items that passes fill in turn."""
 
-    argument_count = SCENE_ARGUMENT_COUNT
+    argument_count = 7
+    """How many parameters ``TCL_PARAMS`` declares."""
     waiter_bytes = WAITER.itemsize
 
     def __init__(

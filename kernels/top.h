@@ -1,0 +1,66 @@
+/* Going through a world's top-level tree, which top_tree.cl builds: the instances whose boxes a ray meets, the nearer
+ * child of each node first. That order depends on the ray alone.
+ */
+
+#define TCL_TOP_DEPTH 64 /* Each level takes at least one bit of the 64-bit keys. */
+#define TCL_NOWHERE (-1) /* As an instance's place. */
+
+/* A box that moves and grows, as in beam.h; a ray is one that stays tiny. It has a high and a low face on each axis. */
+typedef struct {
+    float3 high_inverse, low_inverse; /* Of the faces' speeds. */
+    float3 high_time, low_time;       /* Minus the times at which they pass 0. */
+    int2 *pending;                    /* Children to visit, and the bits of the times that they are entered. */
+    int pending_count;
+} tcl_top;
+
+TCL_INLINE float3 tcl_inverse_speeds(float3 speed) { return tcl_reciprocals(copysign(max(fabs(speed), TCL_TINY), speed)); }
+
+TCL_INLINE void tcl_begin_top(const tcl_task *task, const tcl_ray *ray, float3 width, float3 opening, int2 *pending,
+                              tcl_top *top)
+{
+    float3 origin = convert_float3(ray->origin.voxel) + ray->origin.offset;
+    /* This covers the rounding of the origin, of the boxes, and of the ray's line in an instance. */
+    width += TCL_SLACK * (tcl_greatest(fabs(origin)) + (1 << 2 * task->scene.depth));
+    top->high_inverse = tcl_inverse_speeds(ray->direction + opening);
+    top->low_inverse = tcl_inverse_speeds(ray->direction - opening);
+    top->high_time = (origin + width) * top->high_inverse;
+    top->low_time = (origin - width) * top->low_inverse;
+    top->pending = pending;
+    pending[0] = (int2)(task->scene.root, 0);
+    top->pending_count = task->scene.root != TCL_EMPTY_WORLD;
+}
+
+/* When it first touches a box, or INFINITY if it doesn't between `t_min` and `t_max`. */
+TCL_INLINE float tcl_entry_time(const tcl_top *top, bool is_beam, float3 low, float3 high, float t_min, float t_max)
+{
+    float3 a = low * top->high_inverse - top->high_time, b = high * (is_beam ? top->low_inverse : top->high_inverse) - top->low_time;
+    int3 rises = top->high_inverse > 0, falls = top->low_inverse < 0;
+    float3 first = is_beam ? max(select((float3)0.0f, a, rises), select((float3)0.0f, b, falls)) : select(b, a, rises);
+    float3 last = is_beam ? min(select(a, (float3)FLT_MAX, rises), select(b, (float3)FLT_MAX, falls)) : select(a, b, rises);
+    float entry = max(tcl_greatest(first), 0.0f);
+    return max(entry, t_min) <= fmin(tcl_least(last), t_max) ? entry : INFINITY;
+}
+
+/* Return the place of the next instance, or TCL_NOWHERE, and give the time at which its box is entered. */
+TCL_INLINE int tcl_next_place(const tcl_task *task, tcl_top *top, bool is_beam, float t_min, float t_max, float *entry)
+{
+    int child = 0;
+    *entry = INFINITY;
+    while (true) {
+        while (*entry == INFINITY || *entry > t_max) {
+            if (!top->pending_count) return TCL_NOWHERE;
+            int2 pending = top->pending[--top->pending_count];
+            child = pending.x;
+            *entry = as_float(pending.y);
+        }
+        if (child < 0) return ~child;
+        global const float4 *node = task->top_nodes + 4 * child;
+        int4 first = ((global const int4 *)node)[0], second = ((global const int4 *)node)[2];
+        float a = tcl_entry_time(top, is_beam, as_float4(first).xyz, node[1].xyz, t_min, t_max);
+        float b = tcl_entry_time(top, is_beam, as_float4(second).xyz, node[3].xyz, t_min, t_max);
+        float later = a <= b ? b : a;
+        if (later != INFINITY) top->pending[top->pending_count++] = (int2)(a <= b ? second.w : first.w, as_int(later));
+        child = a <= b ? first.w : second.w;
+        *entry = a <= b ? a : b;
+    }
+}

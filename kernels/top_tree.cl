@@ -1,0 +1,105 @@
+/* Builds a world's top-level tree, a binary hierarchy of boxes, anew for each state of the world.
+ *
+ * The host sorts the instances along a Morton curve (treeletcl/world/layout.py). Each node then finds its own range
+ * of them, and where it splits, from the keys alone: T. Karras, "Maximizing Parallelism in the Construction of BVHs,
+ * Octrees, and k-d Trees", 2012. It takes its boxes from that range, so no node waits for another.
+ */
+
+#include "scene.h"
+
+#define WORD(row) words[(size_t)(row) * count + column]
+#define FIXED(row) (convert_float3((long3)(WORD(row), WORD(row + 1), WORD(row + 2))) * (1.0f / (1 << TCL_FRACTION_BITS)))
+
+/* Fill in the instance and the box at each place of the sorted order. A box is two float4. */
+kernel void place_instances(int count, uint column_bits, global const long *words, global tcl_instance *instances,
+                            global float4 *boxes)
+{
+    int place = get_global_id(0);
+    if (place >= count) return;
+    uint column = words[(size_t)ROW_KEY * count + place] & ((1 << column_bits) - 1);
+    global tcl_instance *instance = instances + place;
+    float3 rows[3];
+    for (int row = 0; row < 3; row++) {
+        long3 fixed = (long3)(WORD(ROW_MATRIX + 3 * row), WORD(ROW_MATRIX + 3 * row + 1), WORD(ROW_MATRIX + 3 * row + 2));
+        rows[row] = convert_float3(fixed) * (1.0f / (1L << TCL_MATRIX_BITS));
+        vstore3(fixed, row, instance->fixed);
+        vstore3(rows[row], row, instance->rows);
+        instance->middle[row] = WORD(ROW_MIDDLE + row);
+    }
+    int exponent = WORD(ROW_EXPONENT);
+    instance->exponent = exponent;
+    instance->model = WORD(ROW_MODEL);
+    instance->index = WORD(ROW_MODEL) >> 32;
+    /* The voxel's edges are the columns of the matrix's inverse. */
+    float3 x = cross(rows[1], rows[2]), y = cross(rows[2], rows[0]), z = cross(rows[0], rows[1]);
+    float determinant = dot(rows[0], x), scale = ldexp(1 / copysign(max(fabs(determinant), 0x1p-46f), determinant), -exponent);
+    vstore3(x * scale, 0, instance->edges);
+    vstore3(y * scale, 1, instance->edges);
+    vstore3(z * scale, 2, instance->edges);
+    instance->width = sqrt(max(dot(x, x), max(dot(y, y), dot(z, z)))) * fabs(scale);
+
+    float3 middle = FIXED(ROW_MIDDLE), extent = FIXED(ROW_HALF);
+    boxes[2 * place] = (float4)(middle - extent, 0.0f);
+    boxes[2 * place + 1] = (float4)(middle + extent, 0.0f);
+}
+
+/* Grow a box by the boxes from `first` up to `end`. */
+static inline float8 enclose(float8 box, global const float4 *boxes, int first, int end)
+{
+    for (int place = first; place < end; place++)
+        box = (float8)(fmin(box.lo, boxes[2 * place]), fmax(box.hi, boxes[2 * place + 1]));
+    return box;
+}
+
+#define NO_BOX (float8)((float4)INFINITY, (float4)-INFINITY)
+
+/* After the instances' boxes come those of their whole blocks, so that a long range takes few steps. */
+kernel void enclose_blocks(int count, global float4 *boxes)
+{
+    int block = get_global_id(0);
+    if (block >= count / BLOCK) return;
+    float8 box = enclose(NO_BOX, boxes, block * BLOCK, (block + 1) * BLOCK);
+    boxes[2 * (count + block)] = box.lo;
+    boxes[2 * (count + block) + 1] = box.hi;
+}
+
+/* Store a node's child, which has the places from `first` up to `end`, and is node `number` if those are several. */
+static inline void store_child(global float4 *child, global const float4 *boxes, int count, int first, int end, int number)
+{
+    int first_block = (first + BLOCK - 1) / BLOCK, end_block = max(end / BLOCK, first_block);
+    float8 box = enclose(NO_BOX, boxes, first, min(first_block * BLOCK, end));
+    box = enclose(box, boxes, count + first_block, count + end_block);
+    box = enclose(box, boxes, end_block * BLOCK, end);
+    child[0] = box.lo;
+    child[1] = box.hi;
+    ((global int *)child)[3] = end - first > 1 ? number : ~first;
+}
+
+/* How many leading bits the keys at two places share; -1 if the second place doesn't exist. */
+static inline int shared_bits(global const long *keys, int count, int place, int other)
+{
+    return (uint)other < (uint)count ? (int)clz(keys[place] ^ keys[other]) : -1;
+}
+
+/* How far from `place`, in direction `way`, the keys share more than `bits` with its own. */
+static inline int reach(global const long *keys, int count, int place, int way, int bits)
+{
+    int step = 1, length = 0;
+    while (shared_bits(keys, count, place, place + 2 * step * way) > bits) step *= 2;
+    for (; step; step /= 2)
+        if (shared_bits(keys, count, place, place + (length + step) * way) > bits) length += step;
+    return length;
+}
+
+/* Node i has place i at one end of its range. It is four float4: the boxes of its two children. */
+kernel void link_nodes(int count, global const long *words, global const float4 *boxes, global float4 *nodes)
+{
+    int node = get_global_id(0);
+    if (node >= count - 1) return;
+    global const long *keys = words + (size_t)ROW_KEY * count;
+    int after = shared_bits(keys, count, node, node + 1), before = shared_bits(keys, count, node, node - 1);
+    int way = after > before ? 1 : -1, other = node + way * reach(keys, count, node, way, min(after, before));
+    int split = node + way * reach(keys, count, node, way, shared_bits(keys, count, node, other)) + max(way, 0);
+    store_child(nodes + 4 * node, boxes, count, min(node, other), split, split - 1);
+    store_child(nodes + 4 * node + 2, boxes, count, split, max(node, other) + 1, split);
+}

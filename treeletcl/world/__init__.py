@@ -1,0 +1,1 @@
+"""Instances of many scenes, traced together within one budget."""

@@ -1,0 +1,251 @@
+"""The treelets of several scenes in one cache.
+
+Each scene has a range of the cache's page numbers. The lowest pages are a directory: treelets that hold
+nothing but a link for each scene, and that stay resident. So a root is requested, loaded, stamped and evicted
+like any other treelet, and a scene that no ray meets costs 16 bytes::
+
+    pages    | directory | scene 0 | scene 1, with room for edits | (removed) | scene 2 |
+                 links ------^ root          ^ root                                  ^ root
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treeletcl.cache.cache import PageCache
+from treeletcl.cache.table import NO_SLOTS, NONE, Pages, Slots, Wanted, grown
+from treeletcl.groups import group_starts
+from treeletcl.sources import Array
+from treeletcl.streaming.budget import Budget
+from treeletcl.streaming.rooting import Root, load_below
+from treeletcl.streaming.table import LinkTable
+from treeletcl.tree.layout import CELL_BYTES, HEADER, LINK, MIN_TREELET_BYTES, MISSING
+from treeletcl.tree.store import Store
+from treeletcl.world.models import Model
+from treeletcl.world.placements import MAX_INSTANCES
+
+
+def directory_length(scene_count: int, treelet_bytes: int) -> int:
+    """Return how many treelets hold the links to so many scenes."""
+    return max(-(-scene_count // (treelet_bytes // CELL_BYTES - 1)), 1)
+
+
+DIRECTORY_PAGES = directory_length(MAX_INSTANCES, MIN_TREELET_BYTES)
+_SPARE_PAGES = 1 << 20
+"""Ranges are not used twice. All are dealt anew once those given up outweigh the rest by this much."""
+_RANGE_PAGES = 1 << 10
+"""In that balance a range weighs this much more than its pages."""
+
+
+@dataclass(eq=False)
+class Tree:
+    """A scene's range of pages, and the state of it that the cache holds."""
+
+    model: Model
+    first: int
+    page_count: int
+    store: Store
+    root: Root
+
+
+class Shelf:
+    """The ranges of pages, in ascending order. Reading threads see each change whole."""
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        """Give up all ranges."""
+        self._ranges: tuple[Pages, Sequence[Tree]] = np.empty(0, np.int64), ()
+        self.end = DIRECTORY_PAGES
+
+    def arrange(self, trees: Iterable[Tree]) -> None:
+        """Make these the scenes that pages are read from."""
+        ordered = sorted(trees, key=lambda tree: tree.first)
+        self._ranges = np.array([tree.first for tree in ordered], np.int64), ordered
+
+    def firsts(self, pages: Pages) -> Pages:
+        """Return where the range of each of some scenes' pages starts."""
+        firsts = self._ranges[0]
+        return firsts[firsts.searchsorted(pages, "right") - 1]
+
+    def home(self, page: int) -> tuple[Store, int]:
+        """Return the store of a scene's page, and where its range starts."""
+        firsts, trees = self._ranges
+        tree = trees[int(firsts.searchsorted(page, "right")) - 1]
+        return tree.store, tree.first
+
+    def read(self, pages: Pages, out: Array) -> None:
+        """Fill rows with sorted pages. A smaller treelet ends in zeros, which change no checksum."""
+        firsts, trees = self._ranges
+        places = firsts.searchsorted(pages, "right") - 1
+        starts = group_starts(places).tolist()
+        for start, end in zip(starts, [*starts[1:], len(pages)], strict=True):
+            rows, place = out[start:end], places.item(start)
+            if place < 0:
+                _write_directory(rows)
+                continue
+            # A read may outlive its scene's range. Nothing will link to what it brings.
+            tree = trees[place]
+            own = pages[start:end] - tree.first
+            own = own[own < tree.page_count]
+            if (size := tree.store.header.treelet_bytes) == out.shape[1]:
+                tree.store.read_unchecked(own, rows[: len(own)])
+            elif size < out.shape[1]:
+                tree.store.read_unchecked(own, small := np.empty((len(own), size), np.uint8))
+                rows[: len(own), :size], rows[:, size:] = small, 0
+
+
+def _write_directory(rows: Array) -> None:
+    rows[:] = 0
+    rows.view(HEADER)["link_count"][:, 0] = rows.shape[1] // CELL_BYTES - 1
+    links = rows.view(LINK)[:, 1:]
+    links["target"], links["entry_count"] = MISSING, 1
+
+
+class ForestTable(LinkTable):
+    """A link table with a directory. Its links don't say where they lead: `roots` does, by scene."""
+
+    def __init__(self, cache: PageCache, shelf: Shelf, budget: Budget) -> None:
+        super().__init__(cache, shelf.home, budget)
+        self._shelf, self.links_each = shelf, budget.cell_mask
+        self.roots = self.wanted(NO_SLOTS)
+
+    def parents(self, slots: Slots) -> Slots:
+        parents = super().parents(slots)
+        return np.where(self._residents.page[parents] < DIRECTORY_PAGES, NONE, parents)
+
+    def is_current(self, wanted: Wanted) -> NDArray[np.bool_]:
+        current = super().is_current(wanted)
+        rows, roots = self._roots_among(wanted, self._residents.page[wanted["parent"]])
+        if len(rows):
+            current[rows] &= wanted[rows] == roots
+        return current
+
+    def _roots_among(self, wanted: Wanted, parent_pages: Pages) -> tuple[Array, Wanted]:
+        """Return the rows whose links are the directory's, and the roots that those lead to now."""
+        rows = (parent_pages < DIRECTORY_PAGES).nonzero()[0]
+        numbers = parent_pages[rows] * self.links_each + (wanted["link"][rows] & self.links_each) - 1
+        return rows, self.roots.take(numbers)
+
+    def _follow_links(self, wanted: Wanted, parent_pages: Pages, distances: Array) -> None:
+        wanted["page"] = pages = parent_pages - distances
+        rows, roots = self._roots_among(wanted, parent_pages)
+        is_astray = (pages < self._shelf.firsts(parent_pages)) | (distances == 0)
+        is_astray[rows], wanted[rows] = False, roots
+        if is_astray.any():
+            raise self.malformed(parent_pages.item(is_astray.argmax()), "a link leads outside the file")
+
+    def _find_boxes(self, members: Slots) -> None:
+        firsts = self._shelf.firsts(self._residents.page[members])
+        for first in np.unique(firsts):
+            super()._find_boxes(members[firsts == first])
+
+
+class Forest:
+    """Keeps the cache in step with a world's models, which go by their numbers."""
+
+    def __init__(self, cache: PageCache, table: ForestTable, shelf: Shelf) -> None:
+        self._cache, self._table, self._shelf = cache, table, shelf
+        self._trees: dict[int, Tree] = {}
+        self.directory = NO_SLOTS
+        self._balance = 0
+
+    @property
+    def is_cluttered(self) -> bool:
+        """Whether so many ranges have been given up that it is time to `forget`."""
+        return self._balance < -_SPARE_PAGES
+
+    def forget(self) -> None:
+        """Empty the cache."""
+        self._cache.clear()
+        self._shelf.clear()
+        self._table.roots = self._table.wanted(NO_SLOTS)
+        self._trees, self.directory, self._balance = {}, NO_SLOTS, 0
+
+    def follow(self, models: Sequence[Model | None], numbers: Iterable[int]) -> None:
+        """Take up that some models were added, edited or removed."""
+        cache, table, shelf = self._cache, self._table, self._shelf
+        self._extend_directory(directory_length(len(models), cache.page_bytes))
+        table.roots = grown(table.roots, len(models))
+        edited, has_moved = [], False
+        for number in numbers:
+            model, tree = models[number], self._trees.get(number)
+            if tree and tree.model is model and model.header.page_count <= tree.page_count:
+                edited.append(number)
+                continue
+            has_moved = True
+            if tree:
+                tree.root.free(self._unlink(number))
+                table.roots["page"][number] = 0
+                self._balance -= 2 * (tree.page_count + _RANGE_PAGES)
+                del self._trees[number]
+            if model:
+                self._trees[number] = self._plant(model)
+                self._point(number)
+        if has_moved:
+            cache.grow(shelf.end)
+            shelf.arrange(self._trees.values())
+        for number in edited:
+            self._follow_edit(number)
+
+    def load_below(self) -> None:
+        """Fill the free slots, from the roots down."""
+        roots, find = self._table.roots.take(list(self._trees)), self._cache.residents.find
+        self._cache.load(roots[find(roots["page"]) == NONE], evicts=False)
+        slots = find(roots["page"])
+        load_below(self._cache, self._table, slots[slots != NONE])
+
+    def _extend_directory(self, length: int) -> None:
+        cache = self._cache
+        cache.grow(DIRECTORY_PAGES)
+        while len(self.directory) < length:
+            slots = cache.load(self._table.wanted(np.array([len(self.directory)])))
+            assert len(slots), "the budget has a slot for each treelet of the directory"
+            cache.residents.holds[slots] += 1
+            self.directory = np.append(self.directory, slots)
+
+    def _plant(self, model: Model) -> Tree:
+        first, count = self._shelf.end, model.header.page_count
+        if model.may_change:
+            count += count + (1 << 16)
+        self._shelf.end += count
+        self._balance += count + _RANGE_PAGES
+        return Tree(model, first, count, model.store, Root(self._cache, self._table, model.header, first))
+
+    def _point(self, number: int) -> None:
+        """Have a scene's link in the directory stand for its model's root."""
+        tree, table = self._trees[number], self._table
+        header, (page, cell) = tree.model.header, divmod(number, table.links_each)
+        slot = self.directory.item(page)
+        link, loaded_at = slot << table.cell_shift | cell + 1, self._cache.residents.loaded_at[slot]
+        table.roots[number] = (
+            tree.first + header.root.page,
+            header.root.checksum,
+            header.depth,
+            link,
+            slot,
+            loaded_at,
+        )
+        tree.store, tree.root.header = tree.model.store, header
+
+    def _unlink(self, number: int) -> Slots:
+        """Cut a scene's root off the directory, and return its slot if it has one."""
+        found = self._cache.residents.find(self._table.roots["page"][number : number + 1])
+        slots: Slots = found[found != NONE]
+        self._table.change(slots, self._table.wanted(NO_SLOTS), NO_SLOTS)
+        return slots
+
+    def _follow_edit(self, number: int) -> None:
+        tree, holds = self._trees[number], self._cache.residents.holds
+        root, slots = tree.root, self._unlink(number)
+        if len(slots):
+            root.slot, tree.store = slots.item(), tree.model.store
+            holds[root.slot] += 1
+            root.follow(tree.store)
+            holds[root.slot] -= 1
+        self._point(number)
+        if len(slots):
+            self._table.attach(self._table.roots[number : number + 1], np.array([root.slot]))

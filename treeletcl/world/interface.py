@@ -1,0 +1,74 @@
+"""What a world's kernels share with the host beyond a scene's: structs, and the headers with them."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from treeletcl.pool.structs import c_declaration
+from treeletcl.streaming import interface
+from treeletcl.world import attributes
+from treeletcl.world.layout import MATRIX_BITS
+
+
+def _integers(*names: str) -> list[Any]:
+    return [(name, np.int32) for name in names]
+
+
+EMPTY_WORLD = 2**31
+"""As the top-level tree's root. Otherwise that is node 0, or the complement of an instance's place."""
+MODEL = np.dtype(
+    [
+        # As in a `SCENE`.
+        ("index", np.int64, 3),
+        ("low", np.int32, 3),
+        ("last", np.int32, 3),
+        *_integers("depth", "link", "kind", "value_bytes"),
+    ],
+    align=True,
+)
+INSTANCE = np.dtype(
+    [
+        # The matrix and the middle of `Layout.words`, and that matrix in floats.
+        ("fixed", np.int64, 9),
+        ("middle", np.int64, 3),
+        ("rows", np.float32, 9),
+        *_integers("exponent", "model", "index"),
+        # A voxel's three edges in the world's tree space, and the length of the longest.
+        ("width", np.float32),
+        ("edges", np.float32, 9),
+    ],
+    align=True,
+)
+"""Instances lie in the order of their keys. A place counts in that order."""
+WAITER = np.dtype(
+    [
+        *interface.WAITER.descr,
+        # The instance that the ray waits in, and whether `cursor` is a cell of it yet.
+        *_integers("place", "has_cursor"),
+        # The nearest hit in the instances before that one.
+        ("nearest", np.int32),
+        ("nearest_t", np.float32),
+        # The hit that a march reported last.
+        ("last_place", np.int32),
+        ("last_t", np.float32),
+        ("last_cell", np.int32, 3),
+    ]
+)
+
+
+@functools.lru_cache(maxsize=64)
+def headers(kinds: attributes.Kinds, has_one_instance: bool) -> dict[str, str]:
+    """Return ``scene.h`` and ``attributes.h`` for a world."""
+    own = interface.headers(attributes.joined(kinds), WAITER)
+    scene = [
+        own["scene.h"],
+        f"#define TCL_WORLD\n#define TCL_ONE_INSTANCE {has_one_instance:d}",
+        f"#define TCL_MATRIX_BITS {MATRIX_BITS}\n#define TCL_EMPTY_WORLD {EMPTY_WORLD}u",
+        c_declaration(MODEL, "tcl_model"),
+        c_declaration(INSTANCE, "tcl_instance"),
+    ]
+    if len(kinds) < 2:
+        return own | {"scene.h": "\n".join(scene)}
+    scene.append("#undef TCL_COLOR_COLUMN\n#undef TCL_VALUE_BYTES\n#define TCL_VALUE_BYTES task->value_bytes")
+    return {"scene.h": "\n".join(scene), "attributes.h": attributes.getters(kinds)}

@@ -1,0 +1,53 @@
+"""A world's queries: a scene's, with each hit's instance, and normals in world coordinates."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import pyopencl as cl
+
+from treeletcl.filters import Filter, checked_filter
+from treeletcl.scene.queries import Queries
+from treeletcl.scene.running import Runner
+from treeletcl.tree.header import Header
+from treeletcl.world.attributes import Kinds
+from treeletcl.world.layout import Layout
+from treeletcl.world.selecting import filter_words
+from treeletcl.world.stream import WorldStream
+
+_INSTANCE = ("instance", np.int32, ())
+
+
+@functools.lru_cache(maxsize=16)
+def _filter_buffer(where: Filter, header: Header, kinds: Kinds, context: cl.Context) -> cl.Buffer:
+    words = filter_words(where, header, kinds)
+    return cl.Buffer(context, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, hostbuf=words)
+
+
+class _WorldRunner(Runner):
+    defers_values_from = np.inf
+    """Fetching values afterwards goes by `lookup`, which a world lacks."""
+
+    def __init__(self, stream: WorldStream, layout: Callable[[], Layout]) -> None:
+        super().__init__(stream, stream.header)
+        self._layout = layout
+
+    def filter_buffer(self, where: Filter | None) -> cl.Buffer | None:
+        if checked_filter(where) is None:
+            return None
+        return _filter_buffer(where, self._header(), self._layout().cast.kinds, self._stream.queue.context)
+
+
+class WorldQueries(Queries):
+    """The built-in kernels of a world."""
+
+    cast_query = replace(
+        Queries.cast_query,
+        fields=(*Queries.cast_query.fields[:-1], ("normal", np.float32, (3,)), _INSTANCE),
+    )
+    list_query = replace(Queries.list_query, fields=(*Queries.list_query.fields, _INSTANCE))
+
+    def __init__(self, stream: WorldStream, layout: Callable[[], Layout]) -> None:
+        super().__init__(stream, stream.header)
+        self.runner = _WorldRunner(stream, layout)

@@ -1,0 +1,117 @@
+"""A world's place on a device."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import pyopencl as cl
+
+from treeletcl.cache.cache import PageCache
+from treeletcl.cache.eviction import EvictionPolicy
+from treeletcl.cache.table import Pages, grown
+from treeletcl.device import KeptBuffers
+from treeletcl.sources import Array
+from treeletcl.streaming.budget import Budget
+from treeletcl.streaming.interface import STREAM, describe
+from treeletcl.streaming.launcher import Launcher
+from treeletcl.streaming.stream import BaseStream
+from treeletcl.world.attributes import Kinds
+from treeletcl.world.forest import Forest, ForestTable, Shelf
+from treeletcl.world.interface import MODEL, WAITER, headers
+from treeletcl.world.layout import Cast, Layout
+from treeletcl.world.models import Models
+from treeletcl.world.top_tree import TopTree
+
+
+class _WorldLauncher(Launcher):
+    argument_count = Launcher.argument_count + 3
+    waiter_bytes = WAITER.itemsize
+
+
+class WorldStream(BaseStream):
+    """The stream of all a world's scenes. Its kernels also take the models, the instances and their tree."""
+
+    table: ForestTable
+
+    def __init__(
+        self,
+        layout: Callable[[], Layout],
+        models: Models,
+        device_memory: int | None,
+        queue: cl.CommandQueue,
+        upload: str,
+        policy: EvictionPolicy | None,
+    ) -> None:
+        self._layout, self._models, self._top = layout, models, TopTree(queue)
+        self._records, self._buffers = np.zeros(1, MODEL), KeptBuffers(queue.context)
+        self._shelf = Shelf()
+        self._kinds: Kinds = ()
+        self._built: Layout | None = None
+        self._followed: Cast | None = None
+        super().__init__(lambda: layout().header, device_memory, queue, upload, policy, grows=True)
+
+    def run(self, kernel: cl.Kernel, count: int, arguments: Sequence[object]) -> int | None:
+        if self._built is not self._layout() or not (self._is_sound or self._frame):
+            with self._working():
+                pass
+        own = self._buffers.get("models", self._records.nbytes), self._top.instances, self._top.nodes
+        return super().run(kernel, count, [*own, *arguments])
+
+    def _read(self, pages: Pages, rows: Mapping[str, Array]) -> None:
+        self._shelf.read(pages, rows[STREAM])
+
+    def _new_table(self, cache: PageCache, budget: Budget) -> ForestTable:
+        return ForestTable(cache, self._shelf, budget)
+
+    def _start(self, budget: Budget) -> None:
+        self._shelf.clear()
+        self.forest = Forest(self.cache, self.table, self._shelf)
+        self.launcher = _WorldLauncher(self.cache, self.table, None, budget)
+        self._built = self._followed = None
+
+    def _follow(self, is_sound: bool, loads_file: bool) -> None:
+        layout = self._layout()
+        if not is_sound or self.forest.is_cluttered:
+            self.forest.forget()
+            self._built = self._followed = None
+        if self._followed is not layout.cast:
+            self._follow_models(layout.cast.kinds)
+            self._followed = layout.cast
+        if self._built is not layout:
+            self._top.build(layout)
+            describe(layout.header, self.launcher.scene)
+            self.launcher.scene["root"], self._built = self._top.root, layout
+
+    def _follow_models(self, kinds: Kinds) -> None:
+        models, changed = self._models.by_number, self._models.changed
+        numbers = sorted(changed) if self._followed else range(len(models))
+        self.forest.follow(models, numbers)
+        self._records = grown(self._records, len(models))
+        for number in numbers if kinds == self._kinds else range(len(models)):
+            if model := models[number]:
+                header, link = model.header, self.table.roots["link"][number]
+                low, high = np.subtract([header.low, header.high], header.corner)
+                own = header.depth, link, kinds.index(header.schema), header.schema.value_bytes
+                self._records[number] = header.corner, low, high - 1, *own
+        cl.enqueue_copy(self.queue, self._buffers.get("models", self._records.nbytes), self._records)
+        self._kinds = kinds
+        changed.clear()
+
+    def _load_below(self) -> None:
+        self.forest.load_below()
+
+    def _depth(self) -> int:
+        return self._layout().cast.depth
+
+    def _held_count(self) -> int:
+        return len(self.forest.directory)
+
+    def _numbering(self) -> object:
+        return self._layout().cast
+
+    def _kernel_key(self) -> object:
+        cast = self._layout().cast
+        return cast.kinds, len(cast.indices) == 1
+
+    def _headers(self) -> Mapping[str, str]:
+        cast = self._layout().cast
+        return headers(cast.kinds, len(cast.indices) == 1)
