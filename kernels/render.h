@@ -1,4 +1,5 @@
-/* What the renderer's kernels share. The host defines view_t, in treeletcl/render/view.py.
+/* What the renderer's kernels share. The host defines view_t, in treeletcl/render/view.py, and each HAS_ macro as 0 or 1,
+ * so that what a style doesn't use is compiled out.
  *
  * A camera ray moves one voxel forward in unit time, so a pixel's `t` is its distance from the plane where the
  * rays start. That is the eye's, or for a distant camera `skipped` voxels ahead of it.
@@ -7,19 +8,42 @@
 #define INLINE static inline __attribute__((always_inline))
 
 /* A surface is what a pixel's ray hit: its sRGB colour, then a byte with the face entered and the cell's level. */
-INLINE uchar4 make_surface(uchar3 color, int3 face, int level)
+typedef uchar4 surface_t;
+
+enum { CUT_FACE = 7, FLOOR_BIT = 128 };
+
+INLINE surface_t make_surface(uchar3 color, int3 face, int level)
 {
     int number = face.x + 2 * face.y + 3 * face.z;
     return (uchar4)(color, (uchar)(number + 3 | level << 3));
 }
 
-INLINE int surface_level(uchar4 surface) { return surface.w >> 3; }
+INLINE int surface_level(surface_t surface) { return surface.w >> 3 & 15; }
+INLINE bool is_cut(surface_t surface) { return HAS_SECTION && (surface.w & 7) == CUT_FACE; }
+INLINE bool is_floor(surface_t surface) { return HAS_FLOOR && surface.w & FLOOR_BIT; }
 
-INLINE float3 surface_face(uchar4 surface)
+INLINE float3 surface_face(const view_t *view, surface_t surface)
 {
+    if (is_cut(surface)) return view->section.xyz;
     int number = (surface.w & 7) - 3;
     return (float3)((number == 1) - (number == -1), (number == 2) - (number == -2), (number == 3) - (number == -3));
 }
+
+/* A translucent frame has two layers of surfaces: the first voxel that shows, and the opaque one behind it, if the
+ * first is translucent. The veil is what lies from the first up to the second. */
+typedef struct {
+    float4 through; /* The share of each colour that it passes. `w` is 1 if there is a veil at all. */
+    float4 glow;    /* The light that it and the surface behind it give off. */
+    float4 color;   /* Its squared sRGB colours, each times the share of the pixel that it covers. */
+} veil_t;
+
+#if HAS_VEIL
+typedef float4 sunlight_t;
+#else
+typedef uchar sunlight_t;
+#endif
+
+INLINE int layer_start(const view_t *view, int layer) { return layer * view->size.x * view->size.y; }
 
 INLINE int pixel_index(const view_t *view, int2 pixel) { return pixel.y * view->size.x + pixel.x; }
 
@@ -60,16 +84,18 @@ INLINE float footprint(const view_t *view, float t)
 }
 
 /* The size of a surface's steps, in voxels. It doesn't jump where the level of detail does. */
-INLINE float grain(const view_t *view, uchar4 surface, float t)
+INLINE float grain(const view_t *view, surface_t surface, float t)
 {
     return max((float)(1 << 2 * surface_level(surface)), view->lod * footprint(view, t));
 }
 
 /* How far a surface shades as a whole, from 0 to 1. Voxels that are large on the screen stay cubes. */
-INLINE float smoothness(const view_t *view, float t)
+INLINE float smoothness(const view_t *view, surface_t surface, float t)
 {
-    return smoothstep(0.5f, 1.0f, view->smooth * footprint(view, t));
+    return is_cut(surface) || is_floor(surface) ? 0.0f : smoothstep(0.5f, 1.0f, view->smooth * footprint(view, t));
 }
+
+INLINE float greatest(float3 v) { return max(max(v.x, v.y), v.z); }
 
 INLINE float3 unit(float3 v) { return v * rsqrt(max(dot(v, v), 1e-30f)); }
 

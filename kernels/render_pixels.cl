@@ -11,6 +11,14 @@
 #define NORMAL_TAPS 8
 #define NORMAL_RADIUS 4.0f /* In grains. Later samples take up to 1.6 times that, so no one spacing of steps shows. */
 
+#if HAS_VEIL
+#define VEIL_PARAMS , global const veil_t *veils
+#elif HAS_VOLUME
+#define VEIL_PARAMS , global const float4 *gathered
+#else
+#define VEIL_PARAMS
+#endif
+
 /* Half of a spiral over the unit disc; each tap has its opposite too. */
 constant float2 TAPS[NORMAL_TAPS] = {
     (float2)(0.30f, 0.00f),  (float2)(-0.15f, 0.37f), (float2)(-0.35f, -0.35f), (float2)(0.55f, -0.23f),
@@ -60,23 +68,23 @@ INLINE float3 fitted_normal(const view_t *view, global const float *times, int2 
                       view->right + direction * ((yy * xh - xy * yh) * inverse)));
 }
 
-/* The first sample also gives the frame's depths. */
-kernel void find_normals(view_t view, global const float *times, global const uchar4 *surfaces, global uint *normals,
+/* The first sample also gives the frame's depths. The third dimension counts layers. */
+kernel void find_normals(view_t view, global const float *times, global const surface_t *surfaces, global uint *normals,
                          global float *depths)
 {
     int2 rows = rows_with(&view, SKY_APRON), pixel = (int2)(get_global_id(0), get_global_id(1) + rows.x);
     if (pixel.x >= view.size.x || pixel.y >= rows.y) return;
-    int index = pixel_index(&view, pixel);
+    int first = layer_start(&view, HAS_VEIL ? get_global_id(2) : 0), index = first + pixel_index(&view, pixel);
     float t = times[index];
     float3 direction = direction_at(&view, pixel_across(&view, pixel)), normal = 0.0f;
-    if (view.sample == 0) depths[index] = (view.skipped + t) * sqrt(dot(direction, direction)) * view.voxel_size;
+    if (view.sample == 0 && !first) depths[index] = (view.skipped + t) * sqrt(dot(direction, direction)) * view.voxel_size;
     if (t > 0 && t < INFINITY) {
-        uchar4 surface = surfaces[index];
-        float share = smoothness(&view, t);
-        normal = surface_face(surface);
+        surface_t surface = surfaces[index];
+        float share = HAS_VOLUME ? 0.0f : smoothness(&view, surface, t);
+        normal = surface_face(&view, surface);
         if (share > 0) {
             float step = grain(&view, surface, t) / footprint(&view, t);
-            normal = unit(mix(normal, fitted_normal(&view, times, pixel, t, step), share));
+            normal = unit(mix(normal, fitted_normal(&view, times + first, pixel, t, step), share));
         }
     }
     normals[index] = pack_normal(normal);
@@ -136,7 +144,7 @@ INLINE float3 shoulder(float3 light)
     return light * ((0.6f + 0.4f * over * rsqrt(0.16f + square(over))) / peak);
 }
 
-INLINE float3 lit(const view_t *view, float3 albedo, float3 normal, float sunlight, float open)
+INLINE float3 lit(const view_t *view, float3 albedo, float3 normal, float3 sunlight, float open)
 {
     albedo = 0.01f + 0.99f * albedo; /* Nothing is so black as to show no form. */
     float3 ambient = mix(GROUND_COLOR, SKY_COLOR, 0.5f + 0.5f * dot(normal, view->up));
@@ -146,7 +154,7 @@ INLINE float3 lit(const view_t *view, float3 albedo, float3 normal, float sunlig
     ambient *= square(open) + (1 - square(open)) * (0.1f + 0.3f * albedo);
     /* The sun is dimmed a little in hollows too, or it would flatten them. */
     sunlight *= max(dot(normal, view->sun), 0.0f) * (0.6f + 0.4f * open);
-    return shoulder(albedo * (ambient + SUN_COLOR * sunlight));
+    return albedo * (ambient + SUN_COLOR * sunlight);
 }
 
 /* The curve's power is a polynomial here, to 0.03 in 255. On PoCL native_powr takes as long as all the rays. */
@@ -159,35 +167,99 @@ INLINE float to_srgb(float light)
 
 INLINE float from_srgb(global const float *linear, float value) { return linear[(int)(value * 255 + 0.5f)]; }
 
+INLINE float3 albedo_of(global const float *linear, surface_t surface)
+{
+    return (float3)(linear[surface.x], linear[surface.y], linear[surface.z]);
+}
+
+INLINE float3 sunlight_at(const view_t *view, global const sunlight_t *sunlight, int index)
+{
+#if HAS_VEIL
+    return view->has_shadows ? sunlight[index].xyz : (float3)1.0f;
+#else
+    return (float3)(view->has_shadows ? sunlight[index] * (1 / 255.0f) : 1.0f);
+#endif
+}
+
+/* What lies behind the scene, with premultiplied alpha. */
+INLINE float4 backdrop(const view_t *view, float3 outlook)
+{
+    return view->has_sky ? (float4)(sky(view, outlook), 1.0f) : view->background;
+}
+
+/* The floor fades into the backdrop towards its rim. Over a transparent one, only its shadows show. */
+INLINE float4 on_floor(const view_t *view, float4 behind, float3 sideways, float t, float3 light, float3 albedo)
+{
+    float3 from_middle = convert_float3(view->eye_voxel - view->floor_voxel) + origin_at(view, sideways)
+                         + t * direction_at(view, sideways);
+    float cover = square(1 - smoothstep(0.25f, 1.0f, length(from_middle) / view->floor_radius));
+    if (behind.w > 0) return mix(behind, (float4)(shoulder(light), 1.0f), cover);
+    return (float4)(0, 0, 0, cover * max(1 - light.y / lit(view, albedo, view->up, (float3)1.0f, 1.0f).y, 0.0f));
+}
+
+/* Glass and water mirror the sky, most at a glancing angle (Schlick's formula), and glint in the sun. */
+INLINE float4 with_sheen(const view_t *view, float4 sum, float3 outlook, float3 normal, float3 sunlight)
+{
+    float facing = min(fabs(dot(outlook, normal)), 1.0f);
+    float3 mirrored = outlook + 2 * facing * normal;
+    float share = 0.02f + 0.6f * (1 - facing) * square(square(1 - facing));
+    float glint = 0.5f * square(square(max(1 - 12 * (1 - dot(mirrored, view->sun)), 0.0f)));
+    return mix(sum, (float4)(sky(view, mirrored), 1.0f), share) + (float4)(SUN_COLOR * sunlight * (glint * sum.w), 0);
+}
+
 /* Add a sample to the `sums` of those before it. Keep the new sums if asked to, and show them if there are `colors`. */
-kernel void shade(view_t view, global const float *times, global const uchar4 *surfaces, global const uint *normals,
-                  global const uchar *sunlight, global const uchar *openness, global const float *linear,
-                  global float4 *sums, int keeps, global uchar4 *colors)
+kernel void shade(view_t view, global const float *times, global const surface_t *surfaces, global const uint *normals,
+                  global const sunlight_t *sunlight, global const uchar *openness, global const float *linear,
+                  global float4 *sums, int keeps, global uchar4 *colors VEIL_PARAMS)
 {
     int2 pixel = (int2)(get_global_id(0), get_global_id(1) + view.rows.x);
     if (pixel.x >= view.size.x || pixel.y >= view.rows.y) return;
     int index = pixel_index(&view, pixel);
     float t = times[index];
-    uchar4 surface = surfaces[index];
-    float3 albedo = (float3)(linear[surface.x], linear[surface.y], linear[surface.z]);
+    surface_t surface = surfaces[index];
+    float3 albedo = albedo_of(linear, surface);
     float3 normal = unpack_normal(normals[index]), sideways = pixel_across(&view, pixel);
     /* Parallel rays would all see one colour of sky, so they borrow a narrow perspective. */
     float3 outlook = unit(view.forward + sideways * (view.orthographic ? 0.5f / (view.pixel * view.size.y) : 1.0f));
 
     float4 sum = (float4)(albedo, 1.0f);
     if (isinf(t) && view.shading != SHADING_STEPS) {
-        sum = view.has_sky ? (float4)(sky(&view, outlook), 1.0f) : view.background;
+        sum = backdrop(&view, outlook);
     } else if (view.shading == SHADING_LIT) {
         float open = view.has_occlusion ? openness[index] * (1 / 255.0f) : 1.0f;
-        sum.xyz = lit(&view, albedo, normal, view.has_shadows ? sunlight[index] * (1 / 255.0f) : 1.0f, open);
-        if (view.haze > 0)
-            sum.xyz = mix(sky(&view, outlook), sum.xyz, native_exp2(-square(view.haze * (view.skipped + t))));
+        float3 light = lit(&view, albedo, HAS_VEIL && t == 0 ? view.up : normal, sunlight_at(&view, sunlight, index), open);
+        if (is_floor(surface)) sum = on_floor(&view, backdrop(&view, outlook), sideways, t, light, albedo);
+        else sum.xyz = shoulder(light);
     } else if (view.shading == SHADING_NORMAL) {
         float3 code = 0.5f + 0.5f * normal;
         sum.xyz = (float3)(from_srgb(linear, code.x), from_srgb(linear, code.y), from_srgb(linear, code.z));
-    } else if (view.shading >= SHADING_TREELET && view.shading != SHADING_STEPS) {
+    } else if (view.shading >= SHADING_TREELET && view.shading < SHADING_STEPS) {
         sum.xyz *= 0.35f + 0.65f * max(dot(normal, unit(view.sun - view.forward)), 0.0f);
     }
+
+#if HAS_VOLUME
+    if (!isinf(t)) sum = mix(sum, backdrop(&view, outlook), gathered[index].w);
+#elif HAS_VEIL
+    float3 through = veils[index].through.xyz, given = veils[index].glow.xyz;
+    if (greatest(through) > 0) {
+        int back = layer_start(&view, 1) + index;
+        float4 behind = backdrop(&view, outlook);
+        if (!isinf(times[back])) {
+            float3 own = albedo_of(linear, surfaces[back]);
+            float3 light = lit(&view, own, unpack_normal(normals[back]), sunlight_at(&view, sunlight, back), 1.0f);
+            if (is_floor(surfaces[back])) behind = on_floor(&view, behind, sideways, times[back], light, own);
+            else behind = (float4)(view.shading == SHADING_LIT ? shoulder(light) : own, 1.0f);
+        }
+        sum = mix(sum, behind, (float4)(through, min(min(through.x, through.y), through.z)));
+    }
+    if (view.shading == SHADING_LIT) {
+        if (veils[index].through.w && t > 0) sum = with_sheen(&view, sum, outlook, normal, sunlight_at(&view, sunlight, index));
+        /* What is too bright for its own hue turns towards white. */
+        sum.xyz += (given + 0.15f * max(greatest(given) - 1, 0.0f)) / max(greatest(given), 1.0f) * max(1 - sum.xyz, 0.0f);
+    }
+#endif
+    if (view.haze > 0 && view.shading == SHADING_LIT && !isinf(t))
+        sum.xyz = mix(sky(&view, outlook) * sum.w, sum.xyz, native_exp2(-square(view.haze * (view.skipped + t))));
 
     if (view.sample > 0) sum += sums[index];
     if (keeps) sums[index] = sum;

@@ -1,17 +1,32 @@
-/* The renderer's rays. The host defines PAINT(hit), the colour of a hit, and NEED, whether that takes a value. */
+/* The renderer's rays. The host defines NEED, whether a hit's colour takes its value. */
 
 #include "treeletcl.h"
 #include "render.h"
+#include "render_tables.h"
 
 /* Requests count by the pixels that make them, and by how wrong those pixels look meanwhile. */
 enum { PREFETCH_WEIGHT = 1, LIGHT_WEIGHT = 2, CAMERA_WEIGHT = 8 };
 
-#define CLAY (uchar3)(204, 194, 180)
 #define MANY_STEPS 32.0f
 #define LEVEL_BLEND 0.15f /* Later samples change level this much sooner, which hides the seam. */
 #define SUN_SPREAD (1 / 128.0f) /* Less than the sun's own width, which hides it. */
 #define SKY_SPREAD (1 / 10.0f)
 #define SKY_REACH 0.2f /* Of the frame's shorter side. Beyond that nothing darkens a surface, so rooms stay lit. */
+
+/* A kernel takes a filter and materials only if its style has them. */
+#if HAS_FILTER
+#define FILTER_PARAMS , global const tcl_filter *where
+#define WHERE where
+#else
+#define FILTER_PARAMS
+#define WHERE 0
+#endif
+#if HAS_VEIL || HAS_VOLUME
+#define MATERIAL_PARAMS , global const table_t *colors, global const table_t *densities, global const table_t *glows, \
+    global void *veils
+#else
+#define MATERIAL_PARAMS
+#endif
 
 INLINE int tile_count(int pixels) { return (pixels + TILE - 1) / TILE; }
 
@@ -23,10 +38,16 @@ INLINE bool find_place(uint item, int width, int2 rows, int2 *place)
     return place->x < width && place->y < rows.y;
 }
 
+/* The level of the cells that are no wider than a pixel at `t`. */
+INLINE int level_at(const view_t *view, float t)
+{
+    return (31 - clz((int)clamp(view->lod * footprint(view, t), 1.0f, 0x1p30f))) / 2;
+}
+
 INLINE tcl_ray camera_ray(const view_t *view, float3 across, float blend)
 {
     tcl_ray ray = tcl_make_ray(tcl_point_at(view->eye_voxel, origin_at(view, across)), direction_at(view, across));
-    ray.level = (31 - clz((int)clamp(view->lod * footprint(view, 0), 1.0f, 0x1p30f))) / 2;
+    ray.level = level_at(view, 0);
     if (!view->orthographic) ray.spread = view->lod * view->pixel * (1 + LEVEL_BLEND * blend);
     return ray;
 }
@@ -45,53 +66,78 @@ kernel void find_starts(TCL_PARAMS, view_t view, global float *starts)
         tcl_beam(&task, &middle, view.orthographic ? extent : extent * view.skipped, view.orthographic ? none : extent);
 }
 
-INLINE uchar3 ramp(global const uchar4 *table, float place)
+/* How far a ray starts above the plane through `voxel` that has this normal. */
+INLINE float height_above(const tcl_ray *ray, int3 voxel, float3 normal)
 {
-    return !isfinite(place) ? (uchar3)128 : table[(int)(clamp(place, 0.0f, 1.0f) * 255 + 0.5f)].xyz;
+    return dot(normal, convert_float3(ray->origin.voxel - voxel) + ray->origin.offset);
 }
 
-INLINE uchar3 mapped(const view_t *view, global const uchar4 *table, float value)
+/* Keep to the part of a ray behind the section plane, which cuts through voxels and so leaves a flat face. */
+INLINE void cut_ray(const view_t *view, tcl_ray *ray)
 {
-    return ramp(table, (value - view->limits.x) / (view->limits.y - view->limits.x));
+    if (!HAS_SECTION) return;
+    float height = height_above(ray, view->section_voxel, view->section.xyz) - view->section.w;
+    float rise = dot(view->section.xyz, ray->direction);
+    if (height > 0) ray->t_min = rise < 0 ? fmax(ray->t_min, height / -rise) : INFINITY;
+    else if (rise > 0) ray->t_max = fmin(ray->t_max, -height / rise);
+    if (ray->t_min > fmin(ray->t_max, 0x1p30f)) ray->t_min = INFINITY;
 }
 
-/* A value less the base that follows the table's 256 colours, rounded only after the subtraction. */
-#define BASE(type, table) (*(global const type *)((table) + 256))
-#define INTEGER_FROM_BASE(type, value, table) \
-    (abs_diff((type)(value), BASE(type, table)) * ((value) < BASE(type, table) ? -1.0f : 1.0f))
-
-/* a - b for the bits of two float64 numbers, or NaN if `a` isn't finite. */
-INLINE float double_difference(ulong a_bits, ulong b_bits)
+/* As tcl_trace, for a ray that `cut_ray` may have started inside the scene. */
+INLINE tcl_status first_hit(tcl_task *task, const tcl_ray *ray, tcl_need need, tcl_hit *hit)
 {
-    tcl_real a = tcl_from_double(a_bits), b = tcl_from_double(b_bits);
-    if (tcl_log2(a) > TCL_NO_LOG2) return NAN;
-    int exponent = max(a.exponent, b.exponent);
-    a.significand = (a.significand >> min(exponent - a.exponent, 63)) - (b.significand >> min(exponent - b.exponent, 63));
-    a.exponent = exponent;
-    return tcl_to_float(a, 0);
+#if HAS_SECTION
+    TCL_MARCH(march, task, ray);
+    march.search.merges = false;
+    return tcl_next(task, &march, need, hit);
+#else
+    return tcl_trace(task, ray, need, hit);
+#endif
 }
 
-/* The middle of the cell that was hit, along the up axis of tree space. */
-INLINE float height_of(const view_t *view, const tcl_hit *hit)
+/* Return when a ray meets the floor from above, or infinity. */
+INLINE float find_floor(const view_t *view, const tcl_ray *ray, surface_t *surface)
 {
-    return dot(view->up, convert_float3(hit->voxel) + 0.5f * (1 << 2 * hit->level));
+    if (!HAS_FLOOR) return INFINITY;
+    float height = height_above(ray, view->floor_voxel, view->up), t = height / -dot(view->up, ray->direction);
+    float3 from_middle = convert_float3(ray->origin.voxel - view->floor_voxel) + ray->origin.offset + t * ray->direction;
+    if (!(height > 0 && t > 0 && length(from_middle) < view->floor_radius)) return INFINITY;
+    *surface = make_surface(as_uchar4(view->floor_color).xyz, convert_int3(view->up), level_at(view, t));
+    (*surface).w |= FLOOR_BIT;
+    return t;
 }
 
-INLINE uchar3 surface_color(const view_t *view, global const uchar4 *table, const tcl_hit *hit)
+INLINE surface_t surface_of(const view_t *view, const tcl_hit *hit, uchar3 color)
+{
+    /* A march reports a solid cube whole, but its surface is as fine as any other. */
+    int level = HAS_VEIL && hit->solid ? min(hit->level, level_at(view, hit->t)) : hit->level;
+    surface_t surface = make_surface(color, hit->normal, level);
+    if (HAS_SECTION && hit->t > 0 && all(hit->normal == 0)) surface.w |= CUT_FACE;
+    return surface;
+}
+
+/* A missing treelet nearby is more likely the surface itself than something in the way. */
+INLINE bool is_stand_in(const tcl_hit *hit) { return !hit->exact && hit->t < 4 << 2 * hit->level; }
+
+#include "render_through.h"
+
+INLINE uchar3 ramp(global const table_t *table, float place) { return as_uchar4(entry_at(table, place)).xyz; }
+
+INLINE uchar3 surface_color(const view_t *view, global const table_t *table, const tcl_hit *hit)
 {
     switch (view->shading) {
-    case SHADING_DEPTH: return mapped(view, table, hit->t);
-    case SHADING_TREELET: return table[hit->slot & 255].xyz;
-    case SHADING_LEVEL: return table[hit->level + 2].xyz;
+    case SHADING_DEPTH: return ramp(table, (hit->t - view->limits.x) / (view->limits.y - view->limits.x));
+    case SHADING_TREELET: return as_uchar4(entry(table, hit->slot & 255)).xyz;
+    case SHADING_LEVEL: return as_uchar4(entry(table, hit->level + 2)).xyz;
     case SHADING_RESIDENCY: return hit->exact ? (uchar3)(120, 190, 130) : (uchar3)(235, 70, 50);
     case SHADING_STEPS: return ramp(table, hit->steps / MANY_STEPS);
-    default: return PAINT(hit);
+    default: return paint(view, table, hit);
     }
 }
 
 /* With no `times`, the rays only ask for what a coming frame will need. */
-kernel void trace_camera(TCL_PARAMS, view_t view, global const float *starts, global const uchar4 *table,
-                         global float *times, global uchar4 *surfaces)
+kernel void trace_camera(TCL_PARAMS, view_t view, global const float *starts, global const table_t *table,
+                         global float *times, global surface_t *surfaces FILTER_PARAMS MATERIAL_PARAMS)
 {
     TCL_BEGIN(task);
     int2 pixel;
@@ -99,13 +145,22 @@ kernel void trace_camera(TCL_PARAMS, view_t view, global const float *starts, gl
     task.weight = times ? CAMERA_WEIGHT : PREFETCH_WEIGHT;
     tcl_ray ray = camera_ray(&view, pixel_across(&view, pixel), view.share);
     if (starts) ray.t_min = starts[task.item / (TILE * TILE)];
-    tcl_hit hit;
-    tcl_status status = tcl_trace(&task, &ray, NEED, &hit);
-    if (status == TCL_WAIT || !times) return;
+    ray.where = WHERE;
+    cut_ray(&view, &ray);
     int index = pixel_index(&view, pixel);
-    times[index] = status == TCL_HIT ? hit.t : INFINITY;
-    if (status == TCL_HIT) surfaces[index] = make_surface(surface_color(&view, table, &hit), hit.normal, hit.level);
-    else surfaces[index] = (uchar4)(ramp(table, hit.steps / MANY_STEPS), 0);
+#if HAS_VEIL || HAS_VOLUME
+    materials_t materials = {colors, densities, glows};
+    see_through(&task, &view, &ray, materials, index, times, surfaces, veils);
+#else
+    tcl_hit hit;
+    tcl_status status = first_hit(&task, &ray, NEED, &hit);
+    if (status == TCL_WAIT || !times) return;
+    surface_t surface;
+    if (status == TCL_HIT) surface = surface_of(&view, &hit, surface_color(&view, table, &hit));
+    else surface = make_surface(view.shading == SHADING_STEPS ? ramp(table, hit.steps / MANY_STEPS) : (uchar3)0, (int3)0, 0);
+    times[index] = status == TCL_HIT ? hit.t : find_floor(&view, &ray, &surface);
+    surfaces[index] = surface;
+#endif
 }
 
 /* A direction about `normal`, by the cosine law. Each 4 x 4 blocks cover the hemisphere evenly between them. */
@@ -118,41 +173,59 @@ INLINE float3 sky_direction(const view_t *view, int2 block, float3 normal)
     return unit(1.001f * normal + (float3)(radius * native_cos(angle), radius * native_sin(angle), height));
 }
 
-/* The first `sun_count` items look from pixels to the sun, and the others from blocks of pixels to the sky. */
+/* The first `sun_count` items look from pixels to the sun, layer by layer, and the others from blocks of pixels to the
+ * sky. */
 kernel void trace_light(TCL_PARAMS, view_t view, uint sun_count, global const float *times,
-                        global const uchar4 *surfaces, global const uint *normals, global uchar *sunlight,
-                        global uchar *skylight)
+                        global const surface_t *surfaces, global const uint *normals, global sunlight_t *sunlight,
+                        global uchar *skylight FILTER_PARAMS MATERIAL_PARAMS)
 {
     TCL_BEGIN(task);
     bool is_sun = task.item < sun_count;
-    int width = is_sun ? view.size.x : sky_size(&view).x;
+    int layer = HAS_VEIL && is_sun && task.item >= sun_count / 2, width = is_sun ? view.size.x : sky_size(&view).x;
     int2 rows = is_sun ? view.rows : (rows_with(&view, SKY_APRON) + 1) >> 1, place;
-    if (!find_place(is_sun ? task.item : task.item - sun_count, width, rows, &place)) return;
-    global uchar *light = (is_sun ? sunlight : skylight) + place.y * width + place.x;
+    if (!find_place(task.item - (is_sun ? layer * sun_count / 2 : sun_count), width, rows, &place)) return;
     int2 pixel = is_sun ? place : sky_pixel(&view, place);
-    int index = pixel_index(&view, pixel);
+    int index = layer_start(&view, layer) + pixel_index(&view, pixel);
     float t = times[index];
     float3 normal = unpack_normal(normals[index]);
+#if HAS_VEIL
+    global uchar *light = skylight + place.y * width + place.x;
+    if (!is_sun) *light = 255;
+    else if (!task.resumed && !isinf(t)) sunlight[index] = 1.0f;
+#else
+    global uchar *light = (is_sun ? sunlight : skylight) + place.y * width + place.x;
     *light = 255;
+#endif
     if (isinf(t) || (is_sun && dot(normal, view.sun) <= 0)) return;
 
     /* A smooth surface is lit from above its steps, or each would shadow the next. */
-    uchar4 surface = surfaces[index];
-    float lift = grain(&view, surface, t) * smoothness(&view, t) * (is_sun ? 1.8f : 1.2f);
+    surface_t surface = surfaces[index];
+    float lift = grain(&view, surface, t) * smoothness(&view, surface, t) * (is_sun ? 1.8f : 1.2f);
     float3 sideways = pixel_across(&view, pixel);
     float3 offset = origin_at(&view, sideways) + t * direction_at(&view, sideways);
-    offset += surface_face(surface) * (0x1p-9f + 0x1p-20f * t) + normal * lift;
+    offset += surface_face(&view, surface) * (0x1p-9f + 0x1p-20f * t) + normal * lift;
     tcl_ray ray =
         tcl_make_ray(tcl_point_at(view.eye_voxel, offset), is_sun ? view.sun_ray : sky_direction(&view, place, normal));
     ray.level = surface_level(surface);
     ray.spread = is_sun ? SUN_SPREAD * min(view.lod, min(view.coarseness, 16.0f)) : SKY_SPREAD;
     if (!is_sun) ray.t_max = max(SKY_REACH * min(view.size.x, view.size.y) * footprint(&view, t), 4.0f);
+    float reach = ray.t_max;
+    ray.where = WHERE;
+    cut_ray(&view, &ray);
 
     task.weight = LIGHT_WEIGHT;
     tcl_hit hit;
-    if (tcl_trace(&task, &ray, TCL_NO_VALUE, &hit) != TCL_HIT) return;
-    /* A missing treelet nearby is more likely the surface itself than something in the way. */
-    if (!hit.exact && hit.t < 4 << 2 * hit.level) return;
-    float remoteness = is_sun ? 0.0f : hit.t / ray.t_max;
+#if HAS_VEIL
+    materials_t materials = {colors, densities, glows};
+    if (is_sun) {
+        shine_through(&task, &view, &ray, materials, sunlight + index);
+        return;
+    }
+    if (first_hit(&task, &ray, NEED, &hit) != TCL_HIT || !isinf(density(&view, densities, &hit))) return;
+#else
+    if (first_hit(&task, &ray, TCL_NO_VALUE, &hit) != TCL_HIT) return;
+#endif
+    if (is_stand_in(&hit)) return;
+    float remoteness = is_sun ? 0.0f : hit.t / reach;
     *light = 255 * remoteness * remoteness;
 }

@@ -1,17 +1,17 @@
-"""Colour maps, sRGB, and the range of values that a map spans."""
+"""Colour maps, and sRGB."""
 
 import colorsys
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+import importlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
+from PIL import ImageColor
 
-from treeletcl.render.camera import Camera
+from treeletcl.render.amounts import as_labels
 from treeletcl.sources import Array, as_color
-
-if TYPE_CHECKING:
-    from treeletcl.scene import Scene
 
 TABLE_SIZE = 256
 # Evenly spaced samples. Viridis and magma are by Nathaniel Smith and Stéfan van der Walt, under CC0.
@@ -27,67 +27,93 @@ COLORMAPS = {
         for i in range(TABLE_SIZE)
     ),
 }
-_PROBE_SIZE = (32, 32)
+LAS_CLASSES = {
+    0: ("never classified", "#b4b4b4"),
+    1: ("unclassified", "#d2d2d2"),
+    2: ("ground", "#a9804f"),
+    3: ("low vegetation", "#b5d977"),
+    4: ("medium vegetation", "#66b04b"),
+    5: ("high vegetation", "#24752f"),
+    6: ("building", "#d9503c"),
+    7: ("low noise", "#e23fd2"),
+    8: ("key point", "#f2e26b"),
+    9: ("water", "#3c82dc"),
+    10: ("rail", "#7a4a7e"),
+    11: ("road", "#55555c"),
+    12: ("overlap", "#e8d9a8"),
+    13: ("wire guard", "#f0b43c"),
+    14: ("wire conductor", "#ffe119"),
+    15: ("transmission tower", "#f08228"),
+    16: ("wire connector", "#46d2d2"),
+    17: ("bridge deck", "#8c8cd2"),
+    18: ("high noise", "#ff8ce6"),
+}
+"""The standard classes of LAS 1.4, with key points and overlap from its earlier versions."""
+_MOST_QUALITATIVE = 20
+"""A map of matplotlib with no more colours than this, such as tab10, is a set of distinct ones."""
 
 
-def colormap_table(colormap: Any) -> Array:
-    """Return a map, by name or from RGB rows, as `TABLE_SIZE` rows of RGBA."""
-    if isinstance(colormap, str):
-        if colormap not in COLORMAPS:
-            raise ValueError(
-                f"colormap is {colormap!r}; choose from {', '.join(COLORMAPS)}, or give RGB rows"
-            )
-        colormap = np.frombuffer(bytes.fromhex(COLORMAPS[colormap]), np.uint8).reshape(-1, 3)
-    stops = as_color(colormap, "colormap")
-    if stops.ndim != 2 or len(stops) < 2:
-        raise ValueError(f"colormap needs two or more RGB rows, not shape {stops.shape}")
-    places = np.linspace(0, len(stops) - 1, TABLE_SIZE)
-    channels = [np.interp(places, np.arange(len(stops)), channel) for channel in stops.T]
-    return np.rint(np.stack([*channels, np.zeros(TABLE_SIZE)], axis=1)).astype(np.uint8)
+@dataclass(frozen=True, eq=False)
+class Colormap:
+    """RGB rows, and what they mean for labels.
 
-
-def from_base(
-    index: int, dtype: np.dtype[Any], limits: Sequence[float]
-) -> tuple[str, Array, Sequence[float]]:
-    """Return OpenCL C for `value - base`, the 8 bytes of a base near the limits, and `limits - base`.
-
-    A float32 has 24 bits, so GPS times or large ids would otherwise all get one colour.
+    A "ramp" spans limits. A "cycle" gives its colours in turn. In "rows" each label is a row's number, and
+    a "table" lists its `labels`.
     """
-    value, base = f"tcl_get_{index}(hit, 0)", np.zeros(1, np.int64)
-    if dtype.kind in "iu":
-        most = np.iinfo(dtype)
-        base = np.array([min(max(int(limits[0]), most.min), most.max)], f"{dtype.kind}8")
-        value = f"INTEGER_FROM_BASE({'long' if dtype.kind == 'i' else 'ulong'}, {value}, table)"
-    elif dtype == np.float64:
-        base = np.array([limits[0]], np.float64)
-        value = f"double_difference(tcl_get_bits_{index}(hit, 0), BASE(ulong, table))"
-    return value, base.view(np.uint8), [limit - base.item() for limit in limits]
+
+    colors: Array
+    kind: Literal["ramp", "cycle", "rows", "table"]
+    labels: Array | None = None
+
+    @classmethod
+    def of(cls, colormap: Any) -> Self:
+        """Read the option: a name, a map of matplotlib, RGB rows, or ``{label: colour}``."""
+        if isinstance(colormap, str):
+            if colormap in COLORMAPS:
+                colors = np.frombuffer(bytes.fromhex(COLORMAPS[colormap]), np.uint8).reshape(-1, 3)
+                return cls(colors, "cycle" if colormap == "labels" else "ramp")
+            las = {label: color for label, (_, color) in LAS_CLASSES.items()}
+            colormap = las if colormap == "las" else _from_matplotlib(colormap)
+        if isinstance(colormap, Mapping):
+            labels = as_labels(colormap, "colormap")
+            return cls(np.array([one_color(c, "colormap") for c in colormap.values()]), "table", labels)
+        if callable(colormap) and hasattr(colormap, "N"):
+            colors = as_color(colormap(np.arange(colormap.N)), "colormap")
+            return cls(colors, "cycle" if len(colors) <= _MOST_QUALITATIVE else "ramp")
+        colors = as_color(colormap, "colormap")
+        if colors.ndim != 2 or len(colors) < 2:
+            raise ValueError(f"colormap needs two or more RGB rows, not shape {colors.shape}")
+        return cls(colors, "rows")
+
+    def ramp(self) -> Array:
+        """Return `TABLE_SIZE` colours, evenly from the first to the last."""
+        places = np.linspace(0, len(self.colors) - 1, TABLE_SIZE)
+        channels = [np.interp(places, np.arange(len(self.colors)), channel) for channel in self.colors.T]
+        return np.rint(np.stack(channels, axis=1)).astype(np.uint8)
+
+
+def one_color(color: Any, name: str) -> Array:
+    """Return RGB as uint8, from three numbers or from a text such as "teal" or "#203040"."""
+    try:
+        given = ImageColor.getrgb(color) if isinstance(color, str) else color
+    except ValueError:
+        raise ValueError(f"{name} has {color!r}; give a colour such as teal or #203040") from None
+    if (rgb := as_color(given, name)).ndim != 1:
+        raise ValueError(f"{name} must be one colour")
+    return rgb
+
+
+def _from_matplotlib(name: str) -> Any:
+    try:
+        return importlib.import_module("matplotlib").colormaps[name]
+    except KeyError:
+        others = "a map of matplotlib"
+    except ImportError:
+        others = "a map of matplotlib after `pip install matplotlib`"
+    raise ValueError(f"colormap is {name!r}; choose from {', '.join(COLORMAPS)}, las, or {others}")
 
 
 def to_linear(srgb: ArrayLike) -> Array:
     """Return the light that 8-bit sRGB values stand for, from 0 to 1."""
     value = np.divide(srgb, 255)
     return np.where(value <= 0.04045, value / 12.92, ((value + 0.055) / 1.055) ** 2.4).astype(np.float32)
-
-
-def usual_limits(scene: "Scene", attribute: str) -> tuple[float, float]:
-    """Return the range of most of an attribute's values, from a sample that no camera or pool affects."""
-    found = [np.empty(0)]
-    for azimuth, elevation in ((0, 90), (30, 25), (210, -25)):
-        camera = Camera.framing(scene, azimuth, elevation, orthographic=True)
-        hits = scene.cast(*camera.rays(_PROBE_SIZE, scene.info.up))
-        found.append(_first_components(hits.attributes[attribute])[hits.hit])
-    if sum(map(len, found)) < 100 and (voxels := next(scene.iter_voxels(), None)):
-        found.append(_first_components(voxels.attributes[attribute]))
-    values = np.concatenate(found)
-    values = values[np.isfinite(values)]
-    for percentiles in ((2, 98), (0, 100)) if len(values) else ():
-        low, high = np.percentile(values, percentiles)
-        if low < high:
-            return float(low), float(high)
-    value = float(values[0]) if len(values) else 0.0
-    return value - max(abs(value), 1), value + max(abs(value), 1)
-
-
-def _first_components(values: Array) -> Array:
-    return values.reshape(len(values), -1)[:, 0].astype(np.float64)

@@ -13,6 +13,7 @@ from PIL import Image
 from treeletcl.device import device_errors
 from treeletcl.files import StrPath, atomic_write
 from treeletcl.render.image_files import PICTURE, image_format
+from treeletcl.render.legend import Legend
 from treeletcl.render.memory import FrameMemory
 from treeletcl.sources import Array
 from treeletcl.tensors.bridge import is_cuda, is_tensor, on_host
@@ -43,6 +44,7 @@ class Frame:
     _colors: cl.Buffer = field(repr=False)
     _depths: cl.Buffer = field(repr=False)
     _normals: cl.Buffer = field(repr=False)
+    _legend: Legend | None = field(repr=False)
 
     @cached_property
     def color(self) -> Array:
@@ -122,8 +124,10 @@ class Frame:
             )
 
     def image(self) -> Image.Image:
-        """Return the colours as a Pillow image: RGB, or RGBA if any pixel lets the background through."""
+        """Return the colours and any legend as a Pillow image: RGB, or RGBA if the background shows."""
         image = Image.fromarray(self.color)
+        if self._legend:
+            self._legend.draw_on(image := image.copy())
         return image.convert("RGB") if self.color[..., 3].min() == 255 else image
 
     def save(self, path: StrPath) -> None:

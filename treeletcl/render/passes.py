@@ -8,8 +8,9 @@ import numpy as np
 import pyopencl as cl
 
 from treeletcl.device import build_program, is_cpu
-from treeletcl.render.colormaps import colormap_table, from_base, to_linear, usual_limits
+from treeletcl.render.colormaps import to_linear
 from treeletcl.render.frame import PIXEL_BYTES
+from treeletcl.render.materials import Materials
 from treeletcl.render.memory import FrameMemory
 from treeletcl.render.style import SHADINGS, Style
 from treeletcl.render.view import DEFINITIONS, SKY_APRON, TILE, VIEW
@@ -18,8 +19,7 @@ from treeletcl.sources import Array
 
 _OPAQUE = np.dtype(VIEW.str)
 """A view as plain bytes. PyOpenCL's cache on disk warns when it meets two structs of one size."""
-_MANAGER_COLORMAPS = {"depth": "gray", "treelet": "labels", "level": "labels", "steps": "magma"}
-_FLAT_SHADINGS = ("unlit", "depth", "steps")
+_FLAT_SHADINGS = ("unlit", "depth", "steps", "volume", "maximum")
 """These use no normals, so only the first sample finds them, for the frame."""
 _BYTES_A_PIXEL = {
     "times": 4,
@@ -30,6 +30,18 @@ _BYTES_A_PIXEL = {
     "openness": 1,
     "sums": 16,
 }
+_VOLUME_BYTES = _BYTES_A_PIXEL | {"veils": 16}
+_VEIL_BYTES = _BYTES_A_PIXEL | {"times": 8, "surfaces": 8, "normals": 8, "sunlight": 32, "veils": 48}
+"""A translucent frame has two layers, and sunlight in colour."""
+
+
+def bytes_a_pixel(materials: Materials) -> dict[str, int]:
+    """Return what each buffer between the passes takes."""
+    return _VEIL_BYTES if materials.has_veil else _VOLUME_BYTES if materials.is_volume else _BYTES_A_PIXEL
+
+
+def _defines(macros: dict[str, Any]) -> str:
+    return "".join(f"#define {name} {value}\n" for name, value in macros.items())
 
 
 def _item_count(width: int, height: int, step: int = 1) -> int:
@@ -48,70 +60,64 @@ class Passes:
 
     def __init__(self, scene: Scene, memory: FrameMemory) -> None:
         self._scene, self._memory, self._queue = scene, memory, memory.queue
-        program = build_program(self._queue.context, DEFINITIONS + '#include "render_pixels.cl"')
-        self._find_normals, self._find_openness, self._shade = (
-            cl.Kernel(program, name) for name in ("find_normals", "find_openness", "shade")
-        )
-        for kernel in (self._find_normals, self._find_openness):
-            kernel.set_scalar_arg_dtypes([_OPAQUE, *[None] * 4])
-        self._shade.set_scalar_arg_dtypes([_OPAQUE, *[None] * 7, np.int32, None])
         self._group = (64, 1) if is_cpu(self._queue.device) else (16, 8)
         self._linear = self._constant(to_linear(np.arange(256)))
         self._buffers: dict[str, cl.Buffer] = {}
-        self._capacity = 0
+        self._capacity, self._bytes_a_pixel, self._pixel_source = 0, _BYTES_A_PIXEL, ""
         self.uses_beams = True
         self.depths: cl.Buffer
         """With `first_normals`, what the first sample found. Frames keep both."""
         self.first_normals: cl.Buffer
 
-    def restyle(self, style: Style) -> Sequence[float]:
-        """Build the kernels and the colour map for a style. Return the map's limits, as its kernel counts."""
-        info, name = self._scene.info, style.attribute
-        colormap, limits, base = style.colormap, style.limits, np.zeros(8, np.uint8)
-        if name is None:
-            channels = ", ".join(f"tcl_get_color(hit, {channel})" for channel in range(3))
-            paint = f"(uchar3)({channels})" if "color" in info.attributes else "CLAY"
-        elif name in info.attributes:
-            index = list(info.attributes).index(name)
-            is_label = info.merge[name] == "mode" and limits is None
-            colormap = "labels" if colormap is None and is_label else colormap
-            if isinstance(colormap, str) and colormap == "labels":
-                paint = f"table[(long)tcl_get_{index}(hit, 0) & 255].xyz"
-            else:
-                limits = usual_limits(self._scene, name) if limits is None else limits
-                value, base, limits = from_base(index, info.attributes[name].base, limits)
-                paint = f"mapped(view, table, {value})"
-        elif name == "height":
-            paint, axis = "mapped(view, table, height_of(view, hit))", "xyz".index(info.up)
-            ends = info.bounds if limits is None else np.repeat(np.reshape(limits, (2, 1)), 3, axis=1)
-            limits = tuple(self._scene.to_tree(ends)[:, axis])
-        else:
-            raise ValueError(
-                f"attribute is {name!r}; this scene has {', '.join([*info.attributes, 'height'])}"
-            )
-        need = "TCL_VALUE" if "tcl_get" in paint else "TCL_NO_VALUE"
-        source = f'{DEFINITIONS}#define PAINT(hit) {paint}\n#define NEED {need}\n#include "render_rays.cl"'
-        self._find_starts, self._trace_camera, self._trace_light = (
-            self._scene.kernel(source, kernel) for kernel in ("find_starts", "trace_camera", "trace_light")
-        )
-        colormap = _MANAGER_COLORMAPS.get(style.shading, "viridis" if colormap is None else colormap)
-        self._table = self._constant(np.append(colormap_table(colormap), base))
-        return (0.0, 1.0) if limits is None else limits
+    def restyle(self, style: Style, materials: Materials) -> None:
+        """Build the kernels and the tables for a style."""
+        features = {
+            "HAS_VEIL": materials.has_veil,
+            "HAS_VOLUME": materials.is_volume,
+            "HAS_SECTION": style.section is not None,
+            "HAS_FLOOR": style.has_floor,
+        }
+        shared = DEFINITIONS + _defines({name: int(value) for name, value in features.items()})
+        marches = materials.has_veil or materials.is_volume
+        tables = [materials.colors, materials.densities, materials.glows][: 3 if marches else 1]
+        codes = dict(zip(("PAINT", "DENSITY", "GLOW"), (table.code for table in tables), strict=False))
+        macros = {
+            "PLACE": materials.colors.place,
+            "HAS_MAXIMUM": int(style.shading == "maximum"),
+            "HAS_FILTER": int(style.where is not None),
+            "NEED": "TCL_VALUE" if "tcl_get" in "".join(codes.values()) else "TCL_NO_VALUE",
+            "MERGES": int("height_of" not in codes["PAINT"]),  # A solid cube has many heights.
+        }
+        source = shared + _defines(codes | macros) + '#include "render_rays.cl"'
+        kernels = [
+            self._scene.kernel(source, name) for name in ("find_starts", "trace_camera", "trace_light")
+        ]
+        where = [] if style.where is None else [style.where]
+        if where:  # A filter that doesn't fit the scene fails here, where it was given.
+            kernels[1](0, np.zeros((), VIEW)[()], None, None, None, None, *where, *[None] * 4 * marches)
+        self._build_pixel_kernels(shared + '#include "render_pixels.cl"', marches)
+        self._find_starts, self._trace_camera, self._trace_light = kernels
+        self._table, *others = (self._constant(np.frombuffer(table.data, np.uint8)) for table in tables)
+        self._extras: list[object] = [*where, self._table, *others] if marches else [*where]
+        self._layer_count = 1 + materials.has_veil
+        if bytes_a_pixel(materials) is not self._bytes_a_pixel:
+            self._bytes_a_pixel, self._capacity = bytes_a_pixel(materials), 0
 
     def start_picture(self, view: Array) -> None:
         """Make room for the samples of a new picture."""
         pixels = _item_count(*view["size"].tolist())
         if not self._capacity // 64 <= pixels <= self._capacity:
             self._allocate(pixels)
-        self.depths, self.first_normals = self.picture(view), self.picture(view)
+        self.depths, self.first_normals = self.picture(view), self.picture(view, self._layer_count)
 
-    def picture(self, view: Array) -> cl.Buffer:
+    def picture(self, view: Array, layer_count: int = 1) -> cl.Buffer:
         """Return a buffer of a frame's size, to keep."""
-        return self._memory.buffer(math.prod(view["size"].tolist()) * PIXEL_BYTES)
+        return self._memory.buffer(math.prod(view["size"].tolist()) * PIXEL_BYTES * layer_count)
 
     def trace(self, view: Array) -> None:
         """Trace one sample of the view's rows."""
-        times, surfaces, normals, sunlight, skylight, openness, _, starts = self._buffers.values()
+        times, surfaces, normals, sunlight, skylight, openness, _, *veils, starts = self._buffers.values()
+        extras, layer_count = self._extras + veils, self._layer_count
         sample, arguments = int(view["sample"]), view[()]
         self._normals = normals if sample else self.first_normals
         width, height = _extent(view, SKY_APRON + int(view["normal_reach"]))
@@ -119,15 +125,19 @@ class Passes:
         if self.uses_beams and sample < 2:
             self._find_starts(_item_count(width, height, TILE), arguments, starts)
         beams = starts if self.uses_beams else None
-        self._trace_camera(_item_count(width, height), arguments, beams, self._table, times, surfaces)
+        self._trace_camera(
+            _item_count(width, height), arguments, beams, self._table, times, surfaces, *extras
+        )
         if not sample or SHADINGS[view["shading"]] not in _FLAT_SHADINGS:
             buffers = times, surfaces, self._normals, self.depths
-            self._launch(self._find_normals, view, _extent(view, SKY_APRON), *buffers)
-        sun_count = _item_count(*_extent(view, 0)) if view["has_shadows"] else 0
+            self._launch(
+                self._find_normals, view, _extent(view, SKY_APRON), *buffers, layer_count=layer_count
+            )
+        sun_count = layer_count * _item_count(*_extent(view, 0)) if view["has_shadows"] else 0
         sky_count = _item_count(*_extent(view, SKY_APRON), 2) if view["has_occlusion"] else 0
         if sun_count or sky_count:
             lights = times, surfaces, self._normals, sunlight, skylight
-            self._trace_light(sun_count + sky_count, arguments, np.uint32(sun_count), *lights)
+            self._trace_light(sun_count + sky_count, arguments, np.uint32(sun_count), *lights, *extras)
         if sky_count:
             corners = [side // 2 + 1 for side in _extent(view, 0)]
             self._launch(self._find_openness, view, corners, times, self._normals, skylight, openness)
@@ -135,18 +145,31 @@ class Passes:
     def prefetch(self, view: Array) -> None:
         """Ask for what a view's camera rays need, and draw nothing."""
         count = _item_count(*_extent(view, SKY_APRON + int(view["normal_reach"])))
-        self._trace_camera(count, view[()], None, self._table, None, None)
+        veils = [None] * ("veils" in self._bytes_a_pixel)
+        self._trace_camera(count, view[()], None, self._table, None, None, *self._extras, *veils)
 
     def shade(self, view: Array, keeps: bool, colors: cl.Buffer | None = None) -> None:
         """Shade the traced sample. If it `keeps`, add it to those before. Show them all in `colors`."""
-        times, surfaces, _, sunlight, _, openness, sums, _ = self._buffers.values()
+        times, surfaces, _, sunlight, _, openness, sums, *veils, _ = self._buffers.values()
         inputs = times, surfaces, self._normals, sunlight, openness, self._linear
-        self._launch(self._shade, view, _extent(view, 0), *inputs, sums, np.int32(keeps), colors)
+        self._launch(self._shade, view, _extent(view, 0), *inputs, sums, np.int32(keeps), colors, *veils)
+
+    def _build_pixel_kernels(self, source: str, marches: bool) -> None:
+        if source == self._pixel_source:
+            return
+        program = build_program(self._queue.context, source)
+        self._find_normals, self._find_openness, self._shade = (
+            cl.Kernel(program, name) for name in ("find_normals", "find_openness", "shade")
+        )
+        for kernel in (self._find_normals, self._find_openness):
+            kernel.set_scalar_arg_dtypes([_OPAQUE, *[None] * 4])
+        self._shade.set_scalar_arg_dtypes([_OPAQUE, *[None] * 7, np.int32, *[None] * (1 + marches)])
+        self._pixel_source = source
 
     def _allocate(self, pixels: int) -> None:
         self._buffers, self._capacity = {}, 0
         self._memory.trim()
-        sizes = {name: size * pixels for name, size in _BYTES_A_PIXEL.items()} | {"starts": pixels // 16}
+        sizes = {name: size * pixels for name, size in self._bytes_a_pixel.items()} | {"starts": pixels // 16}
         context = self._queue.context
         self._buffers = {
             name: cl.Buffer(context, cl.mem_flags.READ_WRITE, size) for name, size in sizes.items()
@@ -158,7 +181,9 @@ class Passes:
             self._queue.context, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, hostbuf=array
         )
 
-    def _launch(self, kernel: cl.Kernel, view: Array, extent: Sequence[int], *arguments: Any) -> None:
+    def _launch(
+        self, kernel: cl.Kernel, view: Array, extent: Sequence[int], *arguments: Any, layer_count: int = 1
+    ) -> None:
         kernel.set_args(view[()], *arguments)
         size = [side + -side % group for side, group in zip(extent, self._group, strict=True)]
-        cl.enqueue_nd_range_kernel(self._queue, kernel, tuple(size), self._group)
+        cl.enqueue_nd_range_kernel(self._queue, kernel, (*size, layer_count), (*self._group, 1))

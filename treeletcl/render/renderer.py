@@ -1,5 +1,6 @@
 """Pictures of a scene: complete ones, and ones that never wait."""
 
+import functools
 import math
 import threading
 from collections.abc import Iterator
@@ -14,16 +15,19 @@ from treeletcl.progress import ProgressOption, progress_bar
 from treeletcl.render.camera import Camera, checked_size
 from treeletcl.render.detail import Governor
 from treeletcl.render.frame import Frame
+from treeletcl.render.legend import Legend
+from treeletcl.render.materials import Materials
 from treeletcl.render.memory import FrameMemory
-from treeletcl.render.passes import Passes
+from treeletcl.render.passes import Passes, bytes_a_pixel
+from treeletcl.render.sampling import sample_values
 from treeletcl.render.style import Style
 from treeletcl.render.view import aim, choose_sample, styled_view
 from treeletcl.scene import Scene
 from treeletcl.sizes import DEFAULT_UPLOAD_BUDGET, Size, format_size
 from treeletcl.sources import Array
 
-_BYTES_A_PIXEL = 98
-"""A frame takes 12, the passes 30, and a ray that waits up to 56."""
+_BYTES_A_PIXEL = 68
+"""Besides the passes' buffers, a frame takes 12, and a ray that waits up to 56."""
 _STRIP_COUNT, _LEAST_STRIP_ROWS = 8, 48
 _BAND_SHARE = 0.4
 """A band ends with the strip that brings its loads to this share of the pool."""
@@ -39,12 +43,13 @@ class Renderer:
         if not isinstance(scene, Scene):
             raise TypeError(f"scene must be what treeletcl.open returns, not {type(scene).__name__}")
         self.scene = scene
-        self._size, self._style = self._fitting(size), Style(**options)
+        self._size, self._style = checked_size(size), Style(**options)
+        self._revision, self._magnification = -1, 1.0
         self._lock, self._governor = threading.RLock(), Governor()
         with device_errors("setting up a renderer"):
             self._memory = FrameMemory(scene.queue)
             self._passes = Passes(scene, self._memory)
-            self._restyle(self._style)
+            self._restyle(self._style, self._size)
         self._camera: Camera | None = None
         self._settled: Frame | None = None
         self._kept_count, self._is_aimed = 0, False
@@ -61,14 +66,35 @@ class Renderer:
         """The options of the next frame."""
         return self._style
 
+    @property
+    def limits(self) -> tuple[float, float] | None:
+        """The values at the ends of the colour map, given or sampled; None for colours and labels."""
+        return self._materials.limits
+
+    @property
+    def legend(self) -> Legend | None:
+        """What the colours stand for, if they show an attribute."""
+        with self._lock:
+            return self._materials.legend
+
     def configure(self, size: tuple[int, int] | None = None, **options: Any) -> None:
         """Change the size, or some options of `Style`."""
         with self._lock, device_errors("setting up a renderer"):
-            size = self._size if size is None else self._fitting(size)
+            size = self._size if size is None else checked_size(size)
             if options:
-                self._restyle(replace(self._style, **options))
+                self._restyle(replace(self._style, **options), size)
+            elif size != self._size:
+                self._check_fit(size, self._materials)
             if options or size != self._size:
                 self._size = size
+                self._restart()
+
+    def magnify(self, factor: float) -> None:
+        """Say that frames are shown `factor` times their size, so that `smooth` counts the screen's pixels."""
+        with self._lock:
+            if factor != self._magnification:
+                self._magnification = factor
+                self._view = styled_view(self._style, self._info, factor)
                 self._restart()
 
     def render(self, camera: Camera, progress: ProgressOption = None) -> Frame:
@@ -137,21 +163,26 @@ class Renderer:
             self._settled = frame if is_settled else None
             return replace(frame)  # Each caller gets arrays of its own to write in.
 
-    def _fitting(self, size: tuple[int, int]) -> tuple[int, int]:
+    def _check_fit(self, size: tuple[int, int], materials: Materials) -> None:
         """Devices allocate lazily, so a frame that is too large would fail late, or exhaust the host."""
-        width, height = checked_size(size)
-        needed, memory = width * height * _BYTES_A_PIXEL, self.scene.queue.device.global_mem_size
+        (width, height), memory = size, self.scene.queue.device.global_mem_size
+        needed = width * height * (_BYTES_A_PIXEL + sum(bytes_a_pixel(materials).values()))
         if needed > memory:
             raise ValueError(
                 f"size is {width} x {height}, which needs up to {format_size(needed)}; "
                 f"the device has {format_size(memory)}"
             )
-        return width, height
 
-    def _restyle(self, style: Style) -> None:
-        self._revision, self._info = self.scene.revision, self.scene.info
-        view = styled_view(style, self._info)
-        view["limits"] = self._passes.restyle(style)
+    def _restyle(self, style: Style, size: tuple[int, int]) -> None:
+        revision, info = self.scene.revision, self.scene.info
+        if revision != self._revision:
+            self._sample = functools.cache(functools.partial(sample_values, self.scene))
+        materials = Materials(self.scene, style, self._sample)
+        self._check_fit(size, materials)
+        view = styled_view(style, info, self._magnification)
+        legend = materials.legend if style.legend else None
+        self._passes.restyle(style, materials)
+        self._revision, self._info, self._materials, self._legend = revision, info, materials, legend
         self._style, self._view, self._is_aimed = style, view, False
 
     def _restart(self) -> None:
@@ -164,7 +195,7 @@ class Renderer:
         if not isinstance(camera, Camera):
             raise TypeError(f"camera must be a Camera, not {type(camera).__name__}")
         if self.scene.revision != self._revision:
-            self._restyle(self._style)
+            self._restyle(self._style, self._size)
         has_moved = camera != self._camera
         if has_moved or not self._is_aimed:
             self._restart()
@@ -210,5 +241,11 @@ class Renderer:
     def _frame(self, colors: cl.Buffer, samples: int, coarseness: float, is_settled: bool) -> Frame:
         state = is_settled and coarseness == 1, is_settled, samples, coarseness
         return Frame(
-            self._size, *state, self._memory, colors, self._passes.depths, self._passes.first_normals
+            self._size,
+            *state,
+            self._memory,
+            colors,
+            self._passes.depths,
+            self._passes.first_normals,
+            self._legend,
         )

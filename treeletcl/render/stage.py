@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from treeletcl.errors import SceneError, TreeletError
@@ -15,6 +16,7 @@ from treeletcl.render.controls import LEFT, Controls, Event
 from treeletcl.render.frame import Frame
 from treeletcl.render.pacing import Pacer
 from treeletcl.render.renderer import Renderer
+from treeletcl.render.section import dragged, section_facing
 from treeletcl.render.status import Status
 from treeletcl.render.style import SHADINGS, sun_behind
 from treeletcl.render.tools import Pointer, Tools
@@ -43,7 +45,7 @@ class Stage:
     def __init__(
         self, scene: Scene, size: tuple[int, int], camera: Camera | None, options: Mapping[str, Any]
     ) -> None:
-        self.scene, self.renderer = scene, Renderer(scene, size, **{"samples": 16, **options})
+        self.scene, self.renderer = scene, Renderer(scene, size, **{"samples": 16, "legend": True, **options})
         info = scene.info
         extent = max(math.dist(*info.bounds), 8 * info.voxel_size)
         camera = camera or find_view(scene, aspect=size[0] / size[1], fov=40)
@@ -58,7 +60,8 @@ class Stage:
         self.is_resting = False
         """Whether the next picture would be the same as the last."""
         self._pacer, self._position = Pacer(), (0.0, 0.0)
-        self._drawn: tuple[Camera, int] | None = None
+        self._drawn: tuple[Camera, object, object] | None = None
+        self._drags_section = False
 
     def state(self) -> object:
         """Return a value that changes whenever a picture goes out of date. It takes no lock."""
@@ -78,8 +81,16 @@ class Stage:
     def handle(self, event: Event, surface: Surface) -> None:
         """Follow an event of rendercanvas. A press with a false "has_focus" only came to give the focus."""
         kind, modifiers = event["event_type"], set(event.get("modifiers") or ())
+        before = self._position
         if "x" in event:
             self._position = event["x"], event["y"]
+        if kind in ("pointer_down", "pointer_up"):
+            self._drags_section = kind == "pointer_down" and bool(modifiers & {"Control", "Meta"})
+        if self._drags_section and (section := self.renderer.style.section) and kind.startswith("pointer"):
+            if kind == "pointer_move":
+                where = self.controls.camera, self.scene.info, surface.window
+                self.renderer.configure(section=dragged(section, *where, np.subtract(self._position, before)))
+            return
         is_moving = self.tools.brush.tool == "move"
         is_plain_press = kind == "pointer_down" and event["button"] == LEFT and not modifiers
         if is_plain_press and not is_moving and event.get("has_focus", True):
@@ -95,7 +106,7 @@ class Stage:
         elif kind == "key_down" and modifiers & {"Control", "Meta"}:
             self.tools.command(event["key"].lower(), "Shift" in modifiers)
         elif kind == "key_down":
-            self._key(event["key"].lower(), surface)
+            self._key(event["key"].lower(), "Shift" in modifiers, surface)
 
     def draw(self, surface: Surface) -> Image.Image:
         """Return the next picture. While the view changes it has as many pixels as time allows."""
@@ -105,10 +116,11 @@ class Stage:
         self.controls.advance(pacer.interval(started))
         with self.noting_errors():
             self.tools.continue_stroke(self._pointer(surface))
-        view = self.controls.camera, self.scene.revision
+        view = self.controls.camera, self.scene.revision, self.renderer.style.section
         has_changed, self._drawn = view != self._drawn, view
         size = pacer.choose_size(full, has_changed, started)
         self.renderer.configure(size)
+        self.renderer.magnify(full[1] / size[1])
         self.frame = frame = self.renderer.step(view[0])
         self.picture = Image.fromarray(frame.color)
         image = self.picture.resize(full, Image.Resampling.NEAREST)
@@ -120,9 +132,9 @@ class Stage:
         return image
 
     def _pointer(self, surface: Surface) -> Pointer:
-        return Pointer(self.controls.camera, surface.window, self._position)
+        return Pointer(self.controls.camera, surface.window, self._position, self.renderer.style.shown)
 
-    def _key(self, key: str, surface: Surface) -> None:
+    def _key(self, key: str, has_shift: bool, surface: Surface) -> None:
         camera, style, (width, height) = self.controls.camera, self.renderer.style, surface.window
         if key == "f":
             lens = {"aspect": width / height, "fov": camera.fov, "orthographic": camera.orthographic}
@@ -133,6 +145,11 @@ class Stage:
             self.renderer.configure(sun=sun_behind(camera, self.scene.info.up))
         elif key == "v":
             self.renderer.configure(shading=SHADINGS[(SHADINGS.index(style.shading) + 1) % len(SHADINGS)])
+        elif key == "x" and style.section:
+            self.renderer.configure(section=None)
+        elif key == "x":
+            self.renderer.configure(section=section_facing(camera, self.scene.info, not has_shift))
+            self.status.tell("Drag with Ctrl to move the section")
         elif key == "h":
             self.status.toggle(surface.window)
         else:

@@ -18,6 +18,7 @@ _HELP = (
     ("wheel", "zoom; double click: orbit that point"),
     ("W A S D Q E", "fly; Shift: faster"),
     ("F  O  L", "frame all, orthographic, light from here"),
+    ("X", "section; Ctrl and drag: move it"),
     ("V  H", "next shading, these panels"),
 )
 _EDIT_HELP = (
@@ -84,6 +85,8 @@ class Status:
             rows = (("H: help" if has_focus else "Click to use keys", tool),)
         top = panel(rows, scale, swatch)
         image.alpha_composite(top, (margin, margin))
+        if self._renderer.style.legend and (legend := self._renderer.legend):
+            legend.draw_on(image, scale)
         if notice := self.notice:
             below = margin, top.height + 2 * margin
             image.alpha_composite(paragraph(notice, scale, image.width - 2 * margin), below)

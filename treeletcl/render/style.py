@@ -8,11 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from treeletcl.filters import Filter, checked_filter
+from treeletcl.render.amounts import MOST_GLOW, Amount
 from treeletcl.render.camera import AZIMUTH, Camera, angles
-from treeletcl.render.colormaps import colormap_table
-from treeletcl.sources import as_color
+from treeletcl.render.colormaps import Colormap, one_color
+from treeletcl.shapes import HalfSpace
 
-SHADINGS = ("lit", "unlit", "normal", "depth", "treelet", "level", "residency", "steps")
+VOLUME_SHADINGS = ("volume", "maximum")
+SHADINGS = ("lit", "unlit", "normal", "depth", "treelet", "level", "residency", "steps", *VOLUME_SHADINGS)
 MAX_SAMPLES = 1 << 14
 """The noise that is left is then below one step of an 8-bit colour."""
 
@@ -21,8 +24,8 @@ MAX_SAMPLES = 1 << 14
 class Style:
     """The options of a `Renderer`.
 
-    shading: "lit" by sun and sky; "unlit" colours; "normal"; "depth"; or a view of the manager, which is
-        "treelet", "level", "residency" or "steps".
+    shading: "lit" by sun and sky; "unlit" colours; "normal"; "depth"; a view of the manager, which is
+        "treelet", "level", "residency" or "steps"; a "volume"; or each ray's "maximum" value.
     samples: how many rays a pixel averages.
     lod: the width in pixels of the cells that rays stop at. With 0 they go down to voxels.
     sun: its azimuth and elevation, in degrees as for `Camera.framing`.
@@ -32,8 +35,17 @@ class Style:
     haze: the distance at which the air hides half of the light, in world units.
     background: "sky", "transparent", or an RGB colour.
     attribute: what to show through `colormap` in place of colour; "height" serves for any scene.
-    colormap: a name, or RGB rows. By default "labels" for labels and "viridis" for quantities.
+    colormap: a name, a map of matplotlib, RGB rows, or {label: colour}. By default "labels" for labels,
+        "las" for a classification and "viridis" for quantities.
     limits: the values at the two ends of the map. By default they come from a sample of the scene.
+    legend: whether a frame's `image` and `save` show what the colours stand for. A text is its title.
+    where: a `Filter`. The voxels that it leaves out are not drawn, and cast no shadows.
+    section: a `HalfSpace`. What lies outside it is cut away, which leaves a flat face.
+    opacity: the share of light that one voxel's length stops. A number, an attribute's name,
+        {label: opacity}, or the (value, opacity) pairs of a curve. The last two go by `attribute`, unless
+        given as (name, table).
+    glow: the light that a voxel gives off, as a multiple of its colour, in the same forms.
+    floor: True or a colour, for a floor under the scene that takes its shadows.
     """
 
     shading: str = "lit"
@@ -48,6 +60,12 @@ class Style:
     attribute: str | None = None
     colormap: Any = None
     limits: Sequence[float] | None = None
+    legend: bool | str = False
+    where: Filter | None = None
+    section: HalfSpace | None = None
+    opacity: Any = None
+    glow: Any = None
+    floor: Any = False
 
     def __post_init__(self) -> None:
         if self.shading not in SHADINGS:
@@ -67,10 +85,29 @@ class Style:
         if isinstance(self.background, str):
             if self.background not in ("sky", "transparent"):
                 raise ValueError(f"background is {self.background!r}; give 'sky', 'transparent' or RGB")
-        elif as_color(self.background, "background").ndim != 1:
-            raise ValueError("background must be one colour")
+        else:
+            one_color(self.background, "background")
         if self.colormap is not None:
-            colormap_table(self.colormap)
+            Colormap.of(self.colormap)
+        checked_filter(self.where)
+        if not isinstance(self.section, HalfSpace | None):
+            raise TypeError(f"section takes a HalfSpace, not {type(self.section).__name__}")
+        if self.opacity is not None:
+            Amount.of(self.opacity, "opacity", 1)
+        if self.glow is not None:
+            Amount.of(self.glow, "glow", MOST_GLOW)
+        if not isinstance(self.floor, bool):
+            one_color(self.floor, "floor")
+
+    @property
+    def shown(self) -> Filter | None:
+        """The filter that keeps the voxels on show, for queries such as picking."""
+        return Filter(within=self.section) & self.where if self.section else self.where
+
+    @property
+    def has_floor(self) -> bool:
+        """Whether a floor is drawn. Only lit pictures have one."""
+        return self.floor is not False and self.shading == "lit"
 
 
 def sun_behind(camera: Camera, up: str) -> tuple[float, float]:

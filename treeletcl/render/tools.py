@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from treeletcl.filters import Filter
 from treeletcl.render.brush import TOOLS, Brush
 from treeletcl.render.camera import Camera
 from treeletcl.scene import Scene
@@ -12,15 +13,16 @@ from treeletcl.scene.results import Hits
 
 @dataclass(frozen=True)
 class Pointer:
-    """A position in a window that looks through a camera."""
+    """A position in a window that looks through a camera, at the voxels that a filter keeps."""
 
     camera: Camera
     window: tuple[int, int]
     position: tuple[float, float]
+    where: Filter | None = None
 
     def pick(self, scene: Scene) -> Hits:
         """Cast the one ray through the position."""
-        return scene.cast(*self.camera.rays(self.window, scene.info.up, self.position))
+        return scene.cast(*self.camera.rays(self.window, scene.info.up, self.position), where=self.where)
 
 
 class Tools:

@@ -5,8 +5,10 @@ import math
 import numpy as np
 
 from treeletcl.render.camera import Camera, compass, heading
-from treeletcl.render.colormaps import to_linear
-from treeletcl.render.style import SHADINGS, Style
+from treeletcl.render.colormaps import one_color, to_linear
+from treeletcl.render.style import SHADINGS, VOLUME_SHADINGS, Style
+from treeletcl.render.tables import color_entries
+from treeletcl.shapes import HalfSpace
 from treeletcl.sources import Array, as_color
 from treeletcl.tree.info import SceneInfo
 
@@ -16,18 +18,24 @@ SKY_APRON = 4
 _MAX_DISTANCE = 2**27
 _NEAR_VOXELS = 1024
 _SUN_RADIUS = 0.03
+_FLOOR_COLOR = (176, 178, 182)
+_FLOOR_RADIUS = 2
+"""In diagonals of the scene's box."""
 _GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))
 _PLASTIC = 1.324717957244746
 """Its inverse powers step through a square as evenly as the golden ratio steps along a line."""
 
 _MEMBERS = {
-    "int3": ((np.int32, 4), "eye_voxel"),
+    "int3": ((np.int32, 4), "eye_voxel section_voxel floor_voxel"),
     "float3": ((np.float32, 4), "eye_offset right down forward up sun sun_ray"),
-    "float4": ((np.float32, 4), "background"),
+    "float4": ((np.float32, 4), "background section"),
     "float2": ((np.float32, 2), "center scatter turn limits"),
     "int2": ((np.int32, 2), "size rows"),
-    "float": (np.float32, "skipped pixel lod smooth coarseness share voxel_size haze"),
-    "int": (np.int32, "normal_reach orthographic shading sample has_sky has_shadows has_occlusion"),
+    "float": (np.float32, "skipped pixel lod smooth coarseness share voxel_size haze floor_radius"),
+    "int": (
+        np.int32,
+        "normal_reach orthographic shading sample has_sky has_shadows has_occlusion floor_color",
+    ),
 }
 _FIELDS = [(name, dtype) for dtype, names in _MEMBERS.values() for name in names.split()]
 VIEW = np.dtype([*_FIELDS, ("padding", np.uint8, -np.dtype(_FIELDS).itemsize % 16)])
@@ -43,7 +51,7 @@ DEFINITIONS = "\n".join(
 )
 
 
-def styled_view(style: Style, info: SceneInfo) -> Array:
+def styled_view(style: Style, info: SceneInfo, magnification: float) -> Array:
     """Return a view with the members that no camera changes."""
     view = np.zeros((), VIEW)
     is_lit = style.shading == "lit"
@@ -51,14 +59,32 @@ def styled_view(style: Style, info: SceneInfo) -> Array:
     view["shading"] = SHADINGS.index(style.shading)
     # What was given as voxels keeps this grid, and there the cubes are the model, not samples of one.
     is_blocky = info.voxel_size == 1 and not info.origin.any()
-    view["smooth"] = (1.3 if is_blocky else 2.6) if style.smooth is None else style.smooth
+    view["smooth"] = ((1.3 if is_blocky else 2.6) if style.smooth is None else style.smooth) / magnification
     view["has_shadows"], view["has_occlusion"] = is_lit and style.shadows, is_lit and style.occlusion
     view["voxel_size"], view["haze"] = info.voxel_size, info.voxel_size / style.haze
-    if isinstance(style.background, str):
-        view["has_sky"] = style.background == "sky"
-    else:
+    if not isinstance(style.background, str):
         view["background"] = *to_linear(as_color(style.background)), 1
+    elif style.background == "sky":  # Behind a volume it is black.
+        view["has_sky"], view["background"][3] = style.shading not in VOLUME_SHADINGS, 1
+    low, high = info.voxel_bounds - info.corner
+    if style.section:
+        _place_section(view, style.section, info, (low + high) // 2)
+    if style.has_floor:
+        view["floor_voxel"][:3] = np.where(view["up"][:3], low, (low + high) // 2)
+        view["floor_radius"] = _FLOOR_RADIUS * math.dist(low, high)
+        color = _FLOOR_COLOR if style.floor is True else one_color(style.floor, "floor")
+        view["floor_color"] = color_entries(color)[0]
     return view
+
+
+def _place_section(view: Array, section: HalfSpace, info: SceneInfo, middle: Array) -> None:
+    """The plane counts from a voxel in the scene's middle, so that float32 holds it wherever that lies."""
+    normal = section.normal / np.abs(section.normal).max()
+    normal /= np.linalg.norm(normal)
+    point = (section.point - info.origin) / info.voxel_size - info.corner - middle
+    # Just inside, so that a plane along the voxels' faces shows those that it keeps.
+    height = np.clip(normal @ point - 2**-8, -1e30, 1e30)
+    view["section_voxel"][:3], view["section"] = middle, (*normal, height)
 
 
 def aim(view: Array, camera: Camera, size: tuple[int, int], info: SceneInfo) -> None:

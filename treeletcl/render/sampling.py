@@ -1,0 +1,40 @@
+"""A sample of a scene's values, which no camera or pool affects, and the range that most of them span."""
+
+import numpy as np
+
+from treeletcl.render.camera import Camera
+from treeletcl.scene import Scene
+from treeletcl.sources import Array
+
+_PROBE_SIZE = (32, 32)
+_LATTICE_SIDE = 24
+
+
+def sample_values(scene: Scene, attribute: str, looks_inside: bool) -> Array:
+    """Return the finite first components of some voxels on the outside, and perhaps of some within."""
+    found = []
+    for azimuth, elevation in ((0, 90), (30, 25), (210, -25)):
+        camera = Camera.framing(scene, azimuth, elevation, orthographic=True)
+        hits = scene.cast(*camera.rays(_PROBE_SIZE, scene.info.up))
+        found.append(hits.attributes[attribute][hits.hit])
+    if looks_inside:
+        low, high = scene.info.voxel_bounds
+        places = (np.indices((_LATTICE_SIDE,) * 3).reshape(3, -1).T + 0.5) / _LATTICE_SIDE
+        inside = scene.lookup(low + (places * (high - low)).astype(np.int64))
+        found.append(inside.attributes[attribute][inside.hit])
+    if sum(map(len, found)) < 100 and (voxels := next(scene.iter_voxels(), None)):
+        found.append(voxels.attributes[attribute])
+    values = np.concatenate(found)
+    values = values[(slice(None), *[0] * (values.ndim - 1))]
+    finite: Array = values[np.isfinite(values)]
+    return finite
+
+
+def usual_limits(values: Array, outliers: float) -> tuple[float, float]:
+    """Return the range of a sample, without `outliers` percent at each end if that leaves any."""
+    for share in (outliers, 0) if len(values) else ():
+        low, high = np.percentile(values.astype(np.float64), (share, 100 - share))
+        if low < high:
+            return float(low), float(high)
+    value = float(values[0]) if len(values) else 0.0
+    return value - max(abs(value), 1), value + max(abs(value), 1)

@@ -1,0 +1,89 @@
+"""Tables that take a voxel's value to a colour or a number, with the OpenCL C that reads each.
+
+Their layout is that of render_tables.h. The code depends only on a table's kind, so new numbers compile
+nothing.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from treeletcl.sources import Array
+
+_HEADER = np.dtype([("base", "u8"), ("low", "f4"), ("scale", "f4"), ("count", "u4"), ("other", "u4")])
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """`code` is an expression for a hit's entry, and `place` for how far along a ramp that lies."""
+
+    code: str
+    data: bytes
+    place: str = "0"
+
+
+@dataclass(frozen=True)
+class Column:
+    """The first component of the attribute at `index`."""
+
+    index: int
+    dtype: np.dtype[Any]
+
+    @property
+    def code(self) -> str:
+        return f"tcl_get_{self.index}(hit, 0)"
+
+
+def color_entries(colors: Any) -> Array:
+    """Return RGB rows, or one colour, as entries."""
+    return np.pad(np.array(colors, np.uint8, ndmin=2, order="C"), ((0, 0), (0, 1))).view(np.uint32)[:, 0]
+
+
+def constant(entry: Array) -> Table:
+    """Return a table that gives every voxel one entry."""
+    return Table("table->other", _data(entry, entry))
+
+
+def ramp(value: Column | str, limits: Sequence[float], entries: Array, other: Array) -> Table:
+    """Return a table whose entries span `limits` of a column, or of an expression. NaN gets `other`.
+
+    A float32 has 24 bits, so wider values count from a base near the limits. GPS times or large ids would
+    otherwise all get one entry.
+    """
+    code, base = value if isinstance(value, str) else value.code, np.zeros(1, np.int64)
+    if isinstance(value, Column) and value.dtype.kind in "iu" and value.dtype.itemsize > 2:
+        most = np.iinfo(value.dtype)
+        base = np.array([min(max(int(limits[0]), most.min), most.max)], f"{value.dtype.kind}8")
+        code = f"INTEGER_FROM_BASE({'long' if value.dtype.kind == 'i' else 'ulong'}, {code}, table)"
+    elif isinstance(value, Column) and value.dtype == np.float64:
+        base = np.array([limits[0]], np.float64)
+        code = f"double_difference(tcl_get_bits_{value.index}(hit, 0), table->base)"
+    low, high = (np.asarray(limit).item() - base.item() for limit in limits)
+    place = f"place_of(table, {code})"
+    return Table(f"entry_at(table, {place})", _data(entries, other, base.view("u8")[0], low, high), place)
+
+
+def cycle(column: Column, entries: Array, other: Array) -> Table:
+    """Return a table that gives labels its entries in turn."""
+    return Table(_by_label("entry_in_turn", column), _data(entries, other))
+
+
+def by_label(column: Column, labels: Array, entries: Array, other: Array) -> Table:
+    """Return a table with an entry for each of some labels, and `other` for the rest."""
+    order = labels.argsort()
+    data = _data(entries[order], other, labels=labels[order].tobytes())
+    return Table(_by_label("entry_of_label", column), data)
+
+
+def _by_label(function: str, column: Column) -> str:
+    code = f"{function}(table, (long){column.code})"
+    return f"(isfinite({column.code}) ? {code} : table->other)" if column.dtype.kind == "f" else code
+
+
+def _data(
+    entries: Array, other: Array, base: int = 0, low: float = 0, high: float = 1, labels: bytes = b""
+) -> bytes:
+    header = np.array((base, low, 1 / (high - low), len(entries), other.view(np.uint32)[0]), _HEADER)
+    return header.tobytes() + labels + entries.tobytes()
