@@ -89,7 +89,8 @@ class Colormap:
         """Return `TABLE_SIZE` colours, evenly from the first to the last."""
         places = np.linspace(0, len(self.colors) - 1, TABLE_SIZE)
         channels = [np.interp(places, np.arange(len(self.colors)), channel) for channel in self.colors.T]
-        return np.rint(np.stack(channels, axis=1)).astype(np.uint8)
+        colors: Array = np.rint(np.stack(channels, axis=1)).astype(np.uint8)
+        return colors
 
 
 def one_color(color: Any, name: str) -> Array:

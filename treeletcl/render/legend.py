@@ -4,7 +4,6 @@ import functools
 import math
 from dataclasses import dataclass
 
-import numpy as np
 from PIL import Image, ImageDraw
 
 from treeletcl.render.overlay import INK, PAPER, font_at

@@ -90,7 +90,7 @@ class Renderer:
                 self._restart()
 
     def magnify(self, factor: float) -> None:
-        """Say that frames are shown `factor` times their size, so that `smooth` counts the screen's pixels."""
+        """Say that frames are shown `factor` times their size, so that `smooth` counts screen pixels."""
         with self._lock:
             if factor != self._magnification:
                 self._magnification = factor

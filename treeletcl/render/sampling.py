@@ -1,5 +1,7 @@
 """A sample of a scene's values, which no camera or pool affects, and the range that most of them span."""
 
+import math
+
 import numpy as np
 
 from treeletcl.render.camera import Camera
@@ -25,7 +27,7 @@ def sample_values(scene: Scene, attribute: str, looks_inside: bool) -> Array:
     if sum(map(len, found)) < 100 and (voxels := next(scene.iter_voxels(), None)):
         found.append(voxels.attributes[attribute])
     values = np.concatenate(found)
-    values = values[(slice(None), *[0] * (values.ndim - 1))]
+    values = values.ravel()[:: math.prod(values.shape[1:])]
     finite: Array = values[np.isfinite(values)]
     return finite
 
