@@ -25,6 +25,7 @@ NAMES = [
     "uploads",
     "stress",
     "building",
+    "cores",
     "sizes",
     "formats",
     "editing",

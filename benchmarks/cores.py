@@ -1,0 +1,75 @@
+"""Work that should use the whole machine: ``python -m benchmarks.cores [MILLIONS_OF_POINTS]``."""
+
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+import treeletcl as tcl
+from benchmarks.building import land
+from benchmarks.report import SCRATCH, Table, publish
+from treeletcl.builder.landscape import landscape
+from treeletcl.sources import Array
+from treeletcl.threads import CORE_COUNT
+
+
+def build_table(path: Path, count: int) -> Table:
+    table = Table(
+        "Building on more cores",
+        f"{count / 1e6:g} M points of random colours on rolling ground, one to a voxel's area, in random "
+        "order. From arrays to a synced file, with the default memory; the better of two runs.",
+        ["Workers", "M points/s"],
+    )
+    points = land(count, count**0.5)
+    for workers in sorted({max(CORE_COUNT // 4, 1), CORE_COUNT}):
+        seconds = min(tcl.build(points, path, voxel_size=1, workers=workers).seconds for _ in range(2))
+        table.rows.append([workers, count / seconds / 1e6])
+    return table
+
+
+def scanned(scene: tcl.Scene, random: np.random.Generator) -> Array:
+    """Return the empty voxels in front of what a rotating scanner sees, from 60 voxels above the ground."""
+    low, high = scene.info.bounds
+    x, y = (low + (high - low) * random.uniform(0.3, 0.7, 3))[:2]
+    ground = scene.cast([(x, y, high[2] + 1)], [(0, 0, -1)]).voxel[0]
+    origin = scene.info.origin + np.add(ground, (0.5, 0.5, 60)) * scene.info.voxel_size
+    around, up = np.meshgrid(np.arange(2048) * np.pi / 1024, np.radians(np.linspace(-30, 2, 96)))
+    directions = np.stack([np.cos(around) * np.cos(up), np.sin(around) * np.cos(up), np.sin(up)], -1)
+    hits = scene.cast(np.tile(origin, (around.size, 1)), directions.reshape(-1, 3))
+    return np.unique((hits.voxel + hits.normal)[hits.hit], axis=0)
+
+
+def scan_table(path: Path) -> Table:
+    random, counts, seconds = np.random.default_rng(0), [], []
+    tcl.build(landscape(4096, 2), path)
+    with tcl.open(path, writable=True) as scene:
+        scene.preload()
+        for _ in range(7):
+            voxels = scanned(scene, random)
+            colors, start = random.integers(0, 256, voxels.shape, np.uint8), time.perf_counter()
+            scene.set(voxels, color=colors)
+            scene.queue.finish()
+            seconds.append(time.perf_counter() - start)
+            counts.append(len(voxels))
+        scene.revert()
+    return Table(
+        "A scan into a landscape",
+        "`set` of a simulated scan in `landscape(4096, 2)`, all resident, until the queue is finished. "
+        "Medians of seven scans at random places.",
+        ["Voxels", "ms"],
+        [[statistics.median(counts), statistics.median(seconds) * 1e3]],
+    )
+
+
+def main(millions: str = "100") -> None:
+    SCRATCH.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=SCRATCH) as folder:
+        path = Path(folder, "scene.tlt")
+        publish("cores", [build_table(path, int(float(millions) * 1e6)), scan_table(path)])
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
