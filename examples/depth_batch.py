@@ -38,7 +38,7 @@ def orbit(scene, count):
 if __name__ == "__main__":
     path = sys.argv[1] if len(sys.argv) > 1 else tcl.build(landscape(512), "land.tlt").path
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    intrinsics = torch.tensor([[380.0, 0, 160], [0, 380, 120], [0, 0, 1]], device=device).expand(4, 3, 3)
+    intrinsics = torch.tensor([[580.0, 0, 160], [0, 580, 120], [0, 0, 1]], device=device).expand(4, 3, 3)
     with tcl.open(path) as scene:
         depths = depth_maps(scene, orbit(scene, 4).to(device), intrinsics, (320, 240))
     near, far = depths.min(), depths[depths.isfinite()].max()
