@@ -1,12 +1,11 @@
 """Frames that never wait: flights through scenes ten times the pool, the first frame, and each shading mode.
 
-A GPU gets scenes of 250 M voxels and 1920 x 1080; a CPU gets smaller ones, and the viewer's frame rate.
+A GPU gets scenes of 250 M voxels and more at 1920 x 1080; a CPU gets smaller ones, and the viewer's rate.
 """
 
 import importlib.util
 import multiprocessing
 import os
-import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -160,8 +159,8 @@ def viewer_row(path, cameras):
 
 def main():
     device = default_context().devices[0]
-    side, resolution, size, count = (
-        (3072, 2048, (640, 360), 200) if is_cpu(device) else (14336, 8192, (1920, 1080), 1200)
+    sides, resolution, size, count = (
+        ((3072,), 2048, (640, 360), 200) if is_cpu(device) else ((14336, 32768), 8192, (1920, 1080), 1200)
     )
     flights = Table(
         f"Flying with `step` at {size[0]} x {size[1]}",
@@ -193,28 +192,26 @@ def main():
         "The same flights in a 1280 x 720 viewer that draws off screen, scaling and text included.",
         ["scene", "median frames a second", "5th percentile", "last size"],
     )
-    scenes = {"landscape": (landscape(side, 1), None, over_the_land)}
+    scenes = {f"landscape {side}": (landscape_file(side), over_the_land) for side in sides}
     if (skull := SAMPLES / "obj" / "skull.obj").is_file():
-        scenes["skull"] = skull, resolution, around_the_model
-    with tempfile.TemporaryDirectory() as folder:
-        for name, (source, voxels, route) in scenes.items():
-            built = tcl.build(source, Path(folder, f"{name}.tlt"), resolution=voxels, memory="8 GiB")
-            with tcl.open(built.path) as scene:
-                cameras = route(scene, count)
-            flights.rows.append(
-                [name, built.voxel_count / 1e6, built.file_bytes / 2**20, *fly(built.path, cameras, size)]
-            )
-            with (
-                mock.patch.dict(os.environ, NO_KERNEL_CACHES),
-                ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
-            ):
-                starts.rows.append([name, *process.submit(measure_start, built.path, cameras, size).result()])
-            if importlib.util.find_spec("rendercanvas"):
-                viewers.rows.append([name, *viewer_row(built.path, cameras)])
-            if name == "landscape":
-                shadings = shading_table(
-                    built.path, cameras[0], [(size[0] * n // 2, size[1] * n // 2) for n in (1, 2, 4)]
-                )
+        scenes["skull"] = built_once(f"skull {resolution}", skull, resolution=resolution), around_the_model
+    shadings = None
+    for name, (path, route) in scenes.items():
+        with tcl.open(path) as scene:
+            cameras, info = route(scene, count), scene.info
+        flights.rows.append(
+            [name, info.voxel_count / 1e6, info.file_bytes / 2**20, *fly(path, cameras, size)]
+        )
+        if shadings:
+            continue
+        shadings = shading_table(path, cameras[0], [(size[0] * n // 2, size[1] * n // 2) for n in (1, 2, 4)])
+        if importlib.util.find_spec("rendercanvas"):
+            viewers.rows.append([name, *viewer_row(path, cameras)])
+        with (
+            mock.patch.dict(os.environ, NO_KERNEL_CACHES),
+            ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
+        ):
+            starts.rows.append([name, *process.submit(measure_start, path, cameras, size).result()])
     publish("flythrough", [table for table in (flights, starts, viewers, shadings) if table.rows], device)
 
 

@@ -10,7 +10,7 @@ import pytest
 import treeletcl as tcl
 from treeletcl import gather
 from treeletcl.cache import residents
-from treeletcl.pool import merge_ranges
+from treeletcl.pool import LowestFirst, merge_ranges
 
 PAGES = 500
 STREAMS = {"head": np.dtype((np.uint32, 4)), "tail bytes": 48}
@@ -241,6 +241,17 @@ def test_a_source_that_replaces_its_rows_is_an_error_and_not_garbage(queue):
         with pytest.raises(TypeError, match="read replaced"):
             drain(cache)
         assert resident(cache) == []
+
+
+def test_an_allocator_of_whole_runs_is_asked_for_shorter_ones(make):
+    class WholeRuns(LowestFirst):
+        def allocate(self, count):
+            return self.allocate_run(count) + np.arange(count)
+
+    cache = make(8, allocator=WholeRuns)
+    cache.require(range(8))
+    cache.require([0, 2, 4, 6, 20, 21, 22, 23])
+    assert use(cache, [20, 21, 22, 23, 6]) == [1020, 1021, 1022, 1023, 1006]
 
 
 def test_a_failed_require_leaves_the_cache_sound(make, source):

@@ -17,7 +17,8 @@ from treeletcl.cache.backlog import Backlog
 from treeletcl.cache.eviction import EvictionPolicy, checked_policy
 from treeletcl.cache.kernels import CacheKernel
 from treeletcl.cache.launching import Launches
-from treeletcl.cache.reader import Read, Reader, Source, call_source
+from treeletcl.cache.placing import Placer
+from treeletcl.cache.reader import Reader, Source, call_source
 from treeletcl.cache.residents import Residents
 from treeletcl.cache.stats import CacheStats, Totals, UpdateReport
 from treeletcl.cache.table import NO_SLOTS, NONE, Pages, PageTable, Slots, Wanted
@@ -39,6 +40,7 @@ _MOST_BYTES_IN_FLIGHT = 64 << 20
 """Reads in flight hold pinned memory."""
 _FEW_PAGES, _FETCH_SECONDS = 256, 0.003
 _SPARE_SHARE = 64
+"""When a frame of `land` must evict, it also frees 1/64 of the pool."""
 _SERVE_SHARE = 4
 """`serve` evicts at most a quarter of the pool. Less takes more passes; more evicts pages needed soon."""
 
@@ -73,7 +75,7 @@ class PageCache:
         self.page_count = operator.index(page_count)
         if not 1 <= self.page_count <= MAX_PAGES:
             raise ValueError(f"page_count is {page_count}; a cache has 1 to {MAX_PAGES:,} pages")
-        self._read, self._policy, self.queue = read, checked_policy(eviction), resolve_queue(queue)
+        self._read, policy, self.queue = read, checked_policy(eviction), resolve_queue(queue)
         if slot_count is None:
             slot_count = self._slots_within(device_memory, streams)
         elif device_memory is not None:
@@ -90,7 +92,7 @@ class PageCache:
             self.launches = Launches(self.queue, self.totals)
             self.table = table(self) if table else flat.FlatTable(self.queue, self.residents, self.page_count)
         self._reader, self._backlog = Reader(read, self.pool, self.page_count), Backlog(self.pool.slot_count)
-        self._is_pinned, self._pinned_count = np.zeros(self.page_count, bool), 0
+        self._placer = Placer(self, policy, self._reader, self._backlog)
         self._budget_bytes, self._lock = parse_size(DEFAULT_UPLOAD_BUDGET), threading.RLock()
 
     def __enter__(self) -> Self:
@@ -133,11 +135,11 @@ class PageCache:
         """
         with self.using():
             given = self._checked(pages)
-            ordered, room = _distinct(given), self.pool.slot_count - self._pinned_count
-            if (needed := len(ordered) - np.count_nonzero(self._is_pinned[ordered])) > room:
+            ordered, room = _distinct(given), self.pool.slot_count - self._placer.pinned_count
+            if (needed := len(ordered) - np.count_nonzero(self._placer.is_pinned[ordered])) > room:
                 raise PoolError(
                     f"{needed} pages don't fit: the cache has {self.pool.slot_count} slots, of which "
-                    f"{self._pinned_count} are pinned; ask for fewer, or give it more device_memory"
+                    f"{self._placer.pinned_count} are pinned; ask for fewer, or give it more device_memory"
                 )
             slots = self.residents.find(ordered)
             kept = slots[slots != NONE]
@@ -156,13 +158,13 @@ class PageCache:
         """`require` pages, and keep them in those slots until `unpin`. Pinning twice is as pinning once."""
         with self.using():
             slots = self.require(pages)
-            self._set_pinned(pages, True)
+            self._placer.set_pinned(_distinct(self._checked(pages)), True)
             return slots
 
     def unpin(self, pages: ArrayLike) -> None:
         """Let pages be evicted again."""
         with self.using():
-            self._set_pinned(pages, False)
+            self._placer.set_pinned(_distinct(self._checked(pages)), False)
 
     def invalidate(self, pages: ArrayLike) -> None:
         """Tell that some pages have changed at the source. No later kernel sees their old contents.
@@ -176,10 +178,10 @@ class PageCache:
                 self.recorder.dropped(ordered)
             slots = self.residents.find(ordered)
             ordered, slots = ordered[slots != NONE], slots[slots != NONE]
-            is_pinned = self._is_pinned[ordered]
+            is_pinned = self._placer.is_pinned[ordered]
             try:
                 self._fill(ordered[is_pinned], slots[is_pinned])
-                self._count_loads(int(is_pinned.sum()))
+                self._placer.count_loads(int(is_pinned.sum()))
                 slots = slots[~is_pinned]
             except BaseException:
                 self._backlog.add(ordered[is_pinned], first=True)
@@ -200,7 +202,7 @@ class PageCache:
             self._reader.prefer(requested["page"])
             finished = self._reader.finished(self._budget_bytes // self.page_bytes, 0)
             try:
-                loaded_count = self._land(finished, self._budget_bytes)
+                loaded_count = self._placer.land(finished, self._budget_bytes)
             finally:
                 self._fetch_backlog()  # Last, since threads that start reading compete for the GIL.
             return UpdateReport(len(requested), loaded_count, len(self._backlog) + self._reader.page_count)
@@ -251,7 +253,7 @@ class PageCache:
 
     def load(self, wanted: Wanted, keep: Slots = NO_SLOTS, evicts: bool = True) -> Slots:
         """Read and upload the first of some missing pages that fit, now, and return their slots."""
-        with self._placing(wanted, keep, np.inf if evicts else 0) as slots:
+        with self._placer.placing(wanted, keep, np.inf if evicts else 0) as slots:
             order = wanted["page"][: len(slots)].argsort()
             self._fill(wanted["page"][order], slots[order])
         return slots
@@ -276,7 +278,7 @@ class PageCache:
         Choosing victims costs the same for few as for many, so this evicts enough for some frames to come.
         """
         finished = self._reader.finished(budget_bytes // self.page_bytes, patience)
-        self._land(finished, budget_bytes, self.pool.slot_count // _SPARE_SHARE)
+        self._placer.land(finished, budget_bytes, self.pool.slot_count // _SPARE_SHARE)
 
     def drop(self, slots: Slots) -> None:
         """Free slots whose pages are of no more use."""
@@ -285,7 +287,7 @@ class PageCache:
                 self.recorder.dropped(self.residents.page[slots])
             with uninterrupted():
                 self.table.change(slots, self.table.wanted(NO_SLOTS), NO_SLOTS)
-                self._free(slots)
+                self._placer.free(slots)
 
     def clear(self) -> None:
         """Forget all pages, requests and reads."""
@@ -293,14 +295,12 @@ class PageCache:
             self.recorder.dropped(self.residents.page[self.residents.occupied()])
         with uninterrupted():
             self._reader.clear()
-            self._free(self.residents.occupied())
+            self._placer.free(self.residents.occupied())
             self.table.clear()
 
     def _slots_within(self, device_memory: Size | None, streams: Mapping[str, StreamSpec]) -> int:
-        device, sizes = (
-            self.queue.device,
-            [stream.slot_bytes for stream in Stream.parse_all(streams).values()],
-        )
+        device = self.queue.device
+        sizes = [stream.slot_bytes for stream in Stream.parse_all(streams).values()]
         memory = (
             default_memory(device) if device_memory is None else parse_size(device_memory, "device_memory")
         )
@@ -317,15 +317,6 @@ class PageCache:
             stray = array.min() if array.min() < 0 else array.max()
             raise ValueError(f"page {stray} is out of range; the cache has pages 0 to {self.page_count - 1}")
         return array.astype(np.int64)
-
-    def _set_pinned(self, pages: ArrayLike, is_pinned: bool) -> None:
-        ordered = _distinct(self._checked(pages))
-        changed, step = ordered[self._is_pinned[ordered] != is_pinned], 1 if is_pinned else -1
-        slots = self.residents.find(changed)
-        with uninterrupted():
-            self._is_pinned[changed] = is_pinned
-            self._pinned_count += step * len(changed)
-            self.residents.holds[slots[slots != NONE]] += step
 
     def _take_requests(self) -> Wanted:
         wanted = self.table.take_requests()
@@ -349,105 +340,6 @@ class PageCache:
     def _fill(self, pages: Pages, slots: Slots) -> None:
         if len(pages):
             self.pool.fill(slots, lambda part, rows: call_source(self._read, pages[part], rows))
-
-    def _land(self, finished: list[Read], budget_bytes: int, spare: int = 0) -> int:
-        failed, reads = (
-            [read for read in finished if read.error],
-            [read for read in finished if not read.error],
-        )
-        try:
-            if not finished:
-                return 0
-            with uninterrupted():
-                for read in failed:
-                    self._reader.end(read)
-                count = self._upload(reads, budget_bytes // self.page_bytes, spare) if reads else 0
-        finally:
-            self.frame_start = self.now = self.now + 1
-        if failed and (error := failed[0].error):
-            raise error
-        return count
-
-    def _upload(self, reads: list[Read], most: int, spare: int) -> int:
-        """Send the first `most` pages of finished reads that are still wanted and that find a slot."""
-        wanted, is_wanted = reads[0].wanted, reads[0].is_fresh
-        if len(reads) > 1:  # Given the dtype, NumPy doesn't spend long on finding a common one for structs.
-            wanted = np.concatenate([read.wanted for read in reads], dtype=wanted.dtype, casting="no")
-            is_wanted = np.concatenate([read.is_fresh for read in reads])
-        is_wanted = is_wanted & self.table.is_current(wanted) & (self.residents.find(wanted["page"]) == NONE)
-        rows, slots = is_wanted.nonzero()[0], np.full(len(wanted), NONE)
-        if reads[0].is_urgent.any():  # Else what earlier frames wanted would take the few slots to spare.
-            is_urgent = np.concatenate([read.is_urgent for read in reads])[rows]
-            rows = np.concatenate([rows[is_urgent], rows[~is_urgent]])
-        rows = rows[:most]
-        with self._placing(wanted.take(rows), NO_SLOTS, self.frame_start, spare) as placed:
-            slots[rows[: len(placed)]], end = placed, 0
-            for read in reads:
-                part = slice(end, end := end + len(read.wanted))
-                targets = slots[part][read.order]
-                sent = (targets != NONE).nonzero()[0]
-                if not len(sent) and is_wanted[part].any():
-                    continue  # It waits for room.
-                self._reader.end(read)
-                if len(sent) == len(targets):
-                    self.pool.send(targets, read.staged)
-                else:
-                    self.pool.send(targets[sent], read.staged, sent)
-                    self._backlog.add(
-                        read.wanted["page"][is_wanted[part] & (slots[part] == NONE)], first=True
-                    )
-        return len(placed)
-
-    @contextlib.contextmanager
-    def _placing(self, wanted: Wanted, keep: Slots, before: float, spare: int = 0) -> Iterator[Slots]:
-        """Yield slots for the first wanted pages that fit, evicting pages last used `before` some time.
-
-        If any must go, `spare` more go too. The block uploads the pages. If it raises, the victims
-        are gone and the new pages are not resident.
-        """
-        victims = slots = NO_SLOTS
-        if self.recorder:
-            self.recorder.placing(keep, before)
-        if (shortage := len(wanted) - self.pool.free_count) > 0 and before:
-            keep = np.concatenate([keep, self.table.needs(wanted)])
-            chosen = self.residents.choose_victims(
-                shortage + spare, self._policy, self.table, keep, self.now, before
-            )
-        else:
-            chosen = NO_SLOTS
-        self.now += 1
-        try:
-            with uninterrupted():
-                self._free(victims := chosen)
-                self.totals["evictions"] += len(victims)
-                slots = self.pool.allocate(min(len(wanted), self.pool.free_count))
-            wanted, in_page_order = wanted[: len(slots)], np.empty_like(slots)
-            # With pages and slots in the same order, reads and uploads merge into the longest ranges.
-            in_page_order[wanted["page"].argsort()] = slots
-            yield in_page_order
-            with uninterrupted():
-                self.table.change(victims, wanted, in_page_order)
-                self.residents.add(wanted["page"], in_page_order, self.now)
-                if self._pinned_count:
-                    self.residents.holds[in_page_order] += self._is_pinned[wanted["page"]]
-                self._count_loads(len(slots))
-                victims = slots = NO_SLOTS
-                if self.recorder:
-                    self.recorder.placed(in_page_order)
-        except BaseException:
-            with uninterrupted():
-                self.table.change(victims, wanted[:0], NO_SLOTS)
-                self.pool.free(slots)
-            raise
-
-    def _free(self, slots: Slots) -> None:
-        if len(slots):
-            self.pool.free(slots)
-            self.residents.remove(slots)
-
-    def _count_loads(self, count: int) -> None:
-        self.totals["loads"] += count
-        self.totals["bytes_uploaded"] += count * self.page_bytes
 
 
 def _distinct(pages: Pages) -> Pages:

@@ -27,8 +27,10 @@ _THREADS = 8
 """More than a small machine has cores, since reads may wait for a disk or a server."""
 _LEAST_CALL_SECONDS = 0.0008
 """A read is shared among threads only if each call of the source then takes this long."""
-_SLOW_SECONDS = 0.008
-"""Calls that take longer than this get a read each, so that a frame can upload those that have ended."""
+_QUICK_THREADS = 4
+"""For reads from memory. With more, waiting for the GIL costs more than they gain."""
+_SLOW_SECONDS = 0.03
+"""Pages that would take one thread this long are cut into several reads, each uploaded as it ends."""
 _RETRY_READS = 16
 _READING, _FAILED, _URGENT = 1, 2, 3
 
@@ -97,8 +99,10 @@ class Reader:
             reads, wanted = self._cut(wanted[has_failed], _RETRY_READS, 1), wanted[~has_failed]
         if len(wanted):
             seconds = len(wanted) * self._page_seconds
-            call_count = max(int(min(seconds / _LEAST_CALL_SECONDS, _THREADS)), 1)
-            reads += self._cut(wanted, call_count if seconds > call_count * _SLOW_SECONDS else 1, call_count)
+            if seconds > _SLOW_SECONDS:
+                reads += self._cut(wanted, _THREADS, _THREADS)
+            else:
+                reads += self._cut(wanted, 1, min(int(seconds / _LEAST_CALL_SECONDS), _QUICK_THREADS))
         self._reads += reads
         self.page_count += sum(len(read.pages) for read in reads)
         while len(self._threads) < min(sum(read.call_count for read in self._reads), _THREADS):

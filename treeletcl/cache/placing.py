@@ -1,0 +1,156 @@
+"""Giving slots to pages: evicting others, uploading finished reads, and keeping the pins."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from treeletcl.cache.backlog import Backlog
+from treeletcl.cache.eviction import EvictionPolicy
+from treeletcl.cache.reader import Read, Reader
+from treeletcl.cache.table import NO_SLOTS, NONE, Pages, Slots, Wanted
+from treeletcl.errors import PoolError
+from treeletcl.interrupts import uninterrupted
+
+if TYPE_CHECKING:
+    from treeletcl.cache.cache import PageCache
+
+
+class Placer:
+    """Keeps a cache's pool, residents and page table in step. Ctrl-C cannot come between their changes."""
+
+    def __init__(self, cache: "PageCache", policy: EvictionPolicy, reader: Reader, backlog: Backlog) -> None:
+        # A cycle would keep the pool of a cache that was never closed until the collector runs.
+        self._cache: PageCache = weakref.proxy(cache)
+        self._policy, self._reader, self._backlog = policy, reader, backlog
+        self.is_pinned, self.pinned_count = np.zeros(cache.page_count, bool), 0
+
+    def set_pinned(self, pages: Pages, is_pinned: bool) -> None:
+        """Pin or unpin distinct pages. A pinned page holds its slot whenever it is resident."""
+        changed, step = pages[self.is_pinned[pages] != is_pinned], 1 if is_pinned else -1
+        slots = self._cache.residents.find(changed)
+        with uninterrupted():
+            self.is_pinned[changed] = is_pinned
+            self.pinned_count += step * len(changed)
+            self._cache.residents.holds[slots[slots != NONE]] += step
+
+    def land(self, finished: list[Read], budget_bytes: int, spare: int = 0) -> int:
+        """Upload finished reads, begin a frame, and then raise the first read's error, if any has one."""
+        cache = self._cache
+        failed = [read for read in finished if read.error]
+        reads = [read for read in finished if not read.error]
+        try:
+            if not finished:
+                return 0
+            with uninterrupted():
+                for read in failed:
+                    self._reader.end(read)
+                count = self._upload(reads, budget_bytes // cache.page_bytes, spare) if reads else 0
+        finally:
+            cache.frame_start = cache.now = cache.now + 1
+        if failed and (error := failed[0].error):
+            raise error
+        return count
+
+    def _upload(self, reads: list[Read], most: int, spare: int) -> int:
+        """Send the first `most` pages of finished reads that are still wanted and that find a slot."""
+        cache = self._cache
+        wanted, is_wanted = reads[0].wanted, reads[0].is_fresh
+        if len(reads) > 1:  # Given the dtype, NumPy doesn't spend long on finding a common one for structs.
+            wanted = np.concatenate([read.wanted for read in reads], dtype=wanted.dtype, casting="no")
+            is_wanted = np.concatenate([read.is_fresh for read in reads])
+        is_wanted = (
+            is_wanted & cache.table.is_current(wanted) & (cache.residents.find(wanted["page"]) == NONE)
+        )
+        rows, slots = is_wanted.nonzero()[0], np.full(len(wanted), NONE)
+        if reads[0].is_urgent.any():  # Else what earlier frames wanted would take the few slots to spare.
+            is_urgent = np.concatenate([read.is_urgent for read in reads])[rows]
+            rows = np.concatenate([rows[is_urgent], rows[~is_urgent]])
+        rows = rows[:most]
+        with self.placing(wanted.take(rows), NO_SLOTS, cache.frame_start, spare) as placed:
+            slots[rows[: len(placed)]], end = placed, 0
+            for read in reads:
+                part = slice(end, end := end + len(read.wanted))
+                targets = slots[part][read.order]
+                sent = (targets != NONE).nonzero()[0]
+                if not len(sent) and is_wanted[part].any():
+                    continue  # It waits for room.
+                self._reader.end(read)
+                if len(sent) == len(targets):
+                    cache.pool.send(targets, read.staged)
+                else:
+                    cache.pool.send(targets[sent], read.staged, sent)
+                    self._backlog.add(
+                        read.wanted["page"][is_wanted[part] & (slots[part] == NONE)], first=True
+                    )
+        return len(placed)
+
+    @contextlib.contextmanager
+    def placing(self, wanted: Wanted, keep: Slots, before: float, spare: int = 0) -> Iterator[Slots]:
+        """Yield slots for the first wanted pages that fit, evicting pages last used `before` some time.
+
+        If any must go, `spare` more go too. The block uploads the pages. If it raises, the victims
+        are gone and the new pages are not resident.
+        """
+        cache = self._cache
+        victims = slots = NO_SLOTS
+        if cache.recorder:
+            cache.recorder.placing(keep, before)
+        if (shortage := len(wanted) - cache.pool.free_count) > 0 and before:
+            keep = np.concatenate([keep, cache.table.needs(wanted)])
+            chosen = cache.residents.choose_victims(
+                shortage + spare, self._policy, cache.table, keep, cache.now, before
+            )
+        else:
+            chosen = NO_SLOTS
+        cache.now += 1
+        try:
+            with uninterrupted():
+                self.free(victims := chosen)
+                cache.totals["evictions"] += len(victims)
+                slots = self._allocate(min(len(wanted), cache.pool.free_count))
+            wanted, in_page_order = wanted[: len(slots)], np.empty_like(slots)
+            # With pages and slots in the same order, reads and uploads merge into the longest ranges.
+            in_page_order[wanted["page"].argsort()] = slots
+            yield in_page_order
+            with uninterrupted():
+                cache.table.change(victims, wanted, in_page_order)
+                cache.residents.add(wanted["page"], in_page_order, cache.now)
+                if self.pinned_count:
+                    cache.residents.holds[in_page_order] += self.is_pinned[wanted["page"]]
+                self.count_loads(len(slots))
+                victims = slots = NO_SLOTS
+                if cache.recorder:
+                    cache.recorder.placed(in_page_order)
+        except BaseException:
+            with uninterrupted():
+                cache.table.change(victims, wanted[:0], NO_SLOTS)
+                cache.pool.free(slots)
+            raise
+
+    def _allocate(self, count: int) -> Slots:
+        """An allocator that hands out only whole runs may refuse many slots, and still give two halves."""
+        try:
+            return self._cache.pool.allocate(count)
+        except PoolError:
+            if count == 1:
+                raise
+        first = self._allocate(count // 2)
+        try:
+            return np.concatenate([first, self._allocate(count - count // 2)])
+        except PoolError:
+            self._cache.pool.free(first)
+            raise
+
+    def free(self, slots: Slots) -> None:
+        """Give slots back to the pool. The caller tells the page table."""
+        if len(slots):
+            self._cache.pool.free(slots)
+            self._cache.residents.remove(slots)
+
+    def count_loads(self, count: int) -> None:
+        """Add to the statistics."""
+        self._cache.totals["loads"] += count
+        self._cache.totals["bytes_uploaded"] += count * self._cache.page_bytes
