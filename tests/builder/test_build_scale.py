@@ -154,6 +154,7 @@ def test_any_executor_gives_the_same_file(tmp_path, tiles, kind):
 
 @pytest.mark.usefixtures("small_parts")
 @pytest.mark.filterwarnings("ignore:the points lie far apart")
+@pytest.mark.posix("SIGKILL")
 def test_a_dask_cluster_survives_a_killed_worker(tmp_path, tiles):
     distributed = pytest.importorskip("distributed")
     options = {"voxel_size": 0.01, "treelet_bytes": 1024}

@@ -78,9 +78,9 @@ def test_the_specification_is_enough_to_read_it(name, voxels):
 
 
 @pytest.mark.parametrize(("name", "voxels"), FILES)
-def test_an_upgrade_keeps_everything(name, voxels, tmp_path):
+def test_an_upgrade_keeps_everything(name, voxels, tmp_path, replaces_open_files):
     path = Path(shutil.copy(HERE / name, tmp_path))
-    with tcl.open(path) as old:
+    with tcl.open(path if replaces_open_files else HERE / name) as old:
         tcl.upgrade(path)
         assert listed(old) == voxels()
     before, (after, found) = spec_reader.read(HERE / name)[0], spec_reader.read(path)
