@@ -175,8 +175,8 @@ def test_treelets_stay_full(path):
             assert scene.info.fill > 0.75
 
 
-def test_undo_and_redo_reach_back_to_the_last_save(scene, model):
-    model = edit_both(scene, model, "erase", [[0, 0, 5]])
+def test_undo_and_redo_reach_back_past_a_save(scene, model):
+    built, model = model, edit_both(scene, model, "erase", [[0, 0, 5]])
     scene.save()
     states = [model]
     for call, where, attributes in [
@@ -188,8 +188,12 @@ def test_undo_and_redo_reach_back_to_the_last_save(scene, model):
     for state in states[-2::-1]:
         assert scene.undo()
         check(scene, state)
-    assert not scene.undo()
     assert not scene.modified
+    assert scene.undo()
+    check(scene, built)
+    assert scene.modified
+    assert not scene.undo()
+    assert scene.redo()
     assert scene.redo()
     check(scene, states[1])
     scene.revert()

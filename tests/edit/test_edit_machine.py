@@ -1,5 +1,6 @@
 """Edits, undo, queries, saves and reopening under the smallest pool, against a dictionary of voxels."""
 
+import contextlib
 import signal
 import sys
 import tempfile
@@ -103,6 +104,30 @@ class EditMachine(RuleBasedStateMachine):
     def erase(self, share, random):
         self.edit("erase", random.permutation(list(self.model))[: 1 + int(share * len(self.model))])
 
+    @rule(
+        edits=st.lists(
+            st.tuples(st.sampled_from(["fill", "carve", "paint"]), shapes, labels), min_size=1, max_size=6
+        ),
+        looks=st.booleans(),
+        fails=st.booleans(),
+    )
+    def batch(self, edits, looks, fails):
+        model = self.model
+        with contextlib.suppress(KeyError), self.scene.batch():
+            for index, (call, shape, label) in enumerate(edits):
+                attributes = {} if call == "carve" else {"color": (index, 0, 0), "label": label}
+                model = edit_both(self.scene, model, call, shape, **attributes)
+                if looks and not index:
+                    check_queries(self.scene, model, np.random.default_rng(0), count=2)
+            if fails:
+                raise KeyError
+            self.past, self.model, self.future = [*self.past, self.model], model, []
+
+    @rule()
+    def revert(self):
+        self.scene.revert()
+        self.past, self.model, self.future = [*self.past, self.model], self.saved, []
+
     @rule()
     def undo(self):
         assert self.scene.undo() == bool(self.past)
@@ -125,7 +150,7 @@ class EditMachine(RuleBasedStateMachine):
     @rule(call=st.sampled_from(["save", "compact"]))
     def save(self, call):
         getattr(self.scene, call)()
-        self.past, self.saved, self.future = [], self.model, []
+        self.saved = self.model
         assert saved_contents(self.path) == self.model
 
     @rule(keep=st.booleans())
@@ -154,7 +179,7 @@ def test_an_edit_uploads_only_its_own_treelets(tmp_path):
         scene.preload()
         before = scene.stats.loads
         model = edit_both(scene, model, "set", [[100, 100, 30]], label=7)
-        loads = scene.stats.loads
+        loads = scene.cache.stats.loads
         assert 0 < loads - before <= 4 * scene.info.depth < scene.info.treelet_count / 10
         assert scene.lookup(list(model)).hit.all()
         assert scene.stats.loads == loads

@@ -4,21 +4,16 @@ A brush never lists the inside of a shape. For each node that it touches it give
 covers throughout, and those that it only crosses, where the edit goes one level down.
 """
 
-import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol, Self
 
 import numpy as np
 
-from treeletcl.shapes import Box, Sphere
 from treeletcl.sources import Array
-from treeletcl.tree import cells, morton
+from treeletcl.tree import cells
 from treeletcl.tree import keys as keying
-from treeletcl.tree.header import Header
 
-_FAR = 2**61
-_PLACES = np.arange(4)
 _MOST_VOXELS = 1 << 17
 """In one brush. With more, the arrays of a pass no longer stay in the cache."""
 
@@ -28,7 +23,7 @@ class Brush(Protocol):
 
     @property
     def values(self) -> Array:
-        """The packed value to write: one for all voxels, or one for each."""
+        """The packed value to write: one for all voxels, or several."""
 
     def root(self) -> Array:
         """Return the root's handle, in an array of one."""
@@ -37,114 +32,13 @@ class Brush(Protocol):
         """Return the cells of each node that the brush covers, and those that it crosses."""
 
     def children(self, level: int, nodes: Array, cell: Array) -> Array:
-        """Return the handle of one cell of each node. A voxel's handle is its row in `values`."""
+        """Return the handle of one cell of each node."""
+
+    def sources(self, level: int, nodes: Array, node: Array, cell: Array) -> Array:
+        """Return the row in `values` for some covered cells, each given with its row in `nodes`."""
 
     def halves(self) -> list[Self]:
-        """Return two brushes that make up this one, in the tree's order; a single voxel returns itself."""
-
-
-@dataclass(frozen=True)
-class Ball:
-    """A sphere in voxels. Its centre lies `offset` from the centre of the voxel `nearest`."""
-
-    nearest: Array
-    offset: Array
-    radius: float
-
-    @classmethod
-    def of(cls, sphere: Sphere, header: Header) -> Self:
-        """Place a sphere on a scene's grid."""
-        center = (sphere.center - header.origin) / header.voxel_size
-        if np.abs(center).max() >= _FAR:
-            raise ValueError(f"the sphere's centre {sphere.center} lies too far from the scene's origin")
-        nearest = np.floor(center)
-        radius = min(sphere.radius / header.voxel_size, 4.0 * _FAR)
-        return cls(nearest.astype(np.int64), center - nearest - 0.5, radius)
-
-    def bounds(self) -> Array:
-        """Return a half-open range of voxels around the ball, as a (2, 3) array."""
-        reach = min(self.radius, 2.0 * _FAR)
-        edges = np.array([np.ceil(self.offset - reach - 1e-6), np.floor(self.offset + reach + 1e-6) + 1])
-        bounds: Array = self.nearest + edges.astype(np.int64)
-        return bounds
-
-    def masks(self, corners: Array, size: int) -> tuple[Array, Array]:
-        """Return the cells of nodes at some corners with all voxels inside, and those with any."""
-        # By axis, place and node: with the nodes last, NumPy's inner loops are long.
-        first = np.add(corners.T[:, None], (_PLACES * size - self.nearest[:, None])[..., None], order="C")
-        offset = self.offset[:, None, None]
-        if size == 1:
-            inside = self._within(first - offset)
-            return inside, inside
-        last = first + (size - 1)
-        farthest = np.maximum(offset - first, last - offset)
-        return self._within(farthest), self._within(np.minimum(np.maximum(first, 0), last) - offset)
-
-    def _within(self, distances: Array) -> Array:
-        x, y, z = np.square(distances, out=distances)
-        inside = (z[:, None] + y)[:, :, None] + x <= self.radius * self.radius
-        return cells.to_masks(inside.reshape(64, -1).T)
-
-
-def shape_bounds(shape: Box | Sphere, header: Header) -> tuple[Array, Ball | None]:
-    """Return a half-open range of voxels around a shape, and its ball if it is round."""
-    if isinstance(shape, Box):
-        return shape.indices(header.origin, header.voxel_size), None
-    ball = Ball.of(shape, header)
-    return ball.bounds(), ball
-
-
-@dataclass(frozen=True)
-class ShapeBrush:
-    """The voxels from `low` up to `high` that lie in the ball, if any. A handle is a node's corner."""
-
-    corner: Array
-    low: Array
-    high: Array
-    ball: Ball | None
-    values: Array
-
-    def root(self) -> Array:
-        return self.corner[None]
-
-    def masks(self, level: int, nodes: Array) -> tuple[Array, Array]:
-        size = 4 ** (level - 1)
-        covered = touched = cells.touching(nodes, level, self.low, self.high)
-        if level > 1:
-            covered = cells.touching(nodes, level, self.low + (size - 1), self.high - (size - 1))
-        if self.ball:
-            inside, near = self.ball.masks(nodes, size)
-            covered, touched = covered & inside, touched & near
-        return covered, touched & ~covered
-
-    def children(self, level: int, nodes: Array, cell: Array) -> Array:
-        corners: Array = nodes + (morton.CELL_OFFSETS << 2 * (level - 1)).take(cell, axis=0)
-        return corners
-
-    def halves(self) -> list[Self]:
-        first, last = (self.low - self.corner).tolist(), (self.high - 1 - self.corner).tolist()
-        bits = [(a ^ b).bit_length() - 1 for a, b in zip(first, last, strict=True)]
-        axis = max(range(3), key=lambda axis: (bits[axis] // 2, axis))
-        if bits[axis] < 0:
-            return [self]
-        middle = self.corner[axis] + (last[axis] >> bits[axis] << bits[axis])
-        along = np.arange(3) == axis
-        return [
-            replace(self, high=np.where(along, middle, self.high)),
-            replace(self, low=np.where(along, middle, self.low)),
-        ]
-
-    def surface_nodes(self) -> float:
-        """Return about the fewest nodes that hold the shape. A face along large nodes' borders takes few."""
-        if self.ball:
-            return 4 * math.pi * self.ball.radius**2 / 16
-        sides = (self.high - self.low).tolist()
-        total = 0.0
-        for axis, side in enumerate(sides):
-            for place in (int(self.low[axis] - self.corner[axis]), int(self.high[axis] - self.corner[axis])):
-                aligned_levels = ((place & -place).bit_length() - 1) // 2 if place else 30
-                total += math.prod(sides) / side / 16 ** (aligned_levels + 1) / 2
-        return total
+        """Return two brushes that make up this one, to apply in turn; a single voxel returns itself."""
 
 
 @dataclass(frozen=True)
@@ -193,6 +87,9 @@ class VoxelBrush:
         masks, first = self._levels[level - 1]
         handles: Array = first.take(nodes) + cells.ranks(masks.take(nodes), cell)
         return handles
+
+    def sources(self, level: int, nodes: Array, node: Array, cell: Array) -> Array:
+        return self.children(level, nodes.take(node), cell)
 
     def halves(self) -> list[Self]:
         middle = len(self.keys) // 2

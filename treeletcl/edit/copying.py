@@ -6,6 +6,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from treeletcl.edit.pages import MOVE, NOWHERE, FilePages
 from treeletcl.errors import SceneFileError
 from treeletcl.files import SCENE, StrPath, atomic_write
 from treeletcl.sources import Array
@@ -13,6 +14,7 @@ from treeletcl.system import write_at
 from treeletcl.tree.header import DATA_OFFSET, Header
 from treeletcl.tree.layout import LINK, checksums, remote_links
 from treeletcl.tree.store import Store
+from treeletcl.turns import give_way
 
 _BATCH_BYTES = 1 << 20
 
@@ -21,23 +23,29 @@ Progress = Callable[[int, int], None] | None
 
 
 def copy_treelets(
-    store: Store, file: BinaryIO, first_moved: int, first_free: int, progress: Progress = None
+    store: Store,
+    file: BinaryIO,
+    first_free: int,
+    placed: FilePages,
+    moves: list[Array] | None,
+    progress: Progress = None,
 ) -> Header:
-    """Write the scene's treelets from page `first_moved` on into `file`, from its page `first_free` on.
+    """Write the scene's treelets that aren't `placed` in `file` yet, from its page `first_free` on.
 
-    Return the header of the scene as it lies there. Each treelet is checked as it is read.
+    Return the header of the scene as it lies there, and list in `moves` what was written, in order. Each
+    treelet is checked as it is read.
     """
-    header, copier = store.header, _Copier(store, file, first_moved, first_free, progress)
-    root = header.root
-    if root.page >= first_moved:
-        pages, sums = copier.copy(np.array([root.page]), np.array([root.checksum]), header.depth)
-        root = root._replace(page=pages.item(), checksum=sums.item())
+    header, copier = store.header, _Copier(store, file, placed, moves, first_free, progress)
+    pages, sums = copier.place(np.array([header.root.page]), np.array([header.root.checksum]), header.depth)
+    root = header.root._replace(page=pages.item(), checksum=sums.item())
     return replace(header, root=root, page_count=copier.next_page)
 
 
-def write_compact(store: Store, file: BinaryIO, progress: Progress = None) -> Header:
+def write_compact(
+    store: Store, file: BinaryIO, progress: Progress = None, moves: list[Array] | None = None
+) -> Header:
     """Write the scene into an empty file, and return its header there."""
-    header = write_annex(file, copy_treelets(store, file, 0, 0, progress))
+    header = write_annex(file, copy_treelets(store, file, 0, FilePages(store), moves, progress))
     write_at(file, 0, 2 * header.encode())
     return header
 
@@ -64,12 +72,22 @@ def save_copy(store: Store, path: StrPath) -> None:
 class _Copier:
     store: Store
     file: BinaryIO
-    first_moved: int
+    placed: FilePages
+    moves: list[Array] | None
     next_page: int
     progress: Progress
     read_count: int = 0
 
-    def copy(self, pages: Array, expected: Array, depth: int) -> tuple[Array, Array]:
+    def place(self, pages: Array, sums: Array, depth: int) -> tuple[Array, Array]:
+        """Return the pages and checksums that treelets have in the file, copying those that it lacks."""
+        places, new_sums = self.placed.links_to(pages, sums)
+        missing, step = (places == NOWHERE).nonzero()[0], _BATCH_BYTES // self.store.header.treelet_bytes
+        for start in range(0, len(missing), step):
+            batch = missing[start : start + step]
+            places[batch], new_sums[batch] = self._copy(pages[batch], sums[batch], depth)
+        return places, new_sums
+
+    def _copy(self, pages: Array, expected: Array, depth: int) -> tuple[Array, Array]:
         """Copy treelets, each after all that it links to. Return their new pages and checksums."""
         header = self.store.header
         self.read_count += len(pages)
@@ -78,12 +96,11 @@ class _Copier:
         treelets = np.empty((len(pages), header.treelet_bytes), np.uint8)
         self.store.read(pages, expected, treelets)
         rows, cells, links = remote_links(treelets, np.arange(len(pages)))
-        children, sums = pages[rows] - links["distance"], links["checksum"]
-        moved = (children >= self.first_moved).nonzero()[0]
-        step = _BATCH_BYTES // header.treelet_bytes
-        for start in range(0, len(moved), step):
-            batch = moved[start : start + step]
-            children[batch], sums[batch] = self.copy(children[batch], sums[batch], depth - 1)
+        if ((children := pages[rows] - links["distance"]) < 0).any():
+            raise SceneFileError(f"{self.store.path} is malformed: a link leads outside the file")
+        if len(links):
+            children, links["checksum"] = self.place(children, links["checksum"], depth - 1)
+        give_way()
         new_pages = self.next_page + np.arange(len(pages))
         links["distance"] = new_pages[rows] - children
         treelets.view(LINK)[rows, cells] = links
@@ -91,4 +108,8 @@ class _Copier:
         self.next_page += len(pages)
         if self.progress:
             self.progress(self.next_page, header.treelet_count)
-        return new_pages, checksums(treelets) if len(links) else expected
+        sums = checksums(treelets) if len(links) else expected
+        if self.moves is not None:
+            self.moves.append(moves := np.empty(len(pages), MOVE))
+            moves["page"], moves["checksum"], moves["checksum_there"] = pages, expected, sums
+        return new_pages, sums

@@ -1,21 +1,19 @@
-"""One edit, from a user's region and attributes to the next state of the scene.
-
-The steps work on a draft of the store, so the scene changes in one assignment at the end, or not at all.
-"""
+"""Edits, from a user's region and attributes to the next header of a draft."""
 
 import math
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from treeletcl.edit import bounds, values
-from treeletcl.edit.brushes import Ball, Brush, ShapeBrush, VoxelBrush, shape_bounds
+from treeletcl.edit.brushes import Brush, VoxelBrush
 from treeletcl.edit.opening import Opener
 from treeletcl.edit.rewriting import Mode, Rewriter, TooLarge
-from treeletcl.edit.store import WritableStore
+from treeletcl.edit.solids import ShapeBrush, Solid
+from treeletcl.edit.states import Draft
 from treeletcl.edit.writing import write_root
 from treeletcl.errors import SceneFileError
 from treeletcl.heap import keep_freed_memory
@@ -30,53 +28,87 @@ from treeletcl.tree.spans import Tally
 Region = Box | Sphere | Array
 """A shape, or (n, 3) voxel indices."""
 
+_SURELY_FITS = 1000
+"""The surface of a shape narrower than this is far below a gigabyte."""
 
-def edit(store: WritableStore, mode: Mode, region: Region, attributes: Mapping[str, Array]) -> None:
-    """Apply one edit, as one step to undo. On any failure the scene stays as it was.
+
+@dataclass(frozen=True)
+class Change:
+    """A checked edit, within a half-open box of voxels. `region` is a `Solid`, or (n, 3) indices.
+
+    `values` has one packed value, or one for each index. `columns` flags the bytes of it to write.
+    """
+
+    mode: Mode
+    low: Index
+    high: Index
+    region: Solid | Array
+    values: Array
+    columns: Array
+
+
+def edit(store: Draft, mode: Mode, region: Region, attributes: Mapping[str, Array]) -> None:
+    """Apply one edit. On any failure the draft stays as it was.
 
     `attributes` holds a row for each voxel listed, or one row for a shape.
     """
-    keep_freed_memory()
     before, draft = store.header, store.draft()
     if not before.voxel_count and mode is Mode.FILL:
         draft.header = replace(before, schema=values.extended(before, attributes))
         draft.header.metadata_text()  # Names too long for the header must fail now, not at the save.
     elif not before.voxel_count:
-        return store.commit(before)
+        return
+    if change := planned(draft, mode, region, attributes):
+        apply(draft, [change])
+        store.commit(draft.header)
+
+
+def planned(draft: Draft, mode: Mode, region: Region, attributes: Mapping[str, Array]) -> Change | None:
+    """Check an edit against the scene's grid and attributes. Return None if its region is empty."""
     schema = draft.header.schema
     packed = values.packed(schema, attributes, len(region) if isinstance(region, np.ndarray) else 1)
-    low, high, ball = _extent(region, before)
-    if mode is not Mode.FILL and not _overlap(low, high, before.low, before.high):
-        return store.commit(before)
-    if not _overlap(low, high, low, high):
-        return store.commit(before)
+    columns = values.columns(schema, attributes if mode is Mode.PAINT else None)
+    if not isinstance(region, np.ndarray):
+        solid = Solid.of(region, draft.header)
+        if not _overlap(solid.low, solid.high, solid.low, solid.high):
+            return None
+        return Change(mode, solid.low, solid.high, solid, packed, columns)
+    if not len(region):
+        return None
+    lowest, highest = bounds_of(region).tolist()
+    return Change(mode, _index(lowest), _index(place + 1 for place in highest), region, packed, columns)
 
+
+def apply(draft: Draft, changes: Sequence[Change]) -> None:
+    """Apply changes in their order, in one rewrite. They share their mode, columns and kind of region."""
+    keep_freed_memory()
+    before, mode = draft.header, changes[0].mode
+    if mode is not Mode.FILL:
+        changes = [each for each in changes if _overlap(each.low, each.high, before.low, before.high)]
+        if not changes:
+            return
+    low = _index(map(min, zip(*(each.low for each in changes), strict=True)))
+    high = _index(map(max, zip(*(each.high for each in changes), strict=True)))
+    solids = [each.region for each in changes if isinstance(each.region, Solid)]
     if mode is Mode.FILL:
         _make_room(draft, low, high)
-    for brush in _brushes(draft.header, region, low, high, ball, packed):
-        if mode is Mode.FILL and isinstance(brush, ShapeBrush):
-            _check_space(store, brush)
-        _apply(draft, brush, mode, values.columns(schema, attributes if mode is Mode.PAINT else None))
+        _check_space(draft, solids)
+    brushes: Sequence[Brush]
+    if solids:
+        brushes = [ShapeBrush.of(draft.header, solids, np.concatenate([each.values for each in changes]))]
+    else:
+        brushes = _voxel_brushes(draft.header, changes, low, high)
+    for brush in brushes:
+        _apply(draft, brush, mode, changes[0].columns)
     if draft.header.voxel_count != before.voxel_count:
-        _tighten(draft, before, low, high, filled_out=mode is Mode.FILL and ball is None)
+        filled_out = mode is Mode.FILL and not any(solid.is_round for solid in solids)
+        _tighten(draft, before, low, high, filled_out=filled_out)
     _lower(draft)
-    return store.commit(draft.header)
 
 
 def _index(numbers: Iterable[int]) -> Index:
     x, y, z = map(int, numbers)
     return x, y, z
-
-
-def _extent(region: Region, header: Header) -> tuple[Index, Index, Ball | None]:
-    """Return a half-open box of voxels around a region, and its ball if it is round."""
-    if not isinstance(region, np.ndarray):
-        (low, high), ball = shape_bounds(region, header)
-        return _index(low), _index(high), ball
-    if not len(region):
-        return header.low, header.low, None
-    lowest, highest = bounds_of(region).tolist()
-    return _index(lowest), _index(place + 1 for place in highest), None
 
 
 def _overlap(low: Index, high: Index, other_low: Index, other_high: Index) -> bool:
@@ -88,13 +120,17 @@ def _within_root(header: Header, low: Index, high: Index) -> bool:
     return all(c <= a and b <= c + size for a, b, c in zip(low, high, header.corner, strict=True))
 
 
-def _brushes(
-    header: Header, region: Region, low: Index, high: Index, ball: Ball | None, packed: Array
-) -> Sequence[Brush]:
-    """Return the part of a region that lies in the root."""
+def _voxel_brushes(header: Header, changes: Sequence[Change], low: Index, high: Index) -> list[VoxelBrush]:
+    """Return those of the changes' voxels that lie in the root."""
     corner, size = np.array(header.corner), 4**header.depth
-    if not isinstance(region, np.ndarray):
-        return [ShapeBrush(corner, np.maximum(low, corner), np.minimum(high, corner + size), ball, packed)]
+    regions = [np.asarray(each.region) for each in changes]
+    region, packed = regions[0], changes[0].values
+    if len(changes) > 1:
+        rows = (
+            each.values.repeat(len(own) // len(each.values), axis=0)
+            for each, own in zip(changes, regions, strict=True)
+        )
+        region, packed = np.concatenate(regions), np.concatenate(list(rows))
     if not _within_root(header, low, high):
         inside = ((region >= corner) & (region < corner + size)).all(axis=1)
         region, packed = region[inside], packed[inside] if len(packed) > 1 else packed
@@ -102,17 +138,20 @@ def _brushes(
     return VoxelBrush.parts(offsets, packed, header.depth) if len(offsets) else []
 
 
-def _check_space(store: WritableStore, brush: ShapeBrush) -> None:
+def _check_space(draft: Draft, solids: Sequence[Solid]) -> None:
     """Refuse at once what would take hours to fill the disk, such as a size given in the wrong unit."""
-    needed = brush.surface_nodes() * (CELL_BYTES + brush.values.shape[1])
-    if needed > 1 << 30 and needed > (free := shutil.disk_usage(store.target.parent).free):
-        raise SceneFileError(
-            f"the shape is {int((brush.high - brush.low).max()):,} voxels across, and its surface would take "
-            f"{format_size(needed)} or more; the disk of {store.path} has {format_size(free)} free"
-        )
+    for solid in solids:
+        if solid.width < _SURELY_FITS:
+            continue
+        needed = solid.surface_nodes(draft.header.corner) * (CELL_BYTES + draft.header.schema.value_bytes)
+        if needed > 1 << 30 and needed > (free := shutil.disk_usage(draft.pages.target.parent).free):
+            raise SceneFileError(
+                f"the shape is {solid.width:,} voxels across, and its surface would take "
+                f"{format_size(needed)} or more; the disk of {draft.path} has {format_size(free)} free"
+            )
 
 
-def _make_room(draft: WritableStore, low: Index, high: Index) -> None:
+def _make_room(draft: Draft, low: Index, high: Index) -> None:
     """Give the scene a root that holds the box."""
     header = draft.header
     if header.voxel_count and _within_root(header, low, high):
@@ -127,7 +166,7 @@ def _make_room(draft: WritableStore, low: Index, high: Index) -> None:
     _write(draft, opener, root, corner=_index(corner))
 
 
-def _apply(draft: WritableStore, brush: Brush, mode: Mode, columns: Array) -> None:
+def _apply(draft: Draft, brush: Brush, mode: Mode, columns: Array) -> None:
     """Apply a brush, in as many parts as keep the memory bounded."""
     pending = [brush]
     while pending:
@@ -145,7 +184,7 @@ def _apply(draft: WritableStore, brush: Brush, mode: Mode, columns: Array) -> No
             _write(draft, rewriter.opener, root, voxel_count=draft.header.voxel_count + rewriter.voxel_change)
 
 
-def _tighten(draft: WritableStore, before: Header, low: Index, high: Index, *, filled_out: bool) -> None:
+def _tighten(draft: Draft, before: Header, low: Index, high: Index, *, filled_out: bool) -> None:
     """Make the bounds tight after voxels came or went within a box. `filled_out`: some reach each face."""
     header = draft.header
     if not header.voxel_count:
@@ -165,7 +204,7 @@ def _tighten(draft: WritableStore, before: Header, low: Index, high: Index, *, f
         draft.header = replace(header, low=_index(edges[0]), high=_index(edges[1]))
 
 
-def _lower(draft: WritableStore) -> None:
+def _lower(draft: Draft) -> None:
     """Drop the levels above the smallest node that holds all voxels, which every ray would pass through."""
     while bounds.fits_one_cell(header := draft.header):
         opener, level = Opener(draft), header.depth - 1
@@ -178,6 +217,6 @@ def _lower(draft: WritableStore) -> None:
     return None
 
 
-def _write(draft: WritableStore, opener: Opener, root: Run, **changes: Any) -> None:
+def _write(draft: Draft, opener: Opener, root: Run, **changes: Any) -> None:
     write_root(draft, opener, root)
     draft.header = replace(draft.header, **changes)

@@ -11,6 +11,7 @@ from treeletcl.builder.deriving import repack, temporary_place, voxels_on_grid
 from treeletcl.builder.intake import Source
 from treeletcl.edit.editor import edit
 from treeletcl.edit.rewriting import Mode
+from treeletcl.edit.states import Draft
 from treeletcl.edit.store import WritableStore
 from treeletcl.files import StrPath
 from treeletcl.progress import ProgressOption, progress_bar
@@ -22,8 +23,8 @@ from treeletcl.tree.schema import Schema
 _COPY_BYTES = 1 << 22
 
 
-def set_source(store: WritableStore, source: Source, rows: Mapping[str, Array]) -> None:
-    """Set a source's voxels, as one step to undo. `rows` has one value for all of them, by attribute."""
+def set_source(store: Draft, source: Source, rows: Mapping[str, Array]) -> None:
+    """Set a source's voxels, or on failure none. `rows` has one value for all of them, by attribute."""
     draft = store.draft()
     with progress_bar() as progress, closing(voxels_on_grid(source, store, progress)) as batches:
         for voxels in batches:
@@ -32,8 +33,8 @@ def set_source(store: WritableStore, source: Source, rows: Mapping[str, Array]) 
     store.commit(draft.header)
 
 
-def add_attribute(store: WritableStore, name: str, row: Array, merge: str | None) -> None:
-    """Give every voxel an attribute with the value of one row, as one step to undo."""
+def add_attribute(store: Draft, name: str, row: Array, merge: str | None) -> None:
+    """Give every voxel an attribute with the value of one row."""
     draft, old = store.draft(), store.header
     added = Schema.of({name: row}, {} if merge is None else {name: merge})
     schema = Schema.from_json(old.schema.to_json() + added.to_json())
@@ -61,4 +62,4 @@ def upgrade(path: StrPath, *, progress: ProgressOption = None) -> None:
     The new file takes the place of the old one whole or not at all. Needs no device.
     """
     with WritableStore(path) as store, progress_bar(progress) as report:
-        store.rewrite(lambda file: repack(store, file, store.header.schema, {}, report))
+        store.rewrite(lambda file: repack(store.disk, file, store.disk.header.schema, {}, report))

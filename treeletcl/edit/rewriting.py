@@ -20,6 +20,7 @@ from treeletcl.edit.brushes import Brush
 from treeletcl.edit.opening import DROP, KEEP, Opener, choose_links
 from treeletcl.sources import Array
 from treeletcl.tree.runs import Run, arrays, blank, splice, summarize, take
+from treeletcl.turns import give_way
 
 BATCH_BYTES = 1 << 25
 """About the most bytes of entries that one pass holds on a level."""
@@ -75,6 +76,7 @@ class Rewriter:
         `first` is the place of each one's first child in `below`. A node that doesn't exist, before or after,
         has an empty mask.
         """
+        give_way()
         level, count, schema = nodes.level, len(touched), self.opener.store.header.schema
         width, new_values = schema.value_bytes, self.brush.values
         covered, crossed = (masks.view(np.int64) for masks in self.brush.masks(level, handles))
@@ -99,7 +101,7 @@ class Rewriter:
         if written_count:
             row, node, cell, _ = written
             is_shared = len(new_values) == 1
-            sources = row[:0] if is_shared else self.brush.children(level, handles.take(node, axis=0), cell)
+            sources = row[:0] if is_shared else self.brush.sources(level, handles, node, cell)
             _write(children.values, row, new_values, sources, self.columns)
         if deeper_count:
             row, node, cell, old_row = deeper
@@ -108,6 +110,7 @@ class Rewriter:
                 children, row, old.first_children().take(old_row), old.below, handles
             )
 
+        give_way()
         kept_count = _keep_children(arrays(nodes), touched, plans, settled, arrays(children), width, changes)
         if kept_count:
             parents = changes[3].nonzero()[0]

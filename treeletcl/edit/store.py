@@ -1,11 +1,12 @@
-"""A scene file open for writing: the writer's lock, unsaved pages, undo, and saving."""
+"""A scene file open for writing: the writer's lock, its last finished state, undo, and saving."""
 
 import contextlib
 import copy
+import itertools
 import os
-import tempfile
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO, Self
 
@@ -13,23 +14,23 @@ import numpy as np
 
 from treeletcl import system
 from treeletcl.edit.copying import Progress, copy_treelets, write_annex, write_compact
+from treeletcl.edit.history import History
+from treeletcl.edit.pages import FilePages, Layout, Pages
+from treeletcl.edit.states import Draft, State
 from treeletcl.errors import SceneFileError
 from treeletcl.files import StrPath, open_locked, rewrite
 from treeletcl.interrupts import uninterrupted
 from treeletcl.sources import Array
-from treeletcl.tree.header import COPY_BYTES, DATA_OFFSET, MAX_PAGES, Header
+from treeletcl.tree.header import COPY_BYTES, DATA_OFFSET, Header
 from treeletcl.tree.store import Store
+from treeletcl.turns import give_way
 
 MIN_RECLAIMED_BYTES = 1 << 20
 """A save compacts the file when more than half of it, and at least this much, is dead."""
-
-
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
-class _Step:
-    """A stack of states, as a linked list, so that a step is taken in one assignment."""
-
-    header: Header
-    rest: "_Step | None"
+SPILL_SLACK_BYTES = 16 << 20
+"""The spill file is replaced when it exceeds twice what is still needed of it by this much."""
+_HEADER_BYTES = 1024
+"""About what a step of the history takes in memory."""
 
 
 def _content(header: Header) -> object:
@@ -37,209 +38,232 @@ def _content(header: Header) -> object:
     return header.root, header.notes
 
 
-class WritableStore(Store):
-    """The one writer of a scene file. `header` is the state with all edits so far.
+class WritableStore:
+    """The one writer of a scene file. `state` has all edits so far, and any thread may take it.
 
-    Edits put their pages in a nameless file beside the scene, which the system keeps in memory while it has
-    room, and which vanishes with the process. Only `save` touches the scene file. Every change of state is a
-    single assignment, so an interrupt leaves either the state before or the one after.
+    The other calls are for one thread at a time. Only `save` and `compact` touch the scene file.
     """
 
-    path: Path
-
-    def __init__(self, path: StrPath) -> None:
-        super().__init__(path)
-        self.target = self.path.resolve()
-        self._process = os.getpid()
-        self.file.close()
+    def __init__(self, path: StrPath, undo_bytes: int = 0) -> None:
+        self.path, self._process = Path(path), os.getpid()
+        self.target, disk = self.path.resolve(), Store(path)
+        disk.close()
         try:
-            self.file = open_locked(self.path)
-            self.header = self.read_header()
-            self._spill = self._new_spill()
+            disk.file = open_locked(self.path)
+            disk.header = disk.read_header()
+            self._pages = Pages(disk, self.target)
         except OSError as error:
-            self.file.close()
+            disk.close()
             raise SceneFileError(f"{self.path} cannot be opened for writing: {error.strerror}") from error
         except BaseException:
-            self.file.close()
+            disk.close()
             raise
-        self._saved = self.header
-        self._latest = self.header
-        """The last header that may have reached the file, even if its save then failed."""
-        self._undo: _Step | None = None
-        self._redo: _Step | None = None
+        self._history, self._revisions = History(undo_bytes), itertools.count()
+        self._in_use = weakref.WeakSet[State]()
+        """The states that anyone still refers to. Their pages are kept."""
+        self.state = self._saved = self.finished(disk.header)
+        self._failed: Header | None = None
+        """A header that may have reached the file, though its save then failed."""
+        self._unexplained_bytes = 0
+        """What the spill file last needed beyond `_needed_bytes`, as for steps to redo."""
 
-    def _new_spill(self) -> BinaryIO:
-        folder = self.target.parent if system.can_create_in(self.target.parent) else None
-        return tempfile.TemporaryFile(buffering=0, dir=folder)
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def close(self) -> None:
         """Close the file, dropping what is unsaved."""
-        if not self.file.closed and os.getpid() == self._process:
-            system.unlock(self.file)
-        self._spill.close()
-        super().close()
+        if not self.disk.closed and os.getpid() == self._process:
+            system.unlock(self.disk.file)
+        self._pages.layout.spill.close()
+        self.disk.close()
 
-    def read_unchecked(self, pages: Array, out: Array) -> None:
-        """Fill the rows of `out` with some pages, saved or not."""
-        is_saved = pages < self._saved.page_count
-        if is_saved.all():
-            super().read_unchecked(pages, out)
-        elif not is_saved.any():
-            self._read_from(self._spill, self._spill_offset(0), pages, out)
-        else:
-            for rows in (is_saved, ~is_saved):
-                part = np.empty((np.count_nonzero(rows), out.shape[1]), np.uint8)
-                self.read_unchecked(pages[rows], part)
-                out[rows] = part
-
-    def _spill_offset(self, page: int) -> int:
-        return (page - self._saved.page_count) * self.header.treelet_bytes
+    @property
+    def disk(self) -> Store:
+        """The file as it was last saved, with its own page numbers."""
+        return self._pages.layout.file.store
 
     @property
     def modified(self) -> bool:
         """Whether the file may hold another state than this one."""
-        return _content(self.header) != _content(self._saved) or self._latest is not self._saved
+        return _content(self.state.header) != _content(self._saved.header) or self._failed is not None
 
     @property
     def unsaved_count(self) -> int:
-        """The edits that have changed the scene since it was last as the file has it."""
-        count, content, step = 0, _content(self.header), self._undo
-        while step and content != _content(self._saved):
-            before = _content(step.header)
-            count, content, step = count + (before != content), before, step.rest
-        return count
-
-    @property
-    def live_bytes(self) -> int:
-        """The size of a file with this state alone."""
-        return DATA_OFFSET + self.header.live_page_count * self.header.treelet_bytes
+        """The edits by which a modified scene differs from its last save."""
+        return max(abs(self.state.edit_count - self._saved.edit_count), 1)
 
     @property
     def is_compact(self) -> bool:
         """Whether the file holds this state, under two intact copies of its header, and nothing else."""
-        is_intact = all(isinstance(each, Header) for each in self.header_copies())
-        return is_intact and not self.modified and os.fstat(self.file.fileno()).st_size == self.live_bytes
+        header = self.disk.header
+        is_intact = all(isinstance(each, Header) for each in self.disk.header_copies())
+        live_bytes = DATA_OFFSET + header.live_page_count * header.treelet_bytes
+        return is_intact and not self.modified and self.disk.size() == live_bytes
 
-    def draft(self) -> Self:
-        """Return a store on the same pages whose header can change without anyone seeing it."""
-        return copy.copy(self)
+    # Edits and their history.
 
-    def spill(self, treelets: Array) -> None:
-        """Keep new pages, the first of which is `header.page_count`."""
-        if self.header.page_count + len(treelets) > MAX_PAGES:
-            raise SceneFileError(f"{self.path} has run out of page numbers; save it, and then edit on")
-        try:
-            system.write_at(self._spill, self._spill_offset(self.header.page_count), treelets)
-        except OSError as error:
-            raise SceneFileError(
-                f"the edit cannot be kept beside {self.path}: {error.strerror}; the scene is as it was before"
-            ) from error
+    def draft(self) -> Draft:
+        """Return a draft of the next state."""
+        return Draft(self._pages, self.with_all_pages(self.state.header))
 
-    def commit(self, header: Header) -> None:
-        """Make a draft's header the state, as one step to undo."""
-        self.header, self._undo, self._redo = header, _Step(self.header, self._undo), None
+    def with_all_pages(self, header: Header) -> Header:
+        """Return a header to go on from. The number of a page that was ever shown is never used again."""
+        count = self._pages.count
+        return header if header.page_count >= count else replace(header, page_count=count)
 
-    def undo(self) -> bool:
-        """Go back one step, if there is one since the last save."""
-        if step := self._undo:
-            self.header, self._undo, self._redo = (
-                self._restored(step.header),
-                step.rest,
-                _Step(self.header, self._redo),
-            )
-        return step is not None
+    def finished(self, header: Header, edit_count: int = 0) -> State:
+        """Return a state that can be shown."""
+        self._pages.count = max(self._pages.count, header.page_count)
+        state = State(self._pages, self.with_all_pages(header), next(self._revisions), edit_count)
+        self._in_use.add(state)
+        return state
 
-    def redo(self) -> bool:
-        """Take again the last step undone, if there is one."""
-        if step := self._redo:
-            self.header, self._redo, self._undo = (
-                self._restored(step.header),
-                step.rest,
-                _Step(self.header, self._undo),
-            )
-        return step is not None
+    def commit(self, header: Header, edit_count: int, group: object = None) -> None:
+        """Make a draft's header the state, as one step to undo, or as a part of the step of its `group`."""
+        before, after = self.state, self.state
+        if header is not before.header:
+            after = self.finished(header, before.edit_count + edit_count)
+        new_count = header.page_count - before.header.page_count
+        self._step_to(after, new_count + before.header.treelet_count - header.treelet_count, group)
 
     def revert(self) -> None:
         """Go back to the last save, as one step to undo."""
-        self.commit(self._restored(self._saved))
+        self._step_to(self.finished(self._saved.header, self._saved.edit_count), self._unsaved_page_count())
 
-    def _restored(self, header: Header) -> Header:
-        # No page number is used twice between saves: a read may still be under way for an undone state.
-        return replace(header, page_count=self.header.page_count)
+    def step(self, *, back: bool) -> bool:
+        """Undo or redo one step, if there is one."""
+        with uninterrupted():
+            if state := self._history.step(self.state, back=back):
+                self.state = self.finished(state.header, state.edit_count)
+        return state is not None
+
+    def _step_to(self, state: State, replaced_count: int, group: object = None) -> None:
+        old = self.state.header
+        byte_count = min(replaced_count, old.treelet_count) * old.treelet_bytes + _HEADER_BYTES
+        if old.notes != state.header.notes:
+            byte_count += len(old.metadata_text())
+        with uninterrupted():
+            self._history.add(self.state, byte_count, group)
+            self.state = state
+        self._trim_spill()
+
+    def _unsaved_page_count(self) -> int:
+        """Estimate the state's pages that the file lacks."""
+        return min(self._pages.count - self._saved.header.page_count, self.state.header.treelet_count)
+
+    def _needed_bytes(self) -> int:
+        return self._history.byte_count + self._unsaved_page_count() * self.state.header.treelet_bytes
+
+    def _trim_spill(self) -> None:
+        pages, needed = self._pages, self._needed_bytes()
+        if pages.spill_bytes > 2 * (needed + self._unexplained_bytes) + SPILL_SLACK_BYTES:
+            with contextlib.suppress(OSError, SceneFileError):  # Without room, the old one serves on.
+                pages.move_to(pages.collected(pages.layout.file, self._roots()))
+            self._unexplained_bytes = max(pages.spill_bytes - needed, 0)
+
+    def _roots(self) -> Array:
+        return np.array([state.header.root.page for state in self._in_use])
+
+    # Saving.
 
     def save(self) -> None:
         """Make this state the file's, durably. If that fails, the edits are still here to save again."""
         if not self.modified:
-            self._adopt(self._saved, self.file)
             return
         self._check_in_place()
         try:
-            self._adopt(self._append(), self.file)
+            self._adopt(replace(self._pages.layout, file=self._append()))
         except OSError as error:
             raise SceneFileError(
                 f"{self.path} cannot be saved: {error.strerror}; the edits are still in the open scene"
             ) from error
-        dead = self.header.page_count - self.header.live_page_count
-        if dead > self.header.live_page_count and dead * self.header.treelet_bytes >= MIN_RECLAIMED_BYTES:
+        header = self.disk.header
+        dead = header.page_count - header.live_page_count
+        if dead > header.live_page_count and dead * header.treelet_bytes >= MIN_RECLAIMED_BYTES:
             # The save is done. Without room for a second file, or the right to keep its owner, the next one
             # will try again. A new file would leave the scene's other hard links behind.
             with contextlib.suppress(SceneFileError):
-                if os.fstat(self.file.fileno()).st_nlink == 1:
+                if os.fstat(self.disk.file.fileno()).st_nlink == 1:
                     self.compact()
+        self._trim_spill()
+
+    def compact(self, progress: Progress = None) -> None:
+        """Save this state into a new file with no dead pages, which takes the place of the old one."""
+        with self._replacing("compacted") as (new, after_rename):
+            moves: list[Array] = []
+            header = replace(self.state.header, generation=self.disk.header.generation)
+            disk = self._disk_with(write_compact(Draft(self._pages, header), new, progress, moves))
+            system.sync(new)
+            layout = self._pages.for_new_file(FilePages(disk).extended(disk, 0, moves), self._roots())
+            after_rename.enter_context(uninterrupted())
+            after_rename.enter_context(self._pages.moving)
+            after_rename.callback(self._move_to, layout)
+            disk.file = os.fdopen(os.dup(new.fileno()), "r+b", buffering=0)
+
+    def rewrite(self, write: Callable[[BinaryIO], object]) -> None:
+        """Put a new file, into which `write` puts a whole scene, in the place of the old one, and close."""
+        with self._replacing("rewritten") as (new, _):
+            write(new)
+        self.close()
 
     def _check_in_place(self) -> None:
-        is_overwritten = self._latest is self._saved and self._saved not in self.header_copies()
-        if is_overwritten or not system.is_at(self.file, self.target):
+        is_overwritten = not self._failed and self.disk.header not in self.disk.header_copies()
+        if is_overwritten or not system.is_at(self.disk.file, self.target):
             raise SceneFileError(
                 f"{self.path} was replaced, overwritten, moved or deleted while open; "
                 "write this scene with save_copy"
             )
 
-    def _append(self) -> Header:
-        descriptor, first_free = self.file.fileno(), self._latest.page_count
-        end = DATA_OFFSET + first_free * self.header.treelet_bytes
-        if os.fstat(descriptor).st_size < end:
+    def _append(self) -> FilePages:
+        file, placed, latest = self.disk.file, self._pages.layout.file, self._failed or self.disk.header
+        if self.disk.size() < latest.file_bytes:
             raise SceneFileError(f"{self.path} was truncated while open, and cannot be saved")
+        moves: list[Array] = []
         try:
-            os.ftruncate(descriptor, end)
-            header = copy_treelets(self, self.file, self._saved.page_count, first_free)
-            header = write_annex(self.file, header, self._saved)
-            system.sync(self.file)
+            os.ftruncate(file.fileno(), latest.file_bytes)
+            header = copy_treelets(self.draft(), file, latest.page_count, placed, moves)
+            header = write_annex(file, header, self.disk.header)
+            system.sync(file)
         except BaseException:
-            os.ftruncate(descriptor, end)
+            os.ftruncate(file.fileno(), latest.file_bytes)
             raise
-        self._latest = header = replace(header, generation=self._latest.generation + 1)
+        give_way()
+        self._failed = header = replace(header, generation=latest.generation + 1)
         # The best copy is overwritten last, when the other one is safely new.
-        ages = [each.generation if isinstance(each, Header) else -1 for each in self.header_copies()]
+        ages = [each.generation if isinstance(each, Header) else -1 for each in self.disk.header_copies()]
         for index in sorted(range(2), key=ages.__getitem__):
-            system.write_at(self.file, index * COPY_BYTES, header.encode())
-            system.sync(self.file)
-        return header
+            system.write_at(file, index * COPY_BYTES, header.encode())
+            system.sync(file)
+            give_way()
+        return placed.extended(self._disk_with(header), latest.page_count, moves)
 
-    def compact(self, progress: Progress = None) -> None:
-        """Save this state into a new file with no dead pages, which takes the place of the old one."""
-        self.rewrite(lambda file: write_compact(self, file, progress), "compacted")
+    def _disk_with(self, header: Header) -> Store:
+        disk = copy.copy(self.disk)
+        disk.header = header
+        return disk
 
-    def rewrite(self, write: Callable[[BinaryIO], Header], done: str = "rewritten") -> None:
-        """Go on in a new file, into which `write` puts a whole scene, in the place of the old one."""
+    @contextlib.contextmanager
+    def _replacing(self, done: str) -> Iterator[tuple[BinaryIO, contextlib.ExitStack]]:
+        """Yield the new file, and a stack that unwinds once it has, or has failed to get, the name."""
         self._check_in_place()
         try:
-            with contextlib.ExitStack() as after_rename, rewrite(self.target, self.file) as new:
-                header = write(new)
-                system.sync(new)
-                after_rename.enter_context(uninterrupted())
-                file = os.fdopen(os.dup(new.fileno()), "r+b", buffering=0)
-                after_rename.callback(self._move_to, header, file)
+            with contextlib.ExitStack() as after_rename, rewrite(self.target, self.disk.file) as new:
+                yield new, after_rename
         except OSError as error:
             raise SceneFileError(f"{self.path} cannot be {done}: {error.strerror or error}") from error
 
-    def _move_to(self, header: Header, file: BinaryIO) -> None:
+    def _move_to(self, layout: Layout) -> None:
         """Go on in the new file if it has taken the old one's place, even where syncing the folder failed."""
-        is_in_place = system.is_at(file, self.target)
-        with self.file if is_in_place else file:
-            if is_in_place:
-                self._adopt(header, file)
+        file = layout.file.store.file
+        if file is not self.disk.file and system.is_at(file, self.target):
+            self._adopt(layout)
+        else:
+            self._pages.discard(layout)
 
-    def _adopt(self, header: Header, file: BinaryIO) -> None:
-        vars(self).update(header=header, file=file, _saved=header, _latest=header, _undo=None, _redo=None)
-        os.ftruncate(self._spill.fileno(), 0)
+    def _adopt(self, layout: Layout) -> None:
+        with uninterrupted():
+            self._saved, self._failed = self.state, None
+            self._pages.move_to(layout)

@@ -7,19 +7,20 @@ from dataclasses import replace
 import numpy as np
 
 from treeletcl.edit.opening import Opener
-from treeletcl.edit.store import WritableStore
+from treeletcl.edit.states import Draft
 from treeletcl.sources import Array
 from treeletcl.threads import in_parts
 from treeletcl.tree.header import VERSION
 from treeletcl.tree.packing import Packer
 from treeletcl.tree.runs import Run, concatenate, link_places, only_link, take
+from treeletcl.turns import give_way
 
 _PART_WORK = 1 << 19
 """The work of one part, in voxels. Each leaves about one treelet underfull."""
 _NODE_WORK = 6
 
 
-def write_root(draft: WritableStore, opener: Opener, root: Run) -> None:
+def write_root(draft: Draft, opener: Opener, root: Run) -> None:
     """Make `root` the draft's root, its treelets taking the place of those that `opener` took out."""
     levels = list(opener.open_inline(root).levels())
     if (count := sum(_work(run) * run.entry_count for run in levels) // _PART_WORK) > 1:
@@ -45,7 +46,7 @@ def _work(run: Run) -> int:
     return _NODE_WORK if run.level else 1
 
 
-def _write(draft: WritableStore, opener: Opener, runs: list[Run]) -> Run:
+def _write(draft: Draft, opener: Opener, runs: list[Run]) -> Run:
     """Add the treelets of neighbouring runs to the draft, and return the links to them."""
     header, lock = draft.header, threading.Lock()
     packers: dict[int, Packer] = {}
@@ -58,10 +59,12 @@ def _write(draft: WritableStore, opener: Opener, runs: list[Run]) -> Run:
 
     def cut(part: slice) -> None:
         for index in range(part.start, part.stop):
+            give_way()
             packers[index] = Packer(runs[index], header.schema, header.treelet_bytes, open_link)
 
     def write(part: slice) -> None:
         for index in range(part.start, part.stop):
+            give_way()
             packed, own = packers.pop(index).write(pages[index]), draft.draft()
             own.header = replace(header, page_count=pages[index])
             own.spill(packed.treelets)

@@ -34,7 +34,7 @@ class DeviceSide:
         budget = None if device_memory is None else parse_size(device_memory, "device_memory")
         if budget is not None:
             slots_within(budget, store.header.treelet_bytes, MAX_DEPTH if grows else store.header.depth)
-        self._store, self._options = store, (budget, queue, upload, checked_policy(eviction), grows)
+        self.store, self._options = store, (budget, queue, upload, checked_policy(eviction), grows)
         self._stream: Stream | None = None
         self._queries: Queries | None = None
         if queue is not None or upload != "auto":
@@ -48,7 +48,7 @@ class DeviceSide:
 
             budget, queue = self._options[:2]
             # The cycle through `self` leaves the stream to the collector, which a forked child keeps away.
-            self._stream = Stream(lambda: self._store, budget, tracing_queue(queue), *self._options[2:])
+            self._stream = Stream(lambda: self.store, budget, tracing_queue(queue), *self._options[2:])
         return self._stream
 
     def queries(self) -> "Queries":
@@ -56,7 +56,7 @@ class DeviceSide:
         if self._queries is None:
             from treeletcl.scene.queries import Queries
 
-            self._queries = Queries(self.stream(), lambda: self._store.header)
+            self._queries = Queries(self.stream(), lambda: self.store.header)
         return self._queries
 
     def filter_buffer(self, where: Filter | None) -> "cl.Buffer | None":
@@ -77,14 +77,18 @@ class DeviceSide:
 
     def frame(self, upload_budget: Size, waits: bool) -> "AbstractContextManager[StreamedFrame]":
         """Surround the kernels of one frame, whose rays don't wait for treelets."""
-        return self.stream().frame(
-            parse_upload_budget(upload_budget, self._store.header.treelet_bytes), waits
-        )
+        return self.stream().frame(parse_upload_budget(upload_budget, self.store.header.treelet_bytes), waits)
 
     def refuse_in_frame(self, doing: str) -> None:
         """Raise if a frame is in progress."""
         if self._stream:
             self._stream.refuse_in_frame(doing)
+
+    def show(self, store: Store) -> None:
+        """Change to another state of the scene."""
+        if store is not self.store:
+            self.store = store
+            self.changed()
 
     def changed(self) -> None:
         """Follow a change of the store's header."""

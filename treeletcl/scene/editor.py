@@ -5,6 +5,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -12,8 +13,10 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from treeletcl.edit import values
+from treeletcl.edit.batch import Batch
 from treeletcl.edit.editor import Region, edit
 from treeletcl.edit.rewriting import Mode
+from treeletcl.edit.states import Draft, State
 from treeletcl.edit.store import WritableStore
 from treeletcl.errors import SceneFileError
 from treeletcl.files import StrPath
@@ -31,12 +34,41 @@ _EXIT_WAIT_SECONDS = 60
 
 
 class Editor:
-    """The one writer of a scene file. `Scene` documents its calls, and its lock guards them."""
+    """The one writer of a scene file. `Scene` documents its calls, and holds `lock` for each that writes."""
 
-    def __init__(self, path: StrPath) -> None:
-        self.store = WritableStore(path)
+    def __init__(self, path: StrPath, undo_bytes: int) -> None:
+        self.store, self.lock = WritableStore(path, undo_bytes), threading.RLock()
+        self._batch: Batch | None = None
         self._process = os.getpid()
         self._older_error = _uncaught_error()
+
+    @property
+    def modified(self) -> bool:
+        batch = self._own_batch()
+        return self.store.modified or bool(batch and batch.edit_count)
+
+    def state(self) -> State:
+        """Return the last finished state or, to the thread of an open batch, that with its edits so far."""
+        return batch.shown() if (batch := self._own_batch()) else self.store.state
+
+    @contextmanager
+    def batch(self, group: object) -> Iterator[None]:
+        if self._batch:
+            with self._batch.undone_on_error():
+                yield
+            return
+        try:
+            self._batch = batch = Batch(self.store)
+            yield
+        finally:
+            self._batch = None
+        batch.commit(group)
+
+    def store_to(self, doing: str) -> WritableStore:
+        """Return the store, for a call that can't be a part of a batch."""
+        if self._batch:
+            raise ValueError(f"cannot {doing} within `with scene.batch()`; end that block first")
+        return self.store
 
     def set(self, source: Any, attributes: Attributes) -> None:
         if not _needs_builder(source):
@@ -46,30 +78,30 @@ class Editor:
 
         if isinstance(source, Points):
             source, attributes = Points(source.positions, **{**source.attributes, **attributes}), {}
-        self._older_error = _uncaught_error()
-        set_source(self.store, source, _one_row(attributes))
+        with self._drafting() as draft:
+            set_source(draft, source, _one_row(attributes))
 
     def add_attribute(self, name: str, dtype: DTypeLike, fill: ArrayLike | None, merge: str | None) -> None:
         from treeletcl.edit.growing import add_attribute
 
         if not isinstance(name, str):
             raise TypeError(f"an attribute's name is a str, not {type(name).__name__}")
-        if any(attribute.name == name for attribute in self.store.header.schema.attributes):
-            raise ValueError(f"the scene has an attribute {name!r} already; paint changes its values")
         if name == "color" and np.dtype(dtype) not in (np.dtype(np.uint8), np.dtype((np.uint8, 3))):
             raise ValueError(f"color is three uint8, not {np.dtype(dtype)}")
         schema = Schema.of({name: np.empty(0, (np.uint8, 3) if name == "color" else dtype)})
         row = schema.unpack(values.packed(schema, _one_row({name: fill}), 1))[name]
-        self._older_error = _uncaught_error()
-        add_attribute(self.store, name, row, merge)
+        with self._drafting() as draft:
+            if any(attribute.name == name for attribute in draft.header.schema.attributes):
+                raise ValueError(f"the scene has an attribute {name!r} already; paint changes its values")
+            add_attribute(draft, name, row, merge)
 
     def set_notes(self, notes: Mapping[str, str | None]) -> None:
-        merged = {**dict(self.store.header.notes), **notes}
-        kept = as_notes({name: text for name, text in merged.items() if text is not None})
-        header = replace(self.store.header, version=VERSION, notes=kept)
-        header.metadata_text()
-        self._older_error = _uncaught_error()
-        self.store.commit(header)
+        with self._drafting() as draft:
+            merged = {**dict(draft.header.notes), **notes}
+            kept = as_notes({name: text for name, text in merged.items() if text is not None})
+            header = replace(draft.header, version=VERSION, notes=kept)
+            header.metadata_text()
+            draft.commit(header)
 
     def erase(self, coords: Voxels | ArrayLike) -> None:
         self._edit(Mode.CARVE, self._placed(coords, {}, "erase")[0], {})
@@ -103,9 +135,9 @@ class Editor:
         except Warning:  # Where warnings are errors, this one must not hide the first.
             error.add_note(message)
 
-    def abandon(self, lock: "threading.RLock") -> None:
+    def abandon(self) -> None:
         """Finish and close for a scene that is collected, or is still open when the program ends."""
-        has_turn = self._has_edits() and lock.acquire(timeout=_EXIT_WAIT_SECONDS)
+        has_turn = self._has_edits() and self.lock.acquire(timeout=_EXIT_WAIT_SECONDS)
         try:
             if has_turn:
                 error = _uncaught_error()
@@ -119,18 +151,32 @@ class Editor:
         finally:
             self.store.close()
             if has_turn:
-                lock.release()
+                self.lock.release()
+
+    def _own_batch(self) -> Batch | None:
+        return batch if (batch := self._batch) and batch.thread == threading.get_ident() else None
 
     def _has_edits(self) -> bool:
-        return self._process == os.getpid() and not self.store.file.closed and self.store.modified
+        return self._process == os.getpid() and not self.store.disk.closed and self.store.modified
 
     def _dropped(self, reason: str) -> str:
         count = self.store.unsaved_count
         return f"{count} edit{' was' if count == 1 else 's were'} not saved to {self.store.path}, {reason}"
 
     def _edit(self, mode: Mode, region: Region, rows: Mapping[str, Array]) -> None:
+        if not (self._batch and self._batch.defer(mode, region, rows)):
+            with self._drafting() as draft:
+                edit(draft, mode, region, rows)
         self._older_error = _uncaught_error()
-        edit(self.store, mode, region, rows)
+
+    @contextmanager
+    def _drafting(self) -> Iterator[Draft]:
+        """Yield the draft for one edit: that of the open batch, or else of a batch of its own."""
+        self._older_error, batch = _uncaught_error(), self._batch or Batch(self.store)
+        yield batch.written()
+        batch.edit_count += 1
+        if batch is not self._batch:
+            batch.commit()
 
     def _placed(
         self, voxels: Voxels | ArrayLike, attributes: Attributes, call: str
@@ -142,7 +188,10 @@ class Editor:
         if isinstance(voxels, Points | Mesh):
             raise TypeError(f"{call} takes Voxels or indices, not {type(voxels).__name__}")
         if isinstance(voxels, Voxels):
-            coords, attributes = voxels.coords_on(grid_of(self.store)), {**voxels.attributes, **attributes}
+            coords, attributes = (
+                voxels.coords_on(grid_of(self.store.state)),
+                {**voxels.attributes, **attributes},
+            )
         else:
             coords = as_indices(voxels, "coords")
         return coords, as_attributes({**attributes}, len(coords))

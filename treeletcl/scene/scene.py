@@ -1,11 +1,11 @@
 """`open`, and the scene that it returns: a store of pages, a device side and, if writable, an editor."""
 
-import copy
 import os
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -17,14 +17,13 @@ from treeletcl.cache.eviction import EvictionPolicy
 from treeletcl.errors import SceneError
 from treeletcl.files import StrPath
 from treeletcl.filters import Filter
-from treeletcl.interrupts import uninterrupted
 from treeletcl.progress import ProgressOption, progress_bar
 from treeletcl.scene import listing, reopening
 from treeletcl.scene.device import DeviceSide
 from treeletcl.scene.results import Lookup, Nearest
 from treeletcl.scene.traced import Traced
 from treeletcl.shapes import Box, Sphere
-from treeletcl.sizes import Size
+from treeletcl.sizes import Size, parse_size
 from treeletcl.sources import Array, Voxels
 from treeletcl.tree.info import SceneInfo
 from treeletcl.tree.store import Store, open_store
@@ -40,18 +39,20 @@ if TYPE_CHECKING:
 class Scene(Traced):
     """A scene file, open. Its answers don't depend on how much of it is on the device.
 
-    Threads may share a scene; its calls take turns. Each edit is one step to undo, and happens whole or not
-    at all. Voxels go by index, shapes by world coordinates. A voxel belongs to a shape when its centre does.
+    Threads may share a scene. Queries, listings and frames see its last finished state, and never wait for an
+    edit or a save. Each edit is one step to undo, and happens whole or not at all.
+
+    Voxels go by index, shapes by world coordinates. A voxel belongs to a shape when its centre does.
     """
 
-    def __init__(self, store: Store, device: DeviceSide, editor: "Editor | None") -> None:
-        self._store, self._device, self._editor = store, device, editor
+    def __init__(self, device: DeviceSide, editor: "Editor | None") -> None:
+        self._device, self._editor = device, editor
         self._lock, self._process = threading.RLock(), os.getpid()
         self.closed = False
-        self.revision = 0
-        """Counts the changes to the scene's voxels, so that a renderer can tell when its picture is old."""
+        self._readings: set[threading.RLock] = set()
+        """A held lock for each listing or copy in progress."""
         if editor:
-            weakref.finalize(self, editor.abandon, self._lock)
+            weakref.finalize(self, editor.abandon)
             reopening.remember_writer(self)
 
     def __enter__(self) -> Self:
@@ -73,24 +74,30 @@ class Scene(Traced):
     @property
     def path(self) -> Location:
         """The scene's file. An address shows no credentials."""
-        return self._store.path
+        return self._device.store.path
 
     @property
     def info(self) -> SceneInfo:
         """What the scene holds, unsaved edits included."""
-        return SceneInfo.of(self._store.header)
+        info = SceneInfo.of(self._store.header)
+        return replace(info, file_bytes=self._editor.store.disk.header.file_bytes) if self._editor else info
+
+    @property
+    def revision(self) -> int:
+        """A number that every change to the scene replaces, so that a renderer can tell an old picture."""
+        return getattr(self._store, "revision", 0)  # A read-only scene has one state.
 
     def count(
         self, box: Box | ArrayLike | None = None, limit: int | None = None, *, where: Filter | None = None
     ) -> int:
         """Count the voxels, or those in a box. Once the count passes `limit`, it may stop there."""
-        with self._using():
-            return listing.count(self._store, box, limit, where)
+        with self._reading() as store:
+            return listing.count(store, box, limit, where)
 
     def voxels(self, box: Box | ArrayLike | None = None, *, where: Filter | None = None) -> Voxels:
         """Return the voxels, or those in a box of world coordinates, in Morton order, with their grid."""
-        with self._using():
-            return listing.gather(self._store, box, where)
+        with self._reading() as store:
+            return listing.gather(store, box, where)
 
     def dense(
         self,
@@ -103,18 +110,16 @@ class Scene(Traced):
 
         Without an attribute it is whether each voxel is there. Without a box it spans the scene's bounds.
         """
-        with self._using():
-            return listing.dense(self._store, box, attribute, fill, where)
+        with self._reading() as store:
+            return listing.dense(store, box, attribute, fill, where)
 
     def iter_voxels(
         self, box: Box | ArrayLike | None = None, *, where: Filter | None = None
     ) -> Iterator[Voxels]:
-        """Yield what `voxels` returns, 2**18 voxels at most at a time."""
-        revision, chunks = self.revision, listing.chunks(self._store, box, where)
+        """Yield what `voxels` returns, 2**18 voxels at most at a time, whatever is edited meanwhile."""
+        chunks = listing.chunks(self._snapshot(), box, where)
         while True:
-            with self._using():
-                if self.revision != revision:
-                    raise SceneError("The scene changed while its voxels were being listed")
+            with self._reading():
                 chunk = next(chunks, None)
             if chunk is None:
                 return
@@ -124,8 +129,8 @@ class Scene(Traced):
         """Write the scene, unsaved edits included, to another file. This scene stays as it is."""
         from treeletcl.edit.copying import save_copy
 
-        with self._using(), progress_bar(stage="Copying"):
-            save_copy(self._store, path)
+        with self._reading() as store, progress_bar(stage="Copying"):
+            save_copy(store, path)
 
     # The device side. `Traced` has the calls that trace rays.
 
@@ -156,7 +161,7 @@ class Scene(Traced):
     @property
     def modified(self) -> bool:
         """Whether there is anything to save."""
-        return self._editor is not None and self._editor.store.modified
+        return self._editor is not None and self._editor.modified
 
     def set(self, voxels: "Source | ArrayLike", /, **attributes: ArrayLike) -> None:
         """Add or replace voxels, given as `Voxels`, as indices and attributes, or as any source of `build`.
@@ -204,77 +209,116 @@ class Scene(Traced):
         with self._editing() as editor:
             editor.set_notes(notes)
 
+    @contextmanager
+    def batch(self, group: object = None) -> Iterator[None]:
+        """Make the edits in a block one rewrite and one step to undo. If the block raises, none happens.
+
+        Other threads see them when the block ends, and their own edits wait until then. Batches in a row with
+        the same `group`, other than None, share one step, as the dabs of a stroke do.
+        """
+        with self._editing() as editor, editor.batch(group):
+            yield
+
     def undo(self) -> bool:
-        """Take back the last edit. Return False if there is none since the last save."""
+        """Take back the last edit or batch, saved or not. Return False if the history has none."""
         with self._editing() as editor:
-            return editor.store.undo()
+            return editor.store_to("undo").step(back=True)
 
     def redo(self) -> bool:
-        """Make again the last edit that was undone. Return False if there is none."""
+        """Make again the last step that was undone. Return False if there is none."""
         with self._editing() as editor:
-            return editor.store.redo()
+            return editor.store_to("redo").step(back=False)
 
     def revert(self) -> None:
         """Go back to the last save, as one step to undo."""
         with self._editing() as editor:
-            editor.store.revert()
+            editor.store_to("revert").revert()
 
     def save(self) -> None:
-        """Write what changed to the file, atomically and durably, and forget the steps to undo.
+        """Write what changed to the file, atomically and durably.
 
         If it fails, the file opens as the old state or the new one, and the edits are still in this scene.
         """
         with self._editing() as editor, progress_bar(stage="Saving"):
-            editor.store.save()
+            editor.store_to("save").save()
 
     def compact(self, *, progress: ProgressOption = None) -> None:
         """Save into a new file without the treelets that edits have replaced, in the place of the old one."""
         with self._editing() as editor, progress_bar(progress, "Compacting") as report:
-            editor.store.compact(lambda done, total: report("Compacting", done, total))
+            editor.store_to("compact").compact(lambda done, total: report("Compacting", done, total))
+
+    @property
+    def _store(self) -> Store:
+        """The state that this thread sees: during its turn with the device, the one on the device."""
+        return self._device.store if self._editor is None or self._has_turn() else self._editor.state()
+
+    def _has_turn(self) -> bool:
+        return bool(self._lock._is_owned())  # type: ignore[attr-defined]
 
     def _snapshot(self) -> Store:
-        """Return the present state, for a build to read. Edits leave it as it is, until they are saved."""
-        with self._using():
-            return copy.copy(self._store)
+        """Return the present state without waiting. No edit, save or compaction changes it."""
+        self._check_open()
+        return self._store
 
-    @contextmanager
-    def _using(self) -> Iterator[DeviceSide]:
-        """Take this thread's turn with the open scene."""
+    def _check_open(self) -> None:
         if self._process != os.getpid():
             raise SceneError(
                 f"{self.path} was opened before a fork; use threads or 'spawn', and open it there"
             )
+        if self.closed:
+            raise SceneError(f"The scene {self.path} is closed")
+
+    @contextmanager
+    def _reading(self) -> Iterator[Store]:
+        """Yield the present state for the host to read. Only `close` waits for that."""
+        self._check_open()
+        with (reading := threading.RLock()):
+            self._readings.add(reading)
+            try:
+                yield self._snapshot()
+            finally:
+                self._readings.discard(reading)
+
+    @contextmanager
+    def _using(self) -> Iterator[DeviceSide]:
+        """Take this thread's turn with the device, which keeps one state until the outermost turn ends."""
+        self._check_open()
+        editor = None if self._editor is None or self._has_turn() else self._editor
         with self._lock:
             if self.closed:
-                raise SceneError(f"The scene {self.path} is closed")
+                self._check_open()
+            if editor:
+                self._device.show(editor.state())
             yield self._device
 
     @contextmanager
     def _editing(self) -> Iterator["Editor"]:
-        """Lend out the editor, and have the device follow whatever it does to the store."""
-        with self._using() as device:
-            if self._editor is None:
-                raise SceneError(f"{self.path} is read-only here; open it with writable=True to edit it")
-            device.refuse_in_frame("change the scene")
-            before = self._store.header
-            try:
-                yield self._editor
-            finally:
-                if self._store.header is not before:
-                    with uninterrupted():
-                        self.revision += 1
-                        device.changed()
+        """Take this thread's turn with the editor."""
+        self._check_open()
+        if self._editor is None:
+            raise SceneError(f"{self.path} is read-only here; open it with writable=True to edit it")
+        if self._has_turn():
+            self._device.refuse_in_frame("change the scene")
+        with self._editor.lock:
+            self._check_open()
+            yield self._editor
 
     def _close(self, error: BaseException | None) -> None:
-        with self._lock:
-            if self.closed:
-                return
-            if self._editor:
-                self._editor.finish(error)
-            self.closed = True
-            with self._store:
+        editor = self._editor
+        with editor.lock if editor else nullcontext():
+            if editor and not self.closed:
+                editor.store_to("close the scene")
+                editor.finish(error)
+            with self._lock:
+                if self.closed:
+                    return
+                self.closed = True
+            with editor.store if editor else self._device.store:
                 if self._process == os.getpid():
                     self._device.close()
+                    for reading in self._readings.copy():
+                        with reading:
+                            pass
 
 
 def open(
@@ -285,11 +329,13 @@ def open(
     writable: bool = False,
     *,
     eviction: EvictionPolicy | None = None,
+    undo_memory: Size = "256 MiB",
 ) -> Scene:
     """Open a scene file, or its http(s)://, s3://, gs:// or az:// address. Only its header is read.
 
     `device_memory` bounds the pool and its tables; by default it is 1 GiB, or a quarter of a smaller device.
-    No more is taken than the scene can use. `upload` names the pool's strategy.
+    No more is taken than the scene can use. `upload` names the pool's strategy. `undo_memory` bounds the
+    history of a writable scene, which lies in a temporary file; 0 turns undo off.
 
     In a notebook, a writer of this file that an earlier run of a cell opened is first saved and closed.
     """
@@ -301,10 +347,10 @@ def open(
             raise SceneError(f"{path} cannot be edited on its server; open it read-only, and call save_copy")
         from treeletcl.scene.editor import Editor
 
-        editor = Editor(path)
-    store = editor.store if editor else open_store(path)
+        editor = Editor(path, parse_size(undo_memory, "undo_memory"))
+    store = editor.state() if editor else open_store(path)
     try:
-        return Scene(store, DeviceSide(store, device_memory, queue, upload, eviction, writable), editor)
+        return Scene(DeviceSide(store, device_memory, queue, upload, eviction, writable), editor)
     except BaseException:
-        store.close()
+        (editor.store if editor else store).close()
         raise

@@ -34,8 +34,6 @@ class Root:
         self.slot = NONE
         self.header: Header | None = None
         """The state that the cache holds."""
-        self._saved_count = header.page_count
-        """A save gives new numbers to the pages from this one on."""
         self._was_freed = np.zeros(0, bool)
         """By page: whether an edit has replaced it, so that an undo loads it again."""
 
@@ -47,13 +45,9 @@ class Root:
     def follow(self, store: Store) -> None:
         """Change to the store's state: keep what the two share, free the rest, and load what is new."""
         cache, table, header, before = self._cache, self._table, store.header, self.header or store.header
-        first_new = before.page_count
-        if header.generation != before.generation or header.page_count < before.page_count:
-            first_new, self._saved_count = self._saved_count, header.page_count
-            self._was_freed = np.zeros(0, bool)
         cache.grow(self._first + header.page_count)
         self._was_freed = grown(self._was_freed, max(header.page_count, before.page_count))
-        tree, parent_rows, is_kept = self._upper_tree(store, first_new)
+        tree, parent_rows, is_kept = self._upper_tree(store, before.page_count)
 
         kept = cache.residents.find(tree["page"][is_kept])
         table.detach(kept)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyopencl as cl
 
+from treeletcl import turns
 from treeletcl.cache.cache import PageCache
 from treeletcl.cache.eviction import EvictionPolicy
 from treeletcl.cache.kernels import kernel_named
@@ -100,6 +101,7 @@ class BaseStream(ABC):
             with self._working():
                 return self.launcher.run(kernel, count, arguments, approximate=False)
         if self._frame.waits:
+            turns.let_go()
             return self.launcher.run(kernel, count, arguments, approximate=True)
         self.launcher.start(kernel, count, arguments)
         return None
@@ -109,12 +111,12 @@ class BaseStream(ABC):
         """Surround the kernels of one frame. It uploads what earlier frames requested, and reads its own."""
         self.refuse_in_frame("start another")
         frame = StreamedFrame(waits)
-        with self._working():
+        with turns.Claimed(), self._working():
             cache, numbering = self.cache, self._numbering()
             try:
                 cache.land(upload_bytes, _PATIENCE_SECONDS)
             except SceneFileError:
-                # A save may have renumbered the pages under a read. If not, the rays will ask again.
+                # The read may have been for a page that has gone since. If not, the rays will ask again.
                 if self._fetched_for is numbering:
                     raise
             try:
@@ -122,7 +124,9 @@ class BaseStream(ABC):
                 yield frame
             finally:
                 self._frame = None
+            turns.let_go()
             counts, wanted = self.table.take_frame()
+            turns.claim()
             cache.launches.ended()
             used_count, slot_count = counts.used_count + self._held_count(), cache.pool.slot_count
             cache.fetch(wanted, upload_bytes, slot_count - used_count)

@@ -1,0 +1,231 @@
+"""Where the pages of a scene that is open for writing lie: in its file, in the spill file, or in both.
+
+A page keeps its number and its bytes for as long as the scene is open. So a save or a compaction changes
+nothing for the device, the undo history or a listing in progress. The file has numbers of its own, here
+called *places*::
+
+    page      0 1 2 3 | 4 5 6 7 8 9     0-3 came with the file; edits made 4-9, and the state uses 6 and 9
+    place     0 1 2 3 |     4     5     a save appends those two, and rewrites their links for their places
+
+Reading a page from another place than its number puts its links back as they were.
+"""
+
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import BinaryIO, Self
+
+import numpy as np
+
+from treeletcl import system
+from treeletcl.errors import SceneFileError
+from treeletcl.sources import Array
+from treeletcl.tree.layout import LINK, remote_links
+from treeletcl.tree.store import Store
+from treeletcl.turns import give_way
+
+NOWHERE = -1
+MOVE = np.dtype([("page", np.int64), ("checksum", np.uint32), ("checksum_there", np.uint32)])
+"""A page that was written to a file, with its checksum before and after its links were rewritten."""
+_BATCH_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class _Index:
+    """Finds pages in a list. It holds them sorted, after an entry that no search passes."""
+
+    pages: Array = field(default_factory=lambda: np.array([NOWHERE]))
+    rows: Array = field(default_factory=lambda: np.array([NOWHERE]))
+
+    def __len__(self) -> int:
+        return len(self.pages) - 1
+
+    def find(self, pages: Array) -> Array:
+        """Return each page's row in the list, or `NOWHERE`."""
+        found = self.pages.searchsorted(pages, "right") - 1
+        return np.where(self.pages[found] == pages, self.rows[found], NOWHERE)
+
+    def extended(self, pages: Array) -> Self:
+        order = pages.argsort()
+        before = self.pages.searchsorted(pages[order], "right")
+        return type(self)(
+            np.insert(self.pages, before, pages[order]), np.insert(self.rows, before, len(self) + order)
+        )
+
+
+@dataclass(frozen=True)
+class FilePages:
+    """The pages in the scene file. Those below `unmoved` are at their own numbers, and `moves` follow."""
+
+    store: Store
+    unmoved: int = 0
+    moves: Array = field(default_factory=lambda: np.empty(0, MOVE))
+    index: _Index = field(default_factory=_Index)
+
+    def places(self, pages: Array) -> Array:
+        """Return each page's place, or `NOWHERE`."""
+        rows = self.index.find(pages)
+        return np.where(pages < self.unmoved, pages, np.where(rows == NOWHERE, NOWHERE, rows + self.unmoved))
+
+    def links_to(self, pages: Array, checksums: Array) -> tuple[Array, Array]:
+        """Return the places of pages, and their checksums there."""
+        places, checksums = self.places(pages), checksums.copy()
+        is_moved = places >= self.unmoved
+        checksums[is_moved] = self.moves["checksum_there"][places[is_moved] - self.unmoved]
+        return places, checksums
+
+    def extended(self, store: Store, first_place: int, moves: Sequence[Array]) -> Self:
+        """Add pages that were written from a place on. An annex or a failed save may lie before it."""
+        gap = np.zeros(first_place - self.unmoved - len(self.moves), MOVE)
+        gap["page"] = NOWHERE
+        new = np.concatenate([gap, *moves], dtype=MOVE, casting="no")
+        moved = np.concatenate([self.moves, new], dtype=MOVE, casting="no")
+        return type(self)(store, self.unmoved, moved, self.index.extended(new["page"]))
+
+    def read(self, pages: Array, out: Array) -> None:
+        """Read pages. One that the file lacks is zeros: only a read for a state that is gone asks for it."""
+        places = self.places(pages)
+        self.store.read_unchecked(np.maximum(places, 0), out)
+        out[places == NOWHERE] = 0
+        moved = (places >= self.unmoved).nonzero()[0]
+        if not len(moved):
+            return
+        index, cells, links = remote_links(out, moved)
+        rows = moved[index]
+        children = places[rows] - links["distance"]
+        is_moved = children >= self.unmoved
+        moves = self.moves[children[is_moved] - self.unmoved]
+        children[is_moved], links["checksum"][is_moved] = moves["page"], moves["checksum"]
+        links["distance"] = pages[rows] - children
+        out.view(LINK)[rows, cells] = links
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The spill file holds the pages that `kept` lists, and then all from `first_new` on."""
+
+    file: FilePages
+    spill: BinaryIO
+    first_new: int
+    kept: _Index = field(default_factory=_Index)
+
+    def spill_row(self, page: int) -> int:
+        """Return the row of a page from `first_new` on."""
+        return len(self.kept) + page - self.first_new
+
+    def read(self, pages: Array, out: Array) -> None:
+        """Fill the rows of `out` with some pages."""
+        store = self.file.store
+        if not len(pages) or pages.max() < self.file.unmoved:
+            store.read_unchecked(pages, out)
+            return
+        rows = pages + self.spill_row(0)
+        if pages.min() < self.first_new:
+            rows = np.where(pages < self.first_new, self.kept.find(pages), rows)
+        if (is_spilled := rows != NOWHERE).all():
+            store._read_from(self.spill, 0, rows, out)
+        elif not is_spilled.any():
+            self.file.read(pages, out)
+        else:
+            for chosen in (is_spilled, ~is_spilled):
+                part = np.empty((np.count_nonzero(chosen), out.shape[1]), np.uint8)
+                self.read(pages[chosen], part)
+                out[chosen] = part
+
+
+class Pages:
+    """All pages of an open scene. Any thread may read; one at a time may do the rest.
+
+    The spill file is a nameless one beside the scene. The system keeps it in memory while it has room, and it
+    vanishes with the process.
+    """
+
+    def __init__(self, store: Store, target: Path) -> None:
+        self.path, self.target, self._page_bytes = store.path, target, store.header.treelet_bytes
+        self.count = store.header.page_count
+        """No state that was ever shown has a page from this number on."""
+        self.layout = Layout(FilePages(store, self.count), self._new_spill(), self.count)
+        self.moving = threading.Lock()
+        """Held from before the file is replaced until `layout` tells of it."""
+
+    @property
+    def spill_bytes(self) -> int:
+        return self.layout.spill_row(self.count) * self._page_bytes
+
+    def read(self, pages: Array, out: Array) -> None:
+        """Fill the rows of `out`. A read that overlaps a change of files is repeated, so it needs no lock."""
+        while True:
+            layout = self.layout
+            try:
+                layout.read(pages, out)
+            except SceneFileError:
+                with self.moving:
+                    if layout is self.layout:
+                        raise
+            if layout.spill is self.layout.spill and layout.file.store.file is self.layout.file.store.file:
+                return
+
+    def write(self, first_page: int, treelets: Array) -> None:
+        """Keep new pages."""
+        system.write_at(self.layout.spill, self.layout.spill_row(first_page) * self._page_bytes, treelets)
+
+    def move_to(self, layout: Layout) -> None:
+        """Go on with another layout, and close the files that only the old one has."""
+        old, self.layout = self.layout, layout
+        self.discard(old)
+
+    def discard(self, layout: Layout) -> None:
+        """Close the files of a layout that the present one doesn't have."""
+        if layout.spill is not self.layout.spill:
+            layout.spill.close()
+        if layout.file.store.file is not self.layout.file.store.file:
+            layout.file.store.close()
+
+    def collected(self, file: FilePages, roots: Array) -> Layout:
+        """Return a layout with a new spill file, which has just the pages below `roots` that `file` lacks."""
+        spill, kept = self._new_spill(), _Index()
+        try:
+            while len(
+                pages := np.unique(roots[(file.places(roots) == NOWHERE) & (kept.find(roots) == NOWHERE)])
+            ):
+                children = []
+                for part, treelets in self._copy(pages, spill, len(kept)):
+                    rows, _, links = remote_links(treelets, np.arange(len(part)))
+                    children.append((part[rows] - links["distance"]).clip(0))
+                kept, roots = kept.extended(pages), np.concatenate(children)
+        except BaseException:
+            spill.close()
+            raise
+        return Layout(file, spill, self.count, kept)
+
+    def for_new_file(self, file: FilePages, roots: Array) -> Layout:
+        """Return a layout in which all below `roots` can still be read once `file` has replaced the old one.
+
+        It either adds all pages that only the old file has to the spill file, or collects a new spill file,
+        whichever copies less.
+        """
+        old = self.layout
+        lost = np.concatenate([np.arange(old.file.unmoved), old.file.moves["page"]])
+        lost = lost[(lost != NOWHERE) & (lost < old.first_new)]
+        lost = lost[(file.places(lost) == NOWHERE) & (old.kept.find(lost) == NOWHERE)]
+        if len(lost) * self._page_bytes > self.spill_bytes:
+            return self.collected(file, roots)
+        for _ in self._copy(lost, old.spill, old.spill_row(self.count)):
+            pass
+        kept = old.kept.extended(np.concatenate([np.arange(old.first_new, self.count), lost]))
+        return replace(old, file=file, first_new=self.count, kept=kept)
+
+    def _copy(self, pages: Array, spill: BinaryIO, first_row: int) -> Iterator[tuple[Array, Array]]:
+        step = _BATCH_BYTES // self._page_bytes
+        for start in range(0, len(pages), step):
+            give_way()
+            part = pages[start : start + step]
+            self.read(part, treelets := np.empty((len(part), self._page_bytes), np.uint8))
+            system.write_at(spill, (first_row + start) * self._page_bytes, treelets)
+            yield part, treelets
+
+    def _new_spill(self) -> BinaryIO:
+        folder = self.target.parent if system.can_create_in(self.target.parent) else None
+        return tempfile.TemporaryFile(buffering=0, dir=folder)

@@ -1,0 +1,60 @@
+"""The states of a scene that is open for writing: finished ones, which never change, and drafts."""
+
+import copy
+from typing import BinaryIO, Self
+
+from treeletcl.edit.pages import Pages
+from treeletcl.errors import SceneFileError
+from treeletcl.sources import Array
+from treeletcl.tree.header import MAX_PAGES, Header
+from treeletcl.tree.store import Store
+from treeletcl.turns import give_way
+
+
+class State(Store):
+    """One state. Any thread can read it for as long as it is referenced and the scene is open.
+
+    `edit_count` is the number of edits that led to it.
+    """
+
+    def __init__(self, pages: Pages, header: Header, revision: int = 0, edit_count: int = 0) -> None:
+        self.path, self.pages, self.header = pages.path, pages, header
+        self.revision, self.edit_count = revision, edit_count
+
+    @property
+    def file(self) -> BinaryIO:  # type: ignore[override]
+        return self.pages.layout.file.store.file
+
+    def close(self) -> None:
+        """The files are the writer's to close."""
+
+    def read_unchecked(self, pages: Array, out: Array) -> None:
+        self.pages.read(pages, out)
+
+
+class Draft(State):
+    """A state in the making, whose header can change without anyone seeing it."""
+
+    def read_unchecked(self, pages: Array, out: Array) -> None:
+        give_way()
+        self.pages.read(pages, out)
+
+    def draft(self) -> Self:
+        """Return a draft of this one, for work that may fail."""
+        return copy.copy(self)
+
+    def commit(self, header: Header) -> None:
+        """Take over the header of such a draft."""
+        self.header = header
+
+    def spill(self, treelets: Array) -> None:
+        """Keep new pages, the first of which is `header.page_count`."""
+        give_way()
+        if self.header.page_count + len(treelets) > MAX_PAGES:
+            raise SceneFileError(f"{self.path} has run out of page numbers; close it, and open it again")
+        try:
+            self.pages.write(self.header.page_count, treelets)
+        except OSError as error:
+            raise SceneFileError(
+                f"the edit cannot be kept beside {self.path}: {error.strerror}; the scene is as it was before"
+            ) from error
