@@ -40,7 +40,9 @@ def volume_file(side):
         for first in range(0, side, 16):
             x, y, z = np.ix_(axis[first : first + 16], axis, axis)
             radius = np.sqrt((x / 0.8) ** 2 + (y / 0.95) ** 2 + (z / 0.9) ** 2)
-            values = np.array([90, 230, 70, 10], np.uint8)[np.searchsorted(np.float32([0.82, 0.9, 1]), radius)]
+            values = np.array([90, 230, 70, 10], np.uint8)[
+                np.searchsorted(np.float32([0.82, 0.9, 1]), radius)
+            ]
             noise = random.integers(0, 8, values.size, np.uint8)
             yield tcl.Voxels(coords + np.int32([first, 0, 0]), value=values.ravel() + noise)
 
@@ -102,7 +104,9 @@ def volume_table(side, size, repeats):
 def main():
     SCRATCH.mkdir(parents=True, exist_ok=True)
     device = default_context().devices[0]
-    side, size, repeats = (VOLUME_SIDE // 2, (640, 360), 5) if is_cpu(device) else (VOLUME_SIDE, (1920, 1080), 25)
+    side, size, repeats = (
+        (VOLUME_SIDE // 2, (640, 360), 5) if is_cpu(device) else (VOLUME_SIDE, (1920, 1080), 25)
+    )
     publish("pictures", [ocean_table(size, repeats), volume_table(side, size, repeats)], device)
 
 

@@ -13,6 +13,7 @@ from treeletcl.sizes import format_size
 
 if TYPE_CHECKING:
     from treeletcl.render.renderer import Renderer
+    from treeletcl.render.style import Style
     from treeletcl.scene import Scene
 
 _MAX_RAYS = 1 << 40
@@ -21,12 +22,6 @@ FileArgument = Annotated[Location, argument("A scene or its URL, or a file that 
 OutputOption = Annotated[Path, option("The picture to write.", "FILE", "--output", "-o")]
 SizeOption = Annotated[str, option("The picture's width and height.", "WxH")]
 SamplesOption = Annotated[int, option("Rays that each pixel averages.", "N")]
-ShadingOption = Annotated[
-    str, option("lit, unlit, normal, depth, treelet, level, residency or steps.", "MODE")
-]
-AttributeOption = Annotated[str | None, option("Show this attribute, or height, in place of colour.", "NAME")]
-ColormapOption = Annotated[str | None, option("viridis, magma, terrain, gray or labels.", "NAME")]
-LimitsOption = Annotated[str | None, option("The values at the ends of the colour map.", "LOW,HIGH")]
 ResolutionOption = Annotated[int | None, option("For a source file: voxels along its longest side.", "N")]
 
 
@@ -79,8 +74,8 @@ def check_outputs(paths: Sequence[Path], source: Location | None = None) -> None
 
 
 @contextmanager
-def scene_file(path: Location, resolution: int | None, attribute: str | None) -> Iterator[Location]:
-    """Yield `path` if it is a scene, and otherwise a temporary scene built from it."""
+def scene_file(path: Location, resolution: int | None, style: "Style") -> Iterator[Location]:
+    """Yield `path` if it is a scene, and otherwise a temporary scene with what `style` needs of it."""
     if isinstance(path, Address) or is_scene(path):
         if resolution is not None:
             raise ValueError(f"--resolution is for source files, and {path} is a scene")
@@ -90,10 +85,22 @@ def scene_file(path: Location, resolution: int | None, attribute: str | None) ->
 
     with tempfile.TemporaryDirectory(prefix="treeletcl-") as folder:
         built = Path(folder, f"{path.stem}.tlt")
-        wanted = [attribute] if attribute and attribute not in ("color", "height") else []
+        wanted = [name for name in style.attribute_names if name not in ("color", "height")]
+        if path.suffix.lower() == ".vox":
+            wanted = list(dict.fromkeys([*wanted, *_used_materials(path)]))
         with progress_bar() as progress:
             build(path, built, resolution=resolution, attributes=wanted, progress=progress)
         yield built
+
+
+def _used_materials(path: Path) -> list[str]:
+    """Without glass or glow, a .vox file is drawn as opaque, which is faster."""
+    from treeletcl.readers import open_source
+    from treeletcl.readers.vox_materials import ATTRIBUTES
+
+    chunks = open_source(path, attributes=ATTRIBUTES).chunks()
+    used = {name for chunk in chunks for name in ATTRIBUTES if chunk.attributes[name].any()}
+    return sorted(used)
 
 
 def render_report(scene: "Scene", renderer: "Renderer", frame_count: int, seconds: float) -> dict[str, Any]:
@@ -103,6 +110,7 @@ def render_report(scene: "Scene", renderer: "Renderer", frame_count: int, second
         "device": scene.queue.device.name.strip(),
         "size": renderer.size,
         "samples": renderer.style.samples,
+        "limits": renderer.limits,
         "voxel_count": scene.info.voxel_count,
         "file_bytes": scene.info.file_bytes,
         "device_bytes": stats.device_bytes,
@@ -116,7 +124,8 @@ def render_report(scene: "Scene", renderer: "Renderer", frame_count: int, second
 def report_rows(report: dict[str, Any]) -> dict[str, str]:
     """Return the same for people."""
     share = report["device_bytes"] / report["file_bytes"]
-    return {
+    limits = {"limits": "{:.10g} to {:.10g}".format(*report["limits"])} if report["limits"] else {}
+    return limits | {
         "device": report["device"],
         "scene": f"{report['voxel_count']:,} voxels, {format_size(report['file_bytes'])}",
         "pool": f"{format_size(report['device_bytes'])}, {min(share, 1):.0%} of the scene",

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-from treeletcl.cli import pictures
+from treeletcl.cli import looks, pictures
 from treeletcl.cli.common import (
     DeviceMemoryOption,
     JsonOption,
@@ -15,12 +15,15 @@ from treeletcl.cli.common import (
     print_rows,
     progress_bar,
 )
+from treeletcl.cli.filters import WhereOption
 from treeletcl.cli.parameters import option
 from treeletcl.cli.pictures import numbers
 
 EXAMPLES = examples(
     "treeletcl render skull.tlt -o skull.png --device-memory 16MiB",
     "treeletcl render scan.laz -o map.png --attribute intensity --orthographic --azimuth 0 --elevation 90",
+    "treeletcl render scan.laz -o classes.png --attribute classification --where classification!=7 --legend",
+    "treeletcl render ct.tlt -o bone.png --shading volume --opacity 300=0..900=0.4",
     "treeletcl render castle.tlt -o castle.webp --turntable 48 --size 800x600",
     "treeletcl render city.tlt -o 'flight-####.png' --path cameras.json --frames 240",
 )
@@ -43,10 +46,16 @@ def render(
     path: Annotated[Path | None, option("Fly through this JSON list of cameras.", "FILE")] = None,
     frames: Annotated[int | None, option("Frames along the path; by default one a camera.", "N")] = None,
     fps: Annotated[float, option("Frames a second of an animation.", "N")] = 24,
-    shading: pictures.ShadingOption = "lit",
-    attribute: pictures.AttributeOption = None,
-    colormap: pictures.ColormapOption = None,
-    limits: pictures.LimitsOption = None,
+    shading: looks.ShadingOption = "lit",
+    attribute: looks.AttributeOption = None,
+    colormap: looks.ColormapOption = None,
+    limits: looks.LimitsOption = None,
+    opacity: looks.OpacityOption = None,
+    glow: looks.GlowOption = None,
+    where: WhereOption = None,
+    section: looks.SectionOption = None,
+    floor: looks.FloorOption = False,
+    legend: Annotated[bool, option("Show what the colours of --attribute stand for.")] = False,
     sun: Annotated[
         str | None, option("Its azimuth and elevation; by default over the left shoulder.", "A,E")
     ] = None,
@@ -78,19 +87,16 @@ def render(
         raise ValueError("--frames goes with --path; a turntable's frames are given as --turntable N")
     if not all(map(math.isfinite, (azimuth or 0, elevation))):
         raise ValueError("--azimuth and --elevation must be finite")
-    if (colormap or limits) and not attribute:
-        raise ValueError("--colormap and --limits go with --attribute, which may be height")
     width, height = pictures.frame_size(size)
     style = tcl.Style(
-        shading=shading,
         samples=samples,
         lod=lod,
         smooth=smooth,
         haze=haze,
         background=background if background in ("sky", "transparent") else ImageColor.getrgb(background),
-        attribute=attribute,
-        colormap=colormap,
-        limits=None if limits is None else numbers(limits, 2, "--limits"),
+        floor=floor,
+        legend=legend,
+        **looks.read_look(shading, attribute, colormap, limits, opacity, glow, where, section),
     )
     fixed_sun = sun and numbers(sun, 2, "--sun")
     keys = read_cameras(path, fov=fov, orthographic=orthographic) if path else None
@@ -100,7 +106,7 @@ def render(
     pictures.check_work((width, height), samples, count or 1)
     pictures.check_outputs(written, file)
 
-    with pictures.scene_file(file, resolution, attribute) as built, tcl.open(built, device_memory) as scene:
+    with pictures.scene_file(file, resolution, style) as built, tcl.open(built, device_memory) as scene:
         up = scene.info.up
         if keys is not None:
             cameras = tcl.camera_path(keys, frames or len(keys))
@@ -110,7 +116,7 @@ def render(
             if turntable and not eye:
                 camera = turntable_camera(scene, azimuth or 0, elevation, **lens)
             else:
-                camera = tcl.find_view(scene, azimuth=azimuth, elevation=elevation, **lens)
+                camera = tcl.find_view(scene, azimuth=azimuth, elevation=elevation, where=style.shown, **lens)
             if eye or target:
                 middle = numbers(target, 3, "--target") if target else scene.info.bounds.mean(axis=0)
                 place = numbers(eye, 3, "--eye") if eye else camera.eye - camera.target + middle

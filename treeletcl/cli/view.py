@@ -4,8 +4,9 @@ from contextlib import closing
 from typing import Annotated
 
 from treeletcl.addresses import is_scene
-from treeletcl.cli import pictures
+from treeletcl.cli import looks, pictures
 from treeletcl.cli.common import DeviceMemoryOption, examples
+from treeletcl.cli.filters import WhereOption
 from treeletcl.cli.parameters import option
 
 EXAMPLES = examples(
@@ -19,10 +20,15 @@ def view(
     file: pictures.FileArgument,
     size: pictures.SizeOption = "1280x720",
     edit: Annotated[bool, option("Dig, build and paint. Closing saves.")] = False,
-    shading: pictures.ShadingOption = "lit",
-    attribute: pictures.AttributeOption = None,
-    colormap: pictures.ColormapOption = None,
-    limits: pictures.LimitsOption = None,
+    shading: looks.ShadingOption = "lit",
+    attribute: looks.AttributeOption = None,
+    colormap: looks.ColormapOption = None,
+    limits: looks.LimitsOption = None,
+    opacity: looks.OpacityOption = None,
+    glow: looks.GlowOption = None,
+    where: WhereOption = None,
+    section: looks.SectionOption = None,
+    floor: looks.FloorOption = False,
     resolution: pictures.ResolutionOption = None,
     device_memory: DeviceMemoryOption = None,
 ) -> None:
@@ -32,7 +38,8 @@ def view(
     import treeletcl as tcl
     from treeletcl.render.canvases import canvas_backend
 
-    window, ends = pictures.frame_size(size), limits and pictures.numbers(limits, 2, "--limits")
+    window = pictures.frame_size(size)
+    look = looks.read_look(shading, attribute, colormap, limits, opacity, glow, where, section)
     if edit and not is_scene(file):
         raise ValueError(
             f"--edit needs a scene to save into; make one with: treeletcl build {file} -o FILE.tlt"
@@ -40,10 +47,10 @@ def view(
     canvas_backend()  # What is missing is told before a long build.
     # The edits that were made are saved even if drawing fails, so the scene is closed, not left by an error.
     with (
-        pictures.scene_file(file, resolution, attribute) as built,
+        pictures.scene_file(file, resolution, tcl.Style(**look)) as built,
         closing(tcl.open(built, device_memory, writable=edit)) as scene,
     ):
-        tcl.Viewer(scene, window, shading=shading, attribute=attribute, colormap=colormap, limits=ends).run()
+        tcl.Viewer(scene, window, floor=floor, **look).run()
         # A timer of rendercanvas may outlive Qt's objects, and would complain as the process ends.
         logging.getLogger("rendercanvas").disabled = True
     if scene.revision:

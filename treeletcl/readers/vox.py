@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from treeletcl.readers.reading import Axis, Reading, Request, checked_grid
+from treeletcl.readers.vox_materials import ATTRIBUTES, Materials
 from treeletcl.sources import Array, Voxels
 
 MAX_DEPTH = 256
@@ -76,7 +77,7 @@ class _Cursor:
 
 
 class _File:
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes, reads_materials: bool = False) -> None:
         if data[:4] != b"VOX ":
             raise ValueError("it is not a MagicaVoxel file, which starts with 'VOX '")
         cursor = _Cursor(memoryview(data)[4:])
@@ -86,6 +87,7 @@ class _File:
         self.nodes: dict[int, _Node] = {}
         self.hidden_layers: set[int] = set()
         self.palette = _default_palette()
+        self.materials = Materials() if reads_materials else None
         self.models_are_frames = False
         self.recorded_grid: bytes | None = None
         if bytes(cursor.take(4)) != b"MAIN":
@@ -115,6 +117,10 @@ class _File:
         elif name == b"RGBA":  # Entry i is the colour of index i + 1.
             entries = np.frombuffer(chunk.take(min(len(chunk.data) & ~3, 1020)), np.uint8).reshape(-1, 4)
             self.palette[1 : 1 + len(entries)] = entries[:, :3]
+        elif name == b"MATL" and self.materials:
+            self.materials.add(chunk.integer(), chunk.dictionary())
+        elif name == b"MATT" and self.materials:
+            self.materials.add_old(*struct.unpack("<iif", chunk.take(12)))
         elif name == b"PACK":
             self.models_are_frames = True
         elif name in (b"LAYR", b"nTRN", b"nGRP", b"nSHP"):
@@ -210,16 +216,19 @@ def _default_palette() -> Array:
 
 
 def read(path: Path, request: Request) -> Reading:
-    request.check()
+    request.check([*ATTRIBUTES, "palette_index"])
     header = _File(path.read_bytes())
     origin, voxel_size, up, root = _recorded_grid(header.recorded_grid)
     count = sum(len(header.models[model]) for model, _ in header.instances(root))
 
     def chunks(_: int) -> Iterator[Voxels]:
-        file = _File(path.read_bytes())
+        file = _File(path.read_bytes(), not set(ATTRIBUTES).isdisjoint(request.attributes))
+        known = {"palette_index": np.arange(256, dtype=np.uint8)} | (file.materials or Materials()).tables
+        tables = {"color": file.palette} | {name: known[name] for name in request.attributes}
         for model, pose in file.instances(root):
             cells = file.models[model]
-            yield Voxels(_place(cells, file.sizes[model], pose), color=file.palette.take(cells[:, 3], axis=0))
+            values = {name: table.take(cells[:, 3], axis=0) for name, table in tables.items()}
+            yield Voxels(_place(cells, file.sizes[model], pose), **values)
 
     return Reading("voxels", up, chunks, origin=origin, voxel_size=voxel_size, count=count)
 

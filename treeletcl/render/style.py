@@ -105,6 +105,14 @@ class Style:
         return Filter(within=self.section) & self.where if self.section else self.where
 
     @property
+    def attribute_names(self) -> list[str]:
+        """The attributes that the options name."""
+        amounts = (Amount.of(given, "", math.inf) for given in (self.opacity, self.glow) if given is not None)
+        tested = (name for name, _ in self.where.tests) if self.where else ()
+        names = self.attribute, *(amount.attribute for amount in amounts), *tested
+        return [name for name in dict.fromkeys(names) if name]
+
+    @property
     def has_floor(self) -> bool:
         """Whether a floor is drawn. Only lit pictures have one."""
         return self.floor is not False and self.shading == "lit"

@@ -4,10 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from treeletcl.render.camera import AZIMUTH, ELEVATION, Camera
+from treeletcl.filters import Filter
+from treeletcl.render.camera import AZIMUTH, ELEVATION, Camera, heading
 from treeletcl.render.frame import Frame
 from treeletcl.render.renderer import Renderer
 from treeletcl.scene import Scene
+from treeletcl.shapes import HalfSpace
 
 _GLIMPSE = (128, 128)
 _FRONT_BONUS = 1.8
@@ -20,14 +22,16 @@ def find_view(
     *,
     azimuth: float | None = None,
     elevation: float = ELEVATION,
+    where: Filter | None = None,
     **lens: Any,
 ) -> Camera:
     """Return a camera that frames the voxels closely, from `azimuth` or else the side that shows most.
 
     `aspect` is the frame's width over its height. Unlike `Camera.framing`, which takes the options in `lens`,
-    it renders a few small pictures.
+    it renders a few small pictures. With `where`, it frames what that keeps, and faces a half-space's cut.
     """
-    renderer, up = Renderer(scene, _GLIMPSE, samples=1, shadows=False, occlusion=False), scene.info.up
+    plain = {"samples": 1, "shadows": False, "occlusion": False, "opacity": 1, "glow": 0}
+    renderer, up = Renderer(scene, _GLIMPSE, where=where, **plain), scene.info.up
 
     def glimpse(turn: float) -> tuple[Camera, Frame]:
         camera = Camera.framing(scene, turn, elevation, orthographic=True)
@@ -37,6 +41,12 @@ def find_view(
     if azimuth is None:
         turns = [AZIMUTH, -AZIMUTH, 180 - AZIMUTH, 180 + AZIMUTH]
         interests = [_interest(glimpse(turn)[1]) for turn in turns]
+        for region in where.within if where else ():
+            if isinstance(region, HalfSpace):
+                facing = [heading(turn, elevation, up) @ region.normal > 0 for turn in turns]
+                interests = [
+                    each * (1 if faces else 1e-3) for each, faces in zip(interests, facing, strict=True)
+                ]
         azimuth = turns[np.argmax(np.multiply(interests, [_FRONT_BONUS, 1, 1, 1]))]
 
     # Cells of a pixel or more can't slip between the rays.
