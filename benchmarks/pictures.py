@@ -32,7 +32,7 @@ def ocean_file():
 
 
 def volume_file(side):
-    """A noisy head, as a CT scan has it: air, tissue, a skull and a brain. Every voxel of the cube is stored."""
+    """A noisy head, as a CT scan has it: air, tissue, a skull and a brain, in a full cube."""
 
     def slabs():
         random, axis = np.random.default_rng(0), np.linspace(-1, 1, side, dtype=np.float32)

@@ -14,7 +14,7 @@ AttributeOption = Annotated[str | None, option("Show this attribute, or height, 
 ColormapOption = Annotated[
     str | None,
     option(
-        "viridis, magma, terrain, gray, labels, las, a map of matplotlib, or colours by label, as 2=tan,6=red.",
+        "viridis, magma, terrain, gray, labels, las, a map of matplotlib, or a table as 2=tan,6=red.",
         "MAP",
     ),
 ]

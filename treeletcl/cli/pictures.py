@@ -97,8 +97,9 @@ def _used_materials(path: Path) -> list[str]:
     """Without glass or glow, a .vox file is drawn as opaque, which is faster."""
     from treeletcl.readers import open_source
     from treeletcl.readers.vox_materials import ATTRIBUTES
+    from treeletcl.sources import Voxels
 
-    chunks = open_source(path, attributes=ATTRIBUTES).chunks()
+    chunks = (c for c in open_source(path, attributes=ATTRIBUTES).chunks() if isinstance(c, Voxels))
     used = {name for chunk in chunks for name in ATTRIBUTES if chunk.attributes[name].any()}
     return sorted(used)
 
