@@ -37,6 +37,7 @@ kernel void place_instances(int count, uint column_bits, global const long *word
     vstore3(y * scale, 1, instance->edges);
     vstore3(z * scale, 2, instance->edges);
     instance->width = sqrt(max(dot(x, x), max(dot(y, y), dot(z, z)))) * fabs(scale);
+    instance->thickness = sqrt(min(dot(x, x), min(dot(y, y), dot(z, z)))) * fabs(scale);
 
     float3 middle = FIXED(ROW_MIDDLE), extent = FIXED(ROW_HALF);
     boxes[2 * place] = (float4)(middle - extent, 0.0f);

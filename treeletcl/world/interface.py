@@ -34,8 +34,9 @@ INSTANCE = np.dtype(
         ("middle", np.int64, 3),
         ("rows", np.float32, 9),
         *_integers("exponent", "model", "index"),
-        # A voxel's three edges in the world's tree space, and the length of the longest.
+        # A voxel's three edges in the world's tree space, and the lengths of the longest and the shortest.
         ("width", np.float32),
+        ("thickness", np.float32),
         ("edges", np.float32, 9),
     ],
     align=True,
