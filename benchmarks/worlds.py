@@ -38,7 +38,7 @@ def poses(land, count):
     """Return (POSE_COUNT, count, 4, 4) transforms: models that tumble and circle above the whole land."""
     random, side = np.random.default_rng(0), land.info.bounds[1, 0]
     places = side * np.column_stack([random.random((count, 2)), np.ones(count)])
-    places[:, 2] += random.uniform(20, side / 40, count) - land.cast(places, (0, 0, -1)).t.clip(0, side)
+    places[:, 2] += random.uniform(20, 20 + side / 40, count) - land.cast(places, (0, 0, -1)).t.clip(0, side)
     tilts = np.linalg.qr(random.normal(size=(count, 3, 3)))[0] * random.uniform(0.5, 1.5, (count, 1, 1))
     transforms = np.tile(np.eye(4), (POSE_COUNT, count, 1, 1))
     for pose, angle in zip(transforms, np.arange(POSE_COUNT) * 2 * np.pi / POSE_COUNT, strict=True):
