@@ -1,6 +1,7 @@
 """Worlds: frames with instances that all move, a world of one scene, and rays beside OptiX.
 
-A GPU gets the 270 M voxel landscape, 10,000 instances and 1920 x 1080; a CPU gets less. The peer needs `mitsuba`.
+A GPU gets the 270 M voxel landscape, 10,000 instances and 1920 x 1080; a CPU gets less.
+The peer needs `mitsuba`.
 """
 
 import importlib.util
@@ -70,8 +71,9 @@ def frame_milliseconds(scene, cameras, size, move=lambda number: None):
 def frames(path, queue, size, count, frame_count=FRAME_COUNT):
     table = Table(
         "Frames of a world",
-        f"Milliseconds for `step` at {size[0]} x {size[1]}, lit, with the colours brought to the host, on the "
-        "second round of the fly-through in a 1 GiB pool. The instances are four models of 32 voxels a side. Each "
+        f"Milliseconds for `step` at {size[0]} x {size[1]}, lit, with the colours brought to the host, "
+        f"on the second round of the fly-through of `{path.stem}` in a 1 GiB pool. "
+        "The instances are of four models, 32 voxels a side. Each "
         "frame gives them all new transforms with `world.move`, which is counted. `Host` is that call and "
         "all the work that follows from it, timed apart.",
         ["What is drawn", "Median", "99th percentile", "Tracing kernels", "Host, for the moves"],
@@ -107,10 +109,11 @@ def tiled(camera, size):
 def rays(queue, size, count):
     table = Table(
         "Rays in a world",
-        f"Millions of rays a second in kernel time, best of five, at full detail, on {count:,} tumbled instances of "
-        "those models in a cloud. OptiX runs through Mitsuba 3 on instances of their exposed faces, with the "
-        "same rays. Camera rays come in 8 x 8 tiles, with the beam pre-pass counted; scattered rays leave their "
-        "hits in random directions. `Differ` is the share of rays whose times differ by more than 0.05 voxels.",
+        f"Millions of rays a second in kernel time, best of five, at full detail, on {count:,} tumbled "
+        "instances of those models in a cloud. OptiX runs through Mitsuba 3 on instances of their exposed "
+        "faces, with the same rays. Camera rays come in 8 x 8 tiles, with the beam pre-pass counted; "
+        "scattered rays leave their hits in random directions. `Differ` is the share of rays whose times "
+        "differ by more than 0.05 voxels.",
         ["Rays", "Hit, %", "treeletcl", "OptiX", "Ratio", "Differ, %"],
     )
     random, extent = np.random.default_rng(1), 100 * np.cbrt(count) * np.array([2, 2, 0.25])
@@ -121,7 +124,9 @@ def rays(queue, size, count):
     if importlib.util.find_spec("mitsuba"):
         from benchmarks.peers.optix_instances import OptixWorld
 
-        peer = OptixWorld(zip((model.coords for model in models()), np.array_split(transforms, 4), strict=True))
+        peer = OptixWorld(
+            zip((model.coords for model in models()), np.array_split(transforms, 4), strict=True)
+        )
     with tcl.World(queue=queue) as world:
         add_models(world, transforms)
         world.preload()
@@ -146,7 +151,9 @@ def rays(queue, size, count):
 def main():
     queue = cl.CommandQueue(default_context(), properties=cl.command_queue_properties.PROFILING_ENABLE)
     side, size, count = (2048, (640, 360), 1000) if is_cpu(queue.device) else (14336, (1920, 1080), 10_000)
-    publish("worlds", [frames(landscape_file(side), queue, size, count), rays(queue, size, 10_000)], queue.device)
+    publish(
+        "worlds", [frames(landscape_file(side), queue, size, count), rays(queue, size, 10_000)], queue.device
+    )
 
 
 if __name__ == "__main__":

@@ -8,26 +8,51 @@
 #define INLINE static inline __attribute__((always_inline))
 
 /* A surface is what a pixel's ray hit: its sRGB colour, then a byte with the face entered and the cell's level. */
+#if HAS_INSTANCES
+/* In a world four more bytes follow: the face's normal, and the voxel's width in quarters of an octave. */
+typedef uchar8 surface_t;
+#define WITH_GRID(four, normal, width) \
+    (uchar8)(four, convert_uchar3(127 * (normal) + 127.5f), (uchar)clamp(4 * native_log2(width) + 100.5f, 0.0f, 255.0f))
+#else
 typedef uchar4 surface_t;
+#define WITH_GRID(four, normal, width) four
+#endif
 
 enum { CUT_FACE = 7, FLOOR_BIT = 128 };
 
 INLINE surface_t make_surface(uchar3 color, int3 face, int level)
 {
     int number = face.x + 2 * face.y + 3 * face.z;
-    return (uchar4)(color, (uchar)(number + 3 | level << 3));
+    uchar4 four = (uchar4)(color, (uchar)(number + 3 | level << 3));
+    return WITH_GRID(four, convert_float3(face), 1.0f);
 }
 
-INLINE int surface_level(surface_t surface) { return surface.w >> 3 & 15; }
-INLINE bool is_cut(surface_t surface) { return HAS_SECTION && (surface.w & 7) == CUT_FACE; }
-INLINE bool is_floor(surface_t surface) { return HAS_FLOOR && surface.w & FLOOR_BIT; }
+INLINE int surface_level(surface_t surface) { return surface.s3 >> 3 & 15; }
+INLINE bool is_cut(surface_t surface) { return HAS_SECTION && (surface.s3 & 7) == CUT_FACE; }
+INLINE bool is_floor(surface_t surface) { return HAS_FLOOR && surface.s3 & FLOOR_BIT; }
 
 INLINE float3 surface_face(const view_t *view, surface_t surface)
 {
     if (is_cut(surface)) return view->section.xyz;
-    int number = (surface.w & 7) - 3;
+#if HAS_INSTANCES
+    return convert_float3(convert_int3(surface.s456) - 127) * (1 / 127.0f);
+#else
+    int number = (surface.s3 & 7) - 3;
     return (float3)((number == 1) - (number == -1), (number == 2) - (number == -2), (number == 3) - (number == -3));
+#endif
 }
+
+/* The width of a surface's voxels, and that of its cell. */
+INLINE float voxel_width(surface_t surface)
+{
+#if HAS_INSTANCES
+    return native_exp2(0.25f * (surface.s7 - 100));
+#else
+    return 1.0f;
+#endif
+}
+
+INLINE float cell_width(surface_t surface) { return voxel_width(surface) * (1 << 2 * surface_level(surface)); }
 
 /* A translucent frame has two layers of surfaces: the first voxel that shows, and the opaque one behind it, if the
  * first is translucent. The veil is what lies from the first up to the second. */
@@ -86,13 +111,14 @@ INLINE float footprint(const view_t *view, float t)
 /* The size of a surface's steps, in voxels. It doesn't jump where the level of detail does. */
 INLINE float grain(const view_t *view, surface_t surface, float t)
 {
-    return max((float)(1 << 2 * surface_level(surface)), view->lod * footprint(view, t));
+    return max(cell_width(surface), view->lod * footprint(view, t));
 }
 
 /* How far a surface shades as a whole, from 0 to 1. Voxels that are large on the screen stay cubes. */
 INLINE float smoothness(const view_t *view, surface_t surface, float t)
 {
-    return is_cut(surface) || is_floor(surface) ? 0.0f : smoothstep(0.5f, 1.0f, view->smooth * footprint(view, t));
+    if (is_cut(surface) || is_floor(surface)) return 0.0f;
+    return smoothstep(0.5f, 1.0f, view->smooth * footprint(view, t) / voxel_width(surface));
 }
 
 INLINE float greatest(float3 v) { return max(max(v.x, v.y), v.z); }

@@ -169,7 +169,7 @@ INLINE float from_srgb(global const float *linear, float value) { return linear[
 
 INLINE float3 albedo_of(global const float *linear, surface_t surface)
 {
-    return (float3)(linear[surface.x], linear[surface.y], linear[surface.z]);
+    return (float3)(linear[surface.s0], linear[surface.s1], linear[surface.s2]);
 }
 
 INLINE float3 sunlight_at(const view_t *view, global const sunlight_t *sunlight, int index)

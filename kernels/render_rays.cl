@@ -38,16 +38,20 @@ INLINE bool find_place(uint item, int width, int2 rows, int2 *place)
     return place->x < width && place->y < rows.y;
 }
 
-/* The level of the cells that are no wider than a pixel at `t`. */
-INLINE int level_at(const view_t *view, float t)
+/* The level of the cells that are no wider than a pixel at `t`, for voxels of some width. */
+INLINE int level_at(const view_t *view, float t, float width)
 {
-    return (31 - clz((int)clamp(view->lod * footprint(view, t), 1.0f, 0x1p30f))) / 2;
+    return (31 - clz((int)clamp(view->lod * footprint(view, t) / width, 1.0f, 0x1p30f))) / 2;
 }
 
 INLINE tcl_ray camera_ray(const view_t *view, float3 across, float blend)
 {
     tcl_ray ray = tcl_make_ray(tcl_point_at(view->eye_voxel, origin_at(view, across)), direction_at(view, across));
-    ray.level = level_at(view, 0);
+#if HAS_INSTANCES
+    ray.width = view->lod * footprint(view, 0);
+#else
+    ray.level = level_at(view, 0, 1.0f);
+#endif
     if (!view->orthographic) ray.spread = view->lod * view->pixel * (1 + LEVEL_BLEND * blend);
     return ray;
 }
@@ -102,22 +106,22 @@ INLINE float find_floor(const view_t *view, const tcl_ray *ray, surface_t *surfa
     float height = height_above(ray, view->floor_voxel, view->up), t = height / -dot(view->up, ray->direction);
     float3 from_middle = convert_float3(ray->origin.voxel - view->floor_voxel) + ray->origin.offset + t * ray->direction;
     if (!(height > 0 && t > 0 && length(from_middle) < view->floor_radius)) return INFINITY;
-    *surface = make_surface(as_uchar4(view->floor_color).xyz, convert_int3(view->up), level_at(view, t));
-    (*surface).w |= FLOOR_BIT;
+    *surface = make_surface(as_uchar4(view->floor_color).xyz, convert_int3(view->up), level_at(view, t, 1.0f));
+    (*surface).s3 |= FLOOR_BIT;
     return t;
 }
 
 INLINE surface_t surface_of(const view_t *view, const tcl_hit *hit, uchar3 color)
 {
     /* A march reports a solid cube whole, but its surface is as fine as any other. */
-    int level = HAS_VEIL && hit->solid ? min(hit->level, level_at(view, hit->t)) : hit->level;
+    int level = HAS_VEIL && hit->solid ? min(hit->level, level_at(view, hit->t, tcl_hit_width(hit))) : hit->level;
     surface_t surface = make_surface(color, hit->normal, level);
-    if (HAS_SECTION && hit->t > 0 && all(hit->normal == 0)) surface.w |= CUT_FACE;
-    return surface;
+    if (HAS_SECTION && hit->t > 0 && all(hit->normal == 0)) surface.s3 |= CUT_FACE;
+    return WITH_GRID(surface.s0123, tcl_hit_normal(hit), tcl_hit_width(hit));
 }
 
 /* A missing treelet nearby is more likely the surface itself than something in the way. */
-INLINE bool is_stand_in(const tcl_hit *hit) { return !hit->exact && hit->t < 4 << 2 * hit->level; }
+INLINE bool is_stand_in(const tcl_hit *hit) { return !hit->exact && hit->t < tcl_hit_width(hit) * (4 << 2 * hit->level); }
 
 #include "render_through.h"
 
@@ -203,12 +207,16 @@ kernel void trace_light(TCL_PARAMS, view_t view, uint sun_count, global const fl
     float lift = grain(&view, surface, t) * smoothness(&view, surface, t) * (is_sun ? 1.8f : 1.2f);
     float3 sideways = pixel_across(&view, pixel);
     float3 offset = origin_at(&view, sideways) + t * direction_at(&view, sideways);
-    offset += surface_face(&view, surface) * (0x1p-9f + 0x1p-20f * t) + normal * lift;
+    offset += surface_face(&view, surface) * (0x1p-9f * voxel_width(surface) + 0x1p-20f * t) + normal * lift;
     tcl_ray ray =
         tcl_make_ray(tcl_point_at(view.eye_voxel, offset), is_sun ? view.sun_ray : sky_direction(&view, place, normal));
+#if HAS_INSTANCES
+    ray.width = surface_level(surface) ? 1.15f * cell_width(surface) : 0.0f; /* Its width was rounded. */
+#else
     ray.level = surface_level(surface);
+#endif
     ray.spread = is_sun ? SUN_SPREAD * min(view.lod, min(view.coarseness, 16.0f)) : SKY_SPREAD;
-    if (!is_sun) ray.t_max = max(SKY_REACH * min(view.size.x, view.size.y) * footprint(&view, t), 4.0f);
+    if (!is_sun) ray.t_max = max(SKY_REACH * min(view.size.x, view.size.y) * footprint(&view, t), 4 * voxel_width(surface));
     float reach = ray.t_max;
     ray.where = WHERE;
     cut_ray(&view, &ray);

@@ -45,7 +45,7 @@ INLINE float double_difference(ulong a_bits, ulong b_bits)
 /* The middle of the cell that was hit, along the up axis of tree space. */
 INLINE float height_of(const view_t *view, const tcl_hit *hit)
 {
-    return dot(view->up, convert_float3(hit->voxel) + 0.5f * (1 << 2 * hit->level));
+    return dot(view->up, tcl_hit_center(hit));
 }
 
 /* The host defines each macro in terms of `view`, `table` and `hit`. */
@@ -53,7 +53,15 @@ INLINE uchar3 paint(const view_t *view, global const table_t *table, const tcl_h
 
 #if HAS_VEIL || HAS_VOLUME
 /* A voxel passes 2**(-density * length) of the light. An opaque one's density is infinite. */
-INLINE float density(const view_t *view, global const table_t *table, const tcl_hit *hit) { return as_float(DENSITY); }
+INLINE float density(const view_t *view, global const table_t *table, const tcl_hit *hit)
+{
+#if HAS_INSTANCES
+    return as_float(DENSITY) / hit->instance->thickness;
+#else
+    return as_float(DENSITY);
+#endif
+}
+
 INLINE float glow(const view_t *view, global const table_t *table, const tcl_hit *hit) { return as_float(GLOW); }
 #endif
 

@@ -68,7 +68,7 @@ INLINE void see_through(tcl_task *task, const view_t *view, const tcl_ray *ray, 
     } else {
         if (status == TCL_MISS) t_behind = find_floor(view, ray, &behind);
         if (!is_veiled) t = t_behind, surface = behind, t_behind = INFINITY, through = 0.0f;
-        else surface.xyz = mean_color(colors, 1 - through);
+        else surface.s012 = mean_color(colors, 1 - through);
         if (greatest(through) < LEAST_LIGHT) through = 0.0f;
         times[layer_start(view, 1) + index] = t_behind;
         surfaces[layer_start(view, 1) + index] = behind;

@@ -23,7 +23,7 @@ def exposed_faces(coords):
 
 
 class OptixWorld:
-    """Each of `models` is voxel indices and an array of transforms. Without CUDA, MI_VARIANT names Embree's."""
+    """Each of `models` is voxel indices and transforms. MI_VARIANT=llvm_ad_rgb runs Embree instead."""
 
     def __init__(self, models):
         mi.set_variant(os.environ.get("MI_VARIANT", "cuda_ad_rgb"))
@@ -47,7 +47,9 @@ class OptixWorld:
     def trace(self, origins, directions):
         """Return the kernel seconds of the fastest run, and each ray's time."""
         columns = (np.ascontiguousarray(array.T, np.float32) for array in (origins, directions))
-        rays = mi.Ray3f(*(kind(array) for kind, array in zip((mi.Point3f, mi.Vector3f), columns, strict=True)))
+        rays = mi.Ray3f(
+            *(kind(array) for kind, array in zip((mi.Point3f, mi.Vector3f), columns, strict=True))
+        )
         dr.eval(rays)
         seconds = []
         for _ in range(REPEATS):

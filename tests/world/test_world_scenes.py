@@ -178,7 +178,7 @@ def test_a_world_follows_the_edits_of_its_scenes(scenes, tmp_path, memory, monke
         ):
             revision = world.revision, land.revision
             step()
-            assert (world.revision > revision[0]) >= (land.revision > revision[1])
+            assert (world.revision != revision[0]) >= (land.revision != revision[1])
             rays = rays_at(random, placed, 150)
             assert_agrees(world.cast(*rays), one_by_one(placed, *rays))
         land.close()

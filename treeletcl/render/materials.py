@@ -13,7 +13,7 @@ from treeletcl.render.legend import Legend
 from treeletcl.render.sampling import usual_limits
 from treeletcl.render.style import VOLUME_SHADINGS, Style
 from treeletcl.render.tables import Column, Table, color_entries
-from treeletcl.scene import Scene
+from treeletcl.scene.traced import Traced
 from treeletcl.sources import Array
 
 _CLAY, _GREY = (204, 194, 180), (128, 128, 128)
@@ -28,7 +28,7 @@ _VOLUME_THICKNESS = 40
 class Materials:
     """`sample` returns some values of an attribute, and is told whether to look inside the scene."""
 
-    def __init__(self, scene: Scene, style: Style, sample: Callable[[str, bool], Array]) -> None:
+    def __init__(self, scene: Traced, style: Style, sample: Callable[[str, bool], Array]) -> None:
         self._scene, self._info, self._style, self._sample = scene, scene.info, style, sample
         self.is_volume = style.shading in VOLUME_SHADINGS
         self._shown = style.attribute
@@ -41,6 +41,8 @@ class Materials:
         self.densities = self._amounts(opacity, "opacity", 1, _density)
         self.glows = self._amounts(glow, "glow", 0, np.asarray)
         self.has_veil = style.shading in ("lit", "unlit") and (opacity.constant, glow.constant) != (1, 0)
+        self.is_fixed = self._shown is None and not self.is_volume
+        """Whether it holds for any voxels with these attributes."""
         if style.shading in _MANAGER_COLORMAPS:
             # The code stays, though it isn't run, so that these shadings load what a picture does.
             entries = color_entries(Colormap.of(_MANAGER_COLORMAPS[style.shading]).ramp())
@@ -65,7 +67,10 @@ class Materials:
         info, style, name = self._info, self._style, self._shown
         if name is None:
             clay = tables.constant(color_entries(_CLAY))
-            return replace(clay, code=_OWN_COLOR) if "color" in info.attributes else clay
+            if "color" not in info.attributes:
+                return clay
+            has_color = f"tcl_has_{list(info.attributes).index('color')}(hit)"
+            return replace(clay, code=f"({has_color} ? (uint){_OWN_COLOR} : {clay.code})")
         title = style.legend if isinstance(style.legend, str) else name
         column = None if name == "height" and name not in info.attributes else self._column(name, "attribute")
         is_label = info.merge.get(name) == "mode" and style.limits is None

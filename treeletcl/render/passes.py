@@ -15,6 +15,7 @@ from treeletcl.render.memory import FrameMemory
 from treeletcl.render.style import SHADINGS, Style
 from treeletcl.render.view import DEFINITIONS, SKY_APRON, TILE, VIEW
 from treeletcl.scene import Scene
+from treeletcl.scene.traced import Traced
 from treeletcl.sources import Array
 
 _OPAQUE = np.dtype(VIEW.str)
@@ -35,9 +36,10 @@ _VEIL_BYTES = _BYTES_A_PIXEL | {"times": 8, "surfaces": 8, "normals": 8, "sunlig
 """A translucent frame has two layers, and sunlight in colour."""
 
 
-def bytes_a_pixel(materials: Materials) -> dict[str, int]:
-    """Return what each buffer between the passes takes."""
-    return _VEIL_BYTES if materials.has_veil else _VOLUME_BYTES if materials.is_volume else _BYTES_A_PIXEL
+def bytes_a_pixel(scene: Traced, materials: Materials) -> dict[str, int]:
+    """Return what each buffer between the passes takes. A world's surfaces are twice as large."""
+    sizes = _VEIL_BYTES if materials.has_veil else _VOLUME_BYTES if materials.is_volume else _BYTES_A_PIXEL
+    return sizes if isinstance(scene, Scene) else sizes | {"surfaces": 2 * sizes["surfaces"]}
 
 
 def _defines(macros: dict[str, Any]) -> str:
@@ -58,7 +60,7 @@ def _extent(view: Array, apron: int) -> tuple[int, int]:
 class Passes:
     """Draws samples of one scene in one style, at any size."""
 
-    def __init__(self, scene: Scene, memory: FrameMemory) -> None:
+    def __init__(self, scene: Traced, memory: FrameMemory) -> None:
         self._scene, self._memory, self._queue = scene, memory, memory.queue
         self._group = (64, 1) if is_cpu(self._queue.device) else (16, 8)
         self._linear = self._constant(to_linear(np.arange(256)))
@@ -76,6 +78,7 @@ class Passes:
             "HAS_VOLUME": materials.is_volume,
             "HAS_SECTION": style.section is not None,
             "HAS_FLOOR": style.has_floor,
+            "HAS_INSTANCES": not isinstance(self._scene, Scene),
         }
         shared = DEFINITIONS + _defines({name: int(value) for name, value in features.items()})
         marches = materials.has_veil or materials.is_volume
@@ -100,8 +103,8 @@ class Passes:
         self._table, *others = (self._constant(np.frombuffer(table.data, np.uint8)) for table in tables)
         self._extras: list[object] = [*where, self._table, *others] if marches else [*where]
         self._layer_count = 1 + materials.has_veil
-        if bytes_a_pixel(materials) is not self._bytes_a_pixel:
-            self._bytes_a_pixel, self._capacity = bytes_a_pixel(materials), 0
+        if (sizes := bytes_a_pixel(self._scene, materials)) != self._bytes_a_pixel:
+            self._bytes_a_pixel, self._capacity = sizes, 0
 
     def start_picture(self, view: Array) -> None:
         """Make room for the samples of a new picture."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import pyopencl as cl
 
+from treeletcl import turns
 from treeletcl.device import device_errors
 from treeletcl.interrupts import uninterrupted
 from treeletcl.progress import ProgressOption, progress_bar
@@ -23,6 +24,7 @@ from treeletcl.render.sampling import sample_values
 from treeletcl.render.style import Style
 from treeletcl.render.view import aim, choose_sample, styled_view
 from treeletcl.scene import Scene
+from treeletcl.scene.traced import Traced
 from treeletcl.sizes import DEFAULT_UPLOAD_BUDGET, Size, format_size
 from treeletcl.sources import Array
 
@@ -37,11 +39,13 @@ _PREFETCH_PIXELS = 8
 
 
 class Renderer:
-    """Draws a scene at `size`, its width and height. The other options are those of `Style`."""
+    """Draws a scene or a world at `size`, its width and height. The other options are those of `Style`."""
 
-    def __init__(self, scene: Scene, size: tuple[int, int] = (1920, 1080), **options: Any) -> None:
-        if not isinstance(scene, Scene):
-            raise TypeError(f"scene must be what treeletcl.open returns, not {type(scene).__name__}")
+    def __init__(self, scene: Traced, size: tuple[int, int] = (1920, 1080), **options: Any) -> None:
+        if not isinstance(scene, Traced):
+            raise TypeError(
+                f"scene must be what treeletcl.open returns, or a World, not {type(scene).__name__}"
+            )
         self.scene = scene
         self._size, self._style = checked_size(size), Style(**options)
         self._revision, self._magnification = -1, 1.0
@@ -102,7 +106,12 @@ class Renderer:
 
         `progress` is called with a stage's name, the work done and its total.
         """
-        with self._lock, device_errors("rendering"), progress_bar(progress, "rendering") as report:
+        with (
+            self._lock,
+            self.scene._using(),
+            device_errors("rendering"),
+            progress_bar(progress, "rendering") as report,
+        ):
             self._look(camera)
             self._restart()  # These samples take the place of those that `step` had.
             passes, view, samples = self._passes, self._view, self._style.samples
@@ -126,7 +135,7 @@ class Renderer:
 
         While the camera and the scene stay the same, each call adds a sample, until the frame is `settled`.
         """
-        with self._lock, device_errors("rendering"):
+        with self._lock, turns.Claimed(), self.scene._using(), device_errors("rendering"):
             before, governor = self._camera, self._governor
             is_moving = self._look(camera)
             if self._settled:
@@ -156,6 +165,7 @@ class Renderer:
             )
             if sample:
                 passes.shade(view, keeps and not is_last, colors)
+                turns.let_go()
                 self.scene.queue.finish()
             is_settled = keeps and is_last
             frame = self._frame(colors, sample + 1, coarseness, is_settled)
@@ -166,7 +176,7 @@ class Renderer:
     def _check_fit(self, size: tuple[int, int], materials: Materials) -> None:
         """Devices allocate lazily, so a frame that is too large would fail late, or exhaust the host."""
         (width, height), memory = size, self.scene.queue.device.global_mem_size
-        needed = width * height * (_BYTES_A_PIXEL + sum(bytes_a_pixel(materials).values()))
+        needed = width * height * (_BYTES_A_PIXEL + sum(bytes_a_pixel(self.scene, materials).values()))
         if needed > memory:
             raise ValueError(
                 f"size is {width} x {height}, which needs up to {format_size(needed)}; "
@@ -185,6 +195,19 @@ class Renderer:
         self._revision, self._info, self._materials, self._legend = revision, info, materials, legend
         self._style, self._view, self._is_aimed = style, view, False
 
+    def _follow_change(self) -> None:
+        """Most changes keep the kernels and tables. A world keeps its sample too, or colours flicker."""
+        revision, info = self.scene.revision, self.scene.info
+        is_alike = list(info.attributes.items()) == list(self._info.attributes.items())
+        if is_alike and not isinstance(self.scene, Scene):
+            self._revision = revision
+        if is_alike and self._materials.is_fixed:
+            self._revision, self._info, self._is_aimed = revision, info, False
+            self._view = styled_view(self._style, info, self._magnification)
+            self._sample.cache_clear()
+        else:
+            self._restyle(self._style, self._size)
+
     def _restart(self) -> None:
         self._kept_count, self._is_aimed = 0, False
         self._settled = None
@@ -195,7 +218,7 @@ class Renderer:
         if not isinstance(camera, Camera):
             raise TypeError(f"camera must be a Camera, not {type(camera).__name__}")
         if self.scene.revision != self._revision:
-            self._restyle(self._style, self._size)
+            self._follow_change()
         has_moved = camera != self._camera
         if has_moved or not self._is_aimed:
             self._restart()

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from PIL import Image
@@ -22,6 +22,7 @@ from treeletcl.render.style import SHADINGS, sun_behind
 from treeletcl.render.tools import Pointer, Tools
 from treeletcl.render.viewpoint import find_view
 from treeletcl.scene import Scene
+from treeletcl.scene.traced import Traced
 
 
 @dataclass(frozen=True)
@@ -43,17 +44,19 @@ class Stage:
     """Gives each event to the camera's controls or to the tools, and draws the result."""
 
     def __init__(
-        self, scene: Scene, size: tuple[int, int], camera: Camera | None, options: Mapping[str, Any]
+        self, scene: Traced, size: tuple[int, int], camera: Camera | None, options: Mapping[str, Any]
     ) -> None:
         self.scene, self.renderer = scene, Renderer(scene, size, **{"samples": 16, "legend": True, **options})
         info = scene.info
         extent = max(math.dist(*info.bounds), 8 * info.voxel_size)
-        camera = camera or find_view(scene, aspect=size[0] / size[1], fov=40)
+        camera = camera or find_view(cast(Scene, scene), aspect=size[0] / size[1], fov=40)
         self.controls = Controls(camera, info.up, (info.voxel_size, 30 * extent))
         if "sun" not in options:
             self.renderer.configure(sun=sun_behind(camera, info.up))
         self.status = Status(self.renderer)
-        self.tools = Tools(scene, max(round(extent / info.voxel_size / 100), 0.5), self.status.tell)
+        self.tools = Tools(
+            cast(Scene, scene), max(round(extent / info.voxel_size / 100), 0.5), self.status.tell
+        )
         self.frame: Frame | None = None
         self.picture: Image.Image | None = None
         """The last frame, at its own size and without panels."""
@@ -100,18 +103,21 @@ class Stage:
         if kind == "pointer_up":
             self.tools.end_stroke()
         elif kind == "double_click" and is_moving:
-            if (hits := self._pointer(surface).pick(self.scene)).hit[0]:
-                info = self.scene.info
-                self.controls.focus(info.origin + (hits.voxel[0] + 0.5) * info.voxel_size)
+            rays = self.controls.camera.rays(surface.window, self.scene.info.up, self._position)
+            if (hits := self.scene.cast(*rays, where=self._pointer(surface).where)).hit[0]:
+                info, on_face = self.scene.info, rays[0][0] + hits.t[0] * rays[1][0]
+                in_voxel = info.origin + (hits.voxel[0] + 0.5) * info.voxel_size
+                self.controls.focus(in_voxel if hits.instance is None else on_face)
         elif kind == "key_down" and modifiers & {"Control", "Meta"}:
-            self.tools.command(event["key"].lower(), "Shift" in modifiers)
+            if isinstance(self.scene, Scene):
+                self.tools.command(event["key"].lower(), "Shift" in modifiers)
         elif kind == "key_down":
             self._key(event["key"].lower(), "Shift" in modifiers, surface)
 
     def draw(self, surface: Surface) -> Image.Image:
         """Return the next picture. While the view changes it has as many pixels as time allows."""
         if self.scene.closed:
-            raise SceneError(f"{self.scene.path.name} is closed. Open it again, and make a new viewer")
+            raise SceneError(f"{self.scene.name} is closed. Open it again, and make a new viewer")
         started, pacer, full = time.perf_counter(), self._pacer, surface.pixels
         self.controls.advance(pacer.interval(started))
         with self.noting_errors():
@@ -138,7 +144,7 @@ class Stage:
         camera, style, (width, height) = self.controls.camera, self.renderer.style, surface.window
         if key == "f":
             lens = {"aspect": width / height, "fov": camera.fov, "orthographic": camera.orthographic}
-            self.controls.camera = find_view(self.scene, **lens)
+            self.controls.camera = find_view(cast(Scene, self.scene), **lens)
         elif key == "o":
             self.controls.camera = replace(camera, orthographic=not camera.orthographic)
         elif key == "l":

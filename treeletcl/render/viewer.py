@@ -20,7 +20,7 @@ from treeletcl.render.frame import Frame
 from treeletcl.render.overlay import message_over
 from treeletcl.render.renderer import Renderer
 from treeletcl.render.stage import Stage, Surface
-from treeletcl.scene import Scene
+from treeletcl.scene.traced import Traced
 
 _EVENTS = "pointer_down pointer_up pointer_move pointer_leave double_click wheel key_down key_up resize"
 _WATCH_SECONDS = 0.05
@@ -31,7 +31,7 @@ _in_cells: "weakref.WeakSet[Viewer]" = weakref.WeakSet()
 
 
 class Viewer:
-    """Shows a scene, and edits it if it is writable. `run` opens it on the desktop; a notebook displays it.
+    """Shows a world, or a scene to edit if writable. `run` opens it on the desktop; a notebook displays it.
 
     It follows changes that are made from anywhere else, to its camera, its style or its scene. `canvas` is
     one of rendercanvas, by default a new one of `size`. The other options are those of `Style`.
@@ -39,7 +39,7 @@ class Viewer:
 
     def __init__(
         self,
-        scene: Scene,
+        scene: Traced,
         size: tuple[int, int] | None = None,
         *,
         camera: Camera | None = None,
@@ -53,7 +53,7 @@ class Viewer:
         size = default_size(self._is_widget) if size is None else size
         self._stage: Stage | None = Stage(scene, size, camera, options)
         self._loop: Any
-        self.canvas, self._loop = new_canvas(size, scene.path.name) if canvas is None else (canvas, None)
+        self.canvas, self._loop = new_canvas(size, scene.name) if canvas is None else (canvas, None)
         self._context = self.canvas.get_bitmap_context()
         self.error: Exception | None = None
         """What keeps the viewer from drawing, if anything does."""
@@ -68,8 +68,8 @@ class Viewer:
         threading.Thread(target=_watch, args=[weakref.ref(self)], name="treeletcl-view", daemon=True).start()
 
     @property
-    def scene(self) -> Scene:
-        """The scene that is shown."""
+    def scene(self) -> Traced:
+        """The scene or the world that is shown."""
         return self._live_stage().scene
 
     @property

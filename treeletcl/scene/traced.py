@@ -34,6 +34,26 @@ class Traced(ABC):
     closed: bool
 
     @property
+    def name(self) -> str:
+        """What to call it in a title."""
+        return self.path.name if hasattr(self, "path") else "World"
+
+    @property
+    def writable(self) -> bool:
+        """Whether it has voxels of its own to edit."""
+        return False
+
+    @property
+    def modified(self) -> bool:
+        """Whether there is anything to save."""
+        return False
+
+    @property
+    @abstractmethod
+    def revision(self) -> int:
+        """A number that every change replaces, so that a renderer can tell an old picture."""
+
+    @property
     @abstractmethod
     def info(self) -> SceneInfo:
         """What it holds."""

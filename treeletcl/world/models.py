@@ -71,7 +71,7 @@ class Model:
 
 
 class Models:
-    """The models by number. The world's lock guards every call but `prepare` and `revision`."""
+    """The models by number. The world's lock guards every call but `prepare`."""
 
     def __init__(self) -> None:
         self.by_number: list[Model | None] = []
@@ -83,7 +83,6 @@ class Models:
         self._with_files: set[Model] = set()
         self._free: list[int] = []
         self._schemas: Counter[Schema] = Counter()
-        self._past_revisions = 0
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         self._folder_lock = threading.Lock()
 
@@ -96,11 +95,6 @@ class Models:
     def kinds(self) -> Kinds:
         """The distinct schemas."""
         return tuple(self._schemas)
-
-    @property
-    def revision(self) -> int:
-        """Rises with each edit of a model."""
-        return self._past_revisions + sum(scene.revision for scene in list(self.editable.values()))
 
     def prepare(self, source: ModelSource, options: dict[str, Any]) -> Callable[[], Model]:
         """Open or build a source unless the world has it, and return a function that gives its model."""
@@ -146,8 +140,7 @@ class Models:
             self.by_number[number], self.summaries[number] = None, 0
             self._schemas -= Counter([model.header.schema])
             del self._by_key[model.key]
-            if scene := self.editable.pop(model, None):
-                self._past_revisions += scene.revision
+            self.editable.pop(model, None)
             self._with_files.discard(model)
             heapq.heappush(self._free, number)
             self.changed.add(number)

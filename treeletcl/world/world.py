@@ -147,8 +147,10 @@ class World(Traced):
 
     @property
     def revision(self) -> int:
-        """Rises with each change of an instance or of its scene."""
-        return self._change_count + self._models.revision
+        """A number that every change of an instance, or of its scene, replaces."""
+        editable = list(self._models.editable.items())
+        states = (model.store if self._is_in_use else scene for model, scene in editable)
+        return hash((self._change_count, *(getattr(state, "revision", 0) for state in states)))
 
     @property
     def info(self) -> SceneInfo:

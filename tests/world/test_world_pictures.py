@@ -1,0 +1,80 @@
+"""Renderers and viewers take a world as they take a scene."""
+
+import numpy as np
+import pytest
+from world_cases import least_budget, matrix, random_transform
+
+import treeletcl as tcl
+
+SIZE = (96, 64)
+CAMERA = tcl.Camera((150, -190, 130), (0, 0, 0), fov=40)
+
+
+def crowded(scenes, memory=None):
+    world, random = tcl.World(memory), np.random.default_rng(4)
+    for scene in scenes * 2:
+        world.add(scene.path, random_transform(random))
+    return world
+
+
+def test_depths_and_normals_are_those_of_cast(scenes):
+    with crowded(scenes) as world:
+        world.preload()
+        frame = tcl.Renderer(world, SIZE, samples=1, lod=0, smooth=0).render(CAMERA)
+        hits = world.cast(*CAMERA.rays(SIZE, "z"))
+        assert len(np.unique(hits.instance)) > 3
+        assert np.isclose(frame.depth.ravel(), hits.t, rtol=1e-4).mean() > 0.998
+        assert np.isclose(frame.normal.reshape(-1, 3), hits.normal, atol=0.02).all(axis=1).mean() > 0.995
+
+
+@pytest.mark.parametrize("options", [{}, {"opacity": 0.4}], ids=["opaque", "translucent"])
+def test_no_budget_changes_a_picture_and_frames_settle_on_it(scenes, options):
+    with crowded(scenes) as large, crowded(scenes, least_budget(4)) as small:
+        renderer = tcl.Renderer(large, SIZE, samples=2, **options)
+        frame = next(frame for _ in range(5000) if (frame := renderer.step(CAMERA)).settled)
+        np.testing.assert_array_equal(
+            frame.color, tcl.Renderer(small, SIZE, samples=2, **options).render(CAMERA).color
+        )
+        assert frame.color.std() > 10
+
+
+def test_one_instance_shadows_another_and_frames_follow_its_moves():
+    floor = tcl.Voxels(np.argwhere(np.ones((8, 8, 1))), color=(200, 200, 200))
+    camera = tcl.Camera((16, 16, 20), (16, 16, 0), (0, 1, 0), fov=60)
+    with tcl.World() as world:
+        world.add(floor, matrix(4 * np.eye(3), (0, 0, -4)))
+        roof = world.add(
+            tcl.Voxels(np.argwhere(np.ones((40, 40, 1)))), matrix(np.eye(3) / 8, (13.5, 13.5, 30))
+        )
+        renderer, brightness = tcl.Renderer(world, (33, 33), samples=1, sun=(0, 89), occlusion=False), []
+        for x in (13.5, 25):
+            roof.transform = matrix(np.eye(3) / 8, (x, 13.5, 30))
+            frame = next(frame for _ in range(5000) if (frame := renderer.step(camera)).settled)
+            brightness.append(frame.color[16, 16, :3].mean())
+        assert brightness[0] < 0.8 * brightness[1]
+
+
+def test_each_instance_has_the_detail_that_its_size_on_the_screen_needs(scenes):
+    loads = []
+    for scale in (1, 1 / 16):
+        with tcl.World() as world:
+            world.add(scenes[0].path, matrix(scale * np.eye(3)))
+            world.add(scenes[3].path)
+            tcl.Renderer(world, (256, 256), samples=1).render(CAMERA)
+            loads.append(world.stats.loads)
+    assert 2 < loads[1] < loads[0] / 4
+
+
+def test_a_viewer_shows_a_world(scenes):
+    offscreen = pytest.importorskip("rendercanvas.offscreen")
+    with crowded(scenes) as world:
+        viewer = tcl.Viewer(world, camera=CAMERA, canvas=offscreen.RenderCanvas(size=SIZE), samples=1)
+        for event in (
+            {"event_type": "double_click", "x": 48, "y": 32, "button": 1},
+            {"event_type": "key_down", "key": "z", "modifiers": ("Control",)},
+            {"event_type": "key_down", "key": "2"},
+        ):
+            viewer.canvas.submit_event(event)
+            assert np.asarray(viewer.canvas.draw()).std() > 5
+        assert viewer.controls.camera != CAMERA
+        viewer.close()
