@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +18,9 @@ import numpy as np
 
 import treeletcl as tcl
 from benchmarks import scenes
+from benchmarks.flythrough import landscape_file, over_the_land
 from benchmarks.report import Table, median_seconds, publish
+from treeletcl.device import default_context, is_cpu
 from treeletcl.files import SCENE, atomic_write
 from treeletcl.sources import Array
 
@@ -147,6 +150,106 @@ def speed_tables(folder: Path, sizes: list[int], peer: Path | None) -> list[Tabl
     ]
 
 
+def batch_brushes(scene: tcl.Scene) -> dict[str, Callable[[int, Array], object]]:
+    def mixed(index: int, at: Array) -> None:
+        call = (scene.fill, scene.carve, scene.paint)[index % 3]
+        call(tcl.Sphere(at, 4), **{} if call == scene.carve else {"color": (index, 30, 30)})
+
+    return {
+        "set one voxel": lambda index, at: scene.set(np.add(at, (0, 0, 1)), color=(index, 30, 30)),
+        "carve a sphere of radius 4": lambda _, at: scene.carve(tcl.Sphere(at, 4)),
+        "fill a sphere of radius 4": lambda index, at: scene.fill(tcl.Sphere(at, 4), color=(index, 30, 30)),
+        "fill, carve and paint those in turn": mixed,
+        "carve a sphere of radius 8": lambda _, at: scene.carve(tcl.Sphere(at, 8)),
+        "carve a sphere of radius 32": lambda _, at: scene.carve(tcl.Sphere(at, 32)),
+    }
+
+
+def batch_table(folder: Path, size: int) -> Table:
+    coords = build_terrain(folder / "scene.tlt", size)
+    spots = coords[np.random.default_rng(3).integers(len(coords), size=100)]
+    table = Table(
+        "A batch of 100 scattered brushes",
+        f"A terrain of {len(coords) / 1e6:.0f} M voxels, all resident, until the queue is finished. Each brush "
+        "has its own colour. The median of the single edits, and of 5 batches.",
+        ["brush", "one alone, ms", "the batch, ms", "in single edits"],
+    )
+
+    def batch(brush: Callable[[int, Array], object]) -> None:
+        with scene.batch():
+            for index, at in enumerate(spots):
+                brush(index, at)
+
+    def undone(work: Callable[[], object]) -> float:
+        elapsed = milliseconds(scene, work)
+        milliseconds(scene, scene.undo)
+        return elapsed
+
+    with tcl.open(folder / "scene.tlt", writable=True) as scene:
+        for name, brush in batch_brushes(scene).items():
+            scene.preload()
+            single = statistics.median(undone(partial(brush, *each)) for each in enumerate(spots))
+            whole = statistics.median(undone(partial(batch, brush)) for _ in range(5))
+            table.rows.append([name, single, whole, whole / single])
+    return table
+
+
+def frames_beside(
+    renderer: tcl.Renderer, cameras: list[tcl.Camera], work: Callable[[int], object] | None, seconds: float
+) -> list[float]:
+    """Return the median, 99th-percentile and longest frame in ms, and the calls of `work` a second."""
+    end, times = time.perf_counter() + seconds, list[float]()
+
+    def repeat() -> int:
+        count = 0
+        while work and time.perf_counter() < end:
+            work(count := count + 1)
+        return count
+
+    with ThreadPoolExecutor(1) as thread:
+        calls = thread.submit(repeat)
+        while (start := time.perf_counter()) < end:
+            _ = renderer.step(cameras[len(times) % len(cameras)]).color
+            times.append((time.perf_counter() - start) * 1e3)
+    return [*np.percentile(times, [50, 99, 100]), calls.result() / seconds]
+
+
+def frame_table(path: Path, size: tuple[int, int], seconds: float) -> Table:
+    """Edit a copy of the scene at `path`."""
+    with tcl.open(shutil.copy(path, path.with_suffix(".edited")), "8 GiB", writable=True) as scene:
+        scene.preload()
+        cameras, renderer = over_the_land(scene, 1200)[:2], tcl.Renderer(scene, size)
+        seen = scene.cast(*cameras[0].rays((64, 36), scene.info.up))
+        spots = np.random.default_rng(4).permutation(seen.voxel[seen.hit])
+
+        def edit(count: int) -> None:
+            sphere = tcl.Sphere(spots[count % len(spots)], 8)
+            scene.fill(sphere, color=RED) if count % 2 else scene.carve(sphere)
+
+        def edit_and_save(count: int) -> None:
+            edit(count)
+            scene.save()
+
+        works = {
+            "none": None,
+            "edits": edit,
+            "edits, and saves after each": edit_and_save,
+            "compacts": lambda _: scene.compact(),
+        }
+        for count in range(2):
+            edit_and_save(count)
+        frames_beside(renderer, cameras, edit_and_save, seconds / 4)
+        table = Table(
+            "Frames beside a thread that writes without pause",
+            f"`step` and its colours at {size[0]} x {size[1]}, back to back, over a resident landscape of "
+            f"{scene.info.voxel_count / 1e6:.0f} M voxels. Edits fill and carve spheres of radius 8 in view.",
+            ["the other thread", "median, ms", "99th percentile, ms", "longest, ms", "its calls a second"],
+            [[name, *frames_beside(renderer, cameras, work, seconds)] for name, work in works.items()],
+        )
+    scene.path.unlink()
+    return table
+
+
 def wear_table(folder: Path, size: int, brush_count: int) -> Table:
     random, worn_path, fresh_path = np.random.default_rng(2), folder / "worn.tlt", folder / "fresh.tlt"
     coords = build_terrain(worn_path, size)
@@ -188,6 +291,10 @@ def main() -> None:
         folder = Path(name)
         sizes = [1000, 3100] if quick else [1000, 3100, 10_000]
         tables = speed_tables(folder, sizes, None if quick else compile_peer(folder))
+        tables.append(batch_table(folder, 3100))
+        is_small = quick or is_cpu(default_context().devices[0])
+        landscape, size = (1024, (640, 360)) if is_small else (14336, (1920, 1080))
+        tables.append(frame_table(landscape_file(landscape), size, 3))
         tables.append(wear_table(folder, 1024 if quick else 2048, 1000 if quick else 10_000))
     publish("editing", tables)
 

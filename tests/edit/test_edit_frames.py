@@ -6,6 +6,7 @@ from edit_models import build_hills
 
 import treeletcl as tcl
 from benchmarks import soak
+from treeletcl.render.tools import Pointer, Tools
 
 
 def test_a_short_soak(tmp_path):
@@ -30,3 +31,18 @@ def test_an_edit_within_a_frame_is_refused(tmp_path):
         with scene.streaming(), pytest.raises(ValueError, match="end that block first"):
             scene.erase([0, 0, 5])
         assert not scene.modified
+
+
+def test_a_stroke_shows_as_it_is_drawn_and_is_one_step(tmp_path):
+    model = build_hills(tmp_path / "scene.tlt")
+    camera = tcl.Camera((24, 23, 100), (24, 24, 0))
+    with tcl.open(tmp_path / "scene.tlt", writable=True) as scene:
+        tools, counts = Tools(scene, 2, print), [len(model)]
+        tools.brush.tool = "dig"
+        for y in (45, 55):
+            for x in (40, 50, 60):
+                (tools.continue_stroke if x > 40 else tools.begin_stroke)(Pointer(camera, (100, 100), (x, y)))
+                counts.append(scene.count())
+            tools.end_stroke()
+        assert (np.diff(counts) < 0).all()
+        assert [scene.undo() and scene.count() for _ in range(3)] == [counts[3], counts[0], False]

@@ -32,19 +32,21 @@ class Tools:
         self.brush, self._scene, self._tell = Brush(radius), scene, tell
         if "color" in scene.info.attributes:
             self.brush.next_color()
-        self._has_edited = self._is_in_stroke = False
+        self._has_edited = False
+        self._stroke: object = None
+        """Stands for the stroke in progress, whose dabs share a step to undo."""
         self._dabbed_at: tuple[float, float] | None = None
         self._dab_pixels = 0.0
 
     def begin_stroke(self, pointer: Pointer) -> None:
         """Follow a press of the button."""
-        self._is_in_stroke, self._dabbed_at = True, None
+        self._stroke, self._dabbed_at = object(), None
         self.continue_stroke(pointer)
 
     def continue_stroke(self, pointer: Pointer) -> None:
         """Dab at the pointer, unless this stroke's last dab was there: that would drill, or tower."""
         is_near = self._dabbed_at and math.dist(self._dabbed_at, pointer.position) < self._dab_pixels
-        if not self._is_in_stroke or is_near or not (hits := pointer.pick(self._scene)).hit[0]:
+        if not self._stroke or is_near or not (hits := pointer.pick(self._scene)).hit[0]:
             return
         camera, self._dabbed_at = pointer.camera, pointer.position
         pixel = camera.pixel_size(pointer.window) * (1 if camera.orthographic else max(hits.t[0], 1e-30))
@@ -52,11 +54,12 @@ class Tools:
         if self.brush.tool == "paint" and not self.brush.attributes:
             self._tell("There is no colour to paint with; I picks up a voxel's attributes")
         self._has_edited = True
-        self.brush.apply(self._scene, hits)
+        with self._scene.batch(self._stroke):
+            self.brush.apply(self._scene, hits)
 
     def end_stroke(self) -> None:
         """Follow a release of the button."""
-        self._is_in_stroke = False
+        self._stroke = None
 
     def key(self, key: str, pointer: Pointer) -> None:
         """Follow a plain key, given in lower case."""
