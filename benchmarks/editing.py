@@ -170,8 +170,8 @@ def batch_table(folder: Path, size: int) -> Table:
     spots = coords[np.random.default_rng(3).integers(len(coords), size=100)]
     table = Table(
         "A batch of 100 scattered brushes",
-        f"A terrain of {len(coords) / 1e6:.0f} M voxels, all resident, until the queue is finished. Each brush "
-        "has its own colour. The median of the single edits, and of 5 batches.",
+        f"A terrain of {len(coords) / 1e6:.0f} M voxels, all resident, until the queue is finished. Each "
+        "brush has its own colour. The median of the single edits, and of 5 batches.",
         ["brush", "one alone, ms", "the batch, ms", "in single edits"],
     )
 

@@ -164,6 +164,7 @@ class Pages:
                 with self.moving:
                     if layout is self.layout:
                         raise
+                continue
             if layout.spill is self.layout.spill and layout.file.store.file is self.layout.file.store.file:
                 return
 
