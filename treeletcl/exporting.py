@@ -7,9 +7,9 @@ from treeletcl.addresses import AnyLocation
 from treeletcl.files import StrPath
 from treeletcl.filters import Filter
 from treeletcl.progress import ProgressOption, progress_bar
-from treeletcl.scene import Scene, open
+from treeletcl.scene import Scene, listing, open
 from treeletcl.shapes import Box
-from treeletcl.sources import VoxelGrid, Voxels
+from treeletcl.sources import Voxels
 from treeletcl.writers import write_voxels
 
 
@@ -36,28 +36,30 @@ def export(
     """
     with (
         nullcontext(scene) if isinstance(scene, Scene) else open(scene) as opened,
+        opened._reading() as store,
         progress_bar(progress, "exporting") as report,
     ):
-        if opened._store.is_at(path):
+        if store.is_at(path):
             raise ValueError(f"cannot export to {path}: it is the scene itself")
-        info = opened.info
+        header = store.header
 
         def chunks() -> Iterator[Voxels]:
             done = 0
-            for chunk in opened.iter_voxels(box, where=where):
+            for chunk in listing.chunks(store, box, where):
                 yield chunk
                 done += len(chunk)
-                report("exporting", done, None if box or where else info.voxel_count)
+                report("exporting", done, None if box or where else header.voxel_count)
             if not done:
-                yield opened.voxels(box, where=where)
+                yield listing.gather(store, box, where)
 
-        grid = VoxelGrid(info.origin, info.voxel_size, info.up)
         return write_voxels(
             path,
             chunks,
-            grid,
-            crs=info.crs,
-            exceeds=lambda limit: info.voxel_count > limit and opened.count(box, limit, where=where) > limit,
+            listing.grid_of(store),
+            crs=header.crs,
+            exceeds=lambda limit: (
+                header.voxel_count > limit and listing.count(store, box, limit, where) > limit
+            ),
             overwrite=overwrite,
             keep_indices=keep_indices,
         )

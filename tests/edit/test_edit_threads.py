@@ -154,3 +154,11 @@ def test_an_edit_gives_way_to_a_frame_but_not_for_ever(other, monkeypatch):
     monkeypatch.setattr(turns, "_MOST_WAIT_SECONDS", 0.001)
     with turns.Claimed():
         other.submit(turns.give_way).result(PATIENCE)
+
+
+def test_an_export_is_of_one_state(path, model, other):
+    with tcl.open(path, writable=True) as scene:
+        target = path.with_suffix(".ply")
+        tcl.export(scene, target, progress=lambda *_: other.submit(scene.fill, ROOF).result())
+        assert scene.count() > len(model)
+    assert tcl.build(target, path.with_name("again.tlt"), voxel_size=1).voxel_count == len(model)
