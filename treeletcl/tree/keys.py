@@ -72,7 +72,7 @@ def siblings(keys: Array) -> tuple[Array, Array, Array]:
     """Return the parents of sorted, distinct keys: their keys, their masks, and their first children."""
     parents, masks, starts = (np.empty(len(keys) + 1, np.int64) for _ in range(3))
     count = _find_siblings(keys, parents, masks, starts)
-    return parents[:count].copy(), masks[:count].view(np.uint64).copy(), starts[:count].copy()
+    return parents[:count], masks[:count].view(np.uint64).copy(), starts[:count]
 
 
 @compiled
@@ -104,11 +104,14 @@ def sort(keys: Array, values: Array) -> tuple[Array, Array]:
     if keys.dtype.kind != "c" and not values.size:
         keys.sort()
         return keys, values
-    if (keys[1:] >= keys[:-1]).all():
-        return keys, values
     index_bits = (len(keys) - 1).bit_length()
     digit_bits = 63 - index_bits
-    if keys.dtype.kind != "c" and int(keys.max() - (least := keys.min())) >> digit_bits == 0:
+    is_sorted, least, most = (
+        _survey(keys) if keys.dtype.kind != "c" else ((keys[1:] >= keys[:-1]).all(), 0, 2**64)
+    )
+    if is_sorted:
+        return keys, values
+    if most - least >> digit_bits == 0:
         _tag(keys, least, index_bits)
         keys.sort()
         moved = np.empty(values.shape, values.dtype)
@@ -126,6 +129,17 @@ def sort(keys: Array, values: Array) -> tuple[Array, Array]:
             ranks = order if ranks is None else ranks.take(order, out=digits, mode="clip")
     assert ranks is not None, "keys that are all equal are sorted"
     return keys.take(ranks), values.take(ranks, axis=0)
+
+
+@compiled
+def _survey(keys: Array) -> tuple[bool, int, int]:
+    """Return whether keys are sorted, the least and the greatest."""
+    least = most = keys[0] if len(keys) else 0
+    descents = 0
+    for row in range(len(keys) - 1):
+        key = keys[as_index(row + 1)]
+        least, most, descents = min(least, key), max(most, key), descents + (key < keys[row])
+    return descents == 0, least, most
 
 
 @compiled

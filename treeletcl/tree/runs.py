@@ -7,7 +7,6 @@ from typing import Self
 import numpy as np
 
 from treeletcl.compiled import as_index, compiled, copy_items, count_bits
-from treeletcl.groups import group_sizes
 from treeletcl.sources import Array
 from treeletcl.tree.keys import siblings
 from treeletcl.tree.layout import FULL_MASK, Link
@@ -147,14 +146,6 @@ def take(run: Run, rows: Array | slice) -> Run:
     return Run(run.level, values, run.masks[rows], run.solid[rows]) if run.level else Run(0, values)
 
 
-def select(run: Run, keep: Array) -> Run:
-    """Return the entries where `keep` is true. Those that go must have no children."""
-    values = run.values.compress(keep, axis=0)
-    if run.level == 0:
-        return Run(0, values)
-    return Run(run.level, values, run.masks[keep], run.solid[keep], run.children)
-
-
 def arrays(run: Run) -> tuple[Array, Array, Array]:
     """Return a run's bytes of values, its masks and its flags, as compiled code takes them."""
     return run.values.reshape(-1), run.masks.view(np.int64), run.solid
@@ -208,7 +199,7 @@ def summarize(children: Run, starts: Array, schema: Schema) -> tuple[Array, Arra
     if solid_count == len(starts):
         return children.values.take(starts, axis=0), solid
     values = schema.merge(children.values, starts)
-    if solid_count:
+    if solid_count and any(attribute.dtype.base.kind == "f" for attribute in schema.attributes):
         # A mean of equal floats may round, and here the value stands for the voxels themselves.
         values[solid] = children.values[starts[solid]]
     return values, solid
@@ -239,10 +230,13 @@ def parents(children: Run, keys: Array, schema: Schema) -> tuple[Run, Array]:
     parent_keys, masks, starts = siblings(keys)
     values, solid = summarize(children, starts, schema)
     level = children.level + 1
-    if solid.all():
+    rows = solid.nonzero()[0]
+    if len(rows) == len(solid):
         return Run(level, values, masks, solid), parent_keys
-    if solid.any():
-        children = select(children, np.repeat(~solid, group_sizes(starts, len(keys))))
+    if len(rows):
+        changes = np.zeros((4, len(rows)), np.int64)
+        changes[0], changes[1] = starts.take(rows), np.bitwise_count(masks.take(rows))
+        children = splice(children, children, changes, rows[:0])
     return Run(level, values, masks, solid, children), parent_keys
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from treeletcl.merge_rules import FEW_COMPONENTS, MANY_GROUPS, MERGE_RULES, RunningMerge, default_rule
 from treeletcl.sources import Array
 
-_GROUPS_AT_ONCE = 1 << 15
-"""So few that the arrays between steps stay in the cache."""
+_GROUPS_AT_ONCE = 1 << 17
+"""So few that the arrays between steps stay small, and so many that threads seldom wait for the GIL."""
 
 
 @dataclass(frozen=True)
