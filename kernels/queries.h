@@ -91,6 +91,18 @@ TCL_INLINE tcl_status look_up(tcl_task *task, long3 index, global const tcl_filt
 /* A miss gets zeros. */
 TCL_INLINE void store_value(global uchar *results, uint stride, ulong row, const tcl_hit *hit, bool is_hit)
 {
+#ifdef TCL_COLUMN_COUNT
+    /* With many attributes, code for each would take a minute to compile. */
+    for (int index = 0; index < TCL_COLUMN_COUNT; index++) {
+        constant tcl_column *column = tcl_columns + index;
+        uint word = 0, size = min(column->attribute_bytes - column->byte, 4);
+        if (is_hit && hit->value)
+            word = tcl_read_column(hit->value, hit->stored, index, column->attribute_offset + column->byte, size,
+                                   column->lane_bits, column->is_color);
+        global uchar *field = FIELD(uchar, AT_VALUE + column->attribute_offset, column->attribute_bytes);
+        for (uint part = 0; part < size; part++) field[column->byte + part] = word >> 8 * part;
+    }
+#else
 #define STORE(index, offset, size)                                                   \
     for (int byte = 0; byte < size; byte += 4) {                                     \
         uint word = is_hit && hit->value ? tcl_word_##index(hit, byte / 4) : 0;      \
@@ -98,5 +110,6 @@ TCL_INLINE void store_value(global uchar *results, uint stride, ulong row, const
             FIELD(uchar, AT_VALUE + offset, size)[byte + part] = word >> 8 * part;   \
     }
     TCL_EACH_ATTRIBUTE(STORE)
+#endif
 }
 #endif

@@ -147,3 +147,18 @@ def test_a_forged_annex_is_refused(path, forgery):
     path.write_bytes(2 * (body + struct.pack("<I", zlib.crc32(body))) + data[8192:])
     with pytest.raises(tcl.SceneFileError, match="malformed header"):
         tcl.open(path)
+
+
+def test_queries_give_each_of_many_attributes(tmp_path, queue):
+    random, coords = np.random.default_rng(0), np.indices((9, 9, 2)).reshape(3, -1).T
+    types = [np.dtype(each) for each in ("u1", "i2", "f4", "f8", "3u1", "5i2", "2i8")] * 6
+    values = {
+        f"band_{n}": random.integers(-n, n + 1, (len(coords), *dtype.shape)).astype(dtype.base)
+        for n, dtype in enumerate(types)
+    }
+    values["color"] = random.integers(0, 256, (len(coords), 3), np.uint8)
+    with tcl.open(tcl.build(tcl.Voxels(coords, **values), tmp_path / "a.tlt").path, queue=queue) as scene:
+        found = scene.lookup([*coords, (0, 0, 9)]).attributes
+    for name, array in values.items():
+        assert np.array_equal(found[name][:-1], array), name
+        assert not found[name][-1].any(), name

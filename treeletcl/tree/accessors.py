@@ -3,6 +3,8 @@
 from treeletcl.tree import layout
 from treeletcl.tree.schema import Attribute, Schema
 
+_MOST_UNROLLED = 8
+"""The most attributes for which a query has code of its own for each."""
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
 _AS_FLOAT = {
     2: "vload_half(0, (const half *)&bits)",
@@ -33,10 +35,25 @@ def definitions(schema: Schema) -> str:
 
 def getters(schema: Schema) -> str:
     """Return ``attributes.h``, which has a ``tcl_get_`` function for each attribute."""
-    return "\n".join(
+    return _column_table(schema) + "\n".join(
         getter(str(index), attribute, word_reader(schema, attribute)) + names(index, attribute)
         for index, attribute in enumerate(schema.attributes)
     )
+
+
+def _column_table(schema: Schema) -> str:
+    """Return ``tcl_columns``, by which queries read many attributes in one loop. For a few, return ""."""
+    if len(schema.attributes) <= _MOST_UNROLLED:
+        return ""
+    words = [(a, byte) for a in schema.attributes for byte in range(0, a.dtype.itemsize, 4)]
+    rows = ", ".join(
+        f"{{{a.offset}, {a.dtype.itemsize}, {byte}, {column['lane_bits']}, {column['is_color']}}}"
+        for (a, byte), column in zip(words, layout.columns(schema), strict=True)
+    )
+    return f"""#define TCL_COLUMN_COUNT {len(words)}
+typedef struct {{ short attribute_offset, attribute_bytes, byte, lane_bits, is_color; }} tcl_column;
+constant tcl_column tcl_columns[] = {{{rows}}};
+"""
 
 
 def word_reader(schema: Schema, attribute: Attribute, has_color: bool = True) -> str:
