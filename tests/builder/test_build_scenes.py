@@ -88,7 +88,7 @@ def test_solid_volumes_stay_solid(tmp_path):
         found = scene.lookup([[5, 5, 5], [5, 5, 6], [side - 1, 9, 9], [70, 70, 3]])
         assert found.hit.tolist() == [True, True, True, False]
         assert found.attributes["label"][:3].tolist() == [8, 3, 3]
-        assert found.attributes["hours"][:3].tolist() == [0, 1.5, 1.5]
+        np.testing.assert_array_equal(found.attributes["hours"][:3], [np.nan, 1.5, 1.5])
     beside = tcl.build(tcl.Voxels(EMPTY.coords, tcl.VoxelGrid((side, 0, 0))), tmp_path / "c.tlt").path
     with tcl.open(beside, writable=True) as scene:
         scene.fill(tcl.Box((side, 0, 0), (2 * side, side, side)))
@@ -102,7 +102,8 @@ def test_an_empty_scene_is_a_source(tmp_path):
     with tcl.open(tcl.build(old, old).path, writable=True) as scene:
         scene.add_attribute("hours", "f4")
         scene.set(tcl.Points([[1.6, 2.1, 3.1]], color=(1, 2, 3)))
-        assert listed(scene) == ([[1, 0, 0]], {"label": [0], "hours": [0], "color": [[1, 2, 3]]})
+        expected = {"label": [0], "hours": [np.nan], "color": [[1, 2, 3]]}
+        np.testing.assert_equal(listed(scene), ([[1, 0, 0]], expected))
 
 
 def test_set_merges_points_by_the_scenes_rules_and_replaces_voxels(tmp_path):

@@ -213,7 +213,7 @@ def test_sources_may_differ_in_their_attributes(out):
     tcl.build(sources, out, voxel_size=1)
     _, attributes = voxels(out)
     assert attributes["color"].tolist() == [[10, 20, 30], [255, 255, 255], [10, 20, 30]]
-    assert attributes["heat"].tolist() == [8, 6, 0]
+    np.testing.assert_array_equal(attributes["heat"], [8, 6, np.nan])
     assert attributes["label"].tolist() == [200, 200, -1]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import treeletcl as tcl
-from tests.builder.built import root_values, voxels
+from tests.builder.built import box, root_values, voxels
 from tests.readers.source_files import XYZ, las, npy, ply, saved
 
 SPOT = np.full((3, 3), 0.5)
@@ -137,3 +137,15 @@ def test_the_warnings_of_other_processes_arrive(tmp_path):
     source = saved(tmp_path, "a.obj", "mtllib gone.mtl\nusemtl m\nv 0 0 0\nv 1 0 0\nv 0 1 0\nf 1 2 3\n")
     with ProcessPoolExecutor(1, get_context("spawn")) as executor, pytest.warns(match="gone.mtl"):
         tcl.build(source, tmp_path / "a.tlt", resolution=4, executor=executor)
+
+
+@pytest.mark.parametrize("other", [tcl.Points([[9, 0, 0]]), tcl.Voxels([[9, 0, 0]]), box(9.1, 9.2)])
+def test_a_quantity_that_a_source_lacks_has_no_say_at_coarser_levels(tmp_path, other):
+    measured = tcl.Points(SPOT, intensity=np.uint16(500), label=np.uint8(7))
+    path = tcl.build([measured, other], tmp_path / "a.tlt", voxel_size=1).path
+    values = voxels(path)[1]
+    np.testing.assert_array_equal(values["intensity"], np.float32([500, np.nan]), strict=True)
+    np.testing.assert_array_equal(values["label"], np.uint8([7, 0]), strict=True)
+    assert np.ravel(root_values(path)["intensity"]).tolist() == [500]
+    with pytest.raises(ValueError, match="some sources lack 'time'"):
+        tcl.build([tcl.Points(SPOT, time=np.int64(2**60 + 1)), other], path, voxel_size=1)

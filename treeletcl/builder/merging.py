@@ -38,6 +38,32 @@ def common_schema(
     return Schema.of(examples, labels | dict(merge or {}))
 
 
+def with_room_for_nan(schema: Schema, pieces: Sequence[Piece | MeshPiece]) -> Schema:
+    """Turn integer quantities that some piece lacks into floats, so that its voxels can hold NaN.
+
+    A zero there would pull down the means and minima of coarser levels. Labels keep their type, since
+    "mode" gives zero only to a node where it is the most common.
+    """
+    given = [piece.attributes if isinstance(piece, Piece) else {} for piece in pieces if len(piece)]
+    fields = schema.to_json()
+    for field, attribute in zip(fields, schema.attributes, strict=True):
+        arrays = [own[attribute.name] for own in given if attribute.name in own]
+        is_quantity = attribute.merge != "mode" and attribute.name != "color"
+        if is_quantity and attribute.dtype.base.kind in "iu" and 0 < len(arrays) < len(given):
+            if any(map(_is_past_float64, arrays)):
+                raise ValueError(
+                    f"some sources lack {attribute.name!r}, and its 64-bit integers may not fit the floats "
+                    "that could mark it as missing; give it in every source, or merge it by 'mode'"
+                )
+            field["dtype"] = np.result_type(attribute.dtype.base, np.float32).name
+    return Schema.from_json(fields)
+
+
+def _is_past_float64(array: Stored) -> bool:
+    """Return whether an array has integers that float64 may round."""
+    return array.dtype.str[1:] in ("i8", "u8") and max(-int(array[:].min()), int(array[:].max())) > 2**53
+
+
 def _common_example(name: str, arrays: Sequence[Stored]) -> Array:
     """Return an array without rows, of the type and shape that all `arrays` fit."""
     first, dtype = arrays[0], np.result_type(*{array.dtype for array in arrays})
@@ -45,7 +71,7 @@ def _common_example(name: str, arrays: Sequence[Stored]) -> Array:
     for array in arrays:
         rounds = dtype.kind == "f" and array.dtype.str[1:] in ("i8", "u8")
         if rounds and has_floats:
-            rounds = max(-int(array[:].min()), int(array[:].max())) > 2**53
+            rounds = _is_past_float64(array)
         if rounds or array.shape[1:] != first.shape[1:]:
             other = next(a for a in arrays if (a.dtype, a.shape[1:]) != (array.dtype, array.shape[1:]))
             raise ValueError(

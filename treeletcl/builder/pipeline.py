@@ -22,7 +22,7 @@ from treeletcl.builder.checks import (
 from treeletcl.builder.grid import Grid, choose_grid
 from treeletcl.builder.intake import Content, Options, Source, read_sources
 from treeletcl.builder.interior import find_interior
-from treeletcl.builder.merging import common_schema
+from treeletcl.builder.merging import common_schema, with_room_for_nan
 from treeletcl.builder.partition import partition
 from treeletcl.builder.pieces import MeshPiece, Piece
 from treeletcl.builder.placing import join_grids
@@ -154,6 +154,7 @@ def build(
         schema = with_scene_rules(
             common_schema(content.pieces, merge, content.fractional), content.scenes, merge
         )
+        schema = with_room_for_nan(schema, content.pieces)
         if not up:
             check_upright(content.parts)
         if not voxel_size:
@@ -211,7 +212,7 @@ def limit_for(shards: Sequence[Shard], schema: Schema, grid: Grid) -> int:
 
 
 def _batch_limit(schema: Schema, grid: Grid, record_count: int) -> int:
-    """In a sparse cloud each has a node of its own on nearly every level."""
+    """Allow each record a node on every level, as it has in a sparse cloud."""
     record_bytes = 64 + 4 * schema.value_bytes + grid.depth * (24 + 2 * schema.value_bytes)
     return min(TASK_BYTES // record_bytes, max(record_count // 4, _LEAST_BATCH_RECORDS))
 

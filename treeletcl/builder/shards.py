@@ -90,8 +90,13 @@ def load(slices: Sequence[Slice]) -> tuple[Array, Array]:
 
 
 def pack_values(schema: Schema, arrays: Mapping[str, Array], count: int) -> Array:
-    """Return packed values. A colour that is missing is white, and any other attribute zero."""
-    return schema.pack(with_color(arrays, count), count)
+    """Return packed values. A colour that is missing is white, a float NaN, and anything else zero."""
+    missing = {
+        a.name: np.broadcast_to(np.nan, (count, *a.dtype.shape))
+        for a in schema.attributes
+        if a.name not in arrays and a.dtype.base.kind == "f"
+    }
+    return schema.pack(missing | with_color(arrays, count), count)
 
 
 def group_pieces(pieces: list[Piece], record_count: int) -> Iterator[list[Piece]]:
