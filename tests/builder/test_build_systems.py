@@ -129,6 +129,7 @@ def test_what_cannot_be_placed_is_refused(tmp_path, out):
     heights = [las(tmp_path / f"{code}.las", SURVEY, f"EPSG:25832+{code}") for code in (5783, 5709)]
     for source, options, cause in [
         (text(tmp_path, "a.csv", "x,y,z", DEGREES), {}, "a.csv.*seem to be degrees.*--crs"),
+        (tcl.Points(DEGREES), {}, "the arrays.*seem to be degrees"),
         (text(tmp_path, "b.csv", "lon,lat,alt", SURVEY), {}, "b.csv.*no longitude and latitude"),
         (text(tmp_path, "c.csv", "lon,lat,alt", [*DEGREES, (-120, 40, 0)]), {}, r"\(-120.0, 40.0.*outside"),
         ([heights[0], saved(tmp_path, "a.glb", examples()["strip.glb"])], {}, "y is up in .*a.glb, and z"),

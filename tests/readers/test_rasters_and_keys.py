@@ -26,6 +26,17 @@ def test_a_raster_is_not_read_as_points(tmp_path, start, fault):
         tcl.build(tmp_path / "a.asc", tmp_path / "a.tlt")
 
 
+def test_a_raster_of_three_columns_is_refused_and_a_small_cloud_is_not(tmp_path):
+    random = np.random.default_rng(0)
+    cloud = 100 + random.random((30, 3))
+    np.savetxt(tmp_path / "cloud.txt", cloud, "%.2f")
+    np.savetxt(tmp_path / "raster.txt", cloud + random.random((30, 1)).cumsum(axis=0), "%.2f")
+    assert tcl.build(tmp_path / "cloud.txt", tmp_path / "a.tlt").item_count == 30
+    with pytest.raises(tcl.SourceError, match="raster"):
+        tcl.build(tmp_path / "raster.txt", tmp_path / "a.tlt")
+    assert tcl.build(tmp_path / "raster.txt", tmp_path / "a.tlt", columns="x,y,z").item_count == 30
+
+
 def tile(path, position, keys):
     doubles = [value for value in keys.values() if isinstance(value, float)]
     rows = [(1, 1, 0, len(keys))] + [

@@ -66,7 +66,7 @@ class Content:
     item_count: int = 0
     dropped_count: int = 0
     fractional: set[str] = field(default_factory=set)
-    """The attributes that are floats, and not only so that NaN can mark missing integers."""
+    """The attributes that are true floats, as opposed to integers stored as floats to allow NaN."""
     parts: list[Part] = field(default_factory=list)
     system: System = field(default_factory=System)
 
@@ -118,8 +118,10 @@ def read_sources(source: Source, options: Options, workers: Workers, progress: P
 def _agreed(contents: list[Content], options: Options, workers: Workers) -> Content:
     """Join what was read, after reading again the files whose system or colour depth is not the others'."""
     parts = [content.parts[0] for content in contents]
-    for part in parts if options.crs is None else ():
-        check_not_degrees(part)
+    is_edit = options.attributes_are_optional  # An edit takes arrays to be in the scene's system.
+    for part in parts:
+        if options.crs is None and (part.path or not is_edit):
+            check_not_degrees(part)
     whole = Content(system=common_system(parts))
     again = {}
     for index, (part, depth) in enumerate(zip(parts, common_depths(parts), strict=True)):

@@ -1,7 +1,7 @@
 """What all sources of a build must agree on: one coordinate system, and one colour depth for a format.
 
-Each file is first read by its own lights, so none waits for another. The few that turn out to differ from
-the rest are read again.
+Each file is first read in its own system and depth, so none waits for another. The few that turn out to
+differ from the rest are read again.
 """
 
 from collections import Counter
@@ -17,7 +17,7 @@ from treeletcl.sources import Array
 
 _NEEDLE = 100
 _DECLARED_UP = {"gltf": "y", "vox": "z", "las": "z"}
-"""The formats that prescribe it. In the others it is only a habit."""
+"""The up axis of the formats that prescribe one."""
 
 
 @dataclass
@@ -117,8 +117,8 @@ def check_upright(parts: Sequence[Part]) -> None:
 
 
 def check_not_degrees(part: Part) -> None:
-    """Refuse a file that names no system and is a needle at a longitude and latitude."""
-    if not part.path or part.system != System() or part.point_count < 3:
+    """Refuse points without a system that seem to be in degrees: tiny in x and y, and tall in z."""
+    if part.system != System() or part.point_count < 3:
         return
     *sides, height = np.ptp(part.bounds, axis=0)
     reach = np.sort(np.abs(part.bounds[:, :2]).max(axis=0))

@@ -54,6 +54,7 @@ _UNITS = {
 }
 """The metres in each unit, and 0 for degrees."""
 _MOST_GUESSED_COLUMNS = 32
+_LEAST_RASTER_ROWS, _RASTER_CORRELATION = 8, 0.9
 _EXAMPLE = "such as columns='x,y,z,intensity,red,green,blue' (--columns), with _ for one to skip"
 
 
@@ -230,13 +231,20 @@ def guess_names(rows: Array, *, is_pts: bool = False) -> list[str]:
 
 
 def _is_raster(rows: Array) -> bool:
-    """Return whether four columns or more could be heights: unlike x, y and z, each is near the next."""
-    with np.errstate(over="ignore", invalid="ignore"):
+    """Return whether the columns could be a raster's heights: unlike x, y and z, each is near the next.
+
+    Three columns must also rise and fall together, since a small object at (100, 100, 100) is near too.
+    """
+    with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
         low, high = np.percentile(rows, [10, 90])
         steps = np.median(np.abs(np.diff(rows, axis=1)), axis=0)
-        return bool(
-            rows.shape[1] > 3 and (steps < 0.2 * max(np.median(np.abs(rows)), (high - low) / 2)).all()
-        )
+        are_near = bool((steps < 0.2 * max(np.median(np.abs(rows)), (high - low) / 2)).all())
+        if rows.shape[1] != 3 or not are_near:
+            return are_near
+        # Equal columns are points along the diagonal, as people make for a test.
+        is_diagonal = (np.ptp(np.diff(rows, axis=1), axis=0) < 1e-9).any()
+        together = np.diagonal(np.corrcoef(rows.T), 1) > _RASTER_CORRELATION
+        return bool(len(rows) >= _LEAST_RASTER_ROWS and together.all() and not is_diagonal)
 
 
 def _is_numbering(rows: Array) -> bool:
@@ -247,7 +255,8 @@ def _is_numbering(rows: Array) -> bool:
     rising = np.mean(np.diff(rows[:, 0]) > 0) if len(rows) > 2 else 0
     if np.mean(np.diff(rows[:, 1]) == 0) < 0.5:
         return bool(rising >= (0.75 if is_whole[3] else 0.5))
-    # The x of a raster rises and restarts too, while its y seldom changes. But its z is no northing.
+    # Column 2 seldom changes, so these may be the x and y of a grid, where x rises and restarts too.
+    # Take column 1 for a number only if it never restarts, or if column 3 is too large for a height.
     return bool((rising == 1 and not is_whole[3]) or (rising >= 0.5 and np.abs(rows[:, 2]).min() > 1e4))
 
 
