@@ -246,6 +246,15 @@ def test_a_loan_whose_rows_were_replaced_is_refused():
             pool.send([0], staged)
 
 
+def test_rows_that_are_returned_instead_of_stored_are_refused():
+    with full_pool(StrictBus()) as pool:
+        for produce in (lambda part, lent: rows(2), lambda part, lent: {"a": rows(2)}):
+            with pytest.raises(TypeError, match="rows were returned"):
+                pool.fill([0, 1], produce, "a")
+        pool.fill([0, 1], lambda part, lent: np.take(np.ones_like(rows(1)), [0, 0], 0, lent["a"]), "a")
+        assert (pool.read([0, 1], "a") == 1).all()
+
+
 def test_a_loan_ends_once(bus):
     with full_pool(bus) as pool:
         sent, released, outliving = pool.stage(1), pool.stage(1), pool.stage(1)

@@ -188,3 +188,8 @@ def test_a_mistake_on_the_command_line_is_named(arguments, message):
     error = run(*arguments).exception
     assert isinstance(error, ValueError)
     assert message in str(error)
+
+
+def test_a_dirty_count_that_no_pool_could_hold_is_refused():
+    with pytest.raises(ValueError, match="a dirty count may be up to"):
+        run_stress(["auto"], dirty_counts=[10**12])

@@ -17,7 +17,7 @@ from treeletcl.pool.flushing import Flusher
 from treeletcl.pool.packed import BLOCK_BYTES, Packed, capacity
 from treeletcl.pool.ranges import count_ranges, runs_in_order
 from treeletcl.pool.slots import Slots
-from treeletcl.pool.staged import refuse_replaced
+from treeletcl.pool.staged import refuse_replaced, refuse_returned
 from treeletcl.pool.storage import PATIENCE_SECONDS, SharedStorage
 from treeletcl.pool.streams import Stream
 from treeletcl.pool.upload import FlushReport
@@ -95,7 +95,7 @@ class Fill:
         def jobs() -> Iterator[tuple[slice, dict[str, Bytes], Packed | None]]:
             """Yield each part and its rows. The last part of a block also brings the block."""
             for whole in _cut(0, len(self._slots), block_rows):
-                # This bounds the memory in flight. Behind a held queue, more is pinned slowly.
+                # Bound the blocks in flight. If the queue stalls, the wait times out and one more is pinned.
                 if len(reports) >= _BLOCKS_IN_FLIGHT:
                     bus.wait(reports[-_BLOCKS_IN_FLIGHT].event, PATIENCE_SECONDS)
                 packed = Packed(bus.pinned, self._layout, whole.stop - whole.start)
@@ -110,7 +110,7 @@ class Fill:
             self._call(job[0], job[1])
             return job[2]
 
-        # With two parts a thread handed out, the workers go on while this thread sends.
+        # Hand out two parts for each worker, so that they stay busy while this thread sends.
         with contextlib.closing(in_parallel(work, jobs(), 2 * self._thread_count)) as finished:
             for packed in filter(None, finished):
                 reports.append(self._flusher.send(Batch(np.sort(packed.slots), self._names), packed))
@@ -121,12 +121,13 @@ class Fill:
         rows = lent.copy()
         self._producers.add(thread := threading.get_ident())
         try:
-            self._produce(part, rows)
+            result = self._produce(part, rows)
         finally:
             self._producers.discard(thread)
         for array in lent.values():
             array.setflags(write=False)
         refuse_replaced(rows, lent)
+        refuse_returned(result, lent)
 
 
 def _cut(start: int, stop: int, most: int) -> list[slice]:

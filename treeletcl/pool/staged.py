@@ -4,6 +4,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from treeletcl.errors import PoolError
@@ -18,6 +19,15 @@ def refuse_replaced(rows: Mapping[str, object], lent: Mapping[str, object]) -> N
     for name, array in lent.items():
         if rows.get(name) is not array:
             raise TypeError(f"rows[{name!r}] was replaced; store into it, as in rows[{name!r}][:] = ...")
+
+
+def refuse_returned(result: object, lent: Mapping[str, NDArray[Any]]) -> None:
+    """Catch a function that returns new rows, as an array or by stream, and so leaves the lent ones unset."""
+    for name, rows in lent.items():
+        array = result.get(name) if isinstance(result, Mapping) else result
+        is_rows = isinstance(array, np.ndarray) and array.nbytes == rows.nbytes and len(rows)
+        if is_rows and not any(np.may_share_memory(array, each) for each in lent.values()):
+            raise TypeError(f"the rows were returned; store them and return None: rows[{name!r}][:] = ...")
 
 
 class Staged:

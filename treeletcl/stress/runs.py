@@ -38,6 +38,7 @@ Progress = Callable[[str, int, int], None]
 
 SLOT_BYTES = (1024, 2048, 4096, 16384)
 DIRTY_COUNTS = (16, 128, 1024)
+_MOST_DIRTY = 1 << 24
 _LEAST_REPEATS, _MOST_REPEATS = 7, 200
 _MEMORY_SHARE = 0.5
 """Of the device, for all the pools and any host copies in it. Beyond that, each turn has a new pool."""
@@ -72,6 +73,8 @@ def run_stress(
     chosen, queue = named_strategies(strategies), resolve_queue(queue)
     if min([1 if repeats is None else repeats, *dirty_counts]) < 1:
         raise ValueError(f"repeats ({repeats}) and dirty counts ({list(dirty_counts)}) must be at least 1")
+    if max(dirty_counts, default=0) > _MOST_DIRTY:
+        raise ValueError(f"a dirty count may be up to {_MOST_DIRTY:,}, not {max(dirty_counts):,}")
     if beside_kernel is not None and not 0 < beside_kernel <= MAX_SECONDS:
         raise ValueError(f"the kernel beside the uploads may take up to {MAX_SECONDS} s, not {beside_kernel}")
     whole, flushes = (
