@@ -13,7 +13,14 @@ from treeletcl.builder.pieces import sides_of
 from treeletcl.builder.scratch import Scratch, mapped
 from treeletcl.builder.shards import Shard, make_shard, pack_values
 from treeletcl.builder.triangles import FRACTION_BITS, Triangles
-from treeletcl.device import build_program, device_errors, kernel_source, resolve_queue
+from treeletcl.device import (
+    KeptBuffers,
+    build_program,
+    device_errors,
+    kernel_source,
+    largest_group,
+    resolve_queue,
+)
 from treeletcl.sources import WRAPS, Array
 from treeletcl.tree import keys as keying
 from treeletcl.tree.schema import Schema
@@ -26,6 +33,7 @@ enum {{ {", ".join(WRAPS).upper()} }};
 """
 _GROUP_ITEMS = 64
 _WORK_ITEMS = 1 << 12
+_RECORD_BYTES = {"coords": 12, "values": 4}
 _WHITE = np.full((1, 1, 3), 255, np.uint8)
 
 _device_lock = threading.Lock()
@@ -72,7 +80,9 @@ class _Launcher:
         with _device_lock:
             self._queue = resolve_queue()
             self._kernel = _kernel(self._queue.context)
-        # The kernel chooses the axis of the rows, so each triangle gets enough for its longest.
+            self._group = largest_group(self._kernel, self._queue.device, _GROUP_ITEMS)
+        self._outputs = KeptBuffers(self._queue.context)
+        # The kernel scans a triangle in rows of voxels along an axis of its choice, so allow for the longest.
         first_rows = np.zeros(corners.shape[2] + 1, np.int32)
         np.cumsum(sides_of(corners[:3] >> _UNIT_BITS).max(axis=0) + 1, out=first_rows[1:])
         step = -(-int(first_rows[-1]) // _WORK_ITEMS)
@@ -98,12 +108,10 @@ class _Launcher:
         """Return the records' voxels, and four bytes of value for each. If they overflow, run again."""
         capacity, total = np.int32(self._capacity), np.zeros(1, np.int32)
         counter = self._buffer(total)
-        outputs = [
-            cl.Buffer(self._queue.context, cl.mem_flags.READ_WRITE, size * self._capacity) for size in (12, 4)
-        ]
+        outputs = [self._outputs.get(name, size * self._capacity) for name, size in _RECORD_BYTES.items()]
         with _device_lock:
             self._kernel.set_args(*self._inputs, np.int32(crossings), counter, capacity, *outputs)
-            cl.enqueue_nd_range_kernel(self._queue, self._kernel, (self._size,), (_GROUP_ITEMS,))
+            cl.enqueue_nd_range_kernel(self._queue, self._kernel, (self._size,), (self._group,))
             cl.enqueue_copy(self._queue, total, counter)
             if total[0] <= capacity:
                 coords, values = np.empty((total[0], 3), np.int32), np.empty((total[0], 4), np.uint8)
@@ -111,6 +119,7 @@ class _Launcher:
                     cl.enqueue_copy(self._queue, coords, outputs[0])
                     cl.enqueue_copy(self._queue, values, outputs[1])
                 return coords, values
+        del outputs  # The device may have no room for these beside larger ones.
         self._capacity = total.item()
         return self.run(crossings)
 
