@@ -147,7 +147,8 @@ class _Edges:
         disagree = self.tails[one] == self.tails[other]
         if not disagree.any():
             return _components(self.count, one // 3, other // 3), np.zeros(self.count, bool)
-        # Node 2i is triangle i as it is, and node 2i + 1 the same turned. Nodes that agree are joined.
+        # In this graph, node 2i is triangle i and node 2i + 1 is that triangle flipped. Neighbours are
+        # joined where their windings match, so each component is one consistent orientation.
         one, other = one // 3 * 2, other // 3 * 2 + disagree
         labels = _components(2 * self.count, np.append(one, one ^ 1), np.append(other, other ^ 1))[::2]
         surface, differs = labels >> 1, (labels & 1).astype(bool)

@@ -76,7 +76,7 @@ def check_strays(content: Content, resolution: int | None) -> None:
     count = sum(map(len, pieces))
     if count < _LEAST_CLOUD_POINTS or count != sum(map(len, content.pieces)):
         return
-    # The rest is what lies within ten sides of the box that holds 98% of the points along each axis.
+    # Take the box of the middle 98% along each axis. Points within ten of its sides of it are no strays.
     sample = sample_points(pieces, min(count, _STRAY_SAMPLE)).astype(np.float64)
     trimmed = max(1, len(sample) // 100)
     low, high = np.sort(sample, axis=0)[[trimmed, -1 - trimmed]]

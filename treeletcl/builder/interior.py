@@ -129,7 +129,7 @@ def _passages(keys: Array, tags: Array, grid: Grid) -> tuple[Array, Array, Array
             "and never leaves; close the holes, or build without solid"
         )
     turns = (tags[order] & 1).astype(np.int64) * 2 - 1
-    # Faces that no edge joins may still disagree. In such a column each crossing changes sides.
+    # Faces that share no edge may be wound inconsistently. Where a column's turns don't cancel, use parity.
     if (is_mixed := np.add.reduceat(turns, starts) != 0).any():
         turns = np.where(is_mixed.repeat(sizes), 1 - 2 * (np.arange(len(keys)) & 1), turns)
     steps = np.empty(len(keys), np.int8)
@@ -165,7 +165,7 @@ def _least_sums(crossings: Sequence[Shard], weights: Array, grid: Grid, limit: i
         stretch = np.arange(len(starts)).repeat(group_sizes(starts, len(keys)))
         owners, spans = keying.sort(body.astype(np.int64), stretch)
         owners, spans = owners[::2], spans.reshape(-1, 2)
-        # In the order of their starts, the gaps between spans, which reduceat also reduces, don't overlap.
+        # reduceat also reduces the gaps between spans. Sorted by start, those gaps cost one pass in all.
         order = np.flatnonzero(spans[:, 0] < spans[:, 1])
         order = order[spans[order, 0].argsort()]
         for row, weight in zip(least, weights, strict=True) if len(order) else ():

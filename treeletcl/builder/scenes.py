@@ -23,7 +23,7 @@ from treeletcl.tree.walk import count_voxels, walk_cubes
 
 _MOST_BOXES = 32
 _EXPANDED_VOXELS, _VOXELS_A_BYTE = 1 << 28, 16
-"""Solid nodes may be taken apart into so many voxels, and so many more for each byte of their scene."""
+"""Splitting solid nodes may make at most _EXPANDED_VOXELS + _VOXELS_A_BYTE * (file bytes) voxels."""
 
 
 def scene_piece(
@@ -35,7 +35,8 @@ def scene_piece(
     rows = {a.name: np.zeros(1, a.dtype) for a in header.schema.attributes}
     for row in rows.values():
         if row.dtype.kind in "iu":
-            row[:] = np.iinfo(row.dtype).max  # So that no type is chosen that might round them.
+            # The scene's values are not read yet, so assume the largest: the common type must hold them.
+            row[:] = np.iinfo(row.dtype).max
     attributes = {name: row[:count] for name, row in {**rows, **(added or {})}.items()}
     bounds = np.array([header.low, np.maximum(header.low, np.subtract(header.high, 1))])
     coords, base = np.zeros((count, 3), np.int64), np.zeros(3, np.int64)

@@ -38,7 +38,7 @@ class Backlog:
         taken: Pages = np.empty(0, np.int64)
         while self._batches and (missing := count - len(taken)) > 0:
             batch = self._batches.popleft()
-            # Looking further than is missing keeps the rounds few where most pages are no longer needed.
+            # Test at least 1,024 pages at a time, so that a long stretch of stale ones takes few rounds.
             head = batch[: max(missing, 1024)]
             needed = is_needed(head)
             if len(taken):

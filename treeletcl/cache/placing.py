@@ -65,7 +65,8 @@ class Placer:
             is_wanted & cache.table.is_current(wanted) & (cache.residents.find(wanted["page"]) == NONE)
         )
         rows, slots = is_wanted.nonzero()[0], np.full(len(wanted), NONE)
-        if reads[0].is_urgent.any():  # Else what earlier frames wanted would take the few slots to spare.
+        # Free slots may be few, so this frame's requests go before those of earlier frames.
+        if reads[0].is_urgent.any():
             is_urgent = np.concatenate([read.is_urgent for read in reads])[rows]
             rows = np.concatenate([rows[is_urgent], rows[~is_urgent]])
         rows = rows[:most]

@@ -58,9 +58,8 @@ class Flusher:
         """Upload dirty slots from the host copy."""
         storage, bus, strategy = self.storage, self.storage.bus, self._strategy
         if isinstance(storage, MirroredStorage) and storage.is_behind():
-            strategy = (
-                self._pull
-            )  # Only a kernel can read stores that are still in the queue without waiting.
+            # Some writes to the host copy are still queued. A kernel runs after them; the host would wait.
+            strategy = self._pull
         if not self._bridges or storage.has_gaps:
             spare_bytes = 0
         commands_before = bus.command_count

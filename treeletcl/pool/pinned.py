@@ -50,7 +50,7 @@ class PinnedMemory:
         self._kept.setdefault(block.size, deque()).append((block, event))
         excess = sum([size * len(kept) for size, kept in self._kept.copy().items()]) - KEPT_BYTES
         if excess > 0:
-            for size in sorted(self._kept.copy(), reverse=True):  # The largest are of use to the fewest.
+            for size in sorted(self._kept.copy(), reverse=True):  # Free the largest idle blocks first.
                 while excess > 0 and self._idle(size):
                     excess -= size
 

@@ -136,7 +136,7 @@ class SharedStorage(Storage):
         self, bus: Bus, slot_count: int, slot_bytes: dict[str, int], memory: Mapping[str, Bytes]
     ) -> None:
         super().__init__(bus, slot_count, slot_bytes, {n: bus.shared_buffer(memory[n]) for n in slot_bytes})
-        # A map of this memory is that very memory, but would not keep it alive after the pool has closed.
+        # View `memory` itself. Mapping gives the same addresses, but its arrays would dangle after `close`.
         self._rows = {
             n: np.ndarray((slot_count, size), np.uint8, memory[n]) for n, size in slot_bytes.items()
         }

@@ -18,7 +18,7 @@ from treeletcl.sources import Array, Points
 _HELD_IN_MEMORY = 16 << 20
 _HELD_ON_DISK = 1 << 30
 _DECISIVE_VOTES = 1 << 12
-"""So many 16-bit channels, if they are the majority so far, are no accident."""
+"""Once this many channels need 16 bits, and they are the majority so far, the depth is decided."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ def depth_votes(values: Array) -> Array:
     """Count the channels that suit each depth, and those too bright for any. Zero and NaN suit all."""
     if values.dtype.kind == "f":
         above = [np.count_nonzero(values > limit) for limit in (0, 1.5, 255.5, 65535.5)]
-        if 0 < above[1] == above[0] - np.count_nonzero(values == 1):  # Without fractions, 1 is not white.
+        # If no value is a fraction, a 1 among larger values is a dark integer, not white on a scale to 1.
+        if 0 < above[1] == above[0] - np.count_nonzero(values == 1):
             above[1] = above[0]
     else:
         lit = np.count_nonzero(values if values.dtype.kind == "u" else values > 0)
@@ -50,7 +51,7 @@ def to_rgb(values: Array, depth: int | None = None) -> Array:
 
 def unpack_rgb(values: Array) -> Array:
     """Return the colours that PCL and ROS pack as 0xAARRGGBB, into an integer or the bits of a float32."""
-    if values.dtype.kind == "f" and values.itemsize == 8:  # From text, which holds either kind.
+    if values.dtype.kind == "f" and values.itemsize == 8:  # Text may spell the integer or the float.
         is_integer = (values % 1 == 0) & (np.abs(values) < 2**32)
         words = np.where(is_integer, values.astype(np.int64), values.astype(np.float32).view(np.uint32))
     else:

@@ -42,7 +42,7 @@ class CacheMachine(Machine[CheckedCache]):
             options["allocator"] = LowestFirst
         self.checked = CheckedCache(slot_count, **source, **options, page_seconds=page_seconds)
         pages = self.source_pages if source else notable_pages(PAGE_COUNT, 1, 3 * slot_count)
-        # Few enough that steps meet in the same pages.
+        # Use only three pages a slot, so that different steps often touch the same pages.
         self.pages, self.slot_count = Pick("spread", 3 * slot_count).of(pages), slot_count
 
     @rule(pick=PICKS, budget=_BUDGETS)

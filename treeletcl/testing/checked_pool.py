@@ -81,7 +81,8 @@ class CheckedPool(Allocations):
         self.cleanup.callback(self._close_pool)
         self._streams = {name: _Stream(slot_count, size) for name, size in streams.items()}
         self._kernels_store, self._most_bytes = kernels_store, self.pool.device_bytes + staging_bytes
-        # Users' own PyOpenCL calls may drop an event, which blocks with the GIL: no gate could open.
+        # A gate stalls the queue until this thread opens it. A user's strategy that drops a pending event
+        # would wait for it with the GIL held, and deadlock.
         self._has_gates = device == "strict" or isinstance(upload, str)
         self._snapshots: list[tuple[str, Bytes, Bytes, NDArray[np.bool_]]] = []
         self._loans: list[tuple[Staged, Rows]] = []

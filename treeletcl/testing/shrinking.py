@@ -49,7 +49,7 @@ class _Shrinker:
             before = self.fault
             self._drop_calls()
             count = len(self.calls)
-            # Many calls are a loop, which prints as one only while they stay alike.
+            # In a long script, simplify only the first three calls: the rest print as a loop while equal.
             for index in reversed(range(count if count <= _MOST_SIMPLIFIED else 3)):
                 for name in list(self.calls[index].arguments) if index < len(self.calls) else ():
                     self._simplify(index, name)

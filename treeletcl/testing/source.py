@@ -96,7 +96,7 @@ class CheckedSource(Checked):
     def _read_alone(self, pages: list[int]) -> None:
         function: Any = self._expected or self._function
         for page in pages:
-            # Other rubbish than in any later call, so that a byte which is never stored differs.
+            # Start with a different filler byte than later calls, so that a byte left unset shows there.
             call, collect = self._prepared(function, np.array([page]), POISON ^ 0xFF)
             call()
             for name, rows in collect().items():

@@ -73,7 +73,7 @@ def write(
     record = json.dumps({"grid": asdict(grid), "pose": asdict(pose.inverse())}).encode()
 
     # Node 0 moves node 1, a group. Node 2 + 2i moves node 3 + 2i, which shows model i.
-    # The 0 after the number of a node is its dictionary, which is empty but for node 0.
+    # A node's number is followed by the size of its dictionary: 1 for node 0, and 0 for the others.
     file.write(_chunk(b"nTRN", 0, 1, _string(GRID_KEY), _string(record), 1, -1, -1, 1, 0))
     file.write(_chunk(b"nGRP", 1, 0, len(shifts), *range(2, 2 + 2 * len(shifts), 2)))
     for model, shift in enumerate(shifts):
