@@ -140,7 +140,7 @@ def test_every_answer_is_of_one_state_while_a_thread_writes_without_pause(path, 
                 seen.append(label)
         writing.result()
         assert seen == sorted(seen)
-    assert saved_contents(path) == changed(model, "paint", EVERYTHING, label=40)
+    assert saved_contents(path) == changed(model, "paint", coords, label=40)
 
 
 def test_an_edit_gives_way_to_a_frame_but_not_for_ever(other, monkeypatch):
