@@ -211,7 +211,7 @@ def interrupted(work, line):
     return False
 
 
-@pytest.mark.parametrize(("call", "stride"), [("fill", 67), ("undo", 7), ("save", 9), ("compact", 11)])
+@pytest.mark.parametrize(("call", "stride"), [("fill", 67), ("undo", 2), ("save", 9), ("compact", 11)])
 def test_ctrl_c_anywhere_leaves_the_state_before_or_after(tmp_path, call, stride):
     path, ball, random = tmp_path / "scene.tlt", tcl.Sphere((2, 2, 2), 4), np.random.default_rng(0)
     model = build_hills(path, size=24)
