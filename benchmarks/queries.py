@@ -33,14 +33,12 @@ def fastest(work: Callable[[], object]) -> float:
     return min(timeit.repeat(work, number=1, repeat=REPEATS))
 
 
-def embree(scene: tcl.Scene) -> Callable[[Array, Array], float]:
-    """Put the scene's exposed faces in Open3D's RaycastingScene; return its timer for rays in tree space."""
-    import open3d
-
+def exposed_faces(scene: tcl.Scene) -> tuple[Array, Array]:
+    """Return the vertices, in tree space, and the triangles of the faces between voxels and empty space."""
     coords, side = scene.voxels().coords - scene.info.corner + 1, 4**scene.info.depth + 3
     strides = np.array([side * side, side, 1])
     keys = np.sort(coords @ strides)
-    peer = open3d.t.geometry.RaycastingScene()
+    vertices, triangles = [], []
     for axis, step in np.ndindex(3, 2):
         neighbours = keys + (2 * step - 1) * strides[axis]
         exposed = (
@@ -48,9 +46,17 @@ def embree(scene: tcl.Scene) -> Callable[[Array, Array], float]:
         )
         u, v = np.delete(strides, axis)
         corners, quads = np.unique(exposed[:, None] + [0, u, u + v, v], return_inverse=True)
-        vertices = (corners[:, None] // strides % side - 1).astype(np.float32)
-        triangles = quads.reshape(-1, 4)[:, [0, 1, 2, 0, 2, 3]].reshape(-1, 3).astype(np.uint32)
-        peer.add_triangles(open3d.core.Tensor(vertices), open3d.core.Tensor(triangles))
+        triangles.append(quads.reshape(-1, 4)[:, [0, 1, 2, 0, 2, 3]].reshape(-1, 3) + sum(map(len, vertices)))
+        vertices.append(corners[:, None] // strides % side - 1)
+    return np.concatenate(vertices).astype(np.float32), np.concatenate(triangles).astype(np.uint32)
+
+
+def embree(scene: tcl.Scene) -> Callable[[Array, Array], float]:
+    """Put the scene's exposed faces in Open3D's RaycastingScene; return its timer for rays in tree space."""
+    import open3d
+
+    peer = open3d.t.geometry.RaycastingScene()
+    peer.add_triangles(*map(open3d.core.Tensor, exposed_faces(scene)))
     return lambda *rays: fastest(partial(peer.cast_rays, open3d.core.Tensor(np.hstack(rays))))
 
 

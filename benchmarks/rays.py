@@ -26,19 +26,20 @@ REPEATS = 5
 
 
 @functools.cache
-def nanovdb() -> ctypes.CDLL:
-    """Compile the peer for the default device."""
+def nanovdb(marches: bool = False) -> ctypes.CDLL:
+    """Compile the peer for the default device, to find first hits or else to march."""
     SCRATCH.mkdir(parents=True, exist_ok=True)
-    library = SCRATCH / "nanovdb_rays.so"
+    library = SCRATCH / f"nanovdb_rays_{marches:d}.so"
     if is_cpu(default_context().devices[0]):
         compiler = "g++ -march=native -fopenmp -fPIC"
     else:
         compiler = "nvcc -x cu -arch=native --use_fast_math -w -Xcompiler -fPIC"
     source = HERE / "peers" / "nanovdb_rays.cpp"
-    subprocess.run([*compiler.split(), "-O3", "-std=c++17", "-shared", source, "-o", library], check=True)
+    options = ["-O3", "-std=c++17", "-shared", f"-DMARCH={marches:d}"]
+    subprocess.run([*compiler.split(), *options, source, "-o", library], check=True)
     peer = ctypes.CDLL(str(library))
     array, handle = np.ctypeslib.ndpointer(flags="C"), ctypes.c_void_p
-    peer.build.argtypes, peer.build.restype = [array, ctypes.c_long], handle
+    peer.build.argtypes, peer.build.restype = [array, array, ctypes.c_long], handle
     peer.run.argtypes, peer.run.restype = (
         [handle, array, array, array, ctypes.c_long, ctypes.c_int],
         ctypes.c_double,
@@ -48,22 +49,24 @@ def nanovdb() -> ctypes.CDLL:
 
 
 class NanoGrid:
-    """A scene's voxels as a NanoVDB grid, in tree space."""
+    """A scene's voxels as a NanoVDB grid, in tree space. Given an attribute, its rays integrate that."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, attribute: str | None = None) -> None:
         with tcl.open(path) as scene:
             coords = np.concatenate(
                 [(v.coords - scene.info.corner).astype(np.int32) for v in scene.iter_voxels()]
             )
-        self._handle = nanovdb().build(coords, len(coords))
+            values = scene.voxels().attributes[attribute] if attribute else np.ones(len(coords), np.float32)
+        self._peer = nanovdb(True) if attribute else nanovdb()
+        self._handle = self._peer.build(coords, values, len(coords))
 
     def trace(self, origins: Array, directions: Array) -> tuple[float, Array]:
-        """Return the seconds of the fastest run, and each ray's time."""
+        """Return the seconds of the fastest run, and each ray's time or sum."""
         times = np.empty(len(origins), np.float32)
-        return nanovdb().run(self._handle, origins, directions, times, len(times), REPEATS), times
+        return self._peer.run(self._handle, origins, directions, times, len(times), REPEATS), times
 
     def __del__(self) -> None:
-        nanovdb().release(self._handle)
+        self._peer.release(self._handle)
 
 
 def trace(scene: tcl.Scene, origins: Array, directions: Array, tiled: bool) -> tuple[float, Array]:

@@ -194,6 +194,7 @@ kernel void integrate(QUERY_PARAMS)
             errors[component] = isfinite(sum) ? sum - sums[component] - corrected : 0.0f;
             sums[component] = sum;
         }
+        if (COMPONENTS == 1 && sums[0] == INFINITY) break; /* An opaque voxel. */
     }
     float unit = length(ray.direction) * task->scene.voxel_significand;
     for (int component = 0; component < COMPONENTS; component++) {

@@ -152,6 +152,12 @@ def test_answers_are_in_world_units(wall):
     assert wall.overlaps(lows, highs).tolist() == [False, True, False, True, True, False]
 
 
+def test_an_infinite_value_is_opaque(scene_of):
+    scene = scene_of(tcl.Voxels([(x, 0, 0) for x in range(3)], value=[-2, np.inf, np.nan]))
+    sums = scene.integrate([(-1, 0.5, 0.5), (-1, 0.5, 0.5), (2.5, 0.5, 0.5)], (1, 0, 0), "value", [2, 9, 9])
+    np.testing.assert_array_equal(sums, [-2, np.inf, np.nan])
+
+
 def test_a_time_that_comes_back_as_t_min_means_the_next_voxel(wall):
     ray = np.float32([-3.3, 0.21, 0.4]), np.float32([0.7, 0.31, 0.53])
     crossed = wall.cast_all(*ray)
