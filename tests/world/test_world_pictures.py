@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+from PIL import Image
 from world_cases import least_budget, matrix, random_transform
 
 import treeletcl as tcl
+from treeletcl.cli import main
 
 SIZE = (96, 64)
 CAMERA = tcl.Camera((150, -190, 130), (0, 0, 0), fov=40)
@@ -56,7 +58,7 @@ def test_one_instance_shadows_another_and_frames_follow_its_moves():
 
 def test_each_instance_has_the_detail_that_its_size_on_the_screen_needs(scenes):
     loads = []
-    for scale in (1, 1 / 16):
+    for scale in (1, 1 / 64):
         with tcl.World() as world:
             world.add(scenes[0].path, matrix(scale * np.eye(3)))
             world.add(scenes[3].path)
@@ -68,7 +70,8 @@ def test_each_instance_has_the_detail_that_its_size_on_the_screen_needs(scenes):
 def test_a_viewer_shows_a_world(scenes):
     offscreen = pytest.importorskip("rendercanvas.offscreen")
     with crowded(scenes) as world:
-        viewer = tcl.Viewer(world, camera=CAMERA, canvas=offscreen.RenderCanvas(size=SIZE), samples=1)
+        camera = tcl.Camera((0, 0, 300), world.instance(2).transform[:3] @ (9, 9, 9, 1), (0, 1, 0), fov=9)
+        viewer = tcl.Viewer(world, camera=camera, canvas=offscreen.RenderCanvas(size=SIZE), samples=1)
         for event in (
             {"event_type": "double_click", "x": 48, "y": 32, "button": 1},
             {"event_type": "key_down", "key": "z", "modifiers": ("Control",)},
@@ -76,5 +79,26 @@ def test_a_viewer_shows_a_world(scenes):
         ):
             viewer.canvas.submit_event(event)
             assert np.asarray(viewer.canvas.draw()).std() > 5
-        assert viewer.controls.camera != CAMERA
+        assert viewer.controls.camera != camera
         viewer.close()
+
+
+def test_the_command_line_draws_several_files_together(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    block = np.argwhere(np.ones((8, 8, 8)))
+    tcl.build(tcl.Voxels(block, color=(255, 0, 0)), "red.tlt")
+    tcl.build(tcl.Voxels(block, tcl.VoxelGrid((12, 0, 0), 0.5, "z"), color=(0, 0, 255)), "blue.tlt")
+    tcl.build(tcl.Voxels(block), "lying.tlt", up="y")
+
+    def render(*files):
+        options = ["-o", "a.png", "--size", "64x48", "--samples", "1", "--azimuth", "0"]
+        monkeypatch.setattr("sys.argv", ["treeletcl", "render", *files, *options])
+        with pytest.raises(SystemExit) as end:
+            main()
+        return end.value.code
+
+    assert not render("red.tlt", "blue.tlt")
+    red, _, blue = np.asarray(Image.open("a.png").convert("RGB"), int).transpose(2, 0, 1)
+    assert (red > blue + 100)[:, :40].sum() > 2 * (blue > red + 150)[:, 40:].sum() > 50
+    assert render("red.tlt", "lying.tlt")
+    assert "which axis is up" in capsys.readouterr().err

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,11 +14,15 @@ from treeletcl.sizes import format_size
 if TYPE_CHECKING:
     from treeletcl.render.renderer import Renderer
     from treeletcl.render.style import Style
-    from treeletcl.scene import Scene
+    from treeletcl.scene.traced import Traced
+    from treeletcl.tree.info import SceneInfo
 
 _MAX_RAYS = 1 << 40
 
-FileArgument = Annotated[Location, argument("A scene or its URL, or a file that `build` reads.", "FILE")]
+FilesArgument = Annotated[
+    list[Location],
+    argument("A scene or its URL, or a file that `build` reads. Several are drawn together.", "FILE..."),
+]
 OutputOption = Annotated[Path, option("The picture to write.", "FILE", "--output", "-o")]
 SizeOption = Annotated[str, option("The picture's width and height.", "WxH")]
 SamplesOption = Annotated[int, option("Rays that each pixel averages.", "N")]
@@ -54,15 +58,15 @@ def check_work(size: tuple[int, int], samples: int, frame_count: int = 1) -> Non
         )
 
 
-def check_outputs(paths: Sequence[Path], source: Location | None = None) -> None:
+def check_outputs(paths: Sequence[Path], *sources: Location | None) -> None:
     """Before the work, refuse pictures that cannot be written or would replace what they are made from."""
     from treeletcl.files import check_replaceable
     from treeletcl.render.image_files import PICTURE, image_format
 
     image_format(paths[0])
     existing = [path for path in paths if path.exists()]
-    inputs = [source] if isinstance(source, Path) else []
-    if isinstance(source, Path) and source.exists() and existing and not is_scene(source):
+    inputs = [source for source in sources if isinstance(source, Path)]
+    for source in [source for source in inputs if existing and source.exists() and not is_scene(source)]:
         from treeletcl.readers import find_sources, open_source
 
         inputs += [each for file in find_sources(source) for each in open_source(file).companions]
@@ -74,11 +78,49 @@ def check_outputs(paths: Sequence[Path], source: Location | None = None) -> None
 
 
 @contextmanager
-def scene_file(path: Location, resolution: int | None, style: "Style") -> Iterator[Location]:
+def opened(
+    files: Sequence[Location],
+    resolution: int | None,
+    style: "Style",
+    device_memory: str | None,
+    writable: bool = False,
+) -> Iterator["Traced"]:
+    """Yield the scene of one file, or a world that has each of several at its own coordinates."""
+    import treeletcl as tcl
+
+    if resolution is not None and all(map(is_scene, files)):
+        raise ValueError(f"--resolution is for source files, and {files[0]} is a scene")
+    with ExitStack() as stack:
+        paths = [stack.enter_context(_scene_file(file, resolution, style)) for file in files]
+        if len(paths) == 1:
+            # Edits are saved even if drawing fails, so the scene is closed, and not left by an error.
+            yield stack.enter_context(closing(tcl.open(paths[0], device_memory, writable=writable)))
+            return
+        world = stack.enter_context(tcl.World(device_memory))
+        _check_together(files, [instance.info for instance in list(map(world.add, paths))])
+        yield world
+
+
+def _check_together(files: Sequence[Location], infos: Sequence["SceneInfo"]) -> None:
+    """Raise unless the scenes' coordinates mean the same."""
+    from treeletcl.crs import is_same_map
+
+    systems = {info.crs: file for file, info in zip(files, infos, strict=True) if info.crs}
+    for crs, file in systems.items():
+        if not is_same_map(crs, first := next(iter(systems))):
+            raise ValueError(
+                f"{systems[first]} and {file} have different coordinate systems; "
+                "`treeletcl build` joins them into one scene"
+            )
+    if len(ups := {info.up: file for file, info in zip(files, infos, strict=True)}) > 1:
+        which = " and ".join(f"{file} has {up}" for up, file in ups.items())
+        raise ValueError(f"the files disagree on which axis is up: {which}; build them with the same --up")
+
+
+@contextmanager
+def _scene_file(path: Location, resolution: int | None, style: "Style") -> Iterator[Location]:
     """Yield `path` if it is a scene, and otherwise a temporary scene with what `style` needs of it."""
     if isinstance(path, Address) or is_scene(path):
-        if resolution is not None:
-            raise ValueError(f"--resolution is for source files, and {path} is a scene")
         yield path
         return
     from treeletcl.builder.pipeline import build
@@ -104,7 +146,7 @@ def _used_materials(path: Path) -> list[str]:
     return sorted(used)
 
 
-def render_report(scene: "Scene", renderer: "Renderer", frame_count: int, seconds: float) -> dict[str, Any]:
+def render_report(scene: "Traced", renderer: "Renderer", frame_count: int, seconds: float) -> dict[str, Any]:
     """Return what drawing took, for ``--json``."""
     stats, (width, height) = scene.stats, renderer.size
     return {

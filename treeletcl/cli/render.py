@@ -24,13 +24,14 @@ EXAMPLES = examples(
     "treeletcl render scan.laz -o map.png --attribute intensity --orthographic --azimuth 0 --elevation 90",
     "treeletcl render scan.laz -o classes.png --attribute classification --where classification!=7 --legend",
     "treeletcl render ct.tlt -o bone.png --shading volume --opacity 300=0..900=0.4",
+    "treeletcl render tiles/*.tlt -o survey.png",
     "treeletcl render castle.tlt -o castle.webp --turntable 48 --size 800x600",
     "treeletcl render city.tlt -o 'flight-####.png' --path cameras.json --frames 240",
 )
 
 
 def render(
-    file: pictures.FileArgument,
+    files: pictures.FilesArgument,
     output: pictures.OutputOption,
     size: pictures.SizeOption = "1920x1080",
     samples: pictures.SamplesOption = 8,
@@ -104,9 +105,9 @@ def render(
     series = None if count is None else FrameFiles(output, count, (width, height), fps)
     written = series.paths if series else [output]
     pictures.check_work((width, height), samples, count or 1)
-    pictures.check_outputs(written, file)
+    pictures.check_outputs(written, *files)
 
-    with pictures.scene_file(file, resolution, style) as built, tcl.open(built, device_memory) as scene:
+    with pictures.opened(files, resolution, style, device_memory) as scene:
         up = scene.info.up
         if keys is not None:
             cameras = tcl.camera_path(keys, frames or len(keys))

@@ -1,6 +1,5 @@
 """``treeletcl view``."""
 
-from contextlib import closing
 from typing import Annotated
 
 from treeletcl.addresses import is_scene
@@ -17,7 +16,7 @@ EXAMPLES = examples(
 
 
 def view(
-    file: pictures.FileArgument,
+    files: pictures.FilesArgument,
     size: pictures.SizeOption = "1280x720",
     edit: Annotated[bool, option("Dig, build and paint. Closing saves.")] = False,
     shading: looks.ShadingOption = "lit",
@@ -40,18 +39,16 @@ def view(
 
     window = pictures.frame_size(size)
     look = looks.read_look(shading, attribute, colormap, limits, opacity, glow, where, section)
-    if edit and not is_scene(file):
+    if edit and len(files) > 1:
+        raise ValueError("--edit takes one scene")
+    if edit and not is_scene(files[0]):
         raise ValueError(
-            f"--edit needs a scene to save into; make one with: treeletcl build {file} -o FILE.tlt"
+            f"--edit needs a scene to save into; make one with: treeletcl build {files[0]} -o FILE.tlt"
         )
     canvas_backend()  # What is missing is told before a long build.
-    # The edits that were made are saved even if drawing fails, so the scene is closed, not left by an error.
-    with (
-        pictures.scene_file(file, resolution, tcl.Style(**look)) as built,
-        closing(tcl.open(built, device_memory, writable=edit)) as scene,
-    ):
+    with pictures.opened(files, resolution, tcl.Style(**look), device_memory, edit) as scene:
         tcl.Viewer(scene, window, floor=floor, **look).run()
         # A timer of rendercanvas may outlive Qt's objects, and would complain as the process ends.
         logging.getLogger("rendercanvas").disabled = True
-    if scene.revision:
-        print(f"saved {file}")
+    if edit and scene.revision:
+        print(f"saved {files[0]}")

@@ -13,7 +13,7 @@ from treeletcl.shapes import as_point
 from treeletcl.sources import Array, as_triples
 
 if TYPE_CHECKING:
-    from treeletcl.scene import Scene
+    from treeletcl.scene.traced import Traced
 
 _COMPASS = {
     "x": ((0, 1, 0), (0, 0, -1), (1, 0, 0)),
@@ -103,7 +103,7 @@ class Camera:
     @classmethod
     def framing(
         cls,
-        scene: "Scene",
+        scene: "Traced",
         azimuth: float = AZIMUTH,
         elevation: float = ELEVATION,
         aspect: float = 1.0,

@@ -8,7 +8,7 @@ from treeletcl.filters import Filter
 from treeletcl.render.camera import AZIMUTH, ELEVATION, Camera, heading
 from treeletcl.render.frame import Frame
 from treeletcl.render.renderer import Renderer
-from treeletcl.scene import Scene
+from treeletcl.scene.traced import Traced
 from treeletcl.shapes import HalfSpace
 
 _GLIMPSE = (128, 128)
@@ -17,7 +17,7 @@ _FRONT_BONUS = 1.8
 
 
 def find_view(
-    scene: Scene,
+    scene: Traced,
     aspect: float = 1.0,
     *,
     azimuth: float | None = None,

@@ -1,5 +1,6 @@
-"""A scene's device side: its stream of treelets and its built-in kernels. No other part knows `Stream`."""
+"""The device side of a scene or a world: its stream of treelets and its built-in kernels."""
 
+from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
@@ -16,48 +17,44 @@ if TYPE_CHECKING:
 
     from treeletcl.pool import SlotPool
     from treeletcl.scene.queries import Queries
-    from treeletcl.streaming.stream import Stream, StreamedFrame
+    from treeletcl.streaming.stream import BaseStream, StreamedFrame
 
 
-class DeviceSide:
-    """Touches OpenCL only when a call first needs it. The scene's lock guards every call but `stats`."""
+class DeviceSide(ABC):
+    """Touches OpenCL only when a call first needs it. Its owner's lock guards every call but `stats`."""
 
     def __init__(
         self,
-        store: Store,
-        device_memory: Size | None,
+        budget: int | None,
         queue: "cl.CommandQueue | None",
         upload: str,
         eviction: EvictionPolicy | None,
-        grows: bool,
     ) -> None:
-        budget = None if device_memory is None else parse_size(device_memory, "device_memory")
-        if budget is not None:
-            slots_within(budget, store.header.treelet_bytes, MAX_DEPTH if grows else store.header.depth)
-        self.store, self._options = store, (budget, queue, upload, checked_policy(eviction), grows)
-        self._stream: Stream | None = None
+        self.budget, self._queue, self._upload, self._policy = budget, queue, upload, checked_policy(eviction)
+        self._stream: BaseStream | None = None
         self._queries: Queries | None = None
         if queue is not None or upload != "auto":
             self.stream()  # A bad choice fails here, where it was made.
 
-    def stream(self) -> "Stream":
+    def stream(self) -> "BaseStream":
         """Return the stream, which the first call makes."""
         if self._stream is None:
             from treeletcl.scene.selection import tracing_queue
-            from treeletcl.streaming.stream import Stream
 
-            budget, queue = self._options[:2]
-            # The cycle through `self` leaves the stream to the collector, which a forked child keeps away.
-            self._stream = Stream(lambda: self.store, budget, tracing_queue(queue), *self._options[2:])
+            self._stream = self._new_stream(tracing_queue(self._queue))
         return self._stream
 
     def queries(self) -> "Queries":
         """Return the built-in kernels, which the first call makes."""
         if self._queries is None:
-            from treeletcl.scene.queries import Queries
-
-            self._queries = Queries(self.stream(), lambda: self.store.header)
+            self._queries = self._new_queries(self.stream())
         return self._queries
+
+    @abstractmethod
+    def _new_stream(self, queue: "cl.CommandQueue") -> "BaseStream": ...
+
+    @abstractmethod
+    def _new_queries(self, stream: "BaseStream") -> "Queries": ...
 
     def filter_buffer(self, where: Filter | None) -> "cl.Buffer | None":
         """Return a filter as kernels take it, for the scene as it is now."""
@@ -77,21 +74,16 @@ class DeviceSide:
 
     def frame(self, upload_budget: Size, waits: bool) -> "AbstractContextManager[StreamedFrame]":
         """Surround the kernels of one frame, whose rays don't wait for treelets."""
-        return self.stream().frame(parse_upload_budget(upload_budget, self.store.header.treelet_bytes), waits)
+        stream = self.stream()
+        return stream.frame(parse_upload_budget(upload_budget, stream.cache.page_bytes), waits)
 
     def refuse_in_frame(self, doing: str) -> None:
         """Raise if a frame is in progress."""
         if self._stream:
             self._stream.refuse_in_frame(doing)
 
-    def show(self, store: Store) -> None:
-        """Change to another state of the scene."""
-        if store is not self.store:
-            self.store = store
-            self.changed()
-
     def changed(self) -> None:
-        """Follow a change of the store's header."""
+        """Follow a change of what the stream shows."""
         if self._stream:
             self._stream.changed()
 
@@ -101,3 +93,47 @@ class DeviceSide:
             self._queries.runner.close()
         if self._stream:
             self._stream.close()
+
+
+class SceneDevice(DeviceSide):
+    """The device side of a scene. `store` is the state that it shows."""
+
+    def __init__(
+        self,
+        store: Store,
+        device_memory: Size | None,
+        queue: "cl.CommandQueue | None",
+        upload: str,
+        eviction: EvictionPolicy | None,
+        grows: bool,
+    ) -> None:
+        self.store, self._grows = store, grows
+        budget = checked_budget(
+            device_memory, store.header.treelet_bytes, MAX_DEPTH if grows else store.header.depth
+        )
+        super().__init__(budget, queue, upload, eviction)
+
+    def show(self, store: Store) -> None:
+        """Change to another state of the scene."""
+        if store is not self.store:
+            self.store = store
+            self.changed()
+
+    def _new_stream(self, queue: "cl.CommandQueue") -> "BaseStream":
+        from treeletcl.streaming.stream import Stream
+
+        # The cycle through `self` leaves the stream to the collector, which a forked child keeps away.
+        return Stream(lambda: self.store, self.budget, queue, self._upload, self._policy, self._grows)
+
+    def _new_queries(self, stream: "BaseStream") -> "Queries":
+        from treeletcl.scene.queries import Queries
+
+        return Queries(stream, stream.header)
+
+
+def checked_budget(device_memory: Size | None, treelet_bytes: int, depth: int) -> int | None:
+    """Return a budget in bytes, unless it is too small for a tree."""
+    if device_memory is None:
+        return None
+    slots_within(budget := parse_size(device_memory, "device_memory"), treelet_bytes, depth)
+    return budget

@@ -19,7 +19,7 @@ from treeletcl.files import StrPath
 from treeletcl.filters import Filter
 from treeletcl.progress import ProgressOption, progress_bar
 from treeletcl.scene import listing, reopening
-from treeletcl.scene.device import DeviceSide
+from treeletcl.scene.device import SceneDevice
 from treeletcl.scene.results import Lookup, Nearest
 from treeletcl.scene.traced import Traced
 from treeletcl.shapes import Box, Sphere
@@ -45,7 +45,9 @@ class Scene(Traced):
     Voxels go by index, shapes by world coordinates. A voxel belongs to a shape when its centre does.
     """
 
-    def __init__(self, device: DeviceSide, editor: "Editor | None") -> None:
+    _device: SceneDevice
+
+    def __init__(self, device: SceneDevice, editor: "Editor | None") -> None:
         self._device, self._editor = device, editor
         self._lock, self._process = threading.RLock(), os.getpid()
         self.closed = False
@@ -280,7 +282,7 @@ class Scene(Traced):
                 self._readings.discard(reading)
 
     @contextmanager
-    def _using(self) -> Iterator[DeviceSide]:
+    def _using(self) -> Iterator[SceneDevice]:
         """Take this thread's turn with the device, which keeps one state until the outermost turn ends."""
         self._check_open()
         editor = None if self._editor is None or self._has_turn() else self._editor
@@ -350,7 +352,7 @@ def open(
         editor = Editor(path, parse_size(undo_memory, "undo_memory"))
     store = editor.state() if editor else open_store(path)
     try:
-        return Scene(DeviceSide(store, device_memory, queue, upload, eviction, writable), editor)
+        return Scene(SceneDevice(store, device_memory, queue, upload, eviction, writable), editor)
     except BaseException:
         (editor.store if editor else store).close()
         raise

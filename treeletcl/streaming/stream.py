@@ -25,8 +25,6 @@ from treeletcl.tree.header import Header
 from treeletcl.tree.store import Store
 
 _EDIT_ROOM_BYTES = 32 << 20
-_NVIDIA_OPTIONS = ("-cl-nv-maxrregcount=56",)
-"""The traversal fits these registers. Left alone the compiler takes more, and fewer rays are in flight."""
 _PATIENCE_SECONDS = 0.0002
 """A read that is this close to done is worth a wait: it saves a frame of coarse detail."""
 
@@ -55,6 +53,8 @@ class StreamedFrame:
 class BaseStream(ABC):
     """Everything that a scene or a world holds on its device. `header` describes what its kernels see."""
 
+    register_count = 56
+    """The traversal fits these. Left alone NVIDIA's compiler takes more, and fewer rays are in flight."""
     launcher: Launcher
     _is_sound: bool
 
@@ -89,7 +89,8 @@ class BaseStream(ABC):
     def kernel(self, source: str, name: str) -> cl.Kernel:
         """Return a kernel of `source`, built for the scene's attributes."""
         if (key := (source, name, self._kernel_key())) not in self._kernels:
-            options = _NVIDIA_OPTIONS if "cl_nv_compiler_options" in self.queue.device.extensions else ()
+            is_nvidia = "cl_nv_compiler_options" in self.queue.device.extensions
+            options = (f"-cl-nv-maxrregcount={self.register_count}",) if is_nvidia else ()
             self._kernels[key] = kernel_named(
                 build_program(self.queue.context, source, self._headers(), options), name
             )

@@ -16,6 +16,7 @@ from treeletcl.files import StrPath
 from treeletcl.sources import Array
 from treeletcl.streaming.budget import Budget, least_slots
 from treeletcl.streaming.interface import STREAM
+from treeletcl.streaming.stream import Stream
 from treeletcl.testing.calls import Checked, Spy, recorded
 from treeletcl.testing.machine import SEEDS, Machine
 from treeletcl.tree.layout import HEADER, LINK, MISSING, VOTES, remote_links
@@ -131,6 +132,7 @@ class StreamingMachine(Machine[CheckedScene]):
 def audit(scene: "tcl.Scene") -> None:
     """Assert that the device's treelets and links are the file's, and agree with the host's records."""
     stream = scene._device.stream()
+    assert isinstance(stream, Stream)
     cache, table, residents = stream.cache, stream.table, stream.cache.residents
     slots = residents.occupied()
     pages = residents.page[slots]

@@ -62,6 +62,10 @@ class Model:
         self.may_change, self._is_built = scene is not None and scene.writable, is_built
         self.number, self.instance_count = -1, 0
 
+    def snapshot(self) -> Store:
+        """Return the scene's last finished state."""
+        return _state_of(self.scene) if self.scene else self.store
+
     def close(self) -> None:
         """Let go of what the world itself opened or built."""
         if self.scene is None:
@@ -148,7 +152,7 @@ class Models:
 
     def follow_edits(self) -> bool:
         """Take up the last finished state of each writable scene. Return whether any has changed."""
-        states = {model: _state_of(scene) for model, scene in self.editable.items()}
+        states = {model: model.snapshot() for model in self.editable}
         edited = [model for model, store in states.items() if store.header is not model.header]
         if edited:
             joined(tuple(dict.fromkeys([*self._schemas, *(states[model].header.schema for model in edited)])))

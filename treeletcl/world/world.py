@@ -84,10 +84,10 @@ class Instance:
     @property
     def info(self) -> SceneInfo:
         """What its scene holds, in that scene's own coordinates."""
-        return SceneInfo.of(self._model().header)
+        return SceneInfo.of(self._model().snapshot().header)
 
     def _model(self) -> Model:
-        with self.world._using():
+        with self.world._turn():
             self._group._current_rows()
             return self.world._models[self.world._placements.models.item(self.index)]
 
