@@ -77,13 +77,14 @@ def test_a_viewer_shows_a_world(scenes):
             {"event_type": "key_down", "key": "z", "modifiers": ("Control",)},
             {"event_type": "key_down", "key": "2"},
         ):
-            viewer.canvas.submit_event(event)
+            viewer.handle({"modifiers": (), **event})
             assert np.asarray(viewer.canvas.draw()).std() > 5
+            assert viewer.error is None
         assert viewer.controls.camera != camera
         viewer.close()
 
 
-def test_the_command_line_draws_several_files_together(tmp_path, monkeypatch, capsys):
+def test_the_command_line_draws_several_files_together(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     block = np.argwhere(np.ones((8, 8, 8)))
     tcl.build(tcl.Voxels(block, color=(255, 0, 0)), "red.tlt")
@@ -100,5 +101,4 @@ def test_the_command_line_draws_several_files_together(tmp_path, monkeypatch, ca
     assert not render("red.tlt", "blue.tlt")
     red, _, blue = np.asarray(Image.open("a.png").convert("RGB"), int).transpose(2, 0, 1)
     assert (red > blue + 100)[:, :40].sum() > 2 * (blue > red + 150)[:, 40:].sum() > 50
-    assert render("red.tlt", "lying.tlt")
-    assert "which axis is up" in capsys.readouterr().err
+    assert "which axis is up" in render("red.tlt", "lying.tlt")

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from treeletcl.cli import looks, pictures
 from treeletcl.cli.common import (
@@ -115,7 +115,7 @@ def render(
             turns = [360 * index / turntable for index in range(turntable)] if turntable else [0.0]
             lens: dict[str, Any] = {"aspect": width / height, "fov": fov, "orthographic": orthographic}
             if turntable and not eye:
-                camera = turntable_camera(scene, azimuth or 0, elevation, **lens)
+                camera = turntable_camera(cast(tcl.Scene, scene), azimuth or 0, elevation, **lens)
             else:
                 camera = tcl.find_view(scene, azimuth=azimuth, elevation=elevation, where=style.shown, **lens)
             if eye or target:

@@ -16,7 +16,7 @@ from treeletcl.streaming.interface import FRACTION_BITS
 from treeletcl.tree.header import Header
 from treeletcl.tree.layout import MIN_TREELET_BYTES, Link
 from treeletcl.world.attributes import Kinds, joined
-from treeletcl.world.forest import DIRECTORY_PAGES, directory_length
+from treeletcl.world.forest import directory_length
 from treeletcl.world.models import Models
 from treeletcl.world.placements import FREE, Placements, as_rows
 
@@ -137,7 +137,7 @@ def _header(cast: Cast, bounds: Array, unit: float, up: str) -> Header:
         low=low,
         high=high,
         root=Link(0, 0, 1, 0),
-        page_count=DIRECTORY_PAGES,
+        page_count=cast.totals["treelet_count"],
         **cast.totals,  # type: ignore[arg-type]
     )
 
