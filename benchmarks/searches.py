@@ -106,7 +106,7 @@ def integrating(queue: cl.CommandQueue) -> Table:
         "routine of voxcity 1.8, against the call from NumPy. All stop at the first building.",
         ["Scene", "treeletcl", "Peer", "Ratio"],
     )
-    size = (1280, 720) if is_cpu(queue.device) else (3840, 2160)
+    size = (640, 480) if is_cpu(queue.device) else (3840, 2160)
     for name, density in (("city", city()), ("clouds", clouds())):
         with resident(queue, np.argwhere(density), density=density[density > 0]) as scene:
             is_city = name == "city"
@@ -142,7 +142,7 @@ def listing(queue: cl.CommandQueue) -> Table:
     )
     for name, coords in (("terrain", terrain(1024)), ("spheres", spheres(200, 500))):
         with resident(queue, coords, label=np.uint8(coords.sum(axis=1) % 251)) as scene:
-            rays = camera_rays(scene, VIEWS[name], (1280, 720))
+            rays = camera_rays(scene, VIEWS[name], (640, 480) if is_cpu(queue.device) else (1920, 1080))
             millions, rows = len(rays[0]) / 1e6, np.diff(scene.cast_all(*rays).offsets)
             row = [name, rows.mean(), millions / fastest(partial(scene.cast_all, *rays)), "", "", ""]
             if is_cpu(queue.device):
@@ -163,9 +163,9 @@ def near(queue: cl.CommandQueue) -> Table:
         ["Height, voxels", "From NumPy", "On device arrays", "cKDTree", "pykdtree", "Against the faster"],
     )
     coords, random = terrain(2048), np.random.default_rng(0)
-    count = 200_000 if is_cpu(queue.device) else 8_000_000
     with resident(queue, coords, label=np.uint8(coords.sum(axis=1) % 251)) as scene:
         for height in (2, 10, 50):
+            count = 400_000 // height if is_cpu(queue.device) else 8_000_000
             points = (
                 coords[random.integers(0, len(coords), count)] + random.random((count, 3)) + (0, 0, height)
             )

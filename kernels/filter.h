@@ -37,8 +37,8 @@ TCL_INLINE tcl_cover tcl_shapes_cover(global const tcl_filter *where, int3 low, 
         if (shape->scale) {
             a = a * shape->scale - vector;
             b = vector - b * shape->scale;
-            least = clamp(max(a, b), 0L, TCL_BALL_LIMIT);
-            most = min(-min(a, b), TCL_BALL_LIMIT);
+            least = clamp(max(a, b), (long3)0, (long3)TCL_BALL_LIMIT);
+            most = min(-min(a, b), (long3)TCL_BALL_LIMIT);
             least *= least;
             most *= most;
         } else {

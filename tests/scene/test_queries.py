@@ -18,7 +18,7 @@ few = settings(max_examples=settings().max_examples // 2, phases=[Phase.generate
 def arrays_of(result):
     fields = vars(result) if dataclasses.is_dataclass(result) else {"": result}
     arrays = {name: a for name, a in fields.items() if name != "attributes"} | fields.get("attributes", {})
-    return {name: a if isinstance(a, np.ndarray) else a.get() for name, a in arrays.items()}
+    return {name: a if isinstance(a, np.ndarray) else a.get() for name, a in arrays.items() if a is not None}
 
 
 def assert_same(a, b):
