@@ -5,8 +5,16 @@ import numpy as np
 from treeletcl.tree.header import Header
 from treeletcl.tree.keys import encode
 from treeletcl.tree.packing import pack
-from treeletcl.tree.runs import grow
+from treeletcl.tree.runs import Run, parents
 from treeletcl.tree.schema import Schema
+
+
+def grow(keys, values, depth, schema):
+    """Return the root above voxels with sorted, distinct keys."""
+    run = Run(0, values)
+    while run.level < depth:
+        run, keys = parents(run, keys, schema)
+    return run
 
 
 def write_scene(path, coords, treelet_bytes=1024, **attributes):
@@ -16,7 +24,7 @@ def write_scene(path, coords, treelet_bytes=1024, **attributes):
     depth = max(1, (int((high - low).max() - 1).bit_length() + 1) // 2)
     keys = encode(coords - low, depth)
     order = np.argsort(keys)
-    root, _ = grow({0: (keys[order], schema.pack(attributes, len(keys))[order])}, depth, schema)
+    root = grow(keys[order], schema.pack(attributes, len(keys))[order], depth, schema)
     packed = pack(root, schema, treelet_bytes)
     header = Header(
         treelet_bytes=treelet_bytes,

@@ -1,12 +1,13 @@
 """A scene as a plain dictionary of voxels, and checks of a store against it."""
 
 import numpy as np
+from trees import grow
 
 import treeletcl as tcl
 from treeletcl.tree import morton
 from treeletcl.tree.header import Header
 from treeletcl.tree.keys import encode
-from treeletcl.tree.runs import grow, root_links
+from treeletcl.tree.runs import root_links
 from treeletcl.tree.spans import Tally
 from treeletcl.tree.store import Store
 from treeletcl.tree.walk import walk
@@ -101,7 +102,7 @@ def check(scene, model):
     keys = encode(coords - header.corner, header.depth)
     values = np.frombuffer(b"".join(model.values()), np.uint8).reshape(len(model), header.schema.value_bytes)
     order = keys.argsort()
-    fresh, _ = grow({0: (keys[order], values[order])}, header.depth, header.schema)
+    fresh = grow(keys[order], values[order], header.depth, header.schema)
     for run, expected in zip(runs, fresh.levels(), strict=True):
         for name in ("masks", "solid", "values"):
             assert np.array_equal(getattr(run, name), getattr(expected, name)), f"{name} of level {run.level}"

@@ -12,13 +12,6 @@ def to_masks(flags: Array) -> Array:
     return np.packbits(flags, bitorder="little").view(np.uint64)
 
 
-def holds(sets: Array, nodes: Array, cells: Array) -> Array:
-    """Return whether each row of masks has one cell of each of some nodes."""
-    octets = sets.view(np.uint8).take(nodes << 3 | cells >> 3, axis=1)
-    flags: Array = octets & np.uint8(1) << (cells.astype(np.uint8) & 7) != 0
-    return flags
-
-
 def ranks(masks: Array, cells: Array) -> Array:
     """Return how many of each mask's cells come before the given one."""
     counts: Array = np.bitwise_count(masks & _BEFORE.take(cells))

@@ -133,10 +133,8 @@ def _block(words: Array, start: int, count: int, lane_bits: int) -> tuple[int, i
         least, most = lane, np.uint32(0)
         for row in range(BLOCK):
             number, is_past = np.uint32(words[as_index(start + row)] & lane), np.int32(row) >= np.int32(count)
-            least, most = (
-                min(least, lane if is_past else number),
-                max(most, np.uint32(0 if is_past else number)),
-            )
+            least = min(least, lane if is_past else number)
+            most = max(most, np.uint32(0 if is_past else number))
         width = bit_length(as_int(most) - as_int(least) >> shift)
         base, widths, total = base | as_int(least), widths | width << (shift >> 1), total + width
     return base, widths, total
@@ -146,14 +144,11 @@ def _block(words: Array, start: int, count: int, lane_bits: int) -> tuple[int, i
 def lanes(widths: int, lane_bits: int) -> tuple[_Lane, _Lane, _Lane, _Lane]:
     """Return each lane's bits in a word of offsets, and how far down they move when packed side by side."""
     field, half = (1 << (lane_bits >> 1)) - 1, lane_bits >> 1
-    a, b, c, d = (
-        widths & field,
-        widths >> half & field,
-        widths >> 2 * half & field,
-        widths >> 3 * half & field,
-    )
+    a, b = widths & field, widths >> half & field
+    c, d = widths >> 2 * half & field, widths >> 3 * half & field
+    # Only lanes of 8 bits have a third and a fourth.
     return (
-        ((1 << a) - 1, a - a),
+        ((1 << a) - 1, as_int(0)),
         ((1 << b) - 1 << lane_bits, lane_bits - a),
         ((1 << c) - 1 << 16, (16 - a - b) & 31),
         ((1 << d) - 1 << 24, (24 - a - b - c) & 31),

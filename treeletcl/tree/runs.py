@@ -1,6 +1,6 @@
 """A tree, or a part of one, in memory: arrays for each level, with links where treelets stay on disk."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -238,26 +238,6 @@ def parents(children: Run, keys: Array, schema: Schema) -> tuple[Run, Array]:
         changes[0], changes[1] = starts.take(rows), np.bitwise_count(masks.take(rows))
         children = splice(children, children, changes, rows[:0])
     return Run(level, values, masks, solid, children), parent_keys
-
-
-def grow(cubes: Mapping[int, tuple[Array, Array]], top_level: int, schema: Schema) -> tuple[Run, Array]:
-    """Build the tree up to `top_level`, and return that level's run and keys.
-
-    `cubes` gives, for a level, the sorted keys and the packed values of filled cubes of that size: voxels
-    on level 0. A key counts in cubes of its own level. No two cubes may overlap.
-    """
-    level = min(cubes)
-    keys, values = cubes[level]
-    run = solid_cubes(level, values)
-    while run.level < top_level:
-        run, keys = parents(run, keys, schema)
-        if run.level in cubes:
-            more_keys, more_values = cubes[run.level]
-            both, keys = concatenate([run, solid_cubes(run.level, more_values)]), np.append(keys, more_keys)
-            order = np.argsort(keys, kind="stable")
-            run = Run(run.level, both.values[order], both.masks[order], both.solid[order], both.children)
-            keys = keys[order]
-    return run, keys
 
 
 def empty_root(schema: Schema) -> Run:
