@@ -18,6 +18,7 @@ from benchmarks.report import RESULTS, Table
 NAMES = [
     "rays",
     "queries",
+    "searches",
     "flythrough",
     "frames",
     "remote",

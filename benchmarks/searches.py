@@ -100,8 +100,9 @@ def sky_rays(density: Array, count: int) -> tuple[Array, Array]:
 def integrating(queue: cl.CommandQueue) -> Table:
     table = Table(
         "`integrate`",
-        "Millions of float32 rays a second, resident. The city is 512 x 512 x 64, with rays from its streets "
-        "to the sky. The clouds fill a fifth of 256^3 voxels, with a camera's rays. On a GPU, the peer is "
+        "Millions of float32 rays a second, resident. CPU rates in these tables are for a second of one "
+        "core's time, summed over all threads. The city is 512 x 512 x 64, with rays from its streets to the"
+        " sky. The clouds fill a fifth of 256^3 voxels, with a camera's rays. On a GPU, the peer is "
         "NanoVDB's HDDA over a float grid, in kernel time on both sides. On a CPU it is the fast sky view "
         "routine of voxcity 1.8, against the call from NumPy. All stop at the first building.",
         ["Scene", "treeletcl", "Peer", "Ratio"],
