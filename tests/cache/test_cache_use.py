@@ -230,6 +230,16 @@ def test_a_bad_page_raises_and_keeps_no_other_from_loading(make, source):
     assert resident(cache) == [page for page in range(150) if page != 77]
 
 
+def test_a_source_that_returns_its_rows_is_an_error_and_not_garbage(queue):
+    def read(pages, rows):
+        return {"head": np.zeros((len(pages), 4), np.uint32)}
+
+    with tcl.PageCache(read, PAGES, STREAMS, queue=queue) as cache:
+        with pytest.raises(TypeError, match="rows were returned"):
+            cache.require([1])
+        assert resident(cache) == []
+
+
 def test_a_source_that_replaces_its_rows_is_an_error_and_not_garbage(queue):
     def read(pages, rows):
         rows["head"] = np.zeros((len(pages), 4), np.uint32)

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from treeletcl.cache.table import Pages, Wanted, grown
 from treeletcl.pool import SlotPool, Staged
+from treeletcl.pool.staged import refuse_returned
 
 Source = Callable[[Pages, Mapping[str, NDArray[Any]]], object]
 """``read(pages, rows)`` fills ``rows[stream]``, which has a row for each of `pages`."""
@@ -201,9 +202,9 @@ class Reader:
 
 
 def call_source(source: Source, pages: Pages, rows: Mapping[str, NDArray[Any]]) -> None:
-    """Call a source. ``rows[name] = ...`` would upload whatever the memory held, so that is an error."""
+    """Call a source. Replacing or returning rows would upload stale memory, so both are errors."""
     pages.flags.writeable = False
-    source(pages, _Rows(rows))
+    refuse_returned(source(pages, _Rows(rows)), rows)
 
 
 class _Rows(dict[str, NDArray[Any]]):
