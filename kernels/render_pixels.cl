@@ -10,6 +10,7 @@
 #define NADIR (float3)(0.030f, 0.040f, 0.062f)
 #define NORMAL_TAPS 8
 #define NORMAL_RADIUS 4.0f /* In grains. Later samples take up to 1.6 times that, so no one spacing of steps shows. */
+#define TERRACE_RADIUS 28.0f
 
 #if HAS_VEIL
 #define VEIL_PARAMS , global const veil_t *veils
@@ -40,17 +41,41 @@ INLINE float time_at(const view_t *view, global const float *times, int x, int y
     return is_inside ? times[y * view->size.x + x] : INFINITY;
 }
 
+/* Sums for a least-squares fit of a plane to depths. */
+typedef struct {
+    float xx, xy, yy, xh, yh;
+} fit_t;
+
+INLINE void add_tap(fit_t *fit, float x, float y, float weight, float weighted_rise)
+{
+    fit->xx += weight * x * x, fit->xy += weight * x * y, fit->yy += weight * y * y;
+    fit->xh += weighted_rise * x, fit->yh += weighted_rise * y;
+}
+
+INLINE float3 normal_of(const view_t *view, fit_t fit, int2 pixel)
+{
+    float inverse = 1 / max(fit.xx * fit.yy - fit.xy * fit.xy, 1e-6f);
+    float3 direction = direction_at(view, pixel_across(view, pixel));
+    return unit(cross(view->down + direction * ((fit.xx * fit.yh - fit.xy * fit.xh) * inverse),
+                      view->right + direction * ((fit.yy * fit.xh - fit.xy * fit.yh) * inverse)));
+}
+
+/* A tap's offset in whole pixels. Each sample turns the spiral further. */
+INLINE float2 tap_at(const view_t *view, int tap, float radius)
+{
+    return (float2)(rint(radius * (TAPS[tap].x * view->turn.x - TAPS[tap].y * view->turn.y)),
+                    rint(radius * (TAPS[tap].x * view->turn.y + TAPS[tap].y * view->turn.x)));
+}
+
 /* Fit a plane to the depths around a pixel. A pair of opposite taps counts while the surface runs straight
  * between them; across an edge only the flatter does, and little, unless that is the frame's edge. */
-INLINE float3 fitted_normal(const view_t *view, global const float *times, int2 pixel, float t, float step)
+INLINE float3 fitted_normal(const view_t *view, global const float *times, int2 pixel, float t, float step, fit_t *fit)
 {
     float radius = clamp(NORMAL_RADIUS * step * (1 + 0.6f * view->share), 3.0f, (float)view->normal_reach);
-    float xx = 1e-3f, xy = 0, yy = 1e-3f, xh = 0, yh = 0;
     float2 margin = convert_float2(min(pixel, view->size - 1 - pixel));
 #pragma unroll
     for (int tap = 0; tap < NORMAL_TAPS; tap++) {
-        float x = rint(radius * (TAPS[tap].x * view->turn.x - TAPS[tap].y * view->turn.y));
-        float y = rint(radius * (TAPS[tap].x * view->turn.y + TAPS[tap].y * view->turn.x));
+        float x = tap_at(view, tap, radius).x, y = tap_at(view, tap, radius).y;
         float ahead = DEEPER(view, t, time_at(view, times, pixel.x + (int)x, pixel.y + (int)y));
         float behind = -DEEPER(view, t, time_at(view, times, pixel.x - (int)x, pixel.y - (int)y));
         float gentler = fabs(ahead) < fabs(behind) ? ahead : behind;
@@ -58,14 +83,31 @@ INLINE float3 fitted_normal(const view_t *view, global const float *times, int2 
         float both = native_recip(square(1 + square((ahead - behind) * native_recip(tolerance))));
         bool is_cut_off = fabs(x) > margin.x || fabs(y) > margin.y;
         float one = (is_cut_off ? 0.5f : 0.03f) * native_recip(square(1 + square(gentler * (0.25f / radius))));
-        float rise = both * 0.5f * (ahead + behind) + one * gentler, weight = both + one;
-        xx += weight * x * x, xy += weight * x * y, yy += weight * y * y;
-        xh += rise * x, yh += rise * y;
+        add_tap(fit, x, y, both + one, both * 0.5f * (ahead + behind) + one * gentler);
     }
-    float inverse = 1 / max(xx * yy - xy * xy, 1e-6f);
-    float3 direction = direction_at(view, pixel_across(view, pixel));
-    return unit(cross(view->down + direction * ((xx * yh - xy * xh) * inverse),
-                      view->right + direction * ((yy * xh - xy * yh) * inverse)));
+    return normal_of(view, *fit, pixel);
+}
+
+/* A surface that nearly faces along an axis has steps too wide for that fit, which show as terraces. So add taps from
+ * much farther, where the surface runs straight to within a step, and take the result if it differs by no more than
+ * one step could explain. */
+INLINE float3 without_terraces(const view_t *view, global const float *times, int2 pixel, float t, float step,
+                               fit_t fit, float3 normal)
+{
+    float gentleness = smoothstep(0.93f, 0.97f, greatest(fabs(normal)));
+    if (gentleness == 0) return normal;
+    float radius = min(TERRACE_RADIUS * step, (float)view->normal_reach) * (1 - 0.4f * view->share);
+    float per_step = fabs(dot(normal, direction_at(view, pixel_across(view, pixel)))) / step;
+#pragma unroll
+    for (int tap = 2; tap < NORMAL_TAPS; tap++) {
+        float x = tap_at(view, tap, radius).x, y = tap_at(view, tap, radius).y;
+        float ahead = DEEPER(view, t, time_at(view, times, pixel.x + (int)x, pixel.y + (int)y));
+        float behind = -DEEPER(view, t, time_at(view, times, pixel.x - (int)x, pixel.y - (int)y));
+        float weight = clamp(3.2f - fabs(ahead - behind) * per_step, 0.0f, 1.0f);
+        if (fabs(ahead) * per_step < radius * 4 / step) add_tap(&fit, x, y, weight, weight * 0.5f * (ahead + behind));
+    }
+    float3 wide = normal_of(view, fit, pixel);
+    return mix(normal, wide, gentleness * smoothstep(0.95f, 0.975f, dot(normal, wide)));
 }
 
 /* The first sample also gives the frame's depths. The third dimension counts layers. */
@@ -84,7 +126,11 @@ kernel void find_normals(view_t view, global const float *times, global const su
         normal = surface_face(&view, surface);
         if (share > 0) {
             float step = grain(&view, surface, t) / footprint(&view, t);
-            normal = unit(mix(normal, fitted_normal(&view, times + first, pixel, t, step), share));
+            fit_t fit = {1e-3f, 0, 1e-3f, 0, 0};
+            float3 fitted = fitted_normal(&view, times + first, pixel, t, step, &fit);
+            /* A moving view has only the first sample, and no time for more. */
+            if (view.sample > 0) fitted = without_terraces(&view, times + first, pixel, t, step, fit, fitted);
+            normal = unit(mix(normal, fitted, share));
         }
     }
     normals[index] = pack_normal(normal);
@@ -246,7 +292,8 @@ kernel void shade(view_t view, global const float *times, global const surface_t
         float4 behind = backdrop(&view, outlook);
         if (!isinf(times[back])) {
             float3 own = albedo_of(linear, surfaces[back]);
-            float3 light = lit(&view, own, unpack_normal(normals[back]), sunlight_at(&view, sunlight, back), 1.0f);
+            int block = layer_start(&view, 1) + (pixel.y >> 1) * sky_size(&view).x + (pixel.x >> 1);
+            float3 light = lit(&view, own, unpack_normal(normals[back]), sunlight_at(&view, sunlight, block), 1.0f);
             if (is_floor(surfaces[back])) behind = on_floor(&view, behind, sideways, times[back], light, own);
             else behind = (float4)(view.shading == SHADING_LIT ? shoulder(light) : own, 1.0f);
         }

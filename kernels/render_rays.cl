@@ -177,25 +177,42 @@ INLINE float3 sky_direction(const view_t *view, int2 block, float3 normal)
     return unit(1.001f * normal + (float3)(radius * native_cos(angle), radius * native_sin(angle), height));
 }
 
-/* The first `sun_count` items look from pixels to the sun, layer by layer, and the others from blocks of pixels to the
- * sky. */
+/* The second layer gets one ray to the sun for each block of pixels. This is the first of them that can use it. */
+INLINE int2 sunny_pixel(const view_t *view, int2 block, global const float *times, global const uint *normals)
+{
+    int2 first = sky_pixel(view, block);
+    for (int other = 0; other < 4; other++) {
+        int2 pixel = min(first ^ (int2)(other & 1, other >> 1), view->size - 1);
+        int index = layer_start(view, 1) + pixel_index(view, pixel);
+        if (!isinf(times[index]) && dot(unpack_normal(normals[index]), view->sun) > 0) return pixel;
+    }
+    return first;
+}
+
+/* The first `sun_count` items look from pixels to the sun. The others look from blocks of pixels: to the sun from the
+ * second layer, if there is one, and then to the sky. */
 kernel void trace_light(TCL_PARAMS, view_t view, uint sun_count, global const float *times,
                         global const surface_t *surfaces, global const uint *normals, global sunlight_t *sunlight,
                         global uchar *skylight FILTER_PARAMS MATERIAL_PARAMS)
 {
     TCL_BEGIN(task);
-    bool is_sun = task.item < sun_count;
-    int layer = HAS_VEIL && is_sun && task.item >= sun_count / 2, width = is_sun ? view.size.x : sky_size(&view).x;
-    int2 rows = is_sun ? view.rows : (rows_with(&view, SKY_APRON) + 1) >> 1, place;
-    if (!find_place(task.item - (is_sun ? layer * sun_count / 2 : sun_count), width, rows, &place)) return;
-    int2 pixel = is_sun ? place : sky_pixel(&view, place);
+    bool is_block = task.item >= sun_count;
+    int width = is_block ? sky_size(&view).x : view.size.x;
+    int2 rows = is_block ? (rows_with(&view, SKY_APRON) + 1) >> 1 : view.rows, place;
+    uint item = is_block ? task.item - sun_count : task.item;
+    uint behind_count = HAS_VEIL && is_block && sun_count ? tile_count(width) * tile_count(rows.y - rows.x) * TILE * TILE : 0;
+    int layer = item < behind_count;
+    bool is_sun = !is_block || layer;
+    if (!find_place(layer ? item : item - behind_count, width, rows, &place)) return;
+    int2 pixel = layer ? sunny_pixel(&view, place, times, normals) : is_block ? sky_pixel(&view, place) : place;
     int index = layer_start(&view, layer) + pixel_index(&view, pixel);
     float t = times[index];
     float3 normal = unpack_normal(normals[index]);
 #if HAS_VEIL
     global uchar *light = skylight + place.y * width + place.x;
+    sunlight += layer_start(&view, layer) + place.y * width + place.x;
     if (!is_sun) *light = 255;
-    else if (!task.resumed && !isinf(t)) sunlight[index] = 1.0f;
+    else if (!task.resumed) *sunlight = 1.0f;
 #else
     global uchar *light = (is_sun ? sunlight : skylight) + place.y * width + place.x;
     *light = 255;
@@ -226,7 +243,7 @@ kernel void trace_light(TCL_PARAMS, view_t view, uint sun_count, global const fl
 #if HAS_VEIL
     materials_t materials = {colors, densities, glows};
     if (is_sun) {
-        shine_through(&task, &view, &ray, materials, sunlight + index);
+        shine_through(&task, &view, &ray, materials, sunlight);
         return;
     }
     if (first_hit(&task, &ray, NEED, &hit) != TCL_HIT || !isinf(density(&view, densities, &hit))) return;

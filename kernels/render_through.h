@@ -4,8 +4,9 @@
  * pool. Colours are averaged as squares of sRGB, which is close to linear light and gives a single colour back exactly.
  */
 
-#define TINT 3.0f          /* A pure colour stops its opposite 1 + TINT times as fast as itself. */
-#define LEAST_LIGHT 0x1p-8f /* A ray ends once it would pass less than this. */
+#define TINT 3.0f           /* A pure colour stops its opposite 1 + TINT times as fast as itself. */
+#define LEAST_LIGHT 0x1p-8f /* A ray ends once it would pass less than this, */
+#define MOST_THICKNESS 8.0f /* which is 2**-thickness. */
 
 typedef struct {
     global const table_t *colors, *densities, *glows;
@@ -24,24 +25,29 @@ INLINE uchar3 mean_color(float3 squares, float3 cover)
 
 #if HAS_VEIL
 
-/* The share of each colour that passes through a cell. */
-INLINE float3 passed(float3 color, float thickness)
+/* What multiplies a voxel's density for each colour of light. */
+INLINE float3 tint(float3 color) { return 1 + TINT - (color + 1e-4f) * (TINT * native_recip(greatest(color) + 1e-4f)); }
+
+/* A veil's fourth components hold the current run of cells that look alike, which is added to it as one. */
+INLINE uchar3 run_color(const veil_t *veil) { return as_uchar4((int)veil->through.w).xyz; }
+
+INLINE void end_run(veil_t *veil)
 {
-    float3 hue = (color + 1e-4f) * native_recip(greatest(color) + 1e-4f);
-    return native_exp2(-thickness * (1 + TINT * (1 - hue)));
+    if (veil->color.w == 0) return;
+    float3 color = squared(run_color(veil)), cover = veil->through.xyz * (1 - native_exp2(-veil->color.w * tint(color)));
+    veil->color = (float4)(veil->color.xyz + cover * color, 0);
+    veil->glow.xyz += cover * color * veil->glow.w;
+    veil->through.xyz -= cover;
 }
 
 /* Fill in a pixel's two layers and its veil, or with no `times` only ask for what they need. */
 INLINE void see_through(tcl_task *task, const view_t *view, const tcl_ray *ray, materials_t materials, int index,
                         global float *times, global surface_t *surfaces, global veil_t *veils)
 {
-    float3 through = 1.0f, light = 0.0f, colors = 0.0f;
+    veil_t veil = {(float4)(1, 1, 1, 0), (float4)0.0f, (float4)0.0f};
     float t = INFINITY, t_behind = INFINITY, speed = length(ray->direction);
     surface_t surface = make_surface((uchar3)0, (int3)0, 0), behind = surface;
-    if (task->resumed && times) {
-        through = veils[index].through.xyz, light = veils[index].glow.xyz, colors = veils[index].color.xyz;
-        t = times[index], surface = surfaces[index];
-    }
+    if (task->resumed && times) veil = veils[index], t = times[index], surface = surfaces[index];
     tcl_hit hit;
     tcl_status status;
     TCL_MARCH(march, task, ray);
@@ -50,49 +56,52 @@ INLINE void see_through(tcl_task *task, const view_t *view, const tcl_ray *ray, 
         float stopping = density(view, materials.densities, &hit);
         if (stopping == 0) continue;
         uchar3 own = paint(view, materials.colors, &hit);
-        float3 color = squared(own), given = color * glow(view, materials.glows, &hit);
+        float code = own.x | own.y << 8 | own.z << 16, given = glow(view, materials.glows, &hit);
+        if (isinf(stopping) || code != veil.through.w || given != veil.glow.w) {
+            end_run(&veil);
+            veil.through.w = code, veil.glow.w = given;
+            if (greatest(veil.through.xyz) < LEAST_LIGHT) break;
+        }
         if (isinf(stopping)) {
-            light += through * given;
+            veil.glow.xyz += veil.through.xyz * squared(own) * given;
             t_behind = hit.t, behind = surface_of(view, &hit, own);
             break;
         }
         if (isinf(t)) t = hit.t, surface = surface_of(view, &hit, own);
-        float3 cover = through * (1 - passed(color, stopping * speed * (hit.t_out - hit.t)));
-        colors += cover * color, light += cover * given, through -= cover;
-        if (greatest(through) < LEAST_LIGHT) break;
+        veil.color.w += stopping * speed * (hit.t_out - hit.t);
+        if (veil.color.w > MOST_THICKNESS) break;
     }
     if (!times) return;
-    bool is_veiled = !isinf(t);
-    if (status == TCL_WAIT) {
-        veils[index].color = (float4)(colors, 0);
-    } else {
+    if (status != TCL_WAIT) {
+        end_run(&veil);
+        veil.through.w = isinf(t) ? 0.0f : 1.0f;
         if (status == TCL_MISS) t_behind = find_floor(view, ray, &behind);
-        if (!is_veiled) t = t_behind, surface = behind, t_behind = INFINITY, through = 0.0f;
-        else surface.s012 = mean_color(colors, 1 - through);
-        if (greatest(through) < LEAST_LIGHT) through = 0.0f;
+        if (isinf(t)) t = t_behind, surface = behind, t_behind = INFINITY, veil.through.xyz = 0.0f;
+        else surface.s012 = mean_color(veil.color.xyz, 1 - veil.through.xyz);
+        if (greatest(veil.through.xyz) < LEAST_LIGHT) veil.through.xyz = 0.0f;
         times[layer_start(view, 1) + index] = t_behind;
         surfaces[layer_start(view, 1) + index] = behind;
     }
-    veils[index].through = (float4)(through, (float)is_veiled), veils[index].glow = (float4)(light, 0);
-    times[index] = t, surfaces[index] = surface;
+    veils[index] = veil, times[index] = t, surfaces[index] = surface;
 }
 
-/* Dim and tint `light` by what lies along a ray to the sun. */
+/* Find the `light` that passes along a ray to the sun. While the ray waits, that holds the thickness so far. */
 INLINE void shine_through(tcl_task *task, const view_t *view, const tcl_ray *ray, materials_t materials,
                           global float4 *light)
 {
-    float3 through = task->resumed ? (*light).xyz : (float3)1.0f;
+    float3 thickness = task->resumed ? (*light).xyz : (float3)0.0f;
     tcl_hit hit;
+    tcl_status status;
     TCL_MARCH(march, task, ray);
     march.search.merges = MERGES;
-    while (tcl_next(task, &march, NEED, &hit) == TCL_HIT) {
+    while ((status = tcl_next(task, &march, NEED, &hit)) == TCL_HIT) {
         float stopping = density(view, materials.densities, &hit);
         if (stopping == 0 || is_stand_in(&hit)) continue;
-        if (isinf(stopping)) through = 0.0f;
-        else through *= passed(squared(paint(view, materials.colors, &hit)), stopping * (hit.t_out - hit.t));
-        if (greatest(through) < LEAST_LIGHT) break;
+        if (isinf(stopping)) thickness = 100.0f;
+        else thickness += stopping * (hit.t_out - hit.t) * tint(squared(paint(view, materials.colors, &hit)));
+        if (-greatest(-thickness) > MOST_THICKNESS) break;
     }
-    *light = (float4)(through, 0);
+    *light = (float4)(status == TCL_WAIT ? thickness : native_exp2(-min(thickness, 100.0f)), 0);
 }
 
 #elif HAS_VOLUME

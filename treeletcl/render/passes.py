@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from treeletcl.device import build_program, is_cpu
+from treeletcl.device import build_program, is_cpu, largest_group
 from treeletcl.render.colormaps import to_linear
 from treeletcl.render.frame import PIXEL_BYTES
 from treeletcl.render.materials import Materials
@@ -32,7 +32,7 @@ _BYTES_A_PIXEL = {
     "sums": 16,
 }
 _VOLUME_BYTES = _BYTES_A_PIXEL | {"veils": 16}
-_VEIL_BYTES = _BYTES_A_PIXEL | {"times": 8, "surfaces": 8, "normals": 8, "sunlight": 32, "veils": 48}
+_VEIL_BYTES = _BYTES_A_PIXEL | {"times": 8, "surfaces": 8, "normals": 8, "sunlight": 20, "veils": 48}
 """A translucent frame has two layers, and sunlight in colour."""
 
 
@@ -62,7 +62,6 @@ class Passes:
 
     def __init__(self, scene: Traced, memory: FrameMemory) -> None:
         self._scene, self._memory, self._queue = scene, memory, memory.queue
-        self._group = (64, 1) if is_cpu(self._queue.device) else (16, 8)
         self._linear = self._constant(to_linear(np.arange(256)))
         self._buffers: dict[str, cl.Buffer] = {}
         self._capacity, self._bytes_a_pixel, self._pixel_source = 0, _BYTES_A_PIXEL, ""
@@ -136,11 +135,14 @@ class Passes:
             self._launch(
                 self._find_normals, view, _extent(view, SKY_APRON), *buffers, layer_count=layer_count
             )
-        sun_count = layer_count * _item_count(*_extent(view, 0)) if view["has_shadows"] else 0
+        sun_count = _item_count(*_extent(view, 0)) if view["has_shadows"] else 0
         sky_count = _item_count(*_extent(view, SKY_APRON), 2) if view["has_occlusion"] else 0
         if sun_count or sky_count:
             lights = times, surfaces, self._normals, sunlight, skylight
-            self._trace_light(sun_count + sky_count, arguments, np.uint32(sun_count), *lights, *extras)
+            behind_count = _item_count(*_extent(view, SKY_APRON), 2) if sun_count and layer_count > 1 else 0
+            self._trace_light(
+                sun_count + behind_count + sky_count, arguments, np.uint32(sun_count), *lights, *extras
+            )
         if sky_count:
             corners = [side // 2 + 1 for side in _extent(view, 0)]
             self._launch(self._find_openness, view, corners, times, self._normals, skylight, openness)
@@ -167,7 +169,12 @@ class Passes:
         for kernel in (self._find_normals, self._find_openness):
             kernel.set_scalar_arg_dtypes([_OPAQUE, *[None] * 4])
         self._shade.set_scalar_arg_dtypes([_OPAQUE, *[None] * 7, np.int32, *[None] * (1 + marches)])
-        self._pixel_source = source
+        device = self._queue.device
+        width, wanted = (64, 64) if is_cpu(device) else (16, 128)
+        items = min(
+            largest_group(k, device, wanted) for k in (self._find_normals, self._find_openness, self._shade)
+        )
+        self._group, self._pixel_source = (min(width, items), max(items // width, 1)), source
 
     def _allocate(self, pixels: int) -> None:
         self._buffers, self._capacity = {}, 0

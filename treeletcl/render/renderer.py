@@ -89,6 +89,7 @@ class Renderer:
                 self._restyle(replace(self._style, **options), size)
             elif size != self._size:
                 self._check_fit(size, self._materials)
+                self._view = styled_view(self._style, self._info, size, self._magnification)
             if options or size != self._size:
                 self._size = size
                 self._restart()
@@ -98,7 +99,7 @@ class Renderer:
         with self._lock:
             if factor != self._magnification:
                 self._magnification = factor
-                self._view = styled_view(self._style, self._info, factor)
+                self._view = styled_view(self._style, self._info, self._size, factor)
                 self._restart()
 
     def render(self, camera: Camera, progress: ProgressOption = None) -> Frame:
@@ -189,7 +190,7 @@ class Renderer:
             self._sample = functools.cache(functools.partial(sample_values, self.scene))
         materials = Materials(self.scene, style, self._sample)
         self._check_fit(size, materials)
-        view = styled_view(style, info, self._magnification)
+        view = styled_view(style, info, size, self._magnification)
         legend = materials.legend if style.legend else None
         self._passes.restyle(style, materials)
         self._revision, self._info, self._materials, self._legend = revision, info, materials, legend
@@ -203,7 +204,7 @@ class Renderer:
             self._revision = revision
         if is_alike and self._materials.is_fixed:
             self._revision, self._info, self._is_aimed = revision, info, False
-            self._view = styled_view(self._style, info, self._magnification)
+            self._view = styled_view(self._style, info, self._size, self._magnification)
             self._sample.cache_clear()
         else:
             self._restyle(self._style, self._size)

@@ -1,7 +1,6 @@
 """A sample of a scene's values, which no camera or pool affects, and the range that most of them span."""
 
 import math
-from typing import cast
 
 import numpy as np
 
@@ -18,7 +17,7 @@ def sample_values(scene: Traced, attribute: str, looks_inside: bool) -> Array:
     """Return the finite first components of some voxels on the outside, and perhaps of some within."""
     found = []
     for azimuth, elevation in ((0, 90), (30, 25), (210, -25)):
-        camera = Camera.framing(cast(Scene, scene), azimuth, elevation, orthographic=True)
+        camera = Camera.framing(scene, azimuth, elevation, orthographic=True)
         hits = scene.cast(*(rays := camera.rays(_PROBE_SIZE, scene.info.up)))
         found.append(hits.attributes[attribute][hits.hit])
         if looks_inside and not isinstance(scene, Scene):

@@ -49,7 +49,7 @@ class Stage:
         self.scene, self.renderer = scene, Renderer(scene, size, **{"samples": 16, "legend": True, **options})
         info = scene.info
         extent = max(math.dist(*info.bounds), 8 * info.voxel_size)
-        camera = camera or find_view(cast(Scene, scene), aspect=size[0] / size[1], fov=40)
+        camera = camera or find_view(scene, aspect=size[0] / size[1], where=self.renderer.style.shown, fov=40)
         self.controls = Controls(camera, info.up, (info.voxel_size, 30 * extent))
         if "sun" not in options:
             self.renderer.configure(sun=sun_behind(camera, info.up))
@@ -143,8 +143,12 @@ class Stage:
     def _key(self, key: str, has_shift: bool, surface: Surface) -> None:
         camera, style, (width, height) = self.controls.camera, self.renderer.style, surface.window
         if key == "f":
-            lens = {"aspect": width / height, "fov": camera.fov, "orthographic": camera.orthographic}
-            self.controls.camera = find_view(cast(Scene, self.scene), **lens)
+            lens: dict[str, Any] = {
+                "aspect": width / height,
+                "fov": camera.fov,
+                "orthographic": camera.orthographic,
+            }
+            self.controls.camera = find_view(self.scene, where=style.shown, **lens)
         elif key == "o":
             self.controls.camera = replace(camera, orthographic=not camera.orthographic)
         elif key == "l":

@@ -31,7 +31,7 @@ class Style:
     sun: its azimuth and elevation, in degrees as for `Camera.framing`.
     shadows, occlusion: whether to trace rays to the sun, and to the sky.
     smooth: voxels up to this many pixels wide shade as one surface, and those of twice that as cubes.
-        By default it is 2.6, or 1.3 for a scene that was given as voxels.
+        By default 1/160 of the frame's shorter side and at least 2.6, or 1.3 for a scene given as voxels.
     haze: the distance at which the air hides half of the light, in world units.
     background: "sky", "transparent", or an RGB colour.
     attribute: what to show through `colormap` in place of colour; "height" serves for any scene.

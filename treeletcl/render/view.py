@@ -17,6 +17,8 @@ SKY_APRON = 4
 """How many rows away a pixel takes sky rays from."""
 _MAX_DISTANCE = 2**27
 _NEAR_VOXELS = 1024
+_SMOOTH_VOXELS = 160
+"""Voxels that sample a surface shade as one while this many span the frame, however large that is."""
 _SUN_RADIUS = 0.03
 _FLOOR_COLOR = (176, 178, 182)
 _FLOOR_RADIUS = 2
@@ -51,7 +53,7 @@ DEFINITIONS = "\n".join(
 )
 
 
-def styled_view(style: Style, info: SceneInfo, magnification: float) -> Array:
+def styled_view(style: Style, info: SceneInfo, size: tuple[int, int], magnification: float) -> Array:
     """Return a view with the members that no camera changes."""
     view = np.zeros((), VIEW)
     is_lit = style.shading == "lit"
@@ -59,7 +61,8 @@ def styled_view(style: Style, info: SceneInfo, magnification: float) -> Array:
     view["shading"] = SHADINGS.index(style.shading)
     # What was given as voxels keeps this grid, and there the cubes are the model, not samples of one.
     is_blocky = info.voxel_size == 1 and not info.origin.any()
-    view["smooth"] = ((1.3 if is_blocky else 2.6) if style.smooth is None else style.smooth) / magnification
+    smooth = 1.3 if is_blocky else max(2.6, min(size) * magnification / _SMOOTH_VOXELS)
+    view["smooth"] = (smooth if style.smooth is None else style.smooth) / magnification
     view["has_shadows"], view["has_occlusion"] = is_lit and style.shadows, is_lit and style.occlusion
     view["voxel_size"], view["haze"] = info.voxel_size, info.voxel_size / style.haze
     if not isinstance(style.background, str):
@@ -148,5 +151,6 @@ def choose_sample(view: Array, sample: int, style: Style, up: str, coarseness: f
     view["sun_ray"][:3] = heading(style.sun[0] + off * turn[0], style.sun[1] + off * turn[1], up)
     # Full detail has no width to multiply, so under pressure it starts from a small one.
     view["lod"] = lod = style.lod * coarseness or (coarseness - 1) / 4
-    view["normal_reach"] = min(max(4 * max(lod, float(view["smooth"])), 12), 48)
+    reach = min(max(4 * max(lod, float(view["smooth"])), 12), 48)
+    view["normal_reach"] = max(reach, min(width, height) // 16) if sample else reach
     view["coarseness"] = coarseness
