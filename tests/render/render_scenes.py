@@ -11,6 +11,8 @@ import treeletcl as tcl
 SIZE = (61, 43)
 """No multiple of a tile, nor of a work-group."""
 OVER_LAND = tcl.Camera((150, -40, 70), (120, 130, 10), fov=50)
+FROM_ABOVE = tcl.Camera((16, 16, 60), (16, 16, 0), fov=2 * np.degrees(np.arctan(16 / 60)), orthographic=True)
+"""Sees the square from 0 to 32, with y upwards."""
 
 
 def least_memory(path):

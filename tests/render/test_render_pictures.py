@@ -5,14 +5,11 @@ import numpy as np
 import pyopencl as cl
 import pytest
 from PIL import Image
-from render_scenes import OVER_LAND, SIZE, assert_same_frame, slab
+from render_scenes import FROM_ABOVE, OVER_LAND, SIZE, assert_same_frame, slab
 
 import treeletcl as tcl
 from treeletcl.render.camera import heading
 from treeletcl.render.style import SHADINGS
-
-FROM_ABOVE = tcl.Camera((16, 16, 60), (16, 16, 0), fov=2 * np.degrees(np.arctan(16 / 60)), orthographic=True)
-"""Sees the square from 0 to 32, with y upwards."""
 
 
 @pytest.fixture

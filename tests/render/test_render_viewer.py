@@ -55,6 +55,31 @@ def test_a_resting_viewer_shows_the_complete_frame(scene):
     assert viewer.brush.tool == "move"
 
 
+def test_a_key_cuts_a_section_and_a_drag_moves_it(scene):
+    camera = tcl.Camera((128, -200, 60), (128, 128, 10))
+    viewer = tcl.Viewer(scene, camera=camera, canvas=offscreen.RenderCanvas(size=(120, 80)), samples=1)
+    send(viewer, "key_down", key="x")
+    section = viewer.renderer.style.section
+    assert (section.point.tolist(), section.normal.tolist()) == ([128, 128, 10], [0, -1, 0])
+    for kind, y in (("pointer_down", 40), ("pointer_move", 50), ("pointer_up", 50)):
+        send(viewer, kind, x=60, y=y, button=1, modifiers=("Control",))
+    pixel = camera.pixel_size((120, 80)) * camera.distance
+    assert viewer.renderer.style.section.point[1] == pytest.approx(128 - 10 * pixel)
+    assert viewer.controls.camera == camera
+    send(viewer, "key_down", key="x")
+    assert viewer.renderer.style.section is None
+
+
+def test_voxels_that_are_cubes_on_the_screen_stay_cubes_in_a_smaller_frame(scene):
+    renderer, camera = (
+        tcl.Renderer(scene, (40, 30), samples=1),
+        tcl.Camera((128, 90, 90), (128, 128, 10), fov=25),
+    )
+    assert (renderer.render(camera).normal % 1).any()
+    renderer.magnify(8)
+    assert not (renderer.render(camera).normal % 1).any()
+
+
 def test_the_mouse_digs_builds_and_paints(land, queue, tmp_path):
     with tcl.open(shutil.copy(land, tmp_path), queue=queue, writable=True) as scene:
         viewer = tcl.Viewer(scene, camera=OVER_LAND, canvas=offscreen.RenderCanvas(size=(160, 120)))
