@@ -7,6 +7,8 @@ from edit_models import build_hills
 import treeletcl as tcl
 from benchmarks import soak
 from treeletcl.render.tools import Pointer, Tools
+from treeletcl.streaming import rooting
+from treeletcl.testing.streaming import audit
 
 
 def test_a_short_soak(tmp_path):
@@ -46,3 +48,22 @@ def test_a_stroke_shows_as_it_is_drawn_and_is_one_step(tmp_path):
             tools.end_stroke()
         assert (np.diff(counts) < 0).all()
         assert [scene.undo() and scene.count() for _ in range(3)] == [counts[3], counts[0], False]
+
+
+@pytest.mark.parametrize("limit", [None, "_FEW_PAGES", "_MOST_SCANNED_SLOTS"])
+def test_frames_keep_exactly_the_edited_scene_resident(tmp_path, limit, monkeypatch):
+    if limit:
+        monkeypatch.setattr(rooting, limit, 0)
+    build_hills(tmp_path / "scene.tlt", size=100)
+    random, camera = np.random.default_rng(0), tcl.Camera((50, 49, 200), (50, 50, 0))
+    with tcl.open(tmp_path / "scene.tlt", writable=True) as scene:
+        renderer = tcl.Renderer(scene, size=(16, 16))
+        scene.preload()
+        for step in range(12):
+            for _ in range(1 + step % 3):
+                scene.fill(tcl.Sphere(random.random(3) * (100, 100, 5), 5), label=step)
+                if random.random() < 0.3:
+                    scene.undo()
+            renderer.step(camera)
+            assert scene.stats.resident_count == scene.info.treelet_count
+            audit(scene)

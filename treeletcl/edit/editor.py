@@ -24,6 +24,7 @@ from treeletcl.tree.header import Header, Index
 from treeletcl.tree.layout import CELL_BYTES
 from treeletcl.tree.runs import Run, empty_root, solid_cubes
 from treeletcl.tree.spans import Tally
+from treeletcl.turns import give_way
 
 Region = Box | Sphere | Array
 """A shape, or (n, 3) voxel indices."""
@@ -82,6 +83,7 @@ def planned(draft: Draft, mode: Mode, region: Region, attributes: Mapping[str, A
 def apply(draft: Draft, changes: Sequence[Change]) -> None:
     """Apply changes in their order, in one rewrite. They share their mode, columns and kind of region."""
     keep_freed_memory()
+    give_way()
     before, mode = draft.header, changes[0].mode
     if mode is not Mode.FILL:
         changes = [each for each in changes if _overlap(each.low, each.high, before.low, before.high)]

@@ -141,6 +141,7 @@ class WritableStore:
         return state is not None
 
     def _step_to(self, state: State, replaced_count: int, group: object = None) -> None:
+        give_way()
         old = self.state.header
         byte_count = min(replaced_count, old.treelet_count) * old.treelet_bytes + _HEADER_BYTES
         if old.notes != state.header.notes:
@@ -211,6 +212,7 @@ class WritableStore:
 
     def _check_in_place(self) -> None:
         is_overwritten = not self._failed and self.disk.header not in self.disk.header_copies()
+        give_way()
         if is_overwritten or not system.is_at(self.disk.file, self.target):
             raise SceneFileError(
                 f"{self.path} was replaced, overwritten, moved or deleted while open; "
@@ -226,6 +228,7 @@ class WritableStore:
             os.ftruncate(file.fileno(), latest.file_bytes)
             header = copy_treelets(self.draft(), file, latest.page_count, placed, moves)
             header = write_annex(file, header, self.disk.header)
+            give_way()
             system.sync(file)
         except BaseException:
             os.ftruncate(file.fileno(), latest.file_bytes)
@@ -234,8 +237,10 @@ class WritableStore:
         self._failed = header = replace(header, generation=latest.generation + 1)
         # The best copy is overwritten last, when the other one is safely new.
         ages = [each.generation if isinstance(each, Header) else -1 for each in self.disk.header_copies()]
+        give_way()
+        encoded = header.encode()
         for index in sorted(range(2), key=ages.__getitem__):
-            system.write_at(file, index * COPY_BYTES, header.encode())
+            system.write_at(file, index * COPY_BYTES, encoded)
             system.sync(file)
             give_way()
         return placed.extended(self._disk_with(header), latest.page_count, moves)

@@ -27,6 +27,7 @@ from treeletcl.sizes import Size, parse_size
 from treeletcl.sources import Array, Voxels
 from treeletcl.tree.info import SceneInfo
 from treeletcl.tree.store import Store, open_store
+from treeletcl.turns import give_way
 
 if TYPE_CHECKING:
     import pyopencl as cl
@@ -301,6 +302,7 @@ class Scene(Traced):
             raise SceneError(f"{self.path} is read-only here; open it with writable=True to edit it")
         if self._has_turn():
             self._device.refuse_in_frame("change the scene")
+        give_way()
         with self._editor.lock:
             self._check_open()
             yield self._editor

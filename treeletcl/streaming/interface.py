@@ -10,7 +10,7 @@ import numpy as np
 from treeletcl.sources import Array
 from treeletcl.streaming.lines import PLACE_BITS, SLOPE_BITS
 from treeletcl.tree import accessors
-from treeletcl.tree.header import Header
+from treeletcl.tree.header import Header, Index
 from treeletcl.tree.schema import Schema
 
 STREAM = "treelets"
@@ -55,23 +55,31 @@ WAITER = np.dtype([*_words("item", "stage", "link", "level"), ("cursor", np.int3
 
 def describe(header: Header, scene: Array) -> None:
     """Fill in the fields of a `SCENE` that come from the file's header."""
-    fraction, exponent = math.frexp(header.voxel_size)
+    for name, value in _grid_fields(header.origin, header.voxel_size, header.corner).items():
+        scene[name] = value
+    scene["low"] = low = np.subtract(header.low, header.corner).clip(0, 4**header.depth - 1)
+    scene["last"] = np.maximum(np.subtract(header.high, header.corner) - 1, low)
+    scene["depth"] = header.depth
+
+
+@functools.lru_cache(maxsize=16)
+def _grid_fields(origin: tuple[float, ...], voxel_size: float, index: Index) -> dict[str, Any]:
+    """Exact arithmetic is slow, and few edits move the root's corner."""
+    scene: dict[str, Any] = {}
+    fraction, exponent = math.frexp(voxel_size)
     significand, exponent = 2 * fraction, exponent - 1
     unit = Fraction(2) ** (exponent - FRACTION_BITS)
     corner = [
-        (Fraction(origin) + index * Fraction(header.voxel_size)) // unit
-        for origin, index in zip(header.origin, header.corner, strict=True)
+        (Fraction(at) + place * Fraction(voxel_size)) // unit for at, place in zip(origin, index, strict=True)
     ]
-    grid = np.array([*header.origin, header.voxel_size]).view(np.uint64)
+    grid = np.array([*origin, voxel_size]).view(np.uint64)
     scene["origin"], scene["voxel_size"] = grid[:3], grid[3]
-    scene["index"] = header.corner
+    scene["index"] = index
     scene["corner"] = [fixed % 2**64 for fixed in corner]
     scene["rough_corner"] = [float(max(-(2**127), min(fixed, 2**127))) for fixed in corner]
     scene["voxel_inverse"] = math.ceil(2**62 / Fraction(significand))
     scene["voxel_significand"], scene["voxel_exponent"] = significand, exponent
-    scene["low"] = low = np.subtract(header.low, header.corner).clip(0, 4**header.depth - 1)
-    scene["last"] = np.maximum(np.subtract(header.high, header.corner) - 1, low)
-    scene["depth"] = header.depth
+    return scene
 
 
 @functools.lru_cache(maxsize=64)

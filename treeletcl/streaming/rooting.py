@@ -8,11 +8,16 @@ from treeletcl.cache.table import NO_SLOTS, NONE, Slots, Wanted, grown
 from treeletcl.errors import SceneFileError
 from treeletcl.streaming.table import WANTED, LinkTable
 from treeletcl.tree.header import Header
-from treeletcl.tree.layout import HEADER, remote_links
+from treeletcl.tree.layout import HEADER, checksums, remote_links
 from treeletcl.tree.store import Store
 
 _MOST_CHANGED_BYTES = 32 << 20
 """Of a larger edit, the lower treelets load when rays ask for them."""
+_FEW_PAGES = 128
+_MOST_SCANNED_SLOTS = 1 << 16
+"""In a pool up to this size, the host finds a treelet's children sooner than the device can tell them."""
+
+_Tree = tuple[Wanted, Slots, NDArray[np.bool_]]
 
 
 class Root:
@@ -47,14 +52,16 @@ class Root:
         cache, table, header, before = self._cache, self._table, store.header, self.header or store.header
         cache.grow(self._first + header.page_count)
         self._was_freed = grown(self._was_freed, max(header.page_count, before.page_count))
-        tree, parent_rows, is_kept = self._upper_tree(store, before.page_count)
+        first_new = before.page_count
+        tree, parent_rows, is_kept = self._small_edit(store, first_new) or self._upper_tree(store, first_new)
 
-        kept = cache.residents.find(tree["page"][is_kept])
+        kept = cache.residents.find(tree["page"].compress(is_kept))
         table.detach(kept)
         if self.slot != NONE:
             cache.residents.holds[self.slot] -= 1
-            self.free(np.setdiff1d([self.slot], kept))
-        new = tree[~is_kept]
+            if self.slot not in kept:
+                self.free(np.array([self.slot]))
+        new = tree.compress(~is_kept)
         table.refuse_shared(new)
         new["link"] = 0
         if len(new) and not len(cache.load(new, evicts=False)):
@@ -66,8 +73,9 @@ class Root:
         tree["parent"], tree["link"] = parents, tree["link"] | parents << table.cell_shift
         has_parent, is_resident = parents != NONE, slots != NONE
         is_resident[0] = False
-        table.attach(tree[is_resident & has_parent], slots[is_resident & has_parent])
-        self.free(slots[is_resident & ~has_parent])
+        table.attach(tree.compress(is_linked := is_resident & has_parent), slots[is_linked])
+        if len(orphans := slots[is_resident & ~has_parent]):
+            self.free(orphans)
         self.header = header
 
     def load_file(self, store: Store) -> bool:
@@ -97,7 +105,48 @@ class Root:
         root["checksum"], root["level"] = header.root.checksum, header.depth
         return root
 
-    def _upper_tree(self, store: Store, first_new: int) -> tuple[Wanted, Slots, NDArray[np.bool_]]:
+    def _small_edit(self, store: Store, first_new: int) -> _Tree | None:
+        """Return what `_upper_tree` would from one read, if a few new pages are all that must load.
+
+        A frame waits for this, and going down a level at a time takes several times as long.
+        """
+        header, residents, table = store.header, self._cache.residents, self._table
+        count = header.root.page + 1 - first_new
+        if not 0 < count <= min(_FEW_PAGES, self._cache.pool.slot_count // 2):
+            return None
+        # Links lead to lower pages, so from the root down to `first_new` parents come first.
+        treelets = np.empty((count, header.treelet_bytes), np.uint8)
+        store.read_unchecked(np.arange(first_new, first_new + count), treelets)
+        owners, cells, links = remote_links(treelets, np.arange(count)[::-1])
+        targets = owners + links["distance"]
+        inner, is_reached = (targets < count).nonzero()[0], np.arange(count) == 0
+        for _ in range(header.depth):
+            is_reached[targets[inner].compress(is_reached[owners[inner]])] = True
+        inner = inner.compress(is_reached[owners[inner]])
+        inner = inner[targets[inner].argsort()]
+        outer = ((targets >= count) & is_reached[owners]).nonzero()[0]
+        pages = header.root.page - targets[outer]
+        if pages.min(initial=0) < 0:
+            return None
+        slots = residents.find(pages + self._first)
+        is_there = (slots != NONE) & (table.checksum[slots] == links["checksum"][outer])
+        chosen, new_count = np.concatenate([inner, outer[is_there]]), 1 + len(inner)
+
+        tree = np.zeros(1 + len(chosen), WANTED)
+        tree["page"], tree["parent"] = self._first + header.root.page, NONE
+        tree["page"][1:] -= targets[chosen]
+        tree["checksum"][0], tree["checksum"][1:] = header.root.checksum, links["checksum"][chosen]
+        tree["link"][1:] = cells[chosen]
+        rows = count - 1 - is_reached.nonzero()[0]
+        is_intact = np.array_equal(checksums(treelets)[rows], tree["checksum"][:new_count])
+        if not is_intact or self._was_freed[pages[~is_there]].any():
+            return None
+        tree["level"][:new_count] = treelets.view(HEADER)["level"][rows, 0]
+        tree["level"][new_count:] = table.level[slots[is_there]]
+        parent_rows = np.concatenate([[0], (is_reached.cumsum() - 1)[owners[chosen]]])
+        return tree, parent_rows, np.arange(len(tree)) >= new_count
+
+    def _upper_tree(self, store: Store, first_new: int) -> _Tree:
         """Read the store's tree from the root down through changed treelets, as far as resident ones.
 
         Returns both kinds, parents first, with the link's place in its parent as "link"; each one's parent as
@@ -105,7 +154,7 @@ class Root:
         """
         cache, size = self._cache, store.header.treelet_bytes
         room = min(max(cache.pool.slot_count // 2, 1), _MOST_CHANGED_BYTES // size)
-        found: list[tuple[Wanted, Slots, NDArray[np.bool_]]] = []
+        found: list[_Tree] = []
         layer, parent_rows, row_count = self._root_of(store.header), np.zeros(1, np.int64), 0
         while len(layer):
             slots = cache.residents.find(layer["page"])
@@ -140,6 +189,12 @@ class Root:
         """Free treelets that have no parent, and all that is still attached below them."""
         cache, table, dead = self._cache, self._table, [NO_SLOTS, tops]
         while len(parents := dead[-1][cache.residents.holds[dead[-1]] > 0]):
+            if cache.pool.slot_count <= _MOST_SCANNED_SLOTS:
+                is_parent = np.zeros(cache.pool.slot_count, bool)
+                is_parent[parents] = True
+                slots = is_parent.take(table.link >> table.cell_shift).nonzero()[0]
+                dead.append(slots.compress(table.link[slots] > 0))
+                continue
             children = table.children(parents, linked_only=True)
             slots = cache.residents.find(children["page"])
             dead.append(slots[(slots != NONE) & (table.link[slots] == children["link"])])

@@ -15,6 +15,7 @@ from treeletcl.cache.kernels import kernel_named
 from treeletcl.cache.table import Pages
 from treeletcl.device import build_program, default_memory
 from treeletcl.errors import DeviceError, PoolError, SceneFileError
+from treeletcl.interrupts import uninterrupted
 from treeletcl.sources import Array
 from treeletcl.streaming.budget import Budget, least_slots, slots_within
 from treeletcl.streaming.interface import STREAM, describe, headers
@@ -57,6 +58,8 @@ class BaseStream(ABC):
     """The traversal fits these. Left alone NVIDIA's compiler takes more, and fewer rays are in flight."""
     launcher: Launcher
     _is_sound: bool
+    _is_behind = False
+    """Whether this frame had to follow an edit. It then keeps edits paused, so as to lose no more time."""
 
     def __init__(
         self,
@@ -125,7 +128,9 @@ class BaseStream(ABC):
                 yield frame
             finally:
                 self._frame = None
-            turns.let_go()
+            if not self._is_behind:
+                turns.let_go()
+            self._is_behind = False
             counts, wanted = self.table.take_frame()
             turns.claim()
             cache.launches.ended()
@@ -286,7 +291,9 @@ class Stream(BaseStream):
             root.forget()
         if root.header is not store.header:
             if not (loads_file and root.load_file(store)):
-                root.follow(store)
+                self._is_behind = True
+                with uninterrupted():  # Once, and not in each of its steps.
+                    root.follow(store)
             describe(store.header, self.launcher.scene)
             self.launcher.scene["root"] = root.slot << self.table.cell_shift | 1
 
