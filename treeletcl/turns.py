@@ -24,6 +24,11 @@ def claim() -> None:
         _claim = threading.get_ident(), lock
 
 
+def has_claimed() -> bool:
+    """Whether this thread is in a frame that has claimed the host."""
+    return (claimed := _claim) is not None and claimed[0] == threading.get_ident()
+
+
 def let_go() -> None:
     """End this thread's claim, if it has one."""
     global _claim

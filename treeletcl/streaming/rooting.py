@@ -36,7 +36,7 @@ class Root:
 
     def __init__(self, cache: PageCache, table: LinkTable, header: Header, first: int = 0) -> None:
         self._cache, self._table, self._first = cache, table, first
-        self.slot = NONE
+        self.slot = self._replaced = NONE
         self.header: Header | None = None
         """The state that the cache holds."""
         self._was_freed = np.zeros(0, bool)
@@ -45,23 +45,32 @@ class Root:
     def forget(self) -> None:
         """Empty the cache."""
         self._cache.clear()
-        self.slot, self.header = NONE, None
+        self.slot, self._replaced, self.header = NONE, NONE, None
 
-    def follow(self, store: Store) -> None:
-        """Change to the store's state: keep what the two share, free the rest, and load what is new."""
+    def follow(self, store: Store, *, may_leave: bool = False) -> None:
+        """Change to the store's state: keep what the two share, free the rest, and load what is new.
+
+        With `may_leave`, what a small edit has replaced can stay until `free_replaced`. No ray reaches it.
+        """
+        self.free_replaced()
         cache, table, header, before = self._cache, self._table, store.header, self.header or store.header
         cache.grow(self._first + header.page_count)
         self._was_freed = grown(self._was_freed, max(header.page_count, before.page_count))
         first_new = before.page_count
-        tree, parent_rows, is_kept = self._small_edit(store, first_new) or self._upper_tree(store, first_new)
+        small = self._small_edit(store, first_new)
+        tree, parent_rows, is_kept = small or self._upper_tree(store, first_new)
 
         kept = cache.residents.find(tree["page"].compress(is_kept))
         table.detach(kept)
-        if self.slot != NONE:
-            cache.residents.holds[self.slot] -= 1
-            if self.slot not in kept:
-                self.free(np.array([self.slot]))
         new = tree.compress(~is_kept)
+        if self.slot in kept:
+            cache.residents.holds[self.slot] -= 1
+        else:
+            self._replaced = self.slot
+        # A larger pool is searched on the device, which a frame in progress forbids.
+        has_room = len(new) <= cache.pool.free_count and cache.pool.slot_count <= _MOST_SCANNED_SLOTS
+        if not (may_leave and small and has_room):
+            self.free_replaced()
         table.refuse_shared(new)
         new["link"] = 0
         if len(new) and not len(cache.load(new, evicts=False)):
@@ -77,6 +86,13 @@ class Root:
         if len(orphans := slots[is_resident & ~has_parent]):
             self.free(orphans)
         self.header = header
+
+    def free_replaced(self) -> None:
+        """Free the last root, and all below it that the new one doesn't share."""
+        if (slot := self._replaced) != NONE:
+            self._replaced = NONE
+            self._cache.residents.holds[slot] -= 1
+            self.free(np.array([slot]))
 
     def load_file(self, store: Store) -> bool:
         """Load the whole file in one go, if it holds nothing but its tree, and an empty pool has room."""

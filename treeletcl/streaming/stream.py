@@ -128,7 +128,9 @@ class BaseStream(ABC):
                 yield frame
             finally:
                 self._frame = None
-            if not self._is_behind:
+            if self._is_behind:
+                self._catch_up()
+            else:
                 turns.let_go()
             self._is_behind = False
             counts, wanted = self.table.take_frame()
@@ -234,6 +236,9 @@ class BaseStream(ABC):
     def _load_below(self) -> None:
         """Fill the free slots."""
 
+    def _catch_up(self) -> None:  # noqa: B027
+        """Do what `_follow` has left for while the frame's kernels run."""
+
     def _depth(self) -> int:
         """How many treelets may lie below the topmost on a ray's way down."""
         return self.header().depth
@@ -289,13 +294,18 @@ class Stream(BaseStream):
         root, store = self.root, self._store()
         if not is_sound:
             root.forget()
+        if not turns.has_claimed():  # No frame is about to do it.
+            root.free_replaced()
         if root.header is not store.header:
             if not (loads_file and root.load_file(store)):
                 self._is_behind = True
                 with uninterrupted():  # Once, and not in each of its steps.
-                    root.follow(store)
+                    root.follow(store, may_leave=turns.has_claimed())
             describe(store.header, self.launcher.scene)
             self.launcher.scene["root"] = root.slot << self.table.cell_shift | 1
+
+    def _catch_up(self) -> None:
+        self.root.free_replaced()
 
     def _load_below(self) -> None:
         load_below(self.cache, self.table, np.array([self.root.slot]))
