@@ -131,3 +131,18 @@ def test_a_hole_cut_by_transparency_is_refused(out):
     color = np.column_stack([CUBE_VERTICES, CUBE_VERTICES[:, 0]]) * 255
     with pytest.raises(ValueError, match="transparency cuts a hole"):
         tcl.build(box(0, 1, color=color, alpha_cutoff=0.5), out, resolution=8, solid=True)
+
+
+def test_the_inside_of_each_body_has_the_mean_colour_of_its_surface(out):
+    halves = np.repeat([(200, 0, 0), (0, 100, 0)], 6, axis=0)
+    texture = np.array([[(9, 9, 9)], [(0, 0, 250)]], np.uint8)
+    lower, upper = cube((0, 0, 0), (70, 70, 70)), cube((0, 0, 70), (70, 70, 110))
+    meshes = [
+        tcl.Mesh(lower.vertices, lower.faces, face_color=halves),
+        tcl.Mesh(upper.vertices, upper.faces, uv=np.full((8, 2), 0.2), texture=texture),
+    ]
+    with tcl.open(tcl.build(meshes, out, voxel_size=1, solid=True).path) as scene:
+        found = scene.voxels()
+    inner = ((found.coords > 0) & (found.coords < (70, 70, 110))).all(axis=1) & (found.coords[:, 2] != 70)
+    expected = np.where(found.coords[inner, 2:] < 70, (100, 50, 0), (0, 0, 250))
+    np.testing.assert_array_equal(found.attributes["color"][inner], expected)

@@ -81,9 +81,8 @@ def _grow_batch(recipe: Recipe, batch: Batch, slices: Sequence[Slice]) -> Subtre
     cubes = [(level, keys[rows]) for level, rows in lowest]
     run, counts = Run(0, values), [len(keys)]
     while run.level < batch.level:
-        if recipe.interior:
-            run, keys = recipe.interior.fill_siblings(run, keys, recipe.schema)
-        run, keys = parents(run, keys, recipe.schema)
+        grow = recipe.interior.filled_parents if recipe.interior else parents
+        run, keys = grow(run, keys, recipe.schema)
         counts.append(len(keys))
         cubes = [(level, own >> 6) for level, own in cubes if level >= run.level]
         for _, own in cubes:
@@ -168,7 +167,7 @@ class Assembler:
         return replace(node, values=values, children=concatenate(children + waiting))
 
     def _parts(self, cube: Cube, grown: Iterator[Subtrees]) -> Iterator[Subtrees]:
-        """Yield a cube's entries in order. A cell inside a mesh takes a neighbouring entry's value."""
+        """Yield a cube's entries in order. A cell inside a mesh takes a neighbour's value, recoloured."""
         filled = np.array(cube.filled, np.int64)
         for part in cube.parts:
             if isinstance(part, Batch):
@@ -176,17 +175,17 @@ class Assembler:
             else:
                 found = Subtrees(self.join(part, grown), np.array([part.cell]), 0)
             before, filled = np.split(filled, [filled.searchsorted(found.cells[0])])
-            yield from _filling(before, found.run.level, found.run.values[:1])
+            yield from self._filling(cube, before, found.run.values[:1])
             yield found
-        yield from _filling(filled, found.run.level, found.run.values[-1:])
+        yield from self._filling(cube, filled, found.run.values[-1:])
+
+    def _filling(self, cube: Cube, cells: Array, value: Array) -> Iterator[Subtrees]:
+        if len(cells) and (interior := self._recipe.interior):
+            values = interior.cell_values(cube.corner, cells, cube.level - 1, value, self._recipe.schema)
+            run = solid_cubes(cube.level - 1, values)
+            yield Subtrees(run, cells, run.voxel_count())
 
     def _append(self, treelets: Array, used_bytes: int) -> None:
         self._file.write(treelets.data)
         self.page_count += len(treelets)
         self.used_bytes += used_bytes
-
-
-def _filling(cells: Array, level: int, value: Array) -> Iterator[Subtrees]:
-    if len(cells):
-        run = solid_cubes(level, value.repeat(len(cells), axis=0))
-        yield Subtrees(run, cells, run.voxel_count())

@@ -12,6 +12,7 @@ import numpy as np
 from treeletcl.builder.grid import VOXEL_UNITS, Grid
 from treeletcl.builder.pieces import MeshPiece
 from treeletcl.builder.scratch import mapped
+from treeletcl.builder.triangles import body_colors
 from treeletcl.groups import group_sizes, group_starts
 from treeletcl.sources import Array
 from treeletcl.tree import keys as keying
@@ -23,7 +24,8 @@ class Bodies:
 
     `volumes` compares the bodies' sizes, and is negative where one faces inwards. That means nothing where
     it `is_jumbled`: over a quarter of its faces had to be turned. `holes` has a corner of each hole, in
-    voxels from the grid's corner, and `hole_areas` its area as seen along each axis.
+    voxels from the grid's corner, and `hole_areas` its area as seen along each axis. `colors` has each body's
+    mean colour.
     """
 
     tags: Array
@@ -31,6 +33,7 @@ class Bodies:
     is_jumbled: Array
     holes: Array
     hole_areas: Array
+    colors: Array
 
 
 def find_bodies(meshes: Sequence[MeshPiece], grid: Grid) -> Bodies:
@@ -75,7 +78,7 @@ def find_bodies(meshes: Sequence[MeshPiece], grid: Grid) -> Bodies:
         volumes = np.bincount(body, np.where(is_turned, -cones, cones))
     is_jumbled = 4 * np.bincount(body, is_turned) > np.bincount(body)
     holes = _holes(points, numbers % len(points), is_turned[rest])
-    return Bodies(body << 1 | is_turned, volumes, is_jumbled, *holes)
+    return Bodies(body << 1 | is_turned, volumes, is_jumbled, *holes, body_colors(meshes, body, grid))
 
 
 def _joined(meshes: Sequence[MeshPiece], grid: Grid) -> tuple[Array, Array]:

@@ -7,7 +7,7 @@ centres crosses the surface.
 
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from treeletcl.tree import keys as keying
 from treeletcl.tree import morton
 from treeletcl.tree.cells import BITS
 from treeletcl.tree.morton import group_masks
-from treeletcl.tree.runs import Run, concatenate, solid_cubes
+from treeletcl.tree.runs import Run, concatenate, parents, solid_cubes
 from treeletcl.tree.schema import Schema
 
 MAX_SOLID_EXTENT = 4**morton.KEY_DEPTH
@@ -41,16 +41,28 @@ _CELL_KEYS = column_keys(morton.CELL_OFFSETS)
 
 @dataclass(frozen=True, eq=False)
 class Interior:
-    """`borders` holds the sorted column keys at which columns enter and leave the inside, in turn."""
+    """`borders` holds the sorted column keys at which columns enter and leave the inside, in turn.
+
+    The inside of a body has one of `colors`. `owners` says which, from each of the sorted column keys in
+    `changes` on. Where all bodies have one colour, it is the only one, and those two are None.
+    """
 
     borders: Stored
+    colors: Array
+    changes: Stored | None
+    owners: Stored | None
 
     def inside_cells(self, corner: Array, level: int) -> Array:
         """Whether each cell of the node at `corner` is inside, if nothing touches it. Cells have `level`."""
         return self._contains(column_keys(corner[None]) + (_CELL_KEYS << 2 * level), level)
 
-    def fill_siblings(self, run: Run, keys: Array, schema: Schema) -> tuple[Run, Array]:
-        """Add the inside cells of the entries' parents. They take their parent's value, and so keep it."""
+    def cell_values(self, corner: Array, cells: Array, level: int, value: Array, schema: Schema) -> Array:
+        """Return `value` for inside cells of the node at `corner`, each with the colour of its body."""
+        places = column_keys(corner[None]) + (_CELL_KEYS[cells] << 2 * level)
+        return self._colored(value.repeat(len(cells), axis=0), places, schema)
+
+    def filled_parents(self, run: Run, keys: Array, schema: Schema) -> tuple[Run, Array]:
+        """Return the entries' parents with their inside cells added, which have no say in their values."""
         starts = group_starts(keys >> 6)
         parent_keys = keys[starts] >> 6
         corners = column_keys(keying.decode(parent_keys)) << 2 * run.level + 2
@@ -67,12 +79,24 @@ class Interior:
         for _ in range(3):
             filled |= filled << 16 & empty
         parent, cell = morton.occupied_cells(filled)
-        values = schema.merge(run.values, starts).take(parent, axis=0)
+        outside = schema.merge(run.values, starts)
+        places = corners.take(parent) + (_CELL_KEYS << 2 * run.level).take(cell)
+        values = self._colored(outside.take(parent, axis=0), places, schema)
         both = concatenate([run, solid_cubes(run.level, values)])
         keys = np.append(keys, parent_keys.take(parent) << 6 | cell)
         order = keys.argsort(kind="stable")
         nodes = (both.masks[order], both.solid[order]) if run.level else (both.masks, both.solid)
-        return Run(run.level, both.values.take(order, axis=0), *nodes, both.children), keys[order]
+        full = Run(run.level, both.values.take(order, axis=0), *nodes, both.children)
+        above, keys = parents(full, keys[order], schema)
+        return replace(above, values=np.where(above.solid[:, None], above.values, outside)), keys
+
+    def _colored(self, values: Array, places: Array, schema: Schema) -> Array:
+        for color in (attribute for attribute in schema.attributes if attribute.name == "color"):
+            colors = self.colors
+            if self.changes is not None and self.owners is not None:
+                colors = colors[mapped(self.owners)[mapped(self.changes).searchsorted(places, "right") - 1]]
+            color.columns(values)[:] = colors
+        return values
 
     def _contains(self, corners: Array, level: int) -> Array:
         borders = mapped(self.borders)
@@ -92,17 +116,34 @@ def find_interior(
     """
     if bodies is None:
         return None
-    path, count = scratch.new_path(), 0
+    paths, count, change_count = [scratch.new_path() for _ in range(3)], 0, 0
+    colors = bodies.colors
+    has_colors = bool((colors != colors[0]).any())
     if crossings:
         weights = np.where(_find_cavities(crossings, bodies, grid, limit), -1, 1)
-        with path.open("wb") as file:
+        with paths[0].open("wb") as file, paths[1].open("wb") as changes, paths[2].open("wb") as owners:
             for keys, tags in _columns(crossings, limit):
                 keys, body, steps = _passages(keys, tags, grid)
                 is_inside = np.cumsum(steps * weights[body]) > 0
                 file.write(keys.compress(np.diff(is_inside, prepend=False)).data)
-            count = file.tell() // 8
+                if has_colors:
+                    changes.write(keys.data)
+                    owners.write(_owners(body, steps).data)
+            count, change_count = file.tell() // 8, changes.tell() // 8
     _check_holes(bodies, grid)
-    return Interior(OnDisk(str(path), np.dtype(np.int64), (count,))) if count else None
+    if not count:
+        return None
+    borders, *by_body = (
+        OnDisk(str(path), np.dtype(np.int64), (length,))
+        for path, length in zip(paths, (count, change_count, change_count), strict=True)
+    )
+    return Interior(borders, colors, *by_body) if has_colors else Interior(borders, colors[:1], None, None)
+
+
+def _owners(body: Array, steps: Array) -> Array:
+    """Return the body that a column is in after each passage: the only one, or else the last entered."""
+    entered = body[np.maximum.accumulate(np.where(steps > 0, np.arange(len(steps)), 0))]
+    return np.where(steps.cumsum() == 1, np.cumsum(steps * body.astype(np.int64)), entered)
 
 
 def _columns(crossings: Sequence[Shard], limit: int) -> Iterator[tuple[Array, Array]]:

@@ -108,6 +108,35 @@ def triangle_jobs(
                 yield Triangles(rounded, *look, int(counts[start:stop].sum()))
 
 
+def body_colors(meshes: Sequence[MeshPiece], bodies: Array, grid: Grid) -> Array:
+    """Return each body's mean colour by area, from each triangle's middle. `bodies` has each triangle's."""
+    sums, first = np.zeros((4, bodies.max() + 1)), 0
+    for mesh in meshes:
+        for start in range(0, len(mesh) * mesh.has_color, _TRIANGLES_AT_ONCE):
+            corners = _corners(mesh, slice(start, start + _TRIANGLES_AT_ONCE), grid)
+            middles = corners[3:8].mean(axis=1) / 2**FRACTION_BITS
+            colors, areas = middles[2:], projected_areas(corners[:3])
+            if "texture" in mesh.arrays:
+                texture = mapped(mesh.arrays["texture"])
+                u, v = (
+                    _wrapped(*each) for each in zip(middles[:2], texture.shape[1::-1], mesh.wrap, strict=True)
+                )
+                colors = colors * texture[-1 - v, u, :3].T / 255
+            body = bodies[first + start :][: len(areas)]
+            for total, weights in zip(sums, [*colors * areas, areas], strict=True):
+                np.add.at(total, body, weights)
+        first += len(mesh)
+    means: Array = np.divide(sums[:3], sums[3], out=np.full_like(sums[:3], 255), where=sums[3] > 0)
+    return means.T.round().astype(np.uint8)
+
+
+def _wrapped(places: Array, size: int, wrap: str) -> Array:
+    texels = np.floor(places).astype(np.int64)
+    if wrap == "mirror":
+        texels = np.minimum(texels % (2 * size), (-1 - texels) % (2 * size))
+    return texels.clip(0, size - 1) if wrap == "clamp" else texels % size
+
+
 def expected_records(meshes: Sequence[MeshPiece], voxel_size: float) -> float:
     """Return roughly how many records meshes make."""
     area, reach = np.sum([(0, 0), *((mesh.area, mesh.reach) for mesh in meshes)], axis=0)
