@@ -1,6 +1,7 @@
 """Edits, saves and what they do to a scene: ``python -m benchmarks.editing [--quick]``.
 
 The peer needs Debian's g++, libopenvdb-dev, libnanovdb-dev and libboost-dev; else its rows are left out.
+Edits are the host's work, so a GPU runs only the tables of batches and frames.
 """
 
 import argparse
@@ -289,13 +290,13 @@ def main() -> None:
     quick = parser.parse_args().quick
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        sizes = [1000, 3100] if quick else [1000, 3100, 10_000]
-        tables = speed_tables(folder, sizes, None if quick else compile_peer(folder))
-        tables.append(batch_table(folder, 3100))
-        is_small = quick or is_cpu(default_context().devices[0])
-        landscape, size = (1024, (640, 360)) if is_small else (14336, (1920, 1080))
-        tables.append(frame_table(landscape_file(landscape), size, 3))
-        tables.append(wear_table(folder, 1024 if quick else 2048, 1000 if quick else 10_000))
+        has_gpu = not is_cpu(default_context().devices[0])
+        side, size = (6144, (1920, 1080)) if has_gpu and not quick else (1024, (640, 360))
+        tables = [batch_table(folder, 3100), frame_table(landscape_file(side), size, 3)]
+        if not has_gpu:
+            sizes = [1000, 3100] if quick else [1000, 3100, 10_000]
+            tables[:0] = speed_tables(folder, sizes, None if quick else compile_peer(folder))
+            tables.append(wear_table(folder, 1024 if quick else 2048, 1000 if quick else 10_000))
     publish("editing", tables)
 
 
