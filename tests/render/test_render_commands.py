@@ -97,17 +97,19 @@ def test_a_mistake_ends_in_one_line_and_no_file(command, land, tmp_path, options
     ("name", "options"),
     [("a.png", "a.png"), ("a.gif", "a.gif --turntable 2"), ("a1.png", "a#.png --turntable 2")],
 )
-def test_a_picture_replaces_only_a_picture(command, land, scene, tmp_path, name, options):
-    target, heights = tmp_path / name, io.BytesIO()
-    Image.fromarray(np.zeros((4, 4), np.uint16)).save(heights, "PNG")
+def test_a_picture_replaces_only_an_earlier_one(command, land, scene, tmp_path, name, options):
+    target, photo = tmp_path / name, io.BytesIO()
+    Image.new("RGB", (3, 3)).save(photo, "PNG")
     frame = tcl.Renderer(scene, (8, 8), samples=1).render(tcl.Camera.framing(scene))
-    for content in (land.read_bytes(), b"1 2 3\n", heights.getvalue()):
+    for content in (land.read_bytes(), b"1 2 3\n", photo.getvalue()):
         target.write_bytes(content)
-        assert "is not an 8-bit picture" in command("render", land, "--size 8x8 -o", options)
-        with pytest.raises(ValueError, match="is not an 8-bit picture"):
+        assert "is not marked as a picture" in command("render", land, "--size 8x8 -o", options)
+        with pytest.raises(ValueError, match="is not marked as a picture"):
             frame.save(target)
         assert (list(tmp_path.iterdir()), target.read_bytes()) == ([target], content)
-    Image.new("RGB", (3, 3)).save(target)
+    target.unlink()
+    frame.save(target)
+    command("render", land, "--size 8x8 -o", options)
     command("render", land, "--size 8x8 -o", options)
     with Image.open(target) as picture:
         assert picture.size == (8, 8)

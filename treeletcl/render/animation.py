@@ -14,7 +14,7 @@ import numpy as np
 from treeletcl.files import StrPath, atomic_write
 from treeletcl.render.camera import Camera, heading
 from treeletcl.render.frame import Frame
-from treeletcl.render.image_files import PICTURE, image_format
+from treeletcl.render.image_files import PICTURE, image_format, write_image
 from treeletcl.scene import Scene
 from treeletcl.sizes import format_size
 
@@ -104,8 +104,15 @@ class FrameFiles:
                 first, *others = (frame.image() for frame in frames)
                 clearing = {"disposal": 2} if self._format == "GIF" and first.has_transparency_data else {}
                 timing = {"duration": 1000 / self._fps, "loop": 0}
-                first.save(
-                    file, self._format, save_all=True, append_images=others, quality=90, **timing, **clearing
+                write_image(
+                    first,
+                    file,
+                    self._format,
+                    save_all=True,
+                    append_images=others,
+                    quality=90,
+                    **timing,
+                    **clearing,
                 )
             return
         for path, frame in zip(self.paths, frames, strict=True):

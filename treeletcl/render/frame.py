@@ -12,7 +12,7 @@ from PIL import Image
 
 from treeletcl.device import device_errors
 from treeletcl.files import StrPath, atomic_write
-from treeletcl.render.image_files import PICTURE, image_format
+from treeletcl.render.image_files import PICTURE, image_format, write_image
 from treeletcl.render.legend import Legend
 from treeletcl.render.memory import FrameMemory
 from treeletcl.sources import Array
@@ -131,10 +131,12 @@ class Frame:
         return image.convert("RGB") if self.color[..., 3].min() == 255 else image
 
     def save(self, path: StrPath) -> None:
-        """Write the colours, in the format that the name's ending stands for. It replaces only a picture."""
+        """Write the colours, in the format of the name's ending. It replaces only an earlier such picture."""
         name, image = image_format(path), self.image()
         with atomic_write(path, PICTURE) as file:
-            (image.convert("RGB") if name == "JPEG" else image).save(file, name, quality=92, compress_level=3)
+            write_image(
+                image.convert("RGB") if name == "JPEG" else image, file, name, quality=92, compress_level=3
+            )
 
     def _repr_png_(self) -> bytes:
         file = io.BytesIO()

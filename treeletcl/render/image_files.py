@@ -1,14 +1,15 @@
-"""Which format a picture's file has, and which files it may replace."""
+"""Writing pictures: their format, and the mark that lets a later picture replace them."""
 
-import warnings
+import os
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from PIL import Image
+from PIL import ExifTags, Image
 
 from treeletcl.files import Kind, StrPath
 
-_EIGHT_BIT_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "CMYK")
+_MARK = "Drawn by treeletcl"
+_SEARCHED_BYTES = 4096
 
 
 def image_format(path: StrPath) -> str:
@@ -20,15 +21,19 @@ def image_format(path: StrPath) -> str:
     return name
 
 
-def _is_picture(file: BinaryIO) -> bool:
-    """An image of 16 bits or of floats is data, such as a height map."""
-    try:
-        with warnings.catch_warnings(action="ignore"), Image.open(file) as image:
-            return image.mode in _EIGHT_BIT_MODES
-    except Image.DecompressionBombError:
-        return True  # Pillow takes the largest frames for an attack.
-    except (OSError, ValueError):
-        return False
+def write_image(image: Image.Image, file: BinaryIO, name: str, **options: Any) -> None:
+    """Save in the format `name` with Pillow's `options`, and with the mark where the format has room."""
+    exif = Image.Exif()
+    exif[ExifTags.Base.Software] = _MARK
+    image.save(file, name, exif=exif.tobytes(), comment=_MARK if name == "GIF" else None, **options)
 
 
-PICTURE = Kind("an 8-bit picture", _is_picture)
+def _has_mark(file: BinaryIO) -> bool:
+    """WebP keeps its EXIF at the end, and the other formats near the start."""
+    head = file.read(_SEARCHED_BYTES)
+    file.seek(max(file.seek(0, os.SEEK_END) - _SEARCHED_BYTES, 0))
+    return _MARK.encode() in head + file.read()
+
+
+PICTURE = Kind("marked as a picture that treeletcl drew", _has_mark)
+"""Any other picture may be a photo, or the texture of the mesh that the scene was built from."""

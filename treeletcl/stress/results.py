@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from treeletcl.files import Kind, StrPath, atomic_write
-from treeletcl.render.image_files import PICTURE, image_format
+from treeletcl.render.image_files import PICTURE, image_format, write_image
 from treeletcl.stress import tables
 from treeletcl.stress.allocators import AllocatorResult
 from treeletcl.stress.cases import Case, Soak
@@ -83,7 +83,7 @@ class StressReport:
         if not self.cases:
             raise ValueError("this report has no timings to plot")
         with atomic_write(path, PICTURE) as file:
-            draw(self).save(file, image_format(path))
+            write_image(draw(self), file, image_format(path))
 
 
 def load_cases(path: StrPath) -> tuple[Case, ...]:
