@@ -34,14 +34,15 @@ TCL_INLINE float tcl_hit_width(const tcl_hit *hit) { return hit->instance->width
 
 TCL_INLINE float3 tcl_hit_normal(const tcl_hit *hit)
 {
-    float3 normal = tcl_transpose_times(hit->instance->rows, convert_float3(hit->normal));
+    global const float4 *rows = hit->instance->rows;
+    float3 face = convert_float3(hit->normal), normal = face.x * rows[0].xyz + face.y * rows[1].xyz + face.z * rows[2].xyz;
     return normal / sqrt(max(dot(normal, normal), 1e-30f)) + 0.0f; /* Adding 0 turns -0 into 0. */
 }
 
 TCL_INLINE float3 tcl_hit_center(const tcl_hit *hit)
 {
     int3 twice = 2 * hit->voxel + (1 << 2 * hit->level) - vload3(0, hit->model->low) - vload3(0, hit->model->last) - 1;
-    return tcl_unfixed(tcl_long3(hit->instance->middle)) + tcl_transpose_times(hit->instance->edges, 0.5f * convert_float3(twice));
+    return tcl_unfixed(tcl_long3(hit->instance->middle)) + tcl_outward(hit->instance, 0.5f * convert_float3(twice));
 }
 
 TCL_INLINE tcl_point tcl_hit_point(const tcl_ray *ray, const tcl_hit *hit)

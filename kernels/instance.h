@@ -3,32 +3,43 @@
 /* For exponents from -126 to 127. */
 TCL_INLINE float tcl_power_of_two(int exponent) { return as_float((exponent + 127) << 23); }
 
-/* The product of a matrix, stored by rows, and a vector; and that of its transpose. */
-TCL_INLINE float3 tcl_times(global const float *rows, float3 v)
+/* A step in the world's tree space as one in the instance's, and the most that one within `v` of zero can be. */
+TCL_INLINE float3 tcl_inward(global const tcl_instance *instance, float3 v)
 {
-    return (float3)(rows[0] * v.x + rows[1] * v.y + rows[2] * v.z, rows[3] * v.x + rows[4] * v.y + rows[5] * v.z,
-                    rows[6] * v.x + rows[7] * v.y + rows[8] * v.z);
+    float4 x = instance->rows[0], y = instance->rows[1], z = instance->rows[2];
+    return (float3)(x.x * v.x + x.y * v.y + x.z * v.z, y.x * v.x + y.y * v.y + y.z * v.z, z.x * v.x + z.y * v.y + z.z * v.z);
 }
 
-TCL_INLINE float3 tcl_row_of(global const float *rows, int row) { return vload3(row, rows); }
-
-TCL_INLINE float3 tcl_transpose_times(global const float *rows, float3 v)
+TCL_INLINE float3 tcl_inward_bound(global const tcl_instance *instance, float3 v)
 {
-    return v.x * tcl_row_of(rows, 0) + v.y * tcl_row_of(rows, 1) + v.z * tcl_row_of(rows, 2);
+    global const float4 *rows = instance->rows;
+    return (float3)(dot(fabs(rows[0].xyz), v), dot(fabs(rows[1].xyz), v), dot(fabs(rows[2].xyz), v));
 }
 
-/* The most that the product can be, on each axis, for a vector within `v` of zero. */
-TCL_INLINE float3 tcl_bound_times(global const float *rows, float3 v)
+/* A step in the instance's tree space as one in the world's. */
+TCL_INLINE float3 tcl_outward(global const tcl_instance *instance, float3 v)
 {
-    return (float3)(dot(fabs(tcl_row_of(rows, 0)), v), dot(fabs(tcl_row_of(rows, 1)), v), dot(fabs(tcl_row_of(rows, 2)), v));
+    return v.x * vload3(0, instance->edges) + v.y * vload3(1, instance->edges) + v.z * vload3(2, instance->edges);
+}
+
+/* How far the instance's voxels reach from their middle, at most, in its own tree space. */
+TCL_INLINE float3 tcl_extent(global const tcl_instance *instance)
+{
+    return (float3)(instance->rows[0].w, instance->rows[1].w, instance->rows[2].w);
+}
+
+/* The step from that middle to a point of the world's tree space. */
+TCL_INLINE float3 tcl_from_middle(global const tcl_instance *instance, tcl_point point)
+{
+    return convert_float3(point.voxel - instance->middle_voxel.xyz) + (point.offset - instance->middle_offset.xyz);
 }
 
 /* Fixed-point numbers have TCL_FRACTION_BITS of fraction. */
 TCL_INLINE long3 tcl_fixed(float3 v) { return convert_long3(v * (1 << TCL_FRACTION_BITS)); }
 TCL_INLINE float3 tcl_unfixed(long3 v) { return convert_float3(v) * (1.0f / (1 << TCL_FRACTION_BITS)); }
 
-/* tcl_times for the instance's matrix in fixed point. A float would misplace a ray by a voxel in 2**24 of the scene. */
-TCL_INLINE long3 tcl_fixed_times(global const tcl_instance *instance, long3 v)
+/* tcl_inward in fixed point, less the factor 2**exponent. Floats misplace a point by 2**-23 of a large scene. */
+TCL_INLINE long3 tcl_fixed_inward(global const tcl_instance *instance, long3 v)
 {
     global const long *rows = instance->fixed;
     v <<= 64 - TCL_MATRIX_BITS;
@@ -49,7 +60,7 @@ TCL_INLINE tcl_cover tcl_world_shapes_cover(global const tcl_filter *where, glob
                                             int3 twice_middle, int3 low, int3 last)
 {
     /* The centres of the voxels lie within `extent` steps along each edge from this one. */
-    float3 centre = tcl_transpose_times(instance->edges, 0.5f * convert_float3(low + last + 1 - twice_middle));
+    float3 centre = tcl_outward(instance, 0.5f * convert_float3(low + last + 1 - twice_middle));
     float3 extent = 0.5f * convert_float3(last - low);
     tcl_cover cover = TCL_INSIDE;
     for (int index = 0; index < where->shape_count; index++) {
@@ -58,9 +69,10 @@ TCL_INLINE tcl_cover tcl_world_shapes_cover(global const tcl_filter *where, glob
         float3 normal = vload3(0, shape->normal);
         bool is_ball = shape->radius >= 0;
         float beyond = is_ball ? sqrt(dot(from, from)) - shape->radius : dot(normal, from);
-        float reach = dot(extent, is_ball ? (float3)instance->width : fabs(tcl_times(instance->edges, normal)));
-        if (shape->radius < -1 && beyond == reach) return TCL_OUTSIDE;
-        if (beyond > reach) return TCL_OUTSIDE;
+        float3 rates = (float3)(dot(vload3(0, instance->edges), normal), dot(vload3(1, instance->edges), normal),
+                                dot(vload3(2, instance->edges), normal));
+        float reach = dot(extent, is_ball ? (float3)instance->width : fabs(rates));
+        if (beyond > reach || (shape->radius < -1 && beyond == reach)) return TCL_OUTSIDE;
         if (reach > 0 && beyond >= -reach) cover = TCL_PARTLY;
     }
     return cover;

@@ -59,44 +59,53 @@ TCL_INLINE tcl_status tcl_request_root(tcl_task *inner, bool is_new)
     return TCL_WAIT;
 }
 
-/* Take a ray into an instance, all but its t_min and t_max. Returns false if it passes far from the voxels. */
-TCL_INLINE bool tcl_take_inside(const tcl_task *inner, const tcl_ray *ray, tcl_inner_ray *out)
-{
-    global const tcl_instance *instance = inner->instance;
-    int3 low = (int3)(inner->scene.low[0], inner->scene.low[1], inner->scene.low[2]);
-    int3 high = (int3)(inner->scene.last[0], inner->scene.last[1], inner->scene.last[2]) + 1;
-    int exponent = instance->exponent;
-    float3 direction = tcl_times(instance->rows, ray->direction);
-    int own = (as_int(tcl_greatest(fabs(direction))) >> 23) - 127;
-    direction *= tcl_power_of_two(-own);
-    out->rate = tcl_power_of_two(exponent + own);
-    out->skipped = 0.0f;
+#define TCL_FLOAT_EXTENT 128.0f /* Within so many voxels of a scene's middle, floats place a ray to 2**-15 of one. */
 
-    /* The origin from the instance's middle: in the world, and in the instance less the factor 2**exponent. */
+/* Take a ray's origin into a large or a distant instance, in fixed point. From beyond TCL_NEAR it is first moved along
+ * the ray, up to the voxels. Returns false if the ray passes far from them. */
+TCL_INLINE bool tcl_place_exactly(global const tcl_instance *instance, const tcl_ray *ray, float3 rough, int3 twice_middle,
+                                  tcl_inner_ray *out)
+{
     long3 outer = (convert_long3(ray->origin.voxel) << TCL_FRACTION_BITS) - tcl_long3(instance->middle)
                   + convert_long3(convert_int3(ray->origin.offset * TCL_ONE));
-    long3 from = tcl_fixed_times(instance, outer);
-    float3 rough = tcl_unfixed(from) * tcl_power_of_two(exponent), extent = 0.5f * convert_float3(high - low);
+    float3 extent = tcl_extent(instance), direction = out->ray.direction;
     if (tcl_greatest(fabs(rough) - extent) > TCL_NEAR) {
-        /* Move it up to the voxels. The product of two floats is exact in two. */
         float3 gaps = select(-rough, rough, direction < 0) - extent - 2 - TCL_SLACK * tcl_greatest(fabs(rough));
         float t = tcl_greatest(max(gaps, 0.0f) / max(fabs(direction), TCL_TINY)) / out->rate;
         float3 way = t * ray->direction;
         if (!(tcl_greatest(fabs(way)) < 0x1p30f)) return false;
-        from = tcl_fixed_times(instance, outer + tcl_fixed(way) + tcl_fixed(fma((float3)t, ray->direction, -way)));
-        rough = tcl_unfixed(from) * tcl_power_of_two(exponent);
-        if (tcl_greatest(fabs(rough) - extent) > TCL_MAX_DISTANCE) return false;
+        outer += tcl_fixed(way) + tcl_fixed(fma((float3)t, ray->direction, -way)); /* The product, exactly. */
+        if (tcl_greatest(fabs(tcl_inward(instance, tcl_unfixed(outer))) - extent) > TCL_MAX_DISTANCE) return false;
         out->skipped = t;
     }
     /* Rounding to 24 bits of fraction keeps a point that lies on a face there, as after a quarter turn. */
-    from = (from << max(exponent, 0) >> max(-exponent, 0)) + (convert_long3(low + high) << (TCL_FRACTION_BITS - 1)) + 32;
-    tcl_point origin = {convert_int3(from >> TCL_FRACTION_BITS), convert_float3(convert_int3(from >> 6 & 0xffffff)) * 0x1p-24f};
-    out->ray = tcl_make_ray(origin, direction);
+    long3 from = tcl_fixed_inward(instance, outer) << max(instance->exponent, 0) >> max(-instance->exponent, 0);
+    from += (convert_long3(twice_middle) << (TCL_FRACTION_BITS - 1)) + 32;
+    out->ray.origin.voxel = convert_int3(from >> TCL_FRACTION_BITS);
+    out->ray.origin.offset = convert_float3(convert_int3(from >> 6 & 0xffffff)) * 0x1p-24f;
+    return true;
+}
+
+/* Take a ray into an instance, all but its t_min and t_max. Returns false if it passes far from the voxels. */
+TCL_INLINE bool tcl_take_inside(const tcl_task *inner, const tcl_ray *ray, tcl_inner_ray *out)
+{
+    global const tcl_instance *instance = inner->instance;
+    int3 twice_middle = (int3)(inner->scene.low[0], inner->scene.low[1], inner->scene.low[2]) + 1
+                        + (int3)(inner->scene.last[0], inner->scene.last[1], inner->scene.last[2]);
+    float3 direction = tcl_inward(instance, ray->direction);
+    float3 rough = tcl_inward(instance, tcl_from_middle(instance, ray->origin));
+    int exponent = (as_int(tcl_greatest(fabs(direction))) >> 23) - 127;
+    out->rate = tcl_power_of_two(exponent);
+    out->skipped = 0.0f;
+    out->ray = tcl_make_ray(ray->origin, direction * tcl_power_of_two(-exponent));
+    if (tcl_greatest(tcl_extent(instance)) <= TCL_FLOAT_EXTENT && tcl_greatest(fabs(rough)) <= TCL_NEAR)
+        out->ray.origin = tcl_point_at((twice_middle >> 1) - 1, rough + (1 + 0.5f * convert_float3(twice_middle & 1)));
+    else if (!tcl_place_exactly(instance, ray, rough, twice_middle, out)) return false;
 
     float voxels = tcl_reciprocal(instance->width);
     float width = max(max(ray->width, ray->spread * out->skipped), ray->level ? tcl_power_of_two(2 * ray->level) : 0.0f);
     out->ray.level = ((as_int(clamp(width * voxels, 1.0f, 0x1p30f)) >> 23) - 127) >> 1;
-    out->ray.spread = ray->spread * voxels * tcl_power_of_two(-exponent - own);
+    out->ray.spread = ray->spread * voxels * tcl_power_of_two(-exponent);
     /* A world's filter starts with the place of a scene's filter for each kind. */
     global const long *words = (global const long *)ray->where;
     out->ray.where = words ? (global const tcl_filter *)(words + words[tcl_model_of(inner, instance)->kind]) : 0;
@@ -194,7 +203,7 @@ TCL_INLINE tcl_status tcl_search_world(tcl_task *task, const tcl_ray *ray, tcl_g
     uint steps = 0;
     while (true) {
         float entry;
-        int place = is_last ? TCL_NOWHERE : tcl_next_place(task, &top, false, t_min, progress->nearest_t, &entry);
+        int place = is_last ? TCL_NOWHERE : tcl_next_place(task, &top, ray, false, t_min, progress->nearest_t, &entry);
         if (place == TCL_NOWHERE) {
             if (has_hit || progress->nearest == TCL_NOWHERE) break;
             place = progress->nearest;
@@ -321,14 +330,13 @@ TCL_INLINE float tcl_world_beam(tcl_task *task, const tcl_ray *middle, float3 wi
     tcl_top top;
     tcl_begin_top(task, middle, width, opening + TCL_SLACK * tcl_greatest(fabs(middle->direction)), pending, &top);
     float nearest = INFINITY, entry;
-    for (int entered = 0, place; (place = tcl_next_place(task, &top, true, 0.0f, nearest, &entry)) != TCL_NOWHERE;) {
+    for (int entered = 0, place; (place = tcl_next_place(task, &top, middle, true, 0.0f, nearest, &entry)) != TCL_NOWHERE;) {
         tcl_task inner = tcl_inner_task(task, task->instances + place);
         tcl_inner_ray own;
         bool is_worth_it = entered < TCL_BEAM_INSTANCES && (TCL_ONE_INSTANCE || inner.scene.depth > 3);
         if (is_worth_it && tcl_take_inside(&inner, middle, &own) && !own.skipped && tcl_find_root(&inner)) {
-            float scale = tcl_power_of_two(inner.instance->exponent) * (1 + TCL_SLACK);
-            float3 own_width = tcl_bound_times(inner.instance->rows, width) * scale;
-            float3 own_opening = tcl_bound_times(inner.instance->rows, opening) * (scale / own.rate);
+            float3 own_width = tcl_inward_bound(inner.instance, width) * (1 + TCL_SLACK);
+            float3 own_opening = tcl_inward_bound(inner.instance, opening) * ((1 + TCL_SLACK) / own.rate);
             entry = fmax(entry, tcl_outer_time(&own, tcl_beam(&inner, &own.ray, own_width, own_opening)));
             entered++;
         }

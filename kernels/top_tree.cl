@@ -1,35 +1,46 @@
 /* Builds a world's top-level tree, a binary hierarchy of boxes, anew for each state of the world.
  *
- * The host sorts the instances along a Morton curve (treeletcl/world/layout.py). Each node then finds its own range
+ * The host sorts the instances along a Morton curve (treeletcl/world/transforms.py). Each node then finds its own range
  * of them, and where it splits, from the keys alone: T. Karras, "Maximizing Parallelism in the Construction of BVHs,
  * Octrees, and k-d Trees", 2012. It takes its boxes from that range, so no node waits for another.
  */
 
 #include "scene.h"
 
-#define WORD(row) words[(size_t)(row) * count + column]
-#define FIXED(row) (convert_float3((long3)(WORD(row), WORD(row + 1), WORD(row + 2))) * (1.0f / (1 << TCL_FRACTION_BITS)))
+#define SLACK 0x1p-20f /* As TCL_SLACK. */
 
-/* Fill in the instance and the box at each place of the sorted order. A box is two float4. */
-kernel void place_instances(int count, uint column_bits, global const long *words, global tcl_instance *instances,
-                            global float4 *boxes)
+static inline float3 unfixed(long3 fixed, int bits) { return convert_float3(fixed) * as_float((127 - bits) << 23); }
+
+/* Fill in the instance and the box at each place of the sorted order. A box is two float4, its low and high corner. */
+kernel void place_instances(int count, uint row_bits, global const long *words, global const tcl_model *models,
+                            global tcl_instance *instances, global float4 *boxes)
 {
     int place = get_global_id(0);
     if (place >= count) return;
-    uint column = words[(size_t)ROW_KEY * count + place] & ((1 << column_bits) - 1);
+    words += (words[(size_t)AT_COUNT * count + place] & ((1 << row_bits) - 1)) * AT_COUNT;
     global tcl_instance *instance = instances + place;
+    int exponent = instance->exponent = words[AT_EXPONENT];
+    global const tcl_model *model = models + (instance->model = words[AT_MODEL]);
+    instance->index = words[AT_MODEL] >> 32;
+
+    long3 middle = vload3(0, words + AT_MIDDLE);
+    float3 center = unfixed(middle, TCL_FRACTION_BITS), extent = unfixed(vload3(0, words + AT_HALF), TCL_FRACTION_BITS);
+    float gain = ldexp(3.0f, exponent), size = extent.x + extent.y + extent.z;
+    vstore3(middle, 0, instance->middle);
+    instance->middle_voxel = (int4)(convert_int3(middle >> TCL_FRACTION_BITS), 0);
+    instance->middle_offset = (float4)(unfixed(middle & ((1 << TCL_FRACTION_BITS) - 1), TCL_FRACTION_BITS), gain);
+    extent += SLACK * (1 + center + extent);
+    boxes[2 * place] = (float4)(center - extent, 0.0f);
+    boxes[2 * place + 1] = (float4)(center + extent, 0.0f);
+
     float3 rows[3];
-    for (int row = 0; row < 3; row++) {
-        long3 fixed = (long3)(WORD(ROW_MATRIX + 3 * row), WORD(ROW_MATRIX + 3 * row + 1), WORD(ROW_MATRIX + 3 * row + 2));
-        rows[row] = convert_float3(fixed) * (1.0f / (1L << TCL_MATRIX_BITS));
-        vstore3(fixed, row, instance->fixed);
-        vstore3(rows[row], row, instance->rows);
-        instance->middle[row] = WORD(ROW_MIDDLE + row);
+    for (int axis = 0; axis < 3; axis++) {
+        long3 fixed = vload3(axis, words + AT_MATRIX);
+        vstore3(fixed, axis, instance->fixed);
+        rows[axis] = unfixed(fixed, TCL_MATRIX_BITS);
+        float reach = 0.5f * (model->last[axis] + 1 - model->low[axis]) + SLACK * gain * (size + 4);
+        instance->rows[axis] = (float4)(rows[axis] * ldexp(1.0f, exponent), reach);
     }
-    int exponent = WORD(ROW_EXPONENT);
-    instance->exponent = exponent;
-    instance->model = WORD(ROW_MODEL);
-    instance->index = WORD(ROW_MODEL) >> 32;
     /* The voxel's edges are the columns of the matrix's inverse. */
     float3 x = cross(rows[1], rows[2]), y = cross(rows[2], rows[0]), z = cross(rows[0], rows[1]);
     float determinant = dot(rows[0], x), scale = ldexp(1 / copysign(max(fabs(determinant), 0x1p-46f), determinant), -exponent);
@@ -38,10 +49,6 @@ kernel void place_instances(int count, uint column_bits, global const long *word
     vstore3(z * scale, 2, instance->edges);
     instance->width = sqrt(max(dot(x, x), max(dot(y, y), dot(z, z)))) * fabs(scale);
     instance->thickness = sqrt(min(dot(x, x), min(dot(y, y), dot(z, z)))) * fabs(scale);
-
-    float3 middle = FIXED(ROW_MIDDLE), extent = FIXED(ROW_HALF);
-    boxes[2 * place] = (float4)(middle - extent, 0.0f);
-    boxes[2 * place + 1] = (float4)(middle + extent, 0.0f);
 }
 
 /* Grow a box by the boxes from `first` up to `end`. */
@@ -71,8 +78,8 @@ static inline void store_child(global float4 *child, global const float4 *boxes,
     float8 box = enclose(NO_BOX, boxes, first, min(first_block * BLOCK, end));
     box = enclose(box, boxes, count + first_block, count + end_block);
     box = enclose(box, boxes, end_block * BLOCK, end);
-    child[0] = box.lo;
-    child[1] = box.hi;
+    child[0] = (box.lo + box.hi) / 2;
+    child[1] = (box.hi - box.lo) / 2 + SLACK * box.hi;
     ((global int *)child)[3] = end - first > 1 ? number : ~first;
 }
 
@@ -92,12 +99,13 @@ static inline int reach(global const long *keys, int count, int place, int way, 
     return length;
 }
 
-/* Node i has place i at one end of its range. It is four float4: the boxes of its two children. */
+/* Node i has place i at one end of its range. It is four float4: the middle and half the extent of each child's box.
+ * `w` of the middle is the child. */
 kernel void link_nodes(int count, global const long *words, global const float4 *boxes, global float4 *nodes)
 {
     int node = get_global_id(0);
     if (node >= count - 1) return;
-    global const long *keys = words + (size_t)ROW_KEY * count;
+    global const long *keys = words + (size_t)AT_COUNT * count;
     int after = shared_bits(keys, count, node, node + 1), before = shared_bits(keys, count, node, node - 1);
     int way = after > before ? 1 : -1, other = node + way * reach(keys, count, node, way, min(after, before));
     int split = node + way * reach(keys, count, node, way, shared_bits(keys, count, node, other)) + max(way, 0);

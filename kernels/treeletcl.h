@@ -9,11 +9,11 @@
 #include "nodes.h"
 #include "walk.h"
 #include "filter.h"
+#include "line.h"
 #ifdef TCL_WORLD
 #include "instance.h"
 #endif
 #include "search.h"
-#include "line.h"
 #include "trace.h"
 #include "nearby.h"
 #include "beam.h"

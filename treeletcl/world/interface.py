@@ -4,11 +4,12 @@ import functools
 from typing import Any
 
 import numpy as np
+from pyopencl import cltypes
 
 from treeletcl.pool.structs import c_declaration
 from treeletcl.streaming import interface
 from treeletcl.world import attributes
-from treeletcl.world.layout import MATRIX_BITS
+from treeletcl.world.transforms import MATRIX_BITS
 
 
 def _integers(*names: str) -> list[Any]:
@@ -29,17 +30,22 @@ MODEL = np.dtype(
 )
 INSTANCE = np.dtype(
     [
-        # The matrix and the middle of `Layout.words`, and that matrix in floats.
-        ("fixed", np.int64, 9),
-        ("middle", np.int64, 3),
-        ("rows", np.float32, 9),
+        # The rows of the matrix that takes a step in the world's tree space to one in the model's. `w` is
+        # how far the voxels reach from their middle on that axis, and a margin for rounding.
+        ("rows", cltypes.float4, 3),
+        # That middle in the world's tree space, as a point. `w` of the offset bounds a row's sum.
+        ("middle_voxel", cltypes.int4),
+        ("middle_offset", cltypes.float4),
         *_integers("exponent", "model", "index"),
         # A voxel's three edges in the world's tree space, and the lengths of the longest and the shortest.
         ("width", np.float32),
         ("thickness", np.float32),
         ("edges", np.float32, 9),
-    ],
-    align=True,
+        ("padding", np.int32, 2),
+        # The matrix and the middle in fixed point, as `transforms.WORDS` has them.
+        ("fixed", np.int64, 9),
+        ("middle", np.int64, 3),
+    ]
 )
 """Instances lie in the order of their keys. A place counts in that order."""
 WAITER = np.dtype(

@@ -29,12 +29,11 @@ _MOST_OPEN_FILES = 32
 """Further files are opened for each read: some systems allow a process only 256."""
 SUMMARY = np.dtype(
     [
-        *((name, np.float64, 3) for name in ("middle", "half")),
-        ("voxel_size", np.float64),
+        ("box", np.float64, 7),
         *((name, np.int64) for name in ("depth", "treelet_bytes", "treelet_count", "used_bytes")),
     ]
 )
-"""What a world needs of all its models at once. `middle` and `half` give the box of a model's voxels."""
+"""What a world needs of all its models at once. `box` is as `transforms` describes it."""
 
 
 class _RestingStore(Store):
@@ -189,12 +188,9 @@ class Models:
 
     def _summarize(self, model: Model) -> None:
         header = model.header
-        low, high = np.array([header.low, header.high], np.float64) * header.voxel_size
-        self.summaries[model.number] = (
-            header.origin + (low + high) / 2,
-            np.subtract(header.high, header.low) * header.voxel_size / 2,
-            *(getattr(header, name) for name in (SUMMARY.names or ())[2:]),
-        )
+        middle = header.origin + np.add(header.low, header.high) * header.voxel_size / 2
+        box = *middle, *np.subtract(header.high, header.low) * header.voxel_size / 2, header.voxel_size
+        self.summaries[model.number] = box, *(getattr(header, name) for name in (SUMMARY.names or ())[1:])
         self._schemas[header.schema] += 1
         self.changed.add(model.number)
 

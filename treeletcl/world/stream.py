@@ -31,6 +31,9 @@ class WorldStream(BaseStream):
     """The stream of all a world's scenes. Its kernels also take the models, the instances and their tree."""
 
     table: ForestTable
+    register_counts = 64, 96
+    """For one instance, and for several: then a ray also holds its place in the tree and its nearest hit."""
+    _on_device: cl.Buffer
 
     def __init__(
         self,
@@ -50,11 +53,14 @@ class WorldStream(BaseStream):
         super().__init__(lambda: layout().header, device_memory, queue, upload, policy, grows=True)
 
     def run(self, kernel: cl.Kernel, count: int, arguments: Sequence[object]) -> int | None:
-        if self._built is not self._layout() or not (self._is_sound or self._frame):
+        if not self._frame and (self._built is not self._layout() or not self._is_sound):
             with self._working():
                 pass
-        own = self._buffers.get("models", self._records.nbytes), self._top.instances, self._top.nodes
-        return super().run(kernel, count, [*own, *arguments])
+        return super().run(kernel, count, [self._on_device, self._top.instances, self._top.nodes, *arguments])
+
+    def close(self) -> None:
+        super().close()
+        self._top.close()
 
     def _read(self, pages: Pages, rows: Mapping[str, Array]) -> None:
         self._shelf.read(pages, rows[STREAM])
@@ -77,7 +83,7 @@ class WorldStream(BaseStream):
             self._follow_models(layout.cast.kinds)
             self._followed = layout.cast
         if self._built is not layout:
-            self._top.build(layout)
+            self._top.build(layout, self._on_device)
             describe(layout.header, self.launcher.scene)
             self.launcher.scene["root"], self._built = self._top.root, layout
 
@@ -92,7 +98,8 @@ class WorldStream(BaseStream):
                 low, high = np.subtract([header.low, header.high], header.corner)
                 own = header.depth, link, kinds.index(header.schema), header.schema.value_bytes
                 self._records[number] = header.corner, low, high - 1, *own
-        cl.enqueue_copy(self.queue, self._buffers.get("models", self._records.nbytes), self._records)
+        self._on_device = self._buffers.get("models", self._records.nbytes)
+        cl.enqueue_copy(self.queue, self._on_device, self._records)
         self._kinds = kinds
         changed.clear()
 
@@ -114,4 +121,5 @@ class WorldStream(BaseStream):
 
     def _headers(self) -> Mapping[str, str]:
         cast = self._layout().cast
+        self.register_count = self.register_counts[len(cast.indices) != 1]
         return headers(cast.kinds, len(cast.indices) == 1)

@@ -4,11 +4,15 @@ import numpy as np
 import pyopencl as cl
 
 from treeletcl.device import KeptBuffers, build_program, largest_group
+from treeletcl.pool.pinned import Block, pinned_memory
 from treeletcl.world.interface import EMPTY_WORLD, INSTANCE, headers
-from treeletcl.world.layout import ROWS, Layout
+from treeletcl.world.layout import Layout
+from treeletcl.world.transforms import WORDS
 
 _BLOCK = 64
 _BOX_BYTES = 32
+_ROW_BYTES = 8 * (WORDS["COUNT"] + 1)
+"""An instance's words and its key."""
 
 
 class TopTree:
@@ -16,7 +20,7 @@ class TopTree:
 
     def __init__(self, queue: cl.CommandQueue) -> None:
         self._queue, self._buffers = queue, KeptBuffers(queue.context)
-        defines = {f"ROW_{name}": row for name, row in ROWS.items()} | {"BLOCK": _BLOCK}
+        defines = {f"AT_{name}": word for name, word in WORDS.items()} | {"BLOCK": _BLOCK}
         source = "".join(f"#define {name} {value}\n" for name, value in defines.items())
         program = build_program(queue.context, source + '#include "top_tree.cl"', headers((), False))
         self._kernels = [
@@ -28,25 +32,42 @@ class TopTree:
         self.instances: cl.Buffer | None = None
         self.nodes: cl.Buffer | None = None
         self.root = EMPTY_WORLD
+        self._pinned = pinned_memory(queue)
+        self._block: Block | None = None
+        self._upload: cl.Event | None = None
 
-    def build(self, layout: Layout) -> None:
+    def build(self, layout: Layout, models: cl.Buffer) -> None:
         """Upload the instances, and enqueue the kernels that build the tree."""
-        count = layout.words.shape[1]
+        count = len(layout.cast.indices)
         self.root = EMPTY_WORLD if not count else 0 if count > 1 else ~0 & 0xFFFFFFFF
         if not count:
             return
         room = 1 << (count - 1).bit_length()
         words, boxes, self.instances, self.nodes = (
             self._buffers.get(name, room * size)
-            for name, size in enumerate(
-                (8 * len(layout.words), 2 * _BOX_BYTES, INSTANCE.itemsize, 2 * _BOX_BYTES)
-            )
+            for name, size in enumerate((_ROW_BYTES, 2 * _BOX_BYTES, INSTANCE.itemsize, 2 * _BOX_BYTES))
         )
-        cl.enqueue_copy(self._queue, words, layout.words)
-        arguments = (layout.column_bits, words, self.instances, boxes), (boxes,), (words, boxes, self.nodes)
+        if self._upload:
+            self._upload.wait()
+        if not self._block or len(self._block.array) < words.size:
+            self.close()
+            self._block = self._pinned.take(words.size)
+        layout.write(staged := self._block.array[: count * _ROW_BYTES].view(np.int64))
+        self._upload = cl.enqueue_copy(self._queue, words, staged, is_blocking=False)
+        arguments = (
+            (layout.row_bits, words, models, self.instances, boxes),
+            (boxes,),
+            (words, boxes, self.nodes),
+        )
         for kernel, size, own in zip(
             self._kernels, (count, count // _BLOCK, count - 1), arguments, strict=True
         ):
             if size:
                 kernel.set_args(count, *own)
                 cl.enqueue_nd_range_kernel(self._queue, kernel, (size + -size % self._group,), (self._group,))
+
+    def close(self) -> None:
+        """Give back the pinned memory, which no upload may still read."""
+        if self._block:
+            self._pinned.give_back(self._block)
+            self._block = None

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -20,7 +20,7 @@ from treeletcl.tree.info import SceneInfo
 from treeletcl.world.device import WorldDevice
 from treeletcl.world.layout import Cast, Layout
 from treeletcl.world.models import Model, Models, ModelSource
-from treeletcl.world.placements import FREE, Placements, Rows, Transforms, as_rows
+from treeletcl.world.placements import FREE, Placements, Rows, as_rows, as_transforms
 
 if TYPE_CHECKING:
     import pyopencl as cl
@@ -43,13 +43,13 @@ class Instances:
     def transforms(self) -> Array:
         """A read-only (n, 4, 4) copy. Assign an array to move them all."""
         with self.world._turn():
-            matrices = self.world._placements.matrices(self._current_rows())
+            matrices = self.world._placements.transforms[self._current_rows()].reshape(-1, 4, 4).copy()
         matrices.flags.writeable = False
         return matrices
 
     @transforms.setter
     def transforms(self, matrices: ArrayLike) -> None:
-        self.world._move(self, Transforms.of(matrices, "transforms", (len(self),)))
+        self.world._move(self, as_transforms(matrices, "transforms", (len(self),)))
 
     def _current_rows(self) -> Rows:
         if (is_gone := self.world._placements.serials[self._rows] != self._serial).any():
@@ -74,7 +74,7 @@ class Instance:
 
     @transform.setter
     def transform(self, matrix: ArrayLike) -> None:
-        self.world._move(self._group, Transforms.of(matrix, "transform", ()))
+        self.world._move(self._group, as_transforms(matrix, "transform", ()))
 
     @property
     def scene(self) -> Scene | None:
@@ -117,7 +117,9 @@ class World(Traced):
         self._models, self._placements = Models(), Placements()
         self._cast: Cast | None = None
         self._layout = Layout.of(Cast.of(self._models, self._placements), self._placements, up or "z")
-        self._is_stale = self._is_in_use = self.closed = False
+        self._is_stale = self.closed = False
+        self._user: int | None = None
+        """The thread whose turn with the device it is."""
         self._change_count = 0
         self._device: WorldDevice = WorldDevice(
             lambda: self._layout, self._models, device_memory, queue, upload, eviction
@@ -149,7 +151,7 @@ class World(Traced):
     def revision(self) -> int:
         """A number that every change of an instance, or of its scene, replaces."""
         editable = list(self._models.editable.items())
-        states = (model.store if self._is_in_use else scene for model, scene in editable)
+        states = (model.store if self._user == threading.get_ident() else scene for model, scene in editable)
         return hash((self._change_count, *(getattr(state, "revision", 0) for state in states)))
 
     @property
@@ -164,14 +166,14 @@ class World(Traced):
         `transform` is a 4 x 4 matrix that takes the scene's coordinates, as columns, to the world's. A source
         file, `Voxels`, `Points` or a `Mesh` is built once, with `options` as for `build`.
         """
-        transforms = Transforms.of(np.eye(4) if transform is None else transform, "transform", ())
+        transforms = as_transforms(np.eye(4) if transform is None else transform, "transform", ())
         return self._add(source, transforms, options)[0]
 
     def add_many(self, source: ModelSource, transforms: ArrayLike, **options: Any) -> Instances:
         """As `add`, for each matrix of an (n, 4, 4) array."""
         shape = np.shape(transforms)
         return self._add(
-            source, Transforms.of(transforms, "transforms", shape[:1] if len(shape) > 2 else (1,)), options
+            source, as_transforms(transforms, "transforms", shape[:1] if len(shape) > 2 else (1,)), options
         )
 
     def instance(self, index: int) -> Instance:
@@ -184,7 +186,7 @@ class World(Traced):
         """Give new transforms, (n, 4, 4), to some instances, which are given as for `remove`."""
         with self._turn():
             indices = self._indices(instances)
-            self._move(indices, Transforms.of(transforms, "transforms", indices.shape))
+            self._move(indices, as_transforms(transforms, "transforms", indices.shape))
 
     def remove(self, instances: Chosen) -> None:
         """Remove an instance, `Instances`, or several given as a list or as an array of indices."""
@@ -196,10 +198,10 @@ class World(Traced):
             for number, count in zip(numbers.tolist(), counts.tolist(), strict=True):
                 self._models.count(number, -count)
 
-    def _add(self, source: ModelSource, transforms: Transforms, options: dict[str, Any]) -> Instances:
+    def _add(self, source: ModelSource, transforms: Array, options: dict[str, Any]) -> Instances:
         with self._turn():
-            self._device.refuse_in_frame("change the world")
-            self._placements.check_room(count := len(transforms.gain))
+            self._refuse_in_use()
+            self._placements.check_room(count := len(transforms))
         prepared = self._models.prepare(source, options)  # Building takes long, and needs no turn.
         with self._changing():
             self._models.join(model := prepared(), self._device.check_budget)
@@ -208,10 +210,10 @@ class World(Traced):
             self._models.count(model.number, count)
             return Instances(self, indices, self._placements.serial)
 
-    def _move(self, instances: Instances | Array, transforms: Transforms) -> None:
+    def _move(self, instances: Instances | Array, transforms: Array) -> None:
         with self._changing():
             rows = instances._current_rows() if isinstance(instances, Instances) else as_rows(instances)
-            self._placements.move(rows, transforms)
+            self._placements.transforms[rows] = transforms
 
     def _indices(self, instances: Any) -> Array:
         """Return the indices of instances that are in this world, or raise."""
@@ -229,11 +231,11 @@ class World(Traced):
         indices, models = np.atleast_1d(np.asarray(instances)), self._placements.models
         if indices.ndim > 1 or (indices.size and indices.dtype.kind not in "iu"):
             raise TypeError(f"give instances or a flat array of their indices, not {instances!r:.80}")
-        indices = indices.astype(np.int64)
-        is_used = (indices >= 0) & (indices < len(models))
-        is_used[is_used] = models[indices[is_used]] != FREE
-        if not is_used.all():
-            raise ValueError(f"the world has no instance {indices[is_used.argmin()]}")
+        indices = indices.astype(np.int64, copy=False)
+        is_inside = len(indices) and 0 <= indices.min() <= indices.max() < len(models)
+        if len(indices) and not (is_inside and models.take(indices).min() != FREE):
+            stray = np.setdiff1d(indices, np.flatnonzero(models != FREE))
+            raise ValueError(f"the world has no instance {stray[0]}")
         return indices
 
     @contextmanager
@@ -245,22 +247,26 @@ class World(Traced):
                 raise SceneError("The world is closed")
             yield
 
+    def _refuse_in_use(self) -> None:
+        if self._user is not None:
+            raise ValueError("cannot change the world while this thread draws a frame of it; end that first")
+
     @contextmanager
     def _changing(self) -> Iterator[None]:
         with self._turn():
-            self._device.refuse_in_frame("change the world")
+            self._refuse_in_use()
             self._is_stale = True
             self._change_count += 1
             yield
 
-    @contextmanager
-    def _using(self) -> Iterator[WorldDevice]:
+    def _using(self) -> AbstractContextManager[WorldDevice]:
         """Take a turn with the world as it is now. It stays so until the outermost turn ends."""
+        return nullcontext(self._device) if self._user == threading.get_ident() else self._first_turn()
+
+    @contextmanager
+    def _first_turn(self) -> Iterator[WorldDevice]:
         with self._turn():
-            if self._is_in_use:
-                yield self._device
-                return
-            if self._models.follow_edits():
+            if self._models.editable and self._models.follow_edits():
                 self._cast, self._is_stale = None, True
             if self._is_stale:
                 self._cast = self._cast or Cast.of(self._models, self._placements)
@@ -268,7 +274,7 @@ class World(Traced):
                 self._device.changed()
                 self._is_stale = False
             try:
-                self._is_in_use = True
+                self._user = threading.get_ident()
                 yield self._device
             finally:
-                self._is_in_use = False
+                self._user = None
