@@ -81,7 +81,7 @@ def first_fault(transforms: Array) -> tuple[int, int]:
 def measure(
     transforms: Array, indices: Array, models: Array, boxes: Array, bounds: Array
 ) -> tuple[float, int, float]:
-    """Widen `bounds` to some instances. Return the finest voxel's width, its instance, and their mean size."""
+    """Widen `bounds` to some instances. Return the finest voxel's width, its instance, and the mean size."""
     most, finest, total = 0.0, 0, 0.0
     for row in range(len(indices)):
         m, box = transforms[as_index(indices[row])], boxes[as_index(models[row])]
