@@ -45,7 +45,8 @@ class Batch(NamedTuple):
             taken, give = bridge.take_all({**triples, **numbers}, row_names=triples.keys())
             triples, numbers = ({name: taken[name] for name in given} for given in (triples, numbers))
         triples = {name: _triples(array, name) for name, array in triples.items()}
-        numbers = {name: _numbers(array, name) for name, array in numbers.items()}
+        limits = numbers  # The defaults skip the checks, which would take a tenth of a short call.
+        numbers = {name: _numbers(a, name) for name, a in limits.items() if not _is_default(a)}
         shape = _common_shape(triples, numbers)
         check_fits(math.prod(shape), 12 * len(triples), "items")
         on_device = {name: a for name, a in (triples | numbers).items() if isinstance(a, DeviceArray)}
@@ -59,6 +60,7 @@ class Batch(NamedTuple):
             numbers[name] = _converted(_flat(array, name, shape, ()) if array.size != 1 else array, dtype)
             if array.size == 1:
                 numbers[name] = (array.get() if name in on_device else numbers[name]).flat[0]
+        numbers = {name: numbers[name] if name in numbers else dtype.type(a) for name, a in limits.items()}
         return cls(shape, triples, numbers, dtype, queue if on_device else None, give)
 
     @classmethod
@@ -124,9 +126,13 @@ def _triples(array: Any, name: str) -> Any:
             raise ValueError(f"{name} must have shape (n, 3), not {array.shape}")
         return array if array.ndim > 1 else array[None]
     array = unmasked(array)
-    if array.ndim > 2 and array.shape[-1] == 3 and array.dtype.kind in "iuf":
+    if array.ndim > 1 and array.shape[-1] == 3 and array.dtype.kind in "iuf":
         return array
     return as_triples(array, name)
+
+
+def _is_default(number: Any) -> bool:
+    return type(number) in (int, float) and number in (0, math.inf)
 
 
 def _numbers(array: Any, name: str) -> Any:
@@ -152,12 +158,14 @@ def _common_shape(triples: Mapping[str, Any], numbers: Mapping[str, Any]) -> tup
 
 def _flat(array: Any, name: str, shape: tuple[int, ...], row: tuple[int, ...]) -> Any:
     """Return an array with a row an item, or with its only row."""
+    if array.shape == shape + row and len(shape) == 1:
+        return array
     rows = math.prod(array.shape[: array.ndim - len(row)])
     if rows not in (1, math.prod(shape)):
         if isinstance(array, DeviceArray):
             raise ValueError(f"{name} has shape {array.shape}; on the device it must have {shape + row}")
         array, rows = np.broadcast_to(array, shape + row), math.prod(shape)
-    return array if array.shape == (rows, *row) else array.reshape(rows, *row)
+    return array.reshape(rows, *row)
 
 
 def _converted(array: Any, dtype: np.dtype[Any]) -> Any:

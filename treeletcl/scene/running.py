@@ -126,9 +126,10 @@ class Runner:
         """
         stream, header = self._stream, self._header()
         stream.refuse_in_frame(f"call {query.name}")
-        buffer, start = self.filter_buffer(where), batch.numbers.get("t_min", 0)
+        buffer, start = self.filter_buffer(where), batch.numbers.get("t_min")
         triples = [array.dtype.itemsize for array in batch.triples.values()]
-        options = where is not None, bool(np.ndim(start) or start), header.depth >= _FINE_FROM_DEPTH
+        has_start = start is not None and bool(start.shape or start)
+        options = where is not None, has_start, header.depth >= _FINE_FROM_DEPTH
         layout = _layout(query, header.schema, (triples[0], triples[-1], batch.dtype.itemsize), options)
         count, on_device = batch.item_count // spacing, bool(batch.device_queue) and not to_host
         rows = count if offsets is None else int(offsets[-1])
