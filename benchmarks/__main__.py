@@ -21,6 +21,7 @@ NAMES = [
     "searches",
     "flythrough",
     "frames",
+    "pictures",
     "remote",
     "tensors",
     "uploads",

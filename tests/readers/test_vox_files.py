@@ -127,3 +127,18 @@ def test_binvox_keeps_its_grid_and_its_axes(tmp_path):
 def test_binvox_runs_must_fill_the_grid(tmp_path, data, cause):
     with pytest.raises(SourceError, match=cause):
         items(saved(tmp_path, "a.binvox", b"#binvox 1\ndim 2 2 2\ndata\n" + data))
+
+
+def test_materials_and_palette_indices_come_on_request(tmp_path):
+    materials = [
+        vox_chunk(b"MATL", 1, {"_type": "_glass", "_alpha": "0.8", "_emit": "1"}),
+        vox_chunk(b"MATL", 2, {"_type": "_emit", "_emit": "0.5", "_flux": "2", "_alpha": "1"}),
+        vox_chunk(b"MATT", 3, 2, np.float32(0.2).tobytes(), 0),
+        vox_chunk(b"MATL", 256, {"_type": "_glass", "_alpha": "1"}),
+    ]
+    path = tmp_path / "a.vox"
+    path.write_bytes(vox(ROD, *materials))
+    assert list(next(open_source(path).chunks()).attributes) == ["color"]
+    (chunk,) = open_source(path, attributes=["transparency", "emission", "palette_index"]).chunks()
+    found = {name: values.tolist() for name, values in chunk.attributes.items() if name != "color"}
+    assert found == {"transparency": [204, 0, 51], "emission": [0, 2, 0], "palette_index": [1, 2, 3]}

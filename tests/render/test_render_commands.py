@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 import treeletcl as tcl
+from tests.readers.source_files import vox, vox_chunk, vox_model
 from treeletcl.cli import main
 
 
@@ -34,6 +35,23 @@ def test_render_gives_the_librarys_picture(command, land, scene):
     np.testing.assert_array_equal(Image.open("a.png"), expected[..., :3])
     assert report["files"] == ["a.png"]
     assert report["loads"] > report["evictions"] > 0
+
+
+def test_render_reads_the_glass_of_a_vox_file_and_what_its_options_name(command, tmp_path):
+    model = vox_model((1, 1, 3), [(0, 0, 0, 1), (0, 0, 1, 2), (0, 0, 2, 3)])
+    (tmp_path / "a.vox").write_bytes(vox(model, vox_chunk(b"MATL", 2, {"_type": "_glass", "_alpha": "0.8"})))
+
+    def alpha(options):
+        view = (
+            "--eye 0.5,0.5,9 --target 0.5,0.5,0 --fov 1 --size 1x1 --shading unlit --background transparent"
+        )
+        assert "1 x 1" in command("render a.vox -o a.png", view, "--attribute palette_index", options)
+        with Image.open("a.png") as image:
+            return image.convert("RGBA").getpixel((0, 0))[3]
+
+    assert alpha("--where palette_index=2 --colormap 2=white") == 51
+    assert alpha("--where palette_index!=1 --colormap 1=red --opacity palette_index:2=0.5,3=0.5") == 191
+    assert "write pairs" in command("render a.vox -o a.png --opacity 2=half")
 
 
 @pytest.mark.parametrize("options", ["", "--orthographic --elevation 90"])

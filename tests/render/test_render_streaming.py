@@ -185,6 +185,8 @@ with tcl.open(sys.argv[1], 16_000) as scene:
     renderer, camera = tcl.Renderer(scene, (11, 9), samples=2), tcl.Camera((150, -40, 70), (120, 130, 10))
     for turn in range(4):
         renderer.step(camera.orbit(turn)).color
+    cut = tcl.HalfSpace((128, 128, 0), (1, -1, 0))
+    tcl.Renderer(scene, (5, 3), samples=1, opacity=0.5, floor=True, section=cut).render(camera)
     print(scene.queue.device.platform.name, renderer.render(camera).color.shape)
 """
 
