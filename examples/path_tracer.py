@@ -58,7 +58,7 @@ kernel void trace_paths(TCL_PARAMS, global const ulong *origins, global const fl
             uint seed = (task.item * 1024 + sample) * 2 * BOUNCES + task.stage;
             path.weight *= powr(color / 255, (float3)2.2f);
             path.origin = tcl_hit_point(&ray, &hit);
-            path.normal = convert_float3(hit.normal);
+            path.normal = tcl_hit_normal(&hit);
             path.direction = path.normal + 0.999f * random_direction(seed);
         }
     }

@@ -34,7 +34,7 @@ class Root:
     The store's page 0 is page `first` of the cache.
     """
 
-    def __init__(self, cache: PageCache, table: LinkTable, header: Header, first: int = 0) -> None:
+    def __init__(self, cache: PageCache, table: LinkTable, first: int = 0) -> None:
         self._cache, self._table, self._first = cache, table, first
         self.slot = self._replaced = NONE
         self.header: Header | None = None

@@ -287,7 +287,7 @@ class Stream(BaseStream):
         return LinkTable(cache, lambda _: (self._store(), 0), budget)
 
     def _start(self, budget: Budget) -> None:
-        self.root = Root(self.cache, self.table, self.header())
+        self.root = Root(self.cache, self.table)
         self.launcher = Launcher(self.cache, self.table, self._store, budget)
 
     def _follow(self, is_sound: bool, loads_file: bool) -> None:

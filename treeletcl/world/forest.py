@@ -213,7 +213,7 @@ class Forest:
             count += count + (1 << 16)
         self._shelf.end += count
         self._balance += count + _RANGE_PAGES
-        return Tree(model, first, count, model.store, Root(self._cache, self._table, model.header, first))
+        return Tree(model, first, count, model.store, Root(self._cache, self._table, first))
 
     def _point(self, number: int) -> None:
         """Have a scene's link in the directory stand for its model's root."""
