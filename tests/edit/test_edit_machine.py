@@ -179,7 +179,7 @@ def test_an_edit_uploads_only_its_own_treelets(tmp_path):
         scene.preload()
         before = scene.stats.loads
         model = edit_both(scene, model, "set", [[100, 100, 30]], label=7)
-        loads = scene.cache.stats.loads
+        loads = scene.stats.loads
         assert 0 < loads - before <= 4 * scene.info.depth < scene.info.treelet_count / 10
         assert scene.lookup(list(model)).hit.all()
         assert scene.stats.loads == loads

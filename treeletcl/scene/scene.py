@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from treeletcl.addresses import Address, AnyLocation, Location, as_location
 from treeletcl.cache.eviction import EvictionPolicy
+from treeletcl.cache.stats import SceneStats
 from treeletcl.errors import SceneError
 from treeletcl.files import StrPath
 from treeletcl.filters import Filter
@@ -136,6 +137,15 @@ class Scene(Traced):
             save_copy(store, path)
 
     # The device side. `Traced` has the calls that trace rays.
+
+    @property
+    def stats(self) -> SceneStats:
+        """What streaming has done, and what it holds now that it has followed any edits."""
+        if self._editor and not self.closed and self._process == os.getpid() and self._lock.acquire(False):
+            self._lock.release()  # If another thread has the device, that one follows them.
+            with self._using():
+                pass
+        return self._device.stats
 
     def lookup(self, coords: "Arrays", where: Filter | None = None) -> Lookup:
         """Return what lies at each of a (..., 3) array of voxel indices."""
