@@ -137,7 +137,7 @@ class Renderer:
         While the camera and the scene stay the same, each call adds a sample, until the frame is `settled`.
         """
         with self._lock, turns.Claimed(), self.scene._using(), device_errors("rendering"):
-            before, governor = self._camera, self._governor
+            before, revision, governor = self._camera, self._revision, self._governor
             is_moving = self._look(camera)
             if self._settled:
                 return replace(self._settled)
@@ -159,7 +159,8 @@ class Renderer:
                 self._has_long_rays = True
                 return self.step(camera, 0)
             assert streamed.demand
-            has_changed = governor.follow(streamed.demand, is_moving, ahead is not None)
+            is_changing = is_moving or revision != self._revision
+            has_changed = governor.follow(streamed.demand, is_changing, ahead is not None)
             # Only a sample that lacked nothing is kept, so the sum is the one that `render` makes.
             keeps = (
                 may_keep and not has_changed and (not streamed.demand.requested_count or governor.is_stuck)
