@@ -10,7 +10,7 @@ demo: .venv/with-device
 	$(BIN)/treeletcl demo -o demo.png
 
 test: .venv/with-test
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS)
 
 lint: .venv/with-test .venv/with-lint
 	$(BIN)/ruff check .
