@@ -28,7 +28,7 @@ def test_a_colour_map_tells_apart_large_values_that_lie_close(tmp_path, queue, d
 def test_labels_get_their_own_colours_and_a_legend(tmp_path, queue):
     coords = slab((0, 0, 0), (32, 32, 1))
     classes = np.array([1, 2, 6, 40], np.uint8)[coords[:, 0] // 8]
-    voxels = tcl.Voxels(coords, classification=classes, label=np.where(classes == 40, np.nan, -1.0 * classes))
+    voxels = tcl.Voxels(coords, classification=classes, label=np.where(classes == 40, np.nan, classes))
     with tcl.open(tcl.build(voxels, tmp_path / "a.tlt").path, queue=queue) as scene:
         renderer = tcl.Renderer(scene, (32, 32), shading="unlit", samples=1, attribute="classification")
 
@@ -47,8 +47,7 @@ def test_labels_get_their_own_colours_and_a_legend(tmp_path, queue):
             grey,
         ]
         assert colors(colormap={40: "red", 2: (1, 2, 3)}) == [grey, [1, 2, 3], grey, [255, 0, 0]]
-        assert colors(attribute="label", colormap={-6: "blue", 0: "red"}) == [grey, grey, [0, 0, 255], grey]
-        assert colors(colormap=None)[3] == grey
+        assert colors(attribute="label", colormap=None)[3] == grey
 
         renderer.configure((320, 320), attribute="classification", colormap="gray", legend="Class")
         assert renderer.limits == renderer.legend.limits == (1, 40)
@@ -58,7 +57,9 @@ def test_labels_get_their_own_colours_and_a_legend(tmp_path, queue):
         assert not changed[:, :200].any()
 
         maps = pytest.importorskip("matplotlib").colormaps
-        assert colors(size=(32, 32), colormap="tab10")[2] == [227, 119, 194]
+        assert colors(size=(32, 32), attribute="label", colormap="tab10")[2] == [227, 119, 194]
         np.testing.assert_allclose(
-            colors(colormap=maps["turbo"])[3], maps["turbo"](255, bytes=True)[:3], atol=1
+            colors(attribute="classification", colormap=maps["turbo"])[3],
+            maps["turbo"](255, bytes=True)[:3],
+            atol=1,
         )

@@ -9,12 +9,14 @@ from treeletcl.render.colormaps import to_linear
 
 ROCK, WATER, GLASS, LAMP = 1, 2, 3, 4
 COLORS = np.array([(0, 0, 0), (200, 200, 200), (90, 90, 90), (255, 0, 0), (120, 90, 20)], np.uint8)
+DRY = tcl.Filter(block=tcl.Except(WATER))
+CUT = {"where": tcl.Filter(), "section": tcl.HalfSpace((0, 0, 999), (0, 0, 1)), "floor": True}
+"""It leaves nothing out. Tests change its numbers, and so share one set of kernels."""
 LOOKS = {
-    "filter": {"where": tcl.Filter(block=tcl.Except(WATER)), "floor": True},
+    "cut": CUT | {"where": DRY, "section": tcl.HalfSpace((20, 20, 10), (1, -2, 0.5))},
     "glass": {"opacity": {WATER: 0.05, GLASS: 0.3}, "glow": {LAMP: 2}},
     "volume": {"shading": "volume", "opacity": [(1, 0.01), (4, 0.2)], "limits": (0, 5)},
     "maximum": {"shading": "maximum", "limits": (0, 5)},
-    "section": {"section": tcl.HalfSpace((20, 20, 10), (1, -2, 0.5))},
 }
 FLAT = {"samples": 1, "lod": 0, "background": (0, 0, 0)}
 
@@ -61,12 +63,12 @@ def test_any_pool_and_a_settled_step_give_the_same_picture(pond, pond_file, queu
 def test_a_filtered_picture_is_that_of_the_scene_without_those_voxels(pond, blocks, queue, tmp_path):
     kept = np.where(blocks == WATER, 0, blocks)
     voxels = tcl.Voxels(np.argwhere(kept), color=COLORS[kept[kept > 0]], block=kept[kept > 0])
-    camera, look = tcl.Camera.framing(pond), LOOKS["filter"] | {"lod": 0, "occlusion": False, "samples": 1}
+    camera, look = tcl.Camera.framing(pond), CUT | {"lod": 0, "occlusion": False, "samples": 1}
     with tcl.open(tcl.build(voxels, tmp_path / "dry.tlt").path, queue=queue) as dry:
         expected = tcl.Renderer(dry, SIZE, **look).render(camera)
-    assert_same_frame(tcl.Renderer(pond, SIZE, **look).render(camera), expected)
+    assert_same_frame(tcl.Renderer(pond, SIZE, **look | {"where": DRY}).render(camera), expected)
     with pytest.raises(ValueError, match="no attribute 'kind'"):
-        tcl.Renderer(pond, SIZE, where=tcl.Filter(kind=1), floor=True)
+        tcl.Renderer(pond, SIZE, **CUT | {"where": tcl.Filter(kind=1)})
 
 
 def test_water_passes_light_by_its_depth(pond):
@@ -107,7 +109,7 @@ def test_volumes_match_compositing_and_the_maximum_in_numpy(pond, blocks):
 
 def test_a_section_leaves_a_flat_face(pond):
     plane = tcl.HalfSpace((8, 16, 10), (0.2, 0.1, 1))
-    frame = tcl.Renderer(pond, (32, 32), section=plane, samples=1).render(FROM_ABOVE)
+    frame = tcl.Renderer(pond, (32, 32), samples=1, **CUT | {"section": plane}).render(FROM_ABOVE)
     y, x = np.mgrid[31.5:0:-1, 0.5:16]
     np.testing.assert_allclose(60 - frame.depth[:, :16], 10 - 0.2 * (x - 8) - 0.1 * (y - 16), atol=0.01)
     assert np.abs(frame.normal[:, :16] - plane.normal / np.linalg.norm(plane.normal)).max() < 0.003
@@ -117,9 +119,5 @@ def test_a_section_leaves_a_flat_face(pond):
 def test_the_floor_takes_a_shadow(pond):
     camera = tcl.Camera((32, 16, 99), (32, 16, 0), fov=2 * np.degrees(np.arctan(64 / 99)), orthographic=True)
     look = {"sun": (90, 45), "occlusion": False, "samples": 1, "background": "transparent"}
-    alpha = (
-        tcl.Renderer(pond, (128, 128), **look, **LOOKS["filter"] | {"where": tcl.Filter()})
-        .render(camera)
-        .color
-    )
+    alpha = tcl.Renderer(pond, (128, 128), **look, **CUT).render(camera).color
     assert np.flatnonzero(alpha[64, :32, 3]).tolist() == list(range(11, 32))  # The pond is 21 high.
