@@ -13,20 +13,20 @@ from benchmarks.building import land
 from benchmarks.report import SCRATCH, Table, publish
 from treeletcl.builder.landscape import landscape
 from treeletcl.sources import Array
-from treeletcl.threads import CORE_COUNT
+from treeletcl.threads import CORE_COUNT, in_parallel
 
 
 def build_table(path: Path, count: int) -> Table:
     table = Table(
-        "Building on more cores",
+        "Building on all cores",
         f"{count / 1e6:g} M points of random colours on rolling ground, one to a voxel's area, in random "
-        "order. From arrays to a synced file, with the default memory; the better of two runs.",
-        ["Workers", "M points/s"],
+        "order. From arrays to a synced file, with the default memory; one run.",
+        ["Cores", "M points/s"],
     )
-    points = land(count, count**0.5)
-    for workers in sorted({max(CORE_COUNT // 4, 1), CORE_COUNT}):
-        seconds = min(tcl.build(points, path, voxel_size=1, workers=workers).seconds for _ in range(2))
-        table.rows.append([workers, count / seconds / 1e6])
+    sizes = np.diff([*range(0, count, 10**6), count]).tolist()
+    points = list(in_parallel(lambda seed: land(sizes[seed], count**0.5, seed), range(len(sizes))))
+    tcl.build(land(10**6, 1000), path, voxel_size=1)  # This loads the compiled code.
+    table.rows.append([CORE_COUNT, count / tcl.build(points, path, voxel_size=1).seconds / 1e6])
     return table
 
 

@@ -7,6 +7,9 @@
 /* For sizes from 2**-126 to 2**126. */
 TCL_INLINE float tcl_reciprocal(float x) { return 1.0f / x; }
 
+/* Keeps the compiler from putting off the work that gives `bits`. */
+TCL_INLINE ulong tcl_computed_here(ulong bits) { return bits; }
+
 TCL_INLINE bool tcl_has_bits(ulong bits) { return bits; }
 TCL_INLINE uint tcl_multiply_add(uint a, uint b, uint c) { return a * b + c; }
 
@@ -33,6 +36,12 @@ TCL_INLINE float tcl_reciprocal(float x)
 {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
+}
+
+TCL_INLINE ulong tcl_computed_here(ulong bits)
+{
+    asm volatile("" : "+l"(bits));
+    return bits;
 }
 
 TCL_INLINE bool tcl_has_bits(ulong bits)

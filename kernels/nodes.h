@@ -91,20 +91,28 @@ TCL_INLINE uint tcl_table(tcl_treelet treelet, uint list, uint index)
  * A leaf of a packed run has no cell of its own. Its address is the run's cell, and it is returned as its mask, its
  * place in the run, and a last word that is not zero. Rays seldom need more: see tcl_point_leaf.
  */
-TCL_INLINE uint4 tcl_read_node(const tcl_task *task, tcl_entry entry, bool is_leaf, uint *address)
+TCL_INLINE uint4 tcl_read_node(const tcl_task *task, tcl_entry entry, bool is_leaf, uint *address, ulong *pending)
 {
+    /* One load serves both kinds, and the caller's `pending` loads overlap with it, before a warp's rays part. */
+    *address = min(entry.first + (is_leaf ? 0 : entry.place - 1), task->scene.last_cell);
+    uint4 node = task->cells[*address];
+    *pending = tcl_computed_here(*pending);
     if (is_leaf) {
-        *address = min(entry.first, task->scene.last_cell);
-        uint4 run = task->cells[*address];
-        if (run.w) {
+        if (node.w) {
             tcl_treelet treelet = tcl_treelet_at(task, *address);
-            uint width = tcl_width(run.x), both = tcl_bits(treelet, run.x, (entry.place - 1) * 2 * width);
-            return (uint4)(tcl_table(treelet, run.x, tcl_low_bits(both, width)),
-                           tcl_table(treelet, run.x, tcl_low_bits(both >> width, width)), entry.place, run.w);
+            uint width = tcl_width(node.x), bit = (2 * entry.place - 2) * width;
+            /* The table follows the indices, so they never reach a treelet's last word. */
+            global const uint *at = treelet.words + min((node.x + (bit >> 5)) & treelet.last, treelet.last - 1);
+            uint both = tcl_shift_down(upsample(at[1], at[0]), bit & 31);
+            node.y = tcl_table(treelet, node.x, tcl_low_bits(both >> width, width));
+            node.x = tcl_table(treelet, node.x, tcl_low_bits(both, width));
+            node.z = entry.place;
+        } else {
+            *address = min(entry.first + entry.place - 1, task->scene.last_cell);
+            node = task->cells[*address];
         }
     }
-    *address = min(entry.first + entry.place - 1, task->scene.last_cell);
-    return task->cells[*address];
+    return node;
 }
 
 /* Make a packed leaf point at its block's first child, or solid, and return how many places on its own are. */

@@ -48,7 +48,7 @@ TCL_INLINE void tcl_go_down(const tcl_task *task, tcl_walk *walk, tcl_entry entr
 {
     if (tcl_has_bits(walk->cells))
         walk->unfinished[walk->unfinished_count++] = (uint4)(as_uint2(walk->cells), walk->address, walk->shift);
-    walk->node = tcl_read_node(task, entry, walk->shift == 2, &walk->address);
+    walk->node = tcl_read_node(task, entry, walk->shift == 2, &walk->address, &wanted);
     ulong occupied = tcl_mirror_mask(tcl_mask(walk->node), walk->cell_flip) | upsample(entry.filled, entry.filled);
     walk->cells = occupied & wanted;
     walk->at <<= 2;

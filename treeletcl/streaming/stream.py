@@ -54,7 +54,7 @@ class StreamedFrame:
 class BaseStream(ABC):
     """Everything that a scene or a world holds on its device. `header` describes what its kernels see."""
 
-    register_count = 56
+    register_count = 64
     """The traversal fits these. Left alone NVIDIA's compiler takes more, and fewer rays are in flight."""
     launcher: Launcher
     _is_sound: bool
