@@ -107,8 +107,8 @@ TCL_INLINE bool tcl_take_inside(const tcl_task *inner, const tcl_ray *ray, tcl_i
     out->ray.level = ((as_int(clamp(width * voxels, 1.0f, 0x1p30f)) >> 23) - 127) >> 1;
     out->ray.spread = ray->spread * voxels * tcl_power_of_two(-exponent);
     /* A world's filter starts with the place of a scene's filter for each kind. */
-    global const long *words = (global const long *)ray->where;
-    out->ray.where = words ? (global const tcl_filter *)(words + words[tcl_model_of(inner, instance)->kind]) : 0;
+    global const uint2 *words = (global const uint2 *)ray->where;
+    out->ray.where = words ? (global const tcl_filter *)(words + words[tcl_model_of(inner, instance)->kind].x) : 0;
     return true;
 }
 

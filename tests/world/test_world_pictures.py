@@ -67,6 +67,21 @@ def test_each_instance_has_the_detail_that_its_size_on_the_screen_needs(scenes):
     assert 2 < loads[1] < loads[0] / 4
 
 
+def test_frames_go_on_while_scenes_come_and_go(scenes):
+    with tcl.World() as world, crowded(scenes) as expected:
+        renderer = tcl.Renderer(world, SIZE, samples=2)
+        assert np.isinf(renderer.step(CAMERA).depth).all()
+        for _ in range(20):
+            world.remove([world.instance(index) for index in range(world.instance_count)])
+            for index, scene in enumerate(scenes * 2):
+                world.add(scene.path, expected.instance(index).transform)
+            renderer.step(CAMERA)
+        frame = next(frame for _ in range(5000) if (frame := renderer.step(CAMERA)).settled)
+        np.testing.assert_array_equal(
+            frame.color, tcl.Renderer(expected, SIZE, samples=2).render(CAMERA).color
+        )
+
+
 def test_a_viewer_shows_a_world(scenes):
     offscreen = pytest.importorskip("rendercanvas.offscreen")
     with crowded(scenes) as world:

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from treeletcl.cache.cache import PageCache
 from treeletcl.cache.table import NO_SLOTS, NONE, Pages, Slots, Wanted, grown
+from treeletcl.errors import SceneFileError
 from treeletcl.groups import group_starts
 from treeletcl.sources import Array
 from treeletcl.streaming.budget import Budget
@@ -49,6 +50,22 @@ class Tree:
     store: Store
     root: Root
 
+    def read(self, pages: Pages, rows: Array) -> None:
+        """Fill rows with sorted pages. A smaller treelet ends in zeros, which change no checksum.
+
+        A read may outlive its scene, or that scene's range. Nothing will link to what it brings then.
+        """
+        own, size = pages[pages < self.first + self.page_count] - self.first, self.store.header.treelet_bytes
+        try:
+            if size == rows.shape[1]:
+                self.store.read_unchecked(own, rows[: len(own)])
+            elif size < rows.shape[1]:
+                self.store.read_unchecked(own, small := np.empty((len(own), size), np.uint8))
+                rows[: len(own), :size], rows[:, size:] = small, 0
+        except SceneFileError:
+            if self.model.instance_count:
+                raise
+
 
 class Shelf:
     """The ranges of pages, in ascending order. Reading threads see each change whole."""
@@ -78,24 +95,15 @@ class Shelf:
         return tree.store, tree.first
 
     def read(self, pages: Pages, out: Array) -> None:
-        """Fill rows with sorted pages. A smaller treelet ends in zeros, which change no checksum."""
+        """Fill rows with sorted pages."""
         firsts, trees = self._ranges
         places = firsts.searchsorted(pages, "right") - 1
         starts = group_starts(places).tolist()
         for start, end in zip(starts, [*starts[1:], len(pages)], strict=True):
-            rows, place = out[start:end], places.item(start)
-            if place < 0:
-                _write_directory(rows)
-                continue
-            # A read may outlive its scene's range. Nothing will link to what it brings.
-            tree = trees[place]
-            own = pages[start:end] - tree.first
-            own = own[own < tree.page_count]
-            if (size := tree.store.header.treelet_bytes) == out.shape[1]:
-                tree.store.read_unchecked(own, rows[: len(own)])
-            elif size < out.shape[1]:
-                tree.store.read_unchecked(own, small := np.empty((len(own), size), np.uint8))
-                rows[: len(own), :size], rows[:, size:] = small, 0
+            if (place := places.item(start)) < 0:
+                _write_directory(out[start:end])
+            else:
+                trees[place].read(pages[start:end], out[start:end])
 
 
 def _write_directory(rows: Array) -> None:

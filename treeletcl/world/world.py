@@ -92,7 +92,7 @@ class Instance:
             return self.world._models[self.world._placements.models.item(self.index)]
 
 
-Chosen = Instance | Instances | Iterable[Instance] | ArrayLike
+Chosen = Instance | Instances | Iterable[Instance | Instances] | ArrayLike
 
 
 class World(Traced):
@@ -225,7 +225,7 @@ class World(Traced):
             instances._current_rows()
             return instances.indices
         if isinstance(instances, list | tuple | set) and any(
-            isinstance(each, Instance) for each in instances
+            isinstance(each, Instance | Instances) for each in instances
         ):
             return np.concatenate([self._indices(each) for each in instances])
         indices, models = np.atleast_1d(np.asarray(instances)), self._placements.models
