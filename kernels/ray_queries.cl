@@ -89,7 +89,7 @@ TCL_INLINE tcl_status first_hit(tcl_task *task, const tcl_ray *ray, ray_clock cl
     uint4 unfinished[TCL_MAX_DEPTH];
     tcl_march march;
     number t_out;
-    tcl_begin_march(task, ray, !WITH_START && !WITH_FILTER, unfinished, &march);
+    tcl_begin_march(task, ray, !(WITH_START | WITH_FILTER), unfinished, &march);
     march.search.merges = false;
     return next_hit(task, &march, clock, need, hit, t, &t_out);
 }
