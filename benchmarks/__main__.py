@@ -21,6 +21,7 @@ NAMES = [
     "searches",
     "flythrough",
     "frames",
+    "worlds",
     "pictures",
     "remote",
     "tensors",

@@ -1,10 +1,11 @@
 """Worlds: frames with instances that all move, a world of one scene, and rays beside OptiX.
 
-A GPU gets the 270 M voxel landscape, 10,000 instances and 1920 x 1080; a CPU gets less.
-The peer needs `mitsuba`.
+A GPU gets a landscape of 270 M voxels, 10,000 instances and 1920 x 1080; a CPU gets less.
+The peer needs `mitsuba`. An argument gives another side for the landscape.
 """
 
 import importlib.util
+import sys
 import time
 
 import numpy as np
@@ -16,7 +17,7 @@ from benchmarks.rays import trace
 from benchmarks.report import Table, publish
 from treeletcl.device import default_context, is_cpu
 
-FRAME_COUNT, POSE_COUNT = 200, 8
+FRAME_COUNT, POSE_COUNT = 120, 8
 
 
 def models():
@@ -151,6 +152,7 @@ def rays(queue, size, count):
 def main():
     queue = cl.CommandQueue(default_context(), properties=cl.command_queue_properties.PROFILING_ENABLE)
     side, size, count = (2048, (640, 360), 1000) if is_cpu(queue.device) else (14336, (1920, 1080), 10_000)
+    side = int(sys.argv[1]) if sys.argv[1:] else side
     publish(
         "worlds", [frames(landscape_file(side), queue, size, count), rays(queue, size, 10_000)], queue.device
     )

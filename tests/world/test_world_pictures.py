@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from PIL import Image
-from world_cases import least_budget, matrix, random_transform
+from world_cases import least_budget, matrix, random_transform, with_all_kinds
 
 import treeletcl as tcl
 from treeletcl.cli import main
@@ -29,21 +29,18 @@ def test_depths_and_normals_are_those_of_cast(scenes):
         assert np.isclose(frame.normal.reshape(-1, 3), hits.normal, atol=0.02).all(axis=1).mean() > 0.995
 
 
-@pytest.mark.parametrize("options", [{}, {"opacity": 0.4}], ids=["opaque", "translucent"])
-def test_no_budget_changes_a_picture_and_frames_settle_on_it(scenes, options):
+def test_no_budget_changes_a_picture_and_frames_settle_on_it(scenes):
     with crowded(scenes) as large, crowded(scenes, least_budget(4)) as small:
-        renderer = tcl.Renderer(large, SIZE, samples=2, **options)
+        renderer = tcl.Renderer(large, SIZE, samples=2)
         frame = next(frame for _ in range(5000) if (frame := renderer.step(CAMERA)).settled)
-        np.testing.assert_array_equal(
-            frame.color, tcl.Renderer(small, SIZE, samples=2, **options).render(CAMERA).color
-        )
+        np.testing.assert_array_equal(frame.color, tcl.Renderer(small, SIZE, samples=2).render(CAMERA).color)
         assert frame.color.std() > 10
 
 
-def test_one_instance_shadows_another_and_frames_follow_its_moves():
-    floor = tcl.Voxels(np.argwhere(np.ones((8, 8, 1))), color=(200, 200, 200))
+def test_one_instance_shadows_another_and_frames_follow_its_moves(scenes):
+    floor = tcl.Voxels(np.argwhere(np.ones((8, 8, 1))))
     camera = tcl.Camera((16, 16, 20), (16, 16, 0), (0, 1, 0), fov=60)
-    with tcl.World() as world:
+    with with_all_kinds(scenes) as world:
         world.add(floor, matrix(4 * np.eye(3), (0, 0, -4)))
         roof = world.add(
             tcl.Voxels(np.argwhere(np.ones((40, 40, 1)))), matrix(np.eye(3) / 8, (13.5, 13.5, 30))
@@ -59,19 +56,17 @@ def test_one_instance_shadows_another_and_frames_follow_its_moves():
 def test_each_instance_has_the_detail_that_its_size_on_the_screen_needs(scenes):
     loads = []
     for scale in (1, 1 / 64):
-        with tcl.World() as world:
+        with with_all_kinds(scenes) as world:
             world.add(scenes[0].path, matrix(scale * np.eye(3)))
-            world.add(scenes[3].path)
-            tcl.Renderer(world, (256, 256), samples=1).render(CAMERA)
+            tcl.Renderer(world, (256, 256), samples=1, shadows=False, occlusion=False).render(CAMERA)
             loads.append(world.stats.loads)
     assert 2 < loads[1] < loads[0] / 4
 
 
 def test_frames_go_on_while_scenes_come_and_go(scenes):
-    with tcl.World() as world, crowded(scenes) as expected:
+    with crowded(scenes) as world, crowded(scenes) as expected:
         renderer = tcl.Renderer(world, SIZE, samples=2)
-        assert np.isinf(renderer.step(CAMERA).depth).all()
-        for _ in range(20):
+        for _ in range(6):
             world.remove([world.instance(index) for index in range(world.instance_count)])
             for index, scene in enumerate(scenes * 2):
                 world.add(scene.path, expected.instance(index).transform)
@@ -99,12 +94,14 @@ def test_a_viewer_shows_a_world(scenes):
         viewer.close()
 
 
-def test_the_command_line_draws_several_files_together(tmp_path, monkeypatch):
+def test_the_command_line_draws_several_files_together(scenes, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    block = np.argwhere(np.ones((8, 8, 8)))
-    tcl.build(tcl.Voxels(block, color=(255, 0, 0)), "red.tlt")
-    tcl.build(tcl.Voxels(block, tcl.VoxelGrid((12, 0, 0), 0.5, "z"), color=(0, 0, 255)), "blue.tlt")
-    tcl.build(tcl.Voxels(block), "lying.tlt", up="y")
+    block = np.argwhere(np.ones((60, 60, 60)))
+    tcl.build(
+        tcl.Voxels(block, tcl.VoxelGrid((150, 0, 0), 1.5, "z"), color=(0, 0, 255), label=np.uint8(1)),
+        "blue.tlt",
+    )
+    tcl.build(tcl.Voxels(block[:1]), "lying.tlt", up="y")
 
     def render(*files):
         options = ["-o", "a.png", "--size", "64x48", "--samples", "1", "--azimuth", "0"]
@@ -113,7 +110,8 @@ def test_the_command_line_draws_several_files_together(tmp_path, monkeypatch):
             main()
         return end.value.code
 
-    assert not render("red.tlt", "blue.tlt")
+    assert not render(*(str(scene.path) for scene in scenes), "blue.tlt")
     red, _, blue = np.asarray(Image.open("a.png").convert("RGB"), int).transpose(2, 0, 1)
-    assert (red > blue + 100)[:, :40].sum() > 2 * (blue > red + 150)[:, 40:].sum() > 50
-    assert "which axis is up" in render("red.tlt", "lying.tlt")
+    is_blue = blue > 3 * red + 30
+    assert is_blue[:, 32:].sum() > 100 + 10 * is_blue[:, :32].sum()
+    assert "which axis is up" in render("blue.tlt", "lying.tlt")

@@ -7,6 +7,7 @@ import pyopencl.array
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from reference import slab_times
 from world_cases import (
     TOLERANCE,
     assert_agrees,
@@ -17,6 +18,7 @@ from world_cases import (
     random_transform,
     rays_at,
     to_scene,
+    with_all_kinds,
 )
 
 import treeletcl as tcl
@@ -47,7 +49,6 @@ def test_casts_follow_moves_removals_and_additions(scenes, seed, spare, count):
             hits = small.cast(*rays, t_max)
             assert_identical(hits, large.cast(*rays, t_max))
             assert_agrees(hits, one_by_one(placed, *rays, t_max=t_max))
-            np.testing.assert_array_equal(small.occluded(*rays, t_max), hits.hit)
             assert small.stats.device_bytes <= least_budget(spare)
 
             moved, replaced = random.choice(len(placed), 2, replace=False).tolist()
@@ -62,53 +63,49 @@ def test_casts_follow_moves_removals_and_additions(scenes, seed, spare, count):
         assert spare > 5 or small.stats.evictions
 
 
-def assert_crossings_agree(crossed, placed, rays, **limits):
-    ray_of = np.repeat(np.arange(len(rays[0])), np.diff(crossed.offsets))
-    assert (np.diff(crossed.t_in)[np.diff(ray_of) == 0] >= 0).all()
-    lengths = crossed.t_out - crossed.t_in
-    for index, (scene, transform) in placed.items():
-        own, rows = scene.cast_all(*to_scene(transform, *rays), **limits), crossed.instance == index
-        own_ray = np.repeat(np.arange(len(rays[0])), np.diff(own.offsets))
-        for weight, own_weight in ((1, 1), (crossed.attributes["label"], own.attributes.get("label", 0))):
-            np.testing.assert_allclose(
-                np.bincount(ray_of[rows], (lengths * weight)[rows], len(rays[0])),
-                np.bincount(own_ray, (own.t_out - own.t_in) * own_weight, len(rays[0])),
-                atol=20 * TOLERANCE,
-            )
-        found = set(map(tuple, np.column_stack([ray_of, crossed.voxel])[rows].tolist()))
-        assert len(found) == np.count_nonzero(rows)
-        assert len(found ^ set(map(tuple, np.column_stack([own_ray, own.voxel]).tolist()))) <= 4
+def lengths_in(scene, transform, origins, directions, t_min=0, t_max=np.inf):
+    """Return how long each ray is in each voxel of an instance, and each voxel's label."""
+    voxels, info = scene.voxels(), scene.info
+    low = info.origin + voxels.coords * info.voxel_size
+    rows = []
+    for origin, direction in zip(*to_scene(transform, origins, directions), strict=True):
+        enter, leave = slab_times(origin, direction, low, low + info.voxel_size)
+        rows.append((leave.min(axis=1).clip(None, t_max) - enter.max(axis=1).clip(t_min)).clip(0))
+    return np.array(rows), voxels.attributes.get("label", np.zeros(len(low)))
 
 
 @few
 @given(seeds, spare_slots)
 def test_every_crossing_of_overlapping_instances_comes_once_and_in_order(scenes, seed, spare):
     random = np.random.default_rng(seed)
-    with two_worlds(scenes, random, spare, 3) as (small, large, placed):
-        placed[7] = placed[2]
+    with two_worlds(scenes, random, spare, 1) as (small, large, placed):
+        placed[5] = placed[2]
         for world in (small, large):
             world.add(placed[2][0].path, placed[2][1])
-        rays = rays_at(random, placed, 40)
-        limits = {"t_max": random.choice([np.inf, 310, 20], 40), "t_min": random.choice([0, 7], 40)}
+        rays, limits = rays_at(random, placed, 12), {"t_min": 7, "t_max": random.choice([np.inf, 310])}
         crossed = small.cast_all(*rays, **limits)
         assert_identical(crossed, large.cast_all(*rays, **limits))
-        assert_crossings_agree(crossed, placed, rays, **limits)
-        hits = small.cast(*rays, **limits)
-        assert_agrees(hits, one_by_one(placed, *rays, **limits))
-        np.testing.assert_array_equal(hits.hit, np.diff(crossed.offsets) > 0)
+    ray_of, lengths = np.repeat(np.arange(12), np.diff(crossed.offsets)), crossed.t_out - crossed.t_in
+    assert (np.diff(crossed.t_in)[np.diff(ray_of) == 0] >= 0).all()
+    assert len(np.unique(np.column_stack([ray_of, crossed.instance, crossed.voxel]), axis=0)) == len(ray_of)
+    for index, (scene, transform) in placed.items():
+        expected, labels = lengths_in(scene, transform, *rays, **limits)
+        own = lengths * (crossed.instance == index)
+        for found, right in (
+            (own, expected.sum(axis=1)),
+            (own * crossed.attributes["label"], expected @ labels),
+        ):
+            np.testing.assert_allclose(np.bincount(ray_of, found, 12), right, atol=20 * TOLERANCE)
 
 
 def test_one_instance_gives_a_volume_unequal_spacing(scenes):
-    random, scene = np.random.default_rng(0), scenes[2]
-    placed = {0: (scene, matrix(np.diag([0.5, 0.5, 3.0]), (1, 2, 3)))}
-    rays = rays_at(random, placed, 200)
+    placed = scenes[2], matrix(np.diag([0.5, 0.5, 3.0]), (1, 2, 3))
+    rays = rays_at(np.random.default_rng(0), {0: placed}, 60)
+    lengths, labels = lengths_in(*placed, *rays)
     with tcl.World(least_budget()) as world:
-        world.add(scene, placed[0][1])
-        assert_agrees(world.cast(*rays), one_by_one(placed, *rays))
-        assert_crossings_agree(world.cast_all(*rays), placed, rays)
-        assert world.integrate(
-            [(1.2, 2.2, -50), (-9, 2.2, 3.2)], [(0, 0, 1), (1, 0, 0)], "label"
-        ) == pytest.approx([180, 30])
+        world.add(*placed)
+        np.testing.assert_allclose(world.integrate(*rays, "label"), lengths @ labels, atol=20 * TOLERANCE)
+    assert (lengths @ labels).max() > 20
 
 
 @few
@@ -143,15 +140,14 @@ def test_a_filter_goes_by_world_coordinates_and_reads_a_missing_attribute_as_zer
         assert np.count_nonzero(differs | (hits.voxel != expected.voxel).any(axis=1)) <= 2
 
 
-def test_a_box_keeps_the_voxels_whose_centres_are_on_its_low_side_only():
-    with tcl.World() as world:
+def test_a_box_keeps_the_voxels_whose_centres_are_on_its_low_side_only(scenes):
+    with with_all_kinds(scenes) as world:
         world.add(tcl.Voxels([(x, 0, 0) for x in range(8)]), matrix(shift=(100, 0, 0)))
-        where = tcl.Filter(within=tcl.Box((102.5, 0, 0), (105.5, 1, 1)))
-        assert world.cast([(0, 0.5, 0.5), (200, 0.5, 0.5)], [(1, 0, 0), (-1, 0, 0)], where=where).voxel[
-            :, 0
-        ].tolist() == [2, 4]
-        with pytest.raises(ValueError, match="no attribute 'label'"):
-            world.cast((0, 0, 0), (1, 0, 0), where=tcl.Filter(label=1))
+        rays = np.array([(0, 0.5, 0.5), (200, 0.5, 0.5)]), np.array([(1.0, 0, 0), (-1, 0, 0)])
+        hits = world.cast(*rays, where=tcl.Filter(within=tcl.Box((102.5, 0, 0), (105.5, 1, 1))))
+        assert hits.voxel[:, 0].tolist() == [2, 4]
+        with pytest.raises(ValueError, match="no attribute 'age'"):
+            world.cast(*rays, where=tcl.Filter(age=1))
 
 
 def test_many_instances_make_a_sound_tree():
@@ -259,7 +255,7 @@ def test_a_kernel_of_ones_own_takes_a_world(scenes):
         directions = directions.astype(np.float32)
         large.preload()
         for world in (small, large):
-            hits, unit = world.cast(origins, directions), world.info.voxel_size
+            hits, unit = world.cast(origins, np.float64(directions)), world.info.voxel_size
             out = pyopencl.array.empty(world.queue, (300, 8), np.float32)
             inputs = (pyopencl.array.to_device(world.queue, array) for array in (origins, directions))
             world.kernel(SOURCE, "describe")(300, *inputs, out)

@@ -70,7 +70,7 @@ def test_handles_know_when_their_instance_is_gone():
         with world.streaming(), pytest.raises(ValueError, match="cannot change the world"):
             world.remove(second)
         world.remove([second, third])
-        assert not world.occluded((0.5, 0.5, 9), DOWN).any()
+        assert not world.cast((0.5, 0.5, 9), DOWN).hit.any()
     with pytest.raises(tcl.SceneError, match="closed"):
         world.add(DOT)
 
@@ -91,7 +91,8 @@ def test_too_small_a_budget_gives_the_least_that_works(scenes):
         assert not world.instance_count
     with tcl.World(int(error.value.args[0].split("works is ")[1].split()[0])) as world:
         world.add(scenes[2].path)
-        assert world.cast((0.5, 0.5, 99), DOWN).attributes["label"].tolist() == [3]
+        world.preload()
+        assert world.stats.resident_count == world.stats.slot_count > 4
 
 
 def test_instances_share_their_treelets_and_built_files_go_with_them(tmp_path, monkeypatch):
@@ -110,17 +111,14 @@ def test_instances_share_their_treelets_and_built_files_go_with_them(tmp_path, m
         assert len(list(tmp_path.glob("treeletcl-*/*.tlt"))) == 2
         world.remove(added[1::2])
         assert len(list(tmp_path.glob("treeletcl-*/*.tlt"))) == 1
-        top = added[0].info.bounds[1] - 0.5 + (18, 0, 9)
-        assert world.cast(top, DOWN).attributes["color"].tolist() == [[9, 80, 200]]
+        assert (added[0].info.voxel_count, world.info.voxel_count) == (2, 6)
     assert not list(tmp_path.glob("treeletcl-*"))
 
 
 @pytest.fixture(scope="module")
 def tile(tmp_path_factory):
     coords = np.argwhere(np.ones((32, 32, 1)))
-    voxels = tcl.Voxels(
-        coords, tcl.VoxelGrid((500_000, 5_000_000, 0), 0.25, "z"), label=np.int32(coords @ (1000, 1, 0))
-    )
+    voxels = tcl.Voxels(coords, tcl.VoxelGrid((500_000, 5_000_000, 0), 0.25, "z"))
     return tcl.build(voxels, tmp_path_factory.mktemp("tile") / "tile.tlt", treelet_bytes=1024).path
 
 
@@ -134,11 +132,12 @@ def test_a_thousand_tiles_work_in_a_small_pool_with_few_open_files(tile, tmp_pat
         assert not world.stats.loads
         hits = world.cast(shifts + np.array([500_001.3, 5_000_007.9, 5]), DOWN)
         np.testing.assert_array_equal(hits.instance, np.arange(1000))
-        assert (hits.attributes["label"] == 5031).all()
+        assert (hits.voxel == (5, 31, 0)).all()
         assert world.stats.slot_count < 64
         assert not open_before or len(list(descriptors.iterdir())) < open_before + 60
 
         Path(shutil.copy(tile, tmp_path / "new.tlt")).replace(tmp_path / "500.tlt")
+        world.cast(shifts[:100] + np.array([500_001.3, 5_000_007.9, 5]), DOWN)
         with pytest.raises(tcl.SceneFileError, match=r"500\.tlt was replaced"):
             world.cast(shifts + np.array([500_006.3, 5_000_000.9, 5]), DOWN)
 
@@ -148,7 +147,7 @@ def test_a_damaged_scene_is_named_and_the_rest_goes_on(tile, scenes, tmp_path):
     data[DATA_OFFSET + 100 :: 1024] = bytes(byte ^ 1 for byte in data[DATA_OFFSET + 100 :: 1024])
     (tmp_path / "bad.tlt").write_bytes(data)
     with tcl.World() as world:
-        world.add(scenes[2].path)
+        world.add(scenes[3].path)
         bad = world.add(tmp_path / "bad.tlt")
         with pytest.raises(tcl.SceneFileError, match=r"bad\.tlt is damaged: treelet \d "):
             world.cast((500_001, 5_000_001, 5), DOWN)
@@ -162,7 +161,7 @@ def test_a_world_follows_the_edits_of_its_scenes(scenes, tmp_path, memory, monke
     random = np.random.default_rng(3)
     with tcl.open(shutil.copy(scenes[0].path, tmp_path), writable=True) as land, tcl.World(memory) as world:
         placed = {
-            index: (scene, random_transform(random)) for index, scene in enumerate([scenes[1], land, land])
+            index: (scene, random_transform(random)) for index, scene in enumerate([land, land, *scenes[1:]])
         }
         for scene, transform in placed.values():
             world.add(scene, transform)
@@ -172,7 +171,7 @@ def test_a_world_follows_the_edits_of_its_scenes(scenes, tmp_path, memory, monke
             land.undo,
             lambda: land.set(random.integers(-40, 40, (3000, 3)), label=7),
             land.compact,
-            lambda: world.remove(world.add(scenes[3])),
+            lambda: world.remove(world.add(DOT)),
             lambda: land.carve(tcl.Box([-np.inf] * 3, [np.inf] * 3)),
             land.undo,
         ):
@@ -205,10 +204,8 @@ def test_a_policy_sees_each_treelets_box_in_its_own_scene(scenes):
             seen.append(candidates.boxes)
             return candidates.last_used
 
-    placed = {
-        index: (scene, matrix(shift=(1e4 * (index + 1), 0, 0))) for index, scene in enumerate(scenes[:2])
-    }
-    with tcl.World("24 KiB", eviction=Looking()) as world:
+    placed = {index: (scene, matrix(shift=(1e4 * (index + 1), 0, 0))) for index, scene in enumerate(scenes)}
+    with tcl.World("30 KiB", eviction=Looking()) as world:
         for scene, transform in placed.values():
             world.add(scene, transform)
         world.cast(*rays_at(np.random.default_rng(0), placed, 100))

@@ -103,3 +103,11 @@ def assert_agrees(hits, expected, most_grazing=2):
 def assert_identical(first, second):
     for name, array in vars(first).items():
         np.testing.assert_equal(array, getattr(second, name), name)
+
+
+def with_all_kinds(scenes):
+    """A world with each scene parked far below, so that it compiles the kernels that other tests have."""
+    world = tcl.World()
+    for scene in scenes:
+        world.add(scene.path, matrix(shift=(0, 0, -3000)))
+    return world

@@ -31,7 +31,7 @@ class WorldStream(BaseStream):
     """The stream of all a world's scenes. Its kernels also take the models, the instances and their tree."""
 
     table: ForestTable
-    register_counts = 64, 96
+    register_counts = 64, 128
     """For one instance, and for several: then a ray also holds its place in the tree and its nearest hit."""
     _on_device: cl.Buffer
 
