@@ -92,7 +92,7 @@ def test_too_small_a_budget_gives_the_least_that_works(scenes):
     with tcl.World(int(error.value.args[0].split("works is ")[1].split()[0])) as world:
         world.add(scenes[2].path)
         world.preload()
-        assert world.stats.resident_count == world.stats.slot_count > 4
+        assert world.stats.resident_count == scenes[2].info.treelet_count + 1
 
 
 def test_instances_share_their_treelets_and_built_files_go_with_them(tmp_path, monkeypatch):
@@ -155,7 +155,7 @@ def test_a_damaged_scene_is_named_and_the_rest_goes_on(tile, scenes, tmp_path):
         assert world.cast((0.5, 0.5, 99), DOWN).hit.all()
 
 
-@pytest.mark.parametrize("memory", [None, Budget(least_slots(15), 1024).total_bytes])
+@pytest.mark.parametrize("memory", [None, Budget(least_slots(15), 2048).total_bytes])
 def test_a_world_follows_the_edits_of_its_scenes(scenes, tmp_path, memory, monkeypatch):
     monkeypatch.setattr(forest, "_SPARE_PAGES", 0)
     random = np.random.default_rng(3)
@@ -171,7 +171,7 @@ def test_a_world_follows_the_edits_of_its_scenes(scenes, tmp_path, memory, monke
             land.undo,
             lambda: land.set(random.integers(-40, 40, (3000, 3)), label=7),
             land.compact,
-            lambda: world.remove(world.add(DOT)),
+            lambda: world.remove(world.add(DOT, treelet_bytes=1024)),
             lambda: land.carve(tcl.Box([-np.inf] * 3, [np.inf] * 3)),
             land.undo,
         ):
