@@ -128,6 +128,8 @@ def _scene_file(path: Location, resolution: int | None, style: "Style") -> Itera
     with tempfile.TemporaryDirectory(prefix="treeletcl-") as folder:
         built = Path(folder, f"{path.stem}.tlt")
         wanted = [name for name in style.attribute_names if name not in ("color", "height")]
+        if path.suffix.lower() == ".npy" and style.shading in ("volume", "maximum") and not style.attribute:
+            wanted = list(dict.fromkeys(["value", *wanted]))
         if path.suffix.lower() == ".vox":
             wanted = list(dict.fromkeys([*wanted, *_used_materials(path)]))
         with progress_bar() as progress:
