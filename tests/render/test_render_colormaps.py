@@ -56,6 +56,10 @@ def test_labels_get_their_own_colours_and_a_legend(tmp_path, queue):
         assert changed[:160, 240:].mean() > 0.3
         assert not changed[:, :200].any()
 
+        renderer.configure(where=tcl.Filter(classification=[2, 6]))
+        assert renderer.limits == (2, 6)
+        renderer.configure(where=None)
+
         maps = pytest.importorskip("matplotlib").colormaps
         assert colors(size=(32, 32), attribute="label", colormap="tab10")[2] == [227, 119, 194]
         np.testing.assert_allclose(

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from treeletcl.filters import Filter
 from treeletcl.render import tables
 from treeletcl.render.amounts import MOST_GLOW, Amount
 from treeletcl.render.colormaps import LAS_CLASSES, Colormap
@@ -26,9 +27,11 @@ _VOLUME_THICKNESS = 40
 
 
 class Materials:
-    """`sample` returns some values of an attribute, and is told whether to look inside the scene."""
+    """`sample` returns some values of an attribute, and is told whether to look inside, and the filter."""
 
-    def __init__(self, scene: Traced, style: Style, sample: Callable[[str, bool], Array]) -> None:
+    def __init__(
+        self, scene: Traced, style: Style, sample: Callable[[str, bool, Filter | None], Array]
+    ) -> None:
         self._scene, self._info, self._style, self._sample = scene, scene.info, style, sample
         self.is_volume = style.shading in VOLUME_SHADINGS
         self._shown = style.attribute
@@ -96,7 +99,8 @@ class Materials:
         if self._style.limits is not None:
             low, high = self._style.limits
         elif column:
-            low, high = usual_limits(self._sample(name, self.is_volume), 0.02 if self.is_volume else 2)
+            values = self._sample(name, self.is_volume or self._style.section is not None, self._style.where)
+            low, high = usual_limits(values, 0.02 if self.is_volume else 2)
         else:
             low, high = info.bounds[:, axis]
             high = max(high, low + info.voxel_size)
@@ -114,7 +118,8 @@ class Materials:
         def legend() -> Legend:
             """It lists the labels of the user's own table, and otherwise those in a sample of the scene."""
             is_own = colormap.kind == "table" and not is_las
-            shown = np.unique(labels if is_own else self._sample(name, True).astype(np.int64)).tolist()
+            found = labels if is_own else self._sample(name, True, self._style.where).astype(np.int64)
+            shown = np.unique(found).tolist()
             known = dict(zip(labels.tolist(), colors.tolist(), strict=True))
             rows = [known.get(label % 2**32 % len(colors) if is_cycle else label, _GREY) for label in shown]
             names = [f"{n} {LAS_CLASSES[n][0]}" if is_las and n in LAS_CLASSES else str(n) for n in shown]

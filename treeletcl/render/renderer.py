@@ -188,7 +188,7 @@ class Renderer:
     def _restyle(self, style: Style, size: tuple[int, int]) -> None:
         revision, info = self.scene.revision, self.scene.info
         if revision != self._revision:
-            self._sample = functools.cache(functools.partial(sample_values, self.scene))
+            self._sample = functools.lru_cache(8)(functools.partial(sample_values, self.scene))
         materials = Materials(self.scene, style, self._sample)
         self._check_fit(size, materials)
         view = styled_view(style, info, size, self._magnification)

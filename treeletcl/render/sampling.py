@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from treeletcl.filters import Filter
 from treeletcl.render.camera import Camera
 from treeletcl.scene import Scene
 from treeletcl.scene.traced import Traced
@@ -13,23 +14,24 @@ _PROBE_SIZE = (32, 32)
 _LATTICE_SIDE = 24
 
 
-def sample_values(scene: Traced, attribute: str, looks_inside: bool) -> Array:
+def sample_values(scene: Traced, attribute: str, looks_inside: bool, where: Filter | None) -> Array:
     """Return the finite first components of some voxels on the outside, and perhaps of some within."""
     found = []
     for azimuth, elevation in ((0, 90), (30, 25), (210, -25)):
         camera = Camera.framing(scene, azimuth, elevation, orthographic=True)
-        hits = scene.cast(*(rays := camera.rays(_PROBE_SIZE, scene.info.up)))
+        hits = scene.cast(*(rays := camera.rays(_PROBE_SIZE, scene.info.up)), where=where)
         found.append(hits.attributes[attribute][hits.hit])
         if looks_inside and not isinstance(scene, Scene):
-            found.append(scene.cast_all(rays[0][::7], rays[1][::7]).attributes[attribute])
+            found.append(scene.cast_all(rays[0][::7], rays[1][::7], where=where).attributes[attribute])
     if looks_inside and isinstance(scene, Scene):
         low, high = scene.info.voxel_bounds
         places = (np.indices((_LATTICE_SIDE,) * 3).reshape(3, -1).T + 0.5) / _LATTICE_SIDE
-        inside = scene.lookup(low + (places * (high - low)).astype(np.int64))
+        inside = scene.lookup(low + (places * (high - low)).astype(np.int64), where)
         found.append(inside.attributes[attribute][inside.hit])
     if (
         sum(map(len, found)) < 100
         and isinstance(scene, Scene)
+        and where is None  # Listing what a filter keeps could read the whole scene.
         and (voxels := next(scene.iter_voxels(), None))
     ):
         found.append(voxels.attributes[attribute])
