@@ -161,6 +161,21 @@ def test_a_frame_is_copied_into_tensors(scene, library):
         frame.copy_to(colors[0, ::2])
 
 
+def test_jax_arrays_give_jax_arrays(scene, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax = pytest.importorskip("jax")
+    if jax.default_backend() != "gpu":
+        pytest.skip("there is no CUDA device")
+    origins, directions = rays(np.float32)
+    found, expected = (
+        scene.cast(*map(jax.numpy.asarray, (origins, directions))),
+        scene.cast(origins, directions),
+    )
+    assert isinstance(found.t, jax.Array)
+    np.testing.assert_array_equal(found.t, expected.t)
+    np.testing.assert_array_equal(found.voxel, expected.voxel)
+
+
 def test_a_host_tensor_gives_numpy_arrays(scene):
     class Foreign:
         def __init__(self, array):
