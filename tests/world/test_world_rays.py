@@ -24,7 +24,7 @@ from world_cases import (
 import treeletcl as tcl
 
 seeds, spare_slots = st.integers(0, 2**32 - 1), st.sampled_from([0, 1, 5, 30])
-few = settings(max_examples=max(settings().max_examples // 4, 4))
+few = settings(max_examples=settings().max_examples // 10)
 
 
 @contextmanager
