@@ -53,12 +53,13 @@ def test_the_path_tracer_keeps_its_state_across_waits(tmp_path, queue):
 @pytest.mark.parametrize("slope", [(0, 0.04), (0, -0.04), (0.04, 0), (-0.03, 0.03), (0.3, -0.3)])
 def test_sunlight_on_a_bare_slope_lasts_while_the_sun_is_above_it(slope, tmp_path, monkeypatch):
     ground = np.random.default_rng(0).random((20_000, 2)) * 60
-    np.savetxt(tmp_path / "slope.xyz", np.column_stack([ground, ground @ slope]), "%.4f")
+    rows = np.column_stack([ground, ground @ slope, np.full(len(ground), 2)])
+    np.savetxt(tmp_path / "slope.xyz", rows, "%.6g", header="x y z classification", comments="")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.argv", ["sunlight.py", "slope.xyz", "1"])
     hours = runpy.run_path(EXAMPLES / "sunlight.py")["hours"]
-    # The sun's direction each minute, at 45 degrees north and a declination of -12.
-    angle, declination = np.radians(np.arange(1440) / 4), np.radians(-12)
+    # The sun's direction each minute, at 45 degrees north and a declination of 5.
+    angle, declination = np.radians(np.arange(1440) / 4), np.radians(5)
     east, noon, pole = (
         np.cos(declination) * np.sin(angle),
         np.cos(declination) * np.cos(angle),

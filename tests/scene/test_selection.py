@@ -7,7 +7,7 @@ import pytest
 
 import treeletcl as tcl
 from treeletcl import device
-from treeletcl.scene import queries, selection
+from treeletcl.scene import running, selection
 
 
 @pytest.fixture
@@ -19,11 +19,11 @@ def untried(monkeypatch, tmp_path):
 
 @pytest.fixture
 def miscompiled(monkeypatch, untried):
-    source = device.kernel_source("queries.cl")
-    assert "direction_real(direction[0])" in source
-    wrong = source.replace("direction_real(direction[0])", "direction_real(direction[1])")
-    monkeypatch.setattr(queries, "kernel_source", lambda name: wrong)
-    monkeypatch.setattr(queries, "_layout", queries._layout.__wrapped__)
+    source = device.kernel_source("ray_queries.cl")
+    assert "second_real(direction[0])" in source
+    wrong = source.replace("second_real(direction[0])", "second_real(direction[1])")
+    monkeypatch.setattr(running, "kernel_source", lambda name: wrong)
+    monkeypatch.setattr(running, "_layout", running._layout.__wrapped__)
 
 
 @pytest.mark.usefixtures("miscompiled")

@@ -12,7 +12,7 @@ import pytest
 
 import treeletcl as tcl
 from treeletcl.builder.landscape import landscape
-from treeletcl.tensors import cuda
+from treeletcl.tensors import bridge, cuda
 from treeletcl.tensors.dlpack import CudaView
 
 
@@ -67,6 +67,8 @@ def library(request, monkeypatch, queue):
         if (shares := "shared" in request.param) and not queue.device.host_unified_memory:
             pytest.skip("the stand-in shares only the host's memory")
         monkeypatch.setattr(cuda, "cuda_device", lambda number: StandInDevice(shares))
+        if shares:  # The other stand-in is a library whose copies can't be relied on.
+            monkeypatch.setitem(bridge._COPY_METHODS, __name__, "copy")
         return SimpleNamespace(
             kind=StandInTensor, to=lambda a: StandInTensor(np.array(a)), back=lambda t: t.array
         )
@@ -81,10 +83,14 @@ def library(request, monkeypatch, queue):
 
 
 @pytest.fixture(scope="module")
-def scene(tmp_path_factory, queue):
-    with tcl.open(
-        tcl.build(landscape(128), tmp_path_factory.mktemp("tensors") / "a.tlt").path, queue=queue
-    ) as scene:
+def path(tmp_path_factory):
+    return tcl.build(landscape(128), tmp_path_factory.mktemp("tensors") / "a.tlt").path
+
+
+@pytest.fixture
+def scene(path, queue):
+    """A scene keeps its blocks, so each test opens its own: a stand-in's block is no use to CUDA."""
+    with tcl.open(path, queue=queue) as scene:
         yield scene
 
 
@@ -101,6 +107,8 @@ def assert_same(library, found, expected):
     elif isinstance(expected, dict):
         for name, value in expected.items():
             assert_same(library, found[name], value)
+    elif expected is None:
+        assert found is None
     else:
         assert isinstance(found, library.kind)
         np.testing.assert_array_equal(library.back(found), expected, strict=True)

@@ -327,7 +327,12 @@ class PageCache:
         return np.where(self._reader.is_reading(pages), False, self.residents.find(pages) == NONE)
 
     def _fetch_count(self, budget_bytes: int, room: int) -> int:
-        """One budget is read while the one before waits to be uploaded."""
+        """One budget is read while the one before waits to be uploaded.
+
+        While every thread is busy, requests gather into fewer reads: a server takes a round trip for each.
+        """
+        if self._reader.is_busy:
+            return 0
         most = min(2 * budget_bytes, max(_MOST_BYTES_IN_FLIGHT, self.page_bytes)) // self.page_bytes
         return max(min(budget_bytes // self.page_bytes, min(most, room) - self._reader.page_count), 0)
 

@@ -80,6 +80,11 @@ class Reader:
         self._ended: SimpleQueue[None] = SimpleQueue()
         self._stop = weakref.finalize(self, self._jobs.put, None)
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether every thread has a call of the source to make."""
+        return sum(read.call_count - len(read.outcomes) for read in self._reads) >= _THREADS
+
     def grow(self, page_count: int) -> None:
         """Make room for higher page numbers."""
         self._state = grown(self._state, page_count)

@@ -9,6 +9,7 @@ from typing import Any
 import laspy
 import numpy as np
 
+from treeletcl.errors import SourceError
 from treeletcl.readers.clouds import Batch, Cloud, exactly
 from treeletcl.readers.columns import plain
 from treeletcl.readers.las_system import read_system
@@ -24,7 +25,7 @@ _UNCHUNKED = b"\1\0"
 def _decoding() -> Iterator[None]:
     try:
         yield
-    except (KeyboardInterrupt, SystemExit, GeneratorExit, ImportError, MemoryError):
+    except (KeyboardInterrupt, SystemExit, GeneratorExit, ImportError, MemoryError, SourceError):
         raise
     except BaseException as error:  # A panic in lazrs is no Exception.
         raise ValueError(f"it is truncated or damaged: {error}") from error

@@ -25,6 +25,9 @@ from treeletcl.tensors import cuda
 from treeletcl.tensors.dlpack import CUDA, HOST, MANAGED, CudaView
 
 _MOST_AXES = 8
+_COPY_METHODS = {"torch": "clone", "cupy": "copy"}
+"""These copy a result at once, so its block can be used again. Any other library's tensor keeps the block,
+since its copy may come later or, as in JAX, share the memory."""
 
 Give = Callable[[Array | DeviceArray], Any]
 """Makes a result a new tensor of the caller's library."""
@@ -114,9 +117,10 @@ class Bridge:
             with self._lock:
                 view = self._staged(result, int(like.__dlpack_device__()[1]))
                 shared = library.from_dlpack(view)
-                own = shared.clone() if hasattr(shared, "clone") else shared.copy()
-                # JAX may enqueue the copy only later, after the block has been used again.
-                return own.block_until_ready() if hasattr(own, "block_until_ready") else own
+                if method := _COPY_METHODS.get(library.__name__):
+                    return getattr(shared, method)()
+                del self._blocks[view.device, ""]
+                return shared
 
         return give
 
