@@ -16,6 +16,7 @@ lint: .venv/with-test .venv/with-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 benchmarks: .venv/with-test .venv/with-benchmarks
 	$(BIN)/python -m benchmarks

@@ -216,6 +216,18 @@ def test_update_never_waits_for_a_slow_source(make, source):
     assert source.reads == [[0], [1]]
 
 
+def test_requests_gather_while_every_thread_waits_for_the_source(make, source):
+    cache = make(100)
+    source.gate.clear()
+    for page in range(60):
+        use(cache, [page])
+        cache.update()
+    source.gate.set()
+    drain(cache)
+    assert resident(cache) == list(range(60))
+    assert len(source.reads) <= 16
+
+
 def test_a_bad_page_raises_and_keeps_no_other_from_loading(make, source):
     cache, source.bad, errors = make(200), [77], 0
     cache.require([0])

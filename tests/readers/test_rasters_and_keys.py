@@ -1,6 +1,7 @@
 """Rasters that are no lists of points, and LAS projections that only GeoTIFF keys spell out."""
 
 import struct
+import sys
 
 import laspy
 import numpy as np
@@ -8,6 +9,7 @@ import pyproj
 import pytest
 
 import treeletcl as tcl
+from treeletcl import crs
 
 HEIGHTS = "101.5 102.5 104.1 103.2\n100.5 101.5 103.7 104.9\n99.25 100.1 101.6 103.3\n"
 
@@ -75,6 +77,18 @@ def test_spelled_out_projections_are_converted(tmp_path, keys):
     report = tcl.build([first, second], tmp_path / "a.tlt", voxel_size=10)
     assert report.voxel_count == 1
     assert pyproj.CRS(report.crs).axis_info[0].unit_name == "foot"
+
+
+def test_a_missing_pyproj_is_not_blamed_on_the_file(tmp_path, monkeypatch):
+    las = laspy.create(point_format=6, file_version="1.4")
+    las.header.add_crs(pyproj.CRS(26910))
+    las.xyz = np.array([(5e5, 5e6, 0)])
+    las.write(tmp_path / "a.las")
+    crs._parse.cache_clear()
+    monkeypatch.setitem(sys.modules, "pyproj", None)
+    with pytest.raises(tcl.SourceError, match="need pyproj") as refusal:
+        tcl.build(tmp_path / "a.las", tmp_path / "a.tlt", voxel_size=1)
+    assert "damaged" not in str(refusal.value)
 
 
 def test_projections_that_are_not_understood_join_only_their_like(tmp_path):
