@@ -1,10 +1,23 @@
 /* A ray's line through the grid: which cells it crosses, in exact integers, and when, in floats.
  *
- * The ray is mirrored so that it moves up all three axes. A line then crosses a cube if and only if its shadows
- * on the planes xy, xz and yz each cross the cube's. In each plane a cell has a place, which is where the shadow
- * passes between two opposite corners, from 0 up to 2**30 if it crosses. Places are sums of products of 30-bit
- * slopes and whole coordinates, so nothing is rounded on the way: no ray slips between two cells, and no error
- * grows with the scene. A table turns a node's three places into the cells of it that the line may cross.
+ * The ray is mirrored so that it moves up all three axes. A line then crosses a cube if and only if its projections
+ * ("shadows") on the planes xy, xz and yz each cross the cube's square in that plane.
+ *
+ * In one plane, with axes u and v, the direction is (du, dv), and its slope is s = du / (du + dv), in [0, 1].
+ * The function f(u, v) = (1 - s) u - s v is constant along the line. Call its value there c (`at_zero`).
+ *
+ *     v+1  A-------/--+      Over the square at (u, v), f is least at A = (u, v + 1) and greatest at B = (u + 1, v),
+ *          |      /   |      and f(B) - f(A) = (1 - s) + s = 1. The square's "place" is
+ *          |     /    |
+ *     v    +----/-----B          c - f(A) = c + (u + v + 1) s - u,
+ *          u   /     u+1
+ *                            and the line crosses the square if and only if 0 <= place < 1.
+ *
+ * For squares of 2**shift voxels, u and v count those squares, and c is shifted down likewise. c, s and places are
+ * fixed-point numbers with 30 fraction bits, and u and v are whole, so every square is tested against the same line:
+ * no ray slips between two cells, and no error grows with the scene. As unsigned numbers, negative places are large,
+ * so one comparison tests both bounds. A table, indexed by the top bits of s and of a node's place, gives the cells of
+ * the node that the line may cross in that plane.
  */
 
 /* A point, exact anywhere in the scene: a voxel, and an offset in [0, 1) from its lowest corner. */

@@ -126,7 +126,7 @@ def test_memory_stays_bounded_when_points_crowd_into_a_corner(tmp_path):
         "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     )
     peak = int(python(code, tmp_path / "a", check=True).stdout) << 10
-    assert peak < 200 << 20  # The points take 610 MiB.
+    assert peak < 250 << 20  # The points take 610 MiB, and Numba 110.
     assert set(as_dict(tmp_path / "a", "heat").values()) == {1.0}
 
 

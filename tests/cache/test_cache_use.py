@@ -219,10 +219,12 @@ def test_update_never_waits_for_a_slow_source(make, source):
 def test_requests_gather_while_every_thread_waits_for_the_source(make, source):
     cache = make(100)
     source.gate.clear()
-    for page in range(60):
-        use(cache, [page])
-        cache.update()
+    for count in range(1, 61):
+        cache.fetch(cache.table.wanted(np.arange(count)), 1 << 20, 100)
+        time.sleep(0.004)
     source.gate.set()
+    reads_end(cache)
+    cache.fetch(cache.table.wanted(np.arange(60)), 1 << 20, 100)
     drain(cache)
     assert resident(cache) == list(range(60))
     assert len(source.reads) <= 16

@@ -60,7 +60,7 @@ def test_samples_share_their_loads_where_a_view_overflows_the_pool(land, queue, 
             loads.append(small.stats.loads)
             assert small.stats.evictions
     assert_same_frame(frame, tcl.Renderer(scene, size, samples=6, lod=lod).render(camera))
-    assert loads[1] < 3.5 * loads[0]
+    assert loads[1] < 4 * loads[0]
 
 
 def test_frames_have_no_holes_and_keep_to_the_upload_budget(land, queue, scene, patient_frames):

@@ -262,8 +262,11 @@ class PageCache:
         """Start reading the first of some missing pages, so that at most `room` are in flight.
 
         A read and its upload take the host about as long for few pages as for many. So a few that come right
-        after the last read are left for the next frame to request again.
+        after the last read are left for the next frame to request again. So are any that find every thread
+        busy: they gather into fewer reads, and a server takes a round trip for each read.
         """
+        if self._reader.is_busy:
+            return
         is_early = len(wanted) < _FEW_PAGES and time.perf_counter() < self._fetched_at + _FETCH_SECONDS
         if len(wanted) and not is_early and (count := self._fetch_count(budget_bytes, room)):
             self._fetched_at = time.perf_counter()
@@ -327,12 +330,7 @@ class PageCache:
         return np.where(self._reader.is_reading(pages), False, self.residents.find(pages) == NONE)
 
     def _fetch_count(self, budget_bytes: int, room: int) -> int:
-        """One budget is read while the one before waits to be uploaded.
-
-        While every thread is busy, requests gather into fewer reads: a server takes a round trip for each.
-        """
-        if self._reader.is_busy:
-            return 0
+        """One budget is read while the one before waits to be uploaded."""
         most = min(2 * budget_bytes, max(_MOST_BYTES_IN_FLIGHT, self.page_bytes)) // self.page_bytes
         return max(min(budget_bytes // self.page_bytes, min(most, room) - self._reader.page_count), 0)
 
