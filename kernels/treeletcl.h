@@ -7,6 +7,7 @@
 #include "task.h"
 #include "bits.h"
 #include "nodes.h"
+#include "values.h"
 #include "walk.h"
 #include "filter.h"
 #include "line.h"
@@ -14,6 +15,7 @@
 #include "instance.h"
 #endif
 #include "search.h"
+#include "ray.h"
 #include "trace.h"
 #include "nearby.h"
 #include "beam.h"

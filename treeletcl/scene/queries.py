@@ -19,12 +19,14 @@ from treeletcl.tree.header import Header
 from treeletcl.tree.info import SceneInfo
 from treeletcl.tree.selecting import attribute_named
 
-_RAYS, _NEAR = "ray_queries.cl", "near_queries.cl"
+_RAYS, _MARCHES, _NEAR = "ray_queries.cl", "march_queries.cl", "near_queries.cl"
 _HIT, _VOXEL = ("hit", bool, ()), ("voxel", np.int64, (3,))
 _CAST = Query("cast", _RAYS, (_HIT, ("t", float, ()), _VOXEL, ("normal", np.int8, (3,))), with_values=True)
 _OCCLUDED = Query("occluded", _RAYS, (_HIT,))
-_COUNT = Query("count_crossings", _RAYS, (("count", np.uint32, ()),))
-_LIST = Query("list_crossings", _RAYS, (("t_in", float, ()), ("t_out", float, ()), _VOXEL), with_values=True)
+_COUNT = Query("count_crossings", _MARCHES, (("count", np.uint32, ()),))
+_LIST = Query(
+    "list_crossings", _MARCHES, (("t_in", float, ()), ("t_out", float, ()), _VOXEL), with_values=True
+)
 _LOOKUP = Query("lookup", _NEAR, (_HIT,), with_values=True)
 _NEAREST = Query(
     "nearest", _NEAR, (_HIT, ("distance", float, ()), _VOXEL), with_values=True, scratch_bytes=24
@@ -73,7 +75,7 @@ class Queries:
             index = self._header().schema.attributes.index(attribute)
             shape, integrand, need = attribute.dtype.shape, f"tcl_get_{index}(hit, component)", "TCL_VALUE"
         defines = ("COMPONENTS", math.prod(shape)), ("INTEGRAND(hit, component)", integrand), ("NEED", need)
-        query = Query("integrate", _RAYS, (("sum", float, shape),), False, 8 * math.prod(shape), defines)
+        query = Query("integrate", _MARCHES, (("sum", float, shape),), False, 8 * math.prod(shape), defines)
         return rays.result(self._trace(functools.partial(self.runner.run, query, where=where), rays)["sum"])
 
     def lookup(self, coords: Arrays, where: Filter | None) -> Lookup:
