@@ -19,9 +19,8 @@ def untried(monkeypatch, tmp_path):
 
 @pytest.fixture
 def miscompiled(monkeypatch, untried):
-    source = device.kernel_source("ray_queries.cl")
-    assert "second_real(direction[0])" in source
-    wrong = source.replace("second_real(direction[0])", "second_real(direction[1])")
+    swap_axes = "#define tcl_make_ray(origin, direction) tcl_make_ray(origin, (direction).yyz)"
+    wrong = f'#include "queries.h"\n{swap_axes}\n#include "ray_queries.cl"'
     monkeypatch.setattr(running, "kernel_source", lambda name: wrong)
     monkeypatch.setattr(running, "_layout", running._layout.__wrapped__)
 
