@@ -65,8 +65,21 @@ def open3d(folder: Path, voxel_size: float, **arrays: Array) -> tuple[float, flo
 def against_open3d(folder: Path) -> list[Table]:
     columns = ["Source", "Voxels", "Open3D's voxels", "treeletcl, ms", "Open3D, ms", "Times as fast"]
     method = "From arrays to a finished file, against `VoxelGrid.{}`, which ends in memory. Best runs."
-    points = Table("Coloured points", method.format("create_from_point_cloud"), columns)
-    meshes = Table("Meshes", method.format("create_from_triangle_mesh"), columns)
+    points = Table(
+        "Coloured points",
+        method.format("create_from_point_cloud"),
+        columns,
+        summary={
+            "treeletcl, ms": "`build` from coloured points in arrays to a finished file: ms",
+            "Times as fast": "The same: times as fast as Open3D, which writes no file",
+        },
+    )
+    meshes = Table(
+        "Meshes",
+        method.format("create_from_triangle_mesh"),
+        columns,
+        summary={"Times as fast": "`build` from a mesh: times as fast as Open3D"},
+    )
 
     def compare(table: Table, name: str, source: tcl.Points | tcl.Mesh, **options: float) -> None:
         work = partial(tcl.build, source, folder / "scene.tlt", **options)
@@ -108,6 +121,7 @@ def against_nanovdb(folder: Path) -> Table:
         "Coloured voxels",
         "From arrays to a finished file, against NanoVDB's `GridBuilder`, which ends in memory. Best runs.",
         ["Source", "Voxels", "treeletcl, ms", "NanoVDB, ms", "Times as fast"],
+        summary={"Times as fast": "`build` from voxels: times as fast as NanoVDB's `GridBuilder`"},
     )
     terrain = scenes.terrain()
     for name, coords in [
@@ -141,10 +155,11 @@ def build_stream(path: Path, count: int, crowded: bool, memory: str) -> tuple[tc
 
 def out_of_core(folder: Path, huge: bool) -> Table:
     table = Table(
-        "Points beyond memory",
-        "Coloured points from a generator, whose time counts; each chunk covers the whole scene. "
-        "The peak is the process's resident memory, and may be `memory` plus 400 MiB.",
+        "Building from more points than fit in memory",
+        "Coloured points from a generator, whose time counts. Each chunk covers the whole scene. The peak "
+        "is the process's resident memory.",
         ["Points", "memory", "Voxels", "Seconds", "ns a point", "Peak, MiB", "Fill, %"],
+        omit=["ns a point", "Fill, %"],
     )
     cases = [
         (50, False, "1 GiB"),
@@ -164,7 +179,10 @@ def out_of_core(folder: Path, huge: bool) -> Table:
 
 def command_line(folder: Path) -> Table:
     table = Table(
-        "`treeletcl build`", "The whole process, with its start-up. Best runs.", ["Arguments", "Seconds"]
+        "`treeletcl build`",
+        "The whole process, with its start-up. Best runs.",
+        ["Arguments", "Seconds"],
+        summary={"Seconds": "`treeletcl build` of sample files, start-up included: s"},
     )
     for arguments in [
         "vox/study.vox",

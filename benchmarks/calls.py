@@ -163,6 +163,7 @@ def table(
             for name, found in results.items()
             for times, peaks in [zip(*found, strict=True)]
         ],
+        summary={"Growth": f"{title}: time for 10 times the voxels, as a multiple"},
     )
 
 

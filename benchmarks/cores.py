@@ -22,6 +22,7 @@ def build_table(path: Path, count: int) -> Table:
         f"{count / 1e6:g} M points of random colours on rolling ground, one to a voxel's area, in random "
         "order. From arrays to a synced file, with the default memory; one run.",
         ["Cores", "M points/s"],
+        summary={"M points/s": "`build` from 100 M points on all of the host's cores: M points/s"},
     )
     sizes = np.diff([*range(0, count, 10**6), count]).tolist()
     points = list(in_parallel(lambda seed: land(sizes[seed], count**0.5, seed), range(len(sizes))))
@@ -61,6 +62,7 @@ def scan_table(path: Path) -> Table:
         "Medians of seven scans at random places.",
         ["Voxels", "ms"],
         [[statistics.median(counts), statistics.median(seconds) * 1e3]],
+        summary={"ms": "`set` of a scan of 110,000 voxels in a landscape of 21 M: ms"},
     )
 
 

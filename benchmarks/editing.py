@@ -141,12 +141,18 @@ def speed_tables(folder: Path, sizes: list[int], peer: Path | None) -> list[Tabl
             "converts on all cores, with no checksum and no value statistics; its times omit the upload.",
             columns,
             rows(brushes),
+            omit=[
+                "erase one voxel",
+                "paint a sphere of radius 32",
+                "OpenVDB: set one voxel, and convert to NanoVDB",
+            ],
         ),
         Table(
             "Large edits, saving and compacting",
             "The same scenes, one run each, until the queue is finished. Saves include their syncs.",
             columns,
             rows(bulk),
+            summary={},
         ),
     ]
 
@@ -174,6 +180,7 @@ def batch_table(folder: Path, size: int) -> Table:
         f"A terrain of {len(coords) / 1e6:.0f} M voxels, all resident, until the queue is finished. Each "
         "brush has its own colour. The median of the single edits, and of 5 batches.",
         ["brush", "one alone, ms", "the batch, ms", "in single edits"],
+        summary={"in single edits": "A `batch` of 100 scattered brushes: times one brush's time"},
     )
 
     def batch(brush: Callable[[int, Array], object]) -> None:
@@ -268,6 +275,7 @@ def wear_table(folder: Path, size: int, brush_count: int) -> Table:
         "voxels. Then the same voxels are built afresh. `cast` of a 1280 x 720 frame and of rays that "
         "leave its hits, all resident; the best of 3 alternating medians.",
         ["scene", "treelets", "% full", "M camera rays/s", "M scattered rays/s"],
+        summary={"M camera rays/s": "`cast` after 10,000 random brushes, and on a fresh build: M rays/s"},
     )
     with tcl.open(worn_path) as worn, tcl.open(fresh_path) as fresh:
         camera = scenes.camera_rays(fresh, scenes.VIEWS["terrain"], (1280, 720))

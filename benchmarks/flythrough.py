@@ -129,6 +129,7 @@ def shading_table(path, camera, sizes):
         "One sample in each shading mode",
         "Milliseconds for `render` of one sample of the landscape, resident, with the colours on the host.",
         ["shading", *(f"{width} x {height}" for width, height in sizes)],
+        summary={},
     )
     styles = {name: {"shading": name} for name in SHADINGS} | {
         "lit, no shadows or occlusion": {"shadows": False, "occlusion": False},
@@ -163,11 +164,10 @@ def main():
         ((3072,), 2048, (640, 360), 200) if is_cpu(device) else ((14336, 32768), 8192, (1920, 1080), 1200)
     )
     flights = Table(
-        f"Flying with `step` at {size[0]} x {size[1]}",
-        f"{count} frames one after another, with shadows and occlusion, each timed until its colours are on "
-        f"the host. The pool is {POOL_SHARE:.1%} of the file. A pixel of the scene is at full detail if it "
-        "has the depth that `render` gives it, and its colour to within 8 of 255; "
-        f"every {CHECK_EVERY}th frame is checked.",
+        "Flying through a pool a tenth of the file's size",
+        "`step` with shadows and ambient occlusion, timed until the colours are on the host: 1,200 frames "
+        "of 1920 x 1080 on the GPU, and 200 of 640 x 360 on the CPU. A pixel is at full detail if "
+        "`render` gives it the same depth, and the same colour to within 8 of 255.",
         [
             "scene",
             "M voxels",
@@ -179,6 +179,7 @@ def main():
             "most coarseness",
             "MiB uploaded a frame",
         ],
+        omit=["median coarseness", "most coarseness"],
     )
     starts = Table(
         "From `open` to a complete frame",
@@ -186,11 +187,16 @@ def main():
         "Cold is a new process with no kernel caches, after the system was told to drop the file's pages. "
         "Host memory is what opening and a flight add.",
         ["scene", "warm ms", "warm ms, overview", "cold ms", "pool MiB", "host MiB"],
+        summary={
+            "warm ms": "From `open` to a complete frame of 8 samples, with that pool: ms",
+            "cold ms": "The same with no kernel cache and a cold file: ms",
+        },
     )
     viewers = Table(
         "The viewer while it moves",
         "The same flights in a 1280 x 720 viewer that draws off screen, scaling and text included.",
         ["scene", "median frames a second", "5th percentile", "last size"],
+        summary={"median frames a second": "The viewer on those flights, at 1280 x 720: frames/s"},
     )
     scenes = {f"landscape {side}": (landscape_file(side), over_the_land) for side in sides}
     if (skull := SAMPLES / "obj" / "skull.obj").is_file():

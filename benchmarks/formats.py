@@ -64,12 +64,16 @@ def source_tables(folder: Path) -> list[Table]:
         "Millions of points, triangles or voxels a second, from the page cache to arrays; best of up to 3. "
         f"The peer is the fastest of laspy, NumPy, Open3D and trimesh that reads the format, at {PEER_SIZE}.",
         ["Format", *SIZES, "Peer", "Peer's rate", "Times the peer"],
+        summary={
+            "Times the peer": "Reading files: times as fast as the best of laspy, NumPy, Open3D and trimesh"
+        },
     )
     building = Table(
         "Building from each format",
         "Milliseconds for `tcl.build` from a file of so many points, triangles or voxels, at about a voxel "
         "an item; best of up to 3. The last column is `treeletcl build` of the smallest, start-up included.",
         ["Format", *SIZES, "Command"],
+        summary={"5 M": "`build` from a file of 5 M points, triangles or voxels: ms"},
     )
     scene = folder / "scene.tlt"
     for name, (suffix, save) in FILES.items():
@@ -97,6 +101,7 @@ def export_table(folder: Path) -> Table:
         "Milliseconds for `tcl.export` of so many coloured voxels, until the file is on disk; best of "
         "up to 3. The last column is `treeletcl export` of the smallest, start-up included.",
         ["Format", *SIZES, "Command"],
+        summary={"5 M": "`export` of 5 M voxels: ms"},
     )
     scenes = [folder / f"{size}.tlt" for size in SIZES.values()]
     for scene, size in zip(scenes, SIZES.values(), strict=True):

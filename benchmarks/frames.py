@@ -110,6 +110,7 @@ def paging_table():
         "Each frame's kernel requests scattered pages that are missing, in a full cache, and `update` "
         "follows half a millisecond later. The file is 1 GiB, in the system's page cache.",
         ["source", "page bytes", "slots", "pages a frame", "GB/s", "median ms in `update`"],
+        summary={"median ms in `update`": "`PageCache.update` that loads 256 to 4,096 pages: ms"},
     )
     path, page_count = SCRATCH / "pages", 1 << 17
     with path.open("wb") as file:
@@ -142,6 +143,10 @@ def main():
         "in advance, on 8 threads in the file's order.",
         ["M voxels", "file GB", "resident ms", "first view MiB", "ms", "frames", "cold ms", "disk ms"],
         [scene_row(landscape_file(side), size) for side in sides],
+        summary={
+            "resident ms": "`step` with the whole file resident: ms",
+            "ms": "From an empty pool to a settled view: ms",
+        },
     )
     publish("frames", [frames, paging_table()], device)
 

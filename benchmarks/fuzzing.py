@@ -96,7 +96,7 @@ def main() -> None:
     faults = Table(
         "Planted faults",
         "The faults are in `tests/fuzz/planted.py`. Each run has default settings, a new seed and a new "
-        "process, forked after the imports. Times are CPU time up to the error, shrinking included.",
+        "process. Times are CPU time up to the error, shrinking included.",
         ["faults in", "runs that caught it", "median s", "most s", "most lines in a script's body"],
     )
     for role in dict.fromkeys(fault.role for fault in FAULTS.values()):
@@ -110,6 +110,7 @@ def main() -> None:
         "Runs as above, of classes with no known fault.",
         ["class", "runs that passed", "median s", "most s"],
         [row(name, [name])[:-1] for name in BUILT_IN if outcomes[name]],
+        summary={"median s": "Fuzzing a built-in class, which has no known fault: s"},
     )
     publish("fuzzing", [faults, correct])
     wrong = [

@@ -70,6 +70,7 @@ def ocean_table(size, repeats):
         "1920 x 1080 on the GPU and 640 x 360 on the CPU. Water fills the frame. It has opacity 0.01, so "
         "that rays reach the sea bed, and go from there to the sun.",
         ["view", "opaque ms", "translucent ms", "ratio"],
+        summary={"ratio": "A frame of translucent water 64 voxels deep: times the opaque frame"},
     )
     middle, styles = OCEAN_SIDE / 2, [{}, {"opacity": {WATER: 0.01}}]
     with tcl.open(ocean_file(), "2 GiB") as scene:
@@ -94,10 +95,13 @@ def volume_table(side, size, repeats):
         times = frame_milliseconds(scene, size, camera, list(styles.values()), repeats)
     return Table(
         "A dense volume",
-        "The same, for a noisy head in a cube of which every voxel is stored, air included: 512^3 on the GPU "
-        "and 256^3 on the CPU. The frame just holds the cube. With every voxel faint, no ray ends early.",
+        "`step` on a resident scene, with a moving camera and the colours on the host. The scene is a "
+        "noisy head in a cube of which every voxel is stored, air included: 512^3 at 1920 x 1080 on the "
+        "GPU, and 256^3 at 640 x 360 on the CPU. The frame just holds the cube. With every voxel faint, "
+        "no ray ends early.",
         ["style", "ms"],
         [list(row) for row in zip(styles, times, strict=True)],
+        summary={"ms": "A frame of a dense volume, 512^3 on the GPU and 256^3 on the CPU: ms"},
     )
 
 

@@ -77,6 +77,10 @@ def main():
         "The server is on loopback, with 30 ms for each new connection and each answer, and 100 MB/s.",
         ["call", "first frame", "complete", "MB used", "fetched / used"],
         [[f"`{call}`", *view(url, camera, size, call, sent)] for call in ("step", "render")],
+        summary={
+            "first frame": "First frame from a server with 30 ms latency and 100 MB/s: s",
+            "complete": "The complete picture from that server: s",
+        },
     )
     server.kill()
     publish("remote", [table], device)

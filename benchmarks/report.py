@@ -21,19 +21,31 @@ SCRATCH = Path(__file__).parents[1] / "build" / "benchmarks"
 SAMPLES = Path(os.environ.get("TREELETCL_SAMPLES", Path(__file__).parents[2] / "shared" / "samples"))
 
 
+Cell = str | float | list[float]  # A list is a range: [lowest, highest].
+
+
 @dataclass
 class Table:
-    """One table. `method` says what was timed; `plot` names columns to draw as bars, a group a row."""
+    """One table. `method` says what was timed, and the first column names the rows.
+
+    docs/performance.md merges the CPU's and the GPU's tables that have the same title. It leaves out the
+    columns and rows that `omit` names. Given a `summary`, which maps columns to labels, it shows only the
+    range of each of those columns; an empty one keeps the table off the page.
+    """
 
     title: str
     method: str
     columns: list[str]
-    rows: list[list[str | float]] = field(default_factory=list)
+    rows: list[list[Cell]] = field(default_factory=list)
+    omit: list[str] = field(default_factory=list)
+    summary: dict[str, str] | None = None
     plot: list[str] = field(default_factory=list)
     unit: str = ""
 
     @staticmethod
-    def text(cell: str | float) -> str:
+    def text(cell: Cell) -> str:
+        if isinstance(cell, list | tuple):
+            return "-".join(dict.fromkeys(map(Table.text, cell)))
         return cell if isinstance(cell, str) else f"{cell:,.0f}" if abs(cell) >= 100 else f"{cell:.3g}"
 
     def markdown(self) -> str:
@@ -42,6 +54,31 @@ class Table:
 
         rows = [line([self.text(cell) for cell in row]) for row in self.rows]
         return "\n".join([line(self.columns), line(["---"] * len(self.columns)), *rows])
+
+
+@dataclass
+class Result:
+    """The tables of one benchmark on one kind of `device`, "CPU" or "GPU"."""
+
+    name: str
+    device: str
+    hardware: str
+    tables: list[Table]
+
+    def show(self) -> None:
+        for table in self.tables:
+            print(f"\n{table.title} ({self.hardware})\n\n{table.method}\n\n{table.markdown()}", flush=True)
+
+
+def stored_results() -> list[Result]:
+    """Return the results that `publish` has kept, with the GPU's before the CPU's."""
+    results = []
+    for device in ("GPU", "CPU"):
+        for path in sorted(RESULTS.glob(f"*-{device.lower()}.json")):
+            kept = json.loads(path.read_text(encoding="utf-8"))
+            tables = [Table(**fields) for fields in kept["tables"]]
+            results.append(Result(kept["name"], device, kept["hardware"], tables))
+    return results
 
 
 def median_seconds(work: Callable[[], object], repeats: int = 5) -> float:
@@ -87,9 +124,9 @@ def publish(name: str, tables: list[Table], device: cl.Device | None = None) -> 
     hardware = (
         f"{device.name.strip()}, {cores if is_cpu(device) else 'host with ' + cores}, {device.platform.name}"
     )
-    for table in tables:
-        print(f"\n{table.title} ({hardware})\n\n{table.markdown()}", flush=True)
+    kind = "CPU" if is_cpu(device) else "GPU"
+    Result(name, kind, hardware, tables).show()
     RESULTS.mkdir(parents=True, exist_ok=True)
     result = {"name": name, "hardware": hardware, "tables": [asdict(table) for table in tables]}
-    path = RESULTS / f"{name}-{'cpu' if is_cpu(device) else 'gpu'}.json"
+    path = RESULTS / f"{name}-{kind.lower()}.json"
     path.write_text(json.dumps(result, indent=1, default=float) + "\n", encoding="utf-8")

@@ -106,6 +106,10 @@ def integrating(queue: cl.CommandQueue) -> Table:
         "NanoVDB's HDDA over a float grid, in kernel time on both sides. On a CPU it is the fast sky view "
         "routine of voxcity 1.8, against the call from NumPy. All stop at the first building.",
         ["Scene", "treeletcl", "Peer", "Ratio"],
+        summary={
+            "treeletcl": "`integrate`: M rays/s (GPU: kernel time; CPU: for one core)",
+            "Ratio": "`integrate`: times as fast as NanoVDB's HDDA (GPU) or voxcity (CPU)",
+        },
     )
     size = (640, 480) if is_cpu(queue.device) else (3840, 2160)
     for name, density in (("city", city()), ("clouds", clouds())):
@@ -140,6 +144,10 @@ def listing(queue: cl.CommandQueue) -> Table:
         "Millions of a camera's float32 rays a second, NumPy to NumPy. Open3D's "
         "`list_intersections` (Embree) lists the exposed faces that each crosses; its build isn't counted.",
         ["Scene", "Rows a ray", "treeletcl", "Open3D", "Faces a ray", "Ratio"],
+        summary={
+            "treeletcl": "`cast_all`, NumPy to NumPy: M rays/s (CPU: for one core)",
+            "Ratio": "`cast_all`: times as fast as Open3D's `list_intersections`",
+        },
     )
     for name, coords in (("terrain", terrain(1024)), ("spheres", spheres(200, 500))):
         with resident(queue, coords, label=np.uint8(coords.sum(axis=1) % 251)) as scene:
@@ -161,7 +169,11 @@ def near(queue: cl.CommandQueue) -> Table:
         "`nearest`",
         "Millions of float32 points a second, in random order, above a 2048 terrain of 4.5 M voxels with a "
         "label each. The k-d trees hold the voxels' centres, and their build is not counted.",
-        ["Height, voxels", "From NumPy", "On device arrays", "cKDTree", "pykdtree", "Against the faster"],
+        ["voxels away", "From NumPy", "On device arrays", "cKDTree", "pykdtree", "Against the faster"],
+        summary={
+            "From NumPy": "`nearest`: M points/s (CPU: for one core)",
+            "Against the faster": "`nearest`: times as fast as the faster of SciPy and pykdtree",
+        },
     )
     coords, random = terrain(2048), np.random.default_rng(0)
     with resident(queue, coords, label=np.uint8(coords.sum(axis=1) % 251)) as scene:

@@ -68,11 +68,12 @@ def size_table(folder: Path) -> Table:
     peer, ratios = nanovdb_builder(folder), []
     table = Table(
         "Bits a voxel",
-        "Whole files, headers included, of the same voxels and attributes. Format 1 is release 0.1.0's. "
-        "LAZ is `export`'s, and Draco is lossless at its highest level; rays can read neither in place. "
-        "NanoVDB is a grid of 32-bit values, even where there are none. The formats were tuned without the "
-        "sources marked *, of which the scans come from the R package lidR.",
+        "Whole files of the same voxels and attributes. Format 1 is that of release 0.1.0, and `Ratio` is "
+        "format 2 over it. LAZ is as `export` writes it, and Draco is lossless at its highest level; "
+        "rays can read neither in place. NanoVDB always stores 32-bit values. Sources marked * were not "
+        "used to tune the format; the scans among them are from the R package lidR.",
         ["Source", "Kind", "Voxels", "Format 2", "Format 1", "Ratio", "LAZ", "Draco", "NanoVDB"],
+        omit=["Voxels"],
     )
     for kind, source, options in CASES:
         if not source.exists():
@@ -139,6 +140,7 @@ def growth_table(folder: Path) -> Table:
         "Scans are the median of seven, from 60 voxels above the ground, with random colours.",
         ["Call", "ms", "ms of CPU time, all threads"],
         [[name, *np.median(each, axis=0)] for name, each in times.items()],
+        summary={},
     )
 
 

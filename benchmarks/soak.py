@@ -158,6 +158,7 @@ def main() -> None:
             "wrong voxels",
         ],
         [list(astuple(checkpoint)) for checkpoint in checkpoints],
+        summary={"host MiB": "A long run of frames, edits and saves: host MiB"},
     )
     publish("soak", [table])
     sys.exit("; ".join(faults(checkpoints)) or None)

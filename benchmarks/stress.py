@@ -51,11 +51,12 @@ def fresh_runs():
 
 def decisions_table(runs):
     table = Table(
-        "Stress test: right and wrong verdicts",
-        f"Each run is a new process, with {REPEATS} repeats of 16 and 128 random slots of 2 x 4 KiB. "
-        "A run times what `auto` is on the device, a twin, and a copy that spins in each flush for "
-        "25% of the usual time of an upload. Its baseline is the unchanged strategy in the run before.",
+        "The stress test's verdicts",
+        "Each run is a new process that times the strategy that `auto` picks, an identical twin, and a "
+        "copy slowed by 25%, with 30 repeats of 16 and 128 random slots of 2 x 4 KiB. The baseline is the "
+        "run before.",
         ["verdict", "runs", "lowest ratio", "median", "highest"],
+        omit=["median"],
     )
     found = []
     for earlier, later in itertools.pairwise(runs):
@@ -88,11 +89,12 @@ def grid_report(queue):
 def auto_table(report):
     names = dict.fromkeys(case.strategy for case in report.cases if case.strategy != "auto")
     table = Table(
-        "Stress test: auto beside the best fixed strategy",
+        "`auto` beside the best fixed strategy",
         "The default grid of `treeletcl stress`. At each of its 48 points, auto's time from `write` until "
         "the device has the data, over that of the fastest fixed strategy: the median of the repeats' "
         f"ratios. The fixed strategies are {', '.join(names)}; the others are too slow to matter.",
         ["pattern", "geometric mean", "worst", "where"],
+        summary={"worst": "`auto` at its worst in `treeletcl stress`: times the best fixed strategy's time"},
     )
     points = {}
     for point in by_workload(report.cases):

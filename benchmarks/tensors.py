@@ -48,6 +48,7 @@ def main(side=14336):
                 ]
                 for name, cast in ways.items()
             ],
+            summary={"M rays a second": "`cast` of 10 M camera rays that are on the device: M rays/s"},
         )
         return publish("tensors", [table], scene.queue.device)
 

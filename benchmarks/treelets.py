@@ -23,6 +23,7 @@ def main() -> None:
             "Streamed cast, ms",
             "One-voxel edit, ms",
         ],
+        summary={},
     )
     coords, path, queue = terrain(), SCRATCH / "sized.tlt", resolve_queue()
     voxels = tcl.Voxels(coords, color=colors(coords))

@@ -86,29 +86,22 @@ def upload_tables(queue, slot_count, slot_bytes, counts):
     host = [rng.integers(0, 2**63, (slot_count, slot_bytes // 8)).view(np.uint8) for _ in STREAMS]
     with_torch = not is_cpu(queue.device) and importlib.util.find_spec("torch")
     torch_column = ["PyTorch"] if with_torch else []
-    what = (
-        f"{slot_count:,} slots, two streams of {slot_bytes // 1024} KiB, slots scattered at random, "
-        "upload='auto'. Time until the device has the data: the best of three medians."
-    )
     from_arrays = ["write and flush", "fill", *torch_column, *["PyTorch, packed rows"] * len(torch_column)]
     peers = ["per-slot loop", "one pinned copy"]
     marked = Table(
-        "Uploads: mark_dirty and flush",
-        f"{what} The data is already in the host copy. PyTorch runs index_select into pinned memory, a copy "
-        "and index_copy_, at its best thread count and chunking. The per-slot loop is two non-blocking "
-        "writes a slot. One contiguous pinned copy of as many bytes is the limit of the bus.",
+        "`mark_dirty` and `flush`",
+        "Microseconds until the device has the data, as the best of three medians. The slots are "
+        "scattered at random in a pool of 65,536, with two streams of 4 KiB (1 KiB on the CPU). PyTorch "
+        "runs `index_select` into pinned memory, a copy and `index_copy_`, at its best thread count and "
+        "chunk size. The per-slot loop makes two non-blocking writes a slot. One pinned copy of as many "
+        "bytes is the limit of the bus.",
         ["slots", "treeletcl", *torch_column, *peers, "% of the bus"],
-        plot=["treeletcl", *torch_column, *peers],
-        unit="microseconds",
     )
     written = Table(
-        "Uploads: write and flush, and fill",
-        f"{what} The data starts in ordinary arrays, one row a slot, and fill's function copies it."
-        + " PyTorch is as above; with packed rows it copies them to pinned memory and keeps no host copy."
-        * len(torch_column),
+        "`write` and `flush`, and `fill`",
+        "The same, but the data starts in ordinary arrays, one row a slot. With packed rows, PyTorch "
+        "copies them straight to pinned memory and keeps no host copy.",
         ["slots", *from_arrays, "per-slot loop"],
-        plot=from_arrays if with_torch else [*from_arrays, "per-slot loop"],
-        unit="microseconds",
     )
     bus, loop = OpenCLBus(queue), per_slot_loop(queue, host)
     streams = dict.fromkeys(STREAMS, slot_bytes)
@@ -155,11 +148,12 @@ def upload_tables(queue, slot_count, slot_bytes, counts):
 
 def sending_table(queue):
     table = Table(
-        "Uploads: stage and send",
+        "`stage` and `send`",
         "Loans of 8 KiB rows go to scattered slots of a pool of 512 MiB, with up to 64 MiB on loan or in "
         "flight. The rows are not filled, so the rate is that of the pool alone. Medians, with the time that "
         "each call takes on the host in microseconds.",
-        ["rows a loan", "stage", "send", "GB/s"],
+        ["rows a call", "stage", "send", "GB/s"],
+        summary={"GB/s": "`stage` and `send` of 8 KiB rows: GB/s"},
     )
     with tcl.SlotPool(65_536, {"pages": 8192}, queue, staging_bytes=0) as pool:
         order = rng.permutation(pool.allocate(65_536))
@@ -181,10 +175,11 @@ def sending_table(queue):
 def allocator_table(queue):
     table = Table(
         "Allocating and freeing slots",
-        "4,096 slots at a time, in a pool whose free slots are scattered at random. Runs are single "
-        "calls for 1 to 16 contiguous slots, in a pool full of such runs of which half are free. Medians.",
+        "Median microseconds for 4,096 slots at a time, in a pool whose free slots are scattered at "
+        "random. Runs are single calls for 1 to 16 contiguous slots, in a pool full of such runs of which "
+        "half are free.",
         ["slots", "free slots", "allocate", "free", "allocate a run", "free a run"],
-        unit="microseconds",
+        summary={"allocate": "`allocate` of 4,096 scattered slots, in pools 50 to 99.8% full: microseconds"},
     )
     for slot_count, free_count in ((20_000, 4096), (2_000_000, 4096), (2_000_000, 1_000_000)):
         with tcl.SlotPool(slot_count, {"word": 4}, queue) as pool:

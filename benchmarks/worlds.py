@@ -116,6 +116,10 @@ def rays(queue, size, count):
         "scattered rays leave their hits in random directions. `Differ` is the share of rays whose times "
         "differ by more than 0.05 voxels.",
         ["Rays", "Hit, %", "treeletcl", "OptiX", "Ratio", "Differ, %"],
+        summary={
+            "treeletcl": "Rays among 10,000 instances, in kernel time: M rays/s",
+            "Ratio": "The same: times as fast as OptiX",
+        },
     )
     random, extent = np.random.default_rng(1), 100 * np.cbrt(count) * np.array([2, 2, 0.25])
     transforms = np.tile(np.eye(4), (count, 1, 1))
