@@ -22,8 +22,8 @@ import numpy as np
 import treeletcl as tcl
 from benchmarks import scenes
 from benchmarks.report import SAMPLES, SCRATCH, Table, best_seconds, publish, resident_mib, run_command
+from treeletcl.arrays.types import Array
 from treeletcl.readers import open_source
-from treeletcl.sources import Array
 
 PEERS = Path(__file__).parent / "peers"
 CHUNK = 1_000_000

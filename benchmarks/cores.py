@@ -11,9 +11,9 @@ import numpy as np
 import treeletcl as tcl
 from benchmarks.building import land
 from benchmarks.report import SCRATCH, Table, publish
+from treeletcl.arrays.types import Array
 from treeletcl.builder.landscape import landscape
-from treeletcl.sources import Array
-from treeletcl.threads import CORE_COUNT, in_parallel
+from treeletcl.process.threads import CORE_COUNT, in_parallel
 
 
 def build_table(path: Path, count: int) -> Table:

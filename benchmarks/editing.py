@@ -21,9 +21,9 @@ import treeletcl as tcl
 from benchmarks import scenes
 from benchmarks.flythrough import landscape_file, over_the_land
 from benchmarks.report import Table, median_seconds, publish
-from treeletcl.device import default_context, is_cpu
-from treeletcl.files import SCENE, atomic_write
-from treeletcl.sources import Array
+from treeletcl.arrays.types import Array
+from treeletcl.files.writing import SCENE, atomic_write
+from treeletcl.opencl.device import default_context, is_cpu
 
 RED = (200, 30, 30)
 SPOT_COUNT = 200

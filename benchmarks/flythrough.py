@@ -16,7 +16,7 @@ import numpy as np
 import treeletcl as tcl
 from benchmarks.report import SAMPLES, SCRATCH, Table, median_seconds, publish
 from treeletcl.builder.landscape import landscape
-from treeletcl.device import default_context, is_cpu
+from treeletcl.opencl.device import default_context, is_cpu
 from treeletcl.render.camera import heading
 from treeletcl.render.style import SHADINGS
 

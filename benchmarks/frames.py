@@ -12,9 +12,9 @@ import pyopencl.array
 import treeletcl as tcl
 from benchmarks.flythrough import landscape_file, over_the_land
 from benchmarks.report import SCRATCH, Table, publish
-from treeletcl.device import default_context, is_cpu
-from treeletcl.gather import read_rows
-from treeletcl.threads import in_parts
+from treeletcl.files.gather import read_rows
+from treeletcl.opencl.device import default_context, is_cpu
+from treeletcl.process.threads import in_parts
 from treeletcl.tree.header import DATA_OFFSET
 
 USE = """

@@ -10,7 +10,7 @@ import numpy as np
 
 import treeletcl as tcl
 from benchmarks.report import SCRATCH, Table, publish
-from treeletcl.device import default_context, is_cpu
+from treeletcl.opencl.device import default_context, is_cpu
 
 SAND, WATER = 1, 2
 OCEAN_SIDE, OCEAN_DEPTH, VOLUME_SIDE = 1024, 64, 512

@@ -9,7 +9,7 @@ import time
 import treeletcl as tcl
 from benchmarks.flythrough import landscape_file, over_the_land
 from benchmarks.report import Table, publish
-from treeletcl.device import default_context, is_cpu
+from treeletcl.opencl.device import default_context, is_cpu
 
 LATENCY_SECONDS, BYTES_A_SECOND = 0.03, 100e6
 

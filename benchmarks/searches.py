@@ -24,8 +24,8 @@ from benchmarks.queries import exposed_faces
 from benchmarks.rays import REPEATS, NanoGrid
 from benchmarks.report import Table, publish
 from benchmarks.scenes import VIEWS, camera_rays, spheres, terrain
-from treeletcl.device import default_context, is_cpu
-from treeletcl.sources import Array
+from treeletcl.arrays.types import Array
+from treeletcl.opencl.device import default_context, is_cpu
 
 PEERS = Path(__file__).parent / "peers" / "searches.py"
 

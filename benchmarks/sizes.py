@@ -21,8 +21,8 @@ import numpy as np
 import treeletcl as tcl
 from benchmarks.building import nanovdb_builder
 from benchmarks.report import SAMPLES, SCRATCH, Table, publish
+from treeletcl.arrays.types import Array
 from treeletcl.builder.landscape import landscape
-from treeletcl.sources import Array
 
 RELEASE = "db969f4"
 LIDR = Path(os.environ.get("TREELETCL_LIDR", "extdata"))

@@ -18,8 +18,8 @@ import numpy as np
 import treeletcl as tcl
 from benchmarks import scenes
 from benchmarks.report import Table, publish
-from treeletcl.sources import Array
-from treeletcl.threads import CORE_COUNT
+from treeletcl.arrays.types import Array
+from treeletcl.process.threads import CORE_COUNT
 
 FRAMES_AN_EDIT = 5
 MOST_GROWTH_MIB = 16

@@ -9,7 +9,7 @@ import numpy as np
 
 import treeletcl as tcl
 from benchmarks.report import Table, publish
-from treeletcl.device import resolve_queue
+from treeletcl.opencl.device import resolve_queue
 from treeletcl.pool.strategies import Auto, ZeroCopy
 from treeletcl.stress import run_stress
 from treeletcl.stress.cases import by_workload

@@ -6,7 +6,7 @@ from functools import partial
 import treeletcl as tcl
 from benchmarks.report import SCRATCH, Table, median_seconds, publish
 from benchmarks.scenes import VIEWS, camera_rays, colors, scattered_rays, terrain
-from treeletcl.device import resolve_queue
+from treeletcl.opencl.device import resolve_queue
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ import pyopencl as cl
 
 import treeletcl as tcl
 from benchmarks.report import Table, publish
-from treeletcl.device import is_cpu, resolve_queue
+from treeletcl.opencl.device import is_cpu, resolve_queue
 from treeletcl.pool.opencl import OpenCLBus
 
 STREAMS = ("nodes", "attributes")

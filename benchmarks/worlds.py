@@ -15,7 +15,7 @@ import treeletcl as tcl
 from benchmarks.flythrough import landscape_file, over_the_land
 from benchmarks.rays import trace
 from benchmarks.report import Table, publish
-from treeletcl.device import default_context, is_cpu
+from treeletcl.opencl.device import default_context, is_cpu
 
 FRAME_COUNT, POSE_COUNT = 120, 8
 

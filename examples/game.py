@@ -71,7 +71,7 @@ class Game:
         self.land = world.add(terrain)
         self.drones = world.add_many(model, np.tile(np.eye(4), (DRONE_COUNT, 1, 1)))
         self.model_bounds = self.drones[0].info.bounds
-        self.places = self.random.uniform(-1, 1, (DRONE_COUNT, 2)) * CHUNK * REACH
+        self.positions = self.random.uniform(-1, 1, (DRONE_COUNT, 2)) * CHUNK * REACH
         self.headings, self.turning = self.random.uniform((0, -0.8), (7, 0.8), (DRONE_COUNT, 2)).T
         self.eye, self.blasts, self.is_over = np.zeros(3), queue.SimpleQueue(), threading.Event()
         self.made, self.crater_count = set(), 0
@@ -80,17 +80,19 @@ class Game:
         """Move all drones with one assignment, and let a few of them fire."""
         self.eye, self.headings = eye, self.headings + self.turning * seconds
         cos, sin, reach = np.cos(self.headings), np.sin(self.headings), CHUNK * REACH
-        self.places += 30 * seconds * np.column_stack([cos, sin])
-        self.places = (self.places - eye[:2] + reach) % (2 * reach) + eye[:2] - reach
-        places = np.column_stack([self.places, 75 + 14 * np.sin(np.arange(DRONE_COUNT) + self.headings)])
+        self.positions += 30 * seconds * np.column_stack([cos, sin])
+        self.positions = (self.positions - eye[:2] + reach) % (2 * reach) + eye[:2] - reach
+        positions = np.column_stack(
+            [self.positions, 75 + 14 * np.sin(np.arange(DRONE_COUNT) + self.headings)]
+        )
 
         transforms = np.tile(np.eye(4), (DRONE_COUNT, 1, 1))
         transforms[:, :2, :2] = np.transpose([(cos, sin), (-sin, cos)])
         transforms[:, :3, :3] *= 9 / np.ptp(self.model_bounds, axis=0).max()
-        transforms[:, :3, 3] = places - transforms[:, :3, :3] @ self.model_bounds.mean(axis=0)
+        transforms[:, :3, 3] = positions - transforms[:, :3, :3] @ self.model_bounds.mean(axis=0)
         self.drones.transforms = transforms
 
-        muzzles = places[self.random.random(DRONE_COUNT) < 0.1 * seconds] - (0, 0, 6)
+        muzzles = positions[self.random.random(DRONE_COUNT) < 0.1 * seconds] - (0, 0, 6)
         hits = self.world.cast(muzzles, (0, 0, -1))
         for voxel in hits.voxel[hits.instance == self.land.index]:
             self.blasts.put(voxel + 0.5)

@@ -4,7 +4,7 @@
 
 #define TCL_BEAM_TESTS 28 /* After these a beam goes no deeper: the longest beam holds up the whole launch. */
 
-/* A beam is a box that moves and grows, in mirrored space. Places count from the voxel of its origin. */
+/* A beam is a box that moves and grows, in mirrored space. Positions count from the voxel of its origin. */
 typedef struct {
     float3 middle, width, opening;
     float3 front_inverse, back_inverse; /* Of the speeds of its faces. */
@@ -43,11 +43,11 @@ TCL_INLINE float2 tcl_touch_times(const tcl_box *box, float3 low, float size)
 TCL_INLINE ulong tcl_swept_cells(const tcl_task *task, const tcl_box *box, float3 low, float size, float t)
 {
     float3 from = box->middle - low, radius = box->width + t * box->opening;
-    float3 places = (from.xxy - (from.xxy + from.yzz) * box->slopes) * tcl_reciprocal(size) + box->slopes;
+    float3 intercepts = (from.xxy - (from.xxy + from.yzz) * box->slopes) * tcl_reciprocal(size) + box->slopes;
     float3 reach = (radius.xxy + (radius.yzz - radius.xxy) * box->slopes) * tcl_reciprocal(size);
-    const float scale = (1 << TCL_PLACE_BITS) - 0x1p-12f;
-    uint3 least = box->rows + convert_uint3(clamp(places - reach, 0.0f, 1.0f) * scale);
-    uint3 most = box->rows + convert_uint3(clamp(places + reach, 0.0f, 1.0f) * scale);
+    const float scale = (1 << TCL_INTERCEPT_BITS) - 0x1p-12f;
+    uint3 least = box->rows + convert_uint3(clamp(intercepts - reach, 0.0f, 1.0f) * scale);
+    uint3 most = box->rows + convert_uint3(clamp(intercepts + reach, 0.0f, 1.0f) * scale);
     return tcl_table_cells(task, TCL_CROSSED_OR_ABOVE, least) & tcl_table_cells(task, TCL_CROSSED_OR_BELOW, most);
 }
 

@@ -19,7 +19,7 @@ TCL_INLINE uint tcl_blend(uint a, uint b, uint mask) { return (a & ~mask) | (b &
 /* For a shift below 32. */
 TCL_INLINE uint tcl_shift_down(ulong bits, uint shift) { return bits >> shift; }
 
-/* Move each bit of a node's mask from place i to i ^ flip. `flip` has both bits of an axis, or neither. */
+/* Move each bit of a node's mask from position i to i ^ flip. `flip` has both bits of an axis, or neither. */
 TCL_INLINE ulong tcl_mirror_mask(ulong mask, uint flip)
 {
     uint2 halves = as_uint2(mask);
@@ -72,7 +72,7 @@ TCL_INLINE uint tcl_shift_down(ulong bits, uint shift)
 /* It has no branches, which rays of different directions would take in turn. */
 TCL_INLINE ulong tcl_mirror_mask(ulong mask, uint flip)
 {
-    /* Reversing the words flips five bits of a place. Moving nibbles and then bytes sets the upper four right. */
+    /* Reversing the words flips five bits of a position. Moving nibbles and then bytes sets the upper four right. */
     uint low = mask, high = mask >> 32, rest = flip & 1 ? flip ^ 31 : flip;
     if (flip & 1) asm("brev.b32 %0, %0; brev.b32 %1, %1;" : "+r"(low), "+r"(high));
     uint nibble = rest & 4, bytes = 0x3210 ^ (rest >> 3) * 0x1111, new_low, new_high;
@@ -95,11 +95,11 @@ TCL_INLINE uint3 tcl_shift_each_down(uint3 v, uint shift)
     return (uint3)(tcl_shift_down(v.x, shift), tcl_shift_down(v.y, shift), tcl_shift_down(v.z, shift));
 }
 
-/* Remove the lowest bit that is set, and return its place. */
+/* Remove the lowest bit that is set, and return its position. */
 TCL_INLINE uint tcl_take_lowest(ulong *bits)
 {
     ulong below = *bits - 1;
-    uint place = popcount(below & ~*bits);
+    uint position = popcount(below & ~*bits);
     *bits &= below;
-    return place;
+    return position;
 }

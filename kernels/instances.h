@@ -43,7 +43,7 @@ TCL_INLINE bool tcl_find_root(tcl_task *inner)
 {
     uint link = tcl_model_of(inner, inner->instance)->link;
     tcl_entry root;
-    if (!tcl_child(inner, link, (uint4)(1, 0, (link & inner->scene.cell_mask) << 16, 0), 0, 0, &root)) return false;
+    if (!tcl_child(inner, link, (uint4)(1, 0, (link & inner->scene.quad_mask) << 16, 0), 0, 0, &root)) return false;
     inner->scene.root = root.first;
     return true;
 }
@@ -63,7 +63,7 @@ TCL_INLINE tcl_status tcl_request_root(tcl_task *inner, bool is_new)
 
 /* Take a ray's origin into a large or a distant instance, in fixed point. From beyond TCL_NEAR it is first moved along
  * the ray, up to the voxels. Returns false if the ray passes far from them. */
-TCL_INLINE bool tcl_place_exactly(global const tcl_instance *instance, const tcl_ray *ray, float3 rough, int3 twice_middle,
+TCL_INLINE bool tcl_enter_exactly(global const tcl_instance *instance, const tcl_ray *ray, float3 rough, int3 twice_middle,
                                   tcl_inner_ray *out)
 {
     long3 outer = (convert_long3(ray->origin.voxel) << TCL_FRACTION_BITS) - tcl_long3(instance->middle)
@@ -100,13 +100,13 @@ TCL_INLINE bool tcl_take_inside(const tcl_task *inner, const tcl_ray *ray, tcl_i
     out->ray = tcl_make_ray(ray->origin, direction * tcl_power_of_two(-exponent));
     if (tcl_greatest(tcl_extent(instance)) <= TCL_FLOAT_EXTENT && tcl_greatest(fabs(rough)) <= TCL_NEAR)
         out->ray.origin = tcl_point_at((twice_middle >> 1) - 1, rough + (1 + 0.5f * convert_float3(twice_middle & 1)));
-    else if (!tcl_place_exactly(instance, ray, rough, twice_middle, out)) return false;
+    else if (!tcl_enter_exactly(instance, ray, rough, twice_middle, out)) return false;
 
     float voxels = tcl_reciprocal(instance->width);
     float width = max(max(ray->width, ray->spread * out->skipped), ray->level ? tcl_power_of_two(2 * ray->level) : 0.0f);
     out->ray.level = ((as_int(clamp(width * voxels, 1.0f, 0x1p30f)) >> 23) - 127) >> 1;
     out->ray.spread = ray->spread * voxels * tcl_power_of_two(-exponent);
-    /* A world's filter starts with the place of a scene's filter for each kind. */
+    /* A world's filter starts with the position of a scene's filter for each kind. */
     global const uint2 *words = (global const uint2 *)ray->where;
     out->ray.where = words ? (global const tcl_filter *)(words + words[tcl_model_of(inner, instance)->kind].x) : 0;
     return true;
@@ -125,24 +125,24 @@ TCL_INLINE void tcl_take_outside(const tcl_task *inner, const tcl_inner_ray *ray
 typedef enum { TCL_ANY, TCL_NEAREST, TCL_NEXT } tcl_goal; /* The last is a march's next hit. */
 
 /* Of two hits at one time, that of the instance with the lower index comes first. */
-TCL_INLINE bool tcl_comes_before(const tcl_task *task, float t, int place, float other_t, int other_place)
+TCL_INLINE bool tcl_comes_before(const tcl_task *task, float t, int ordinal, float other_t, int other_ordinal)
 {
     if (t != other_t) return t < other_t;
-    return other_place == TCL_NOWHERE || task->instances[place].index < task->instances[other_place].index;
+    return other_ordinal == TCL_NO_INSTANCE || task->instances[ordinal].index < task->instances[other_ordinal].index;
 }
 
-/* Find the first hit in the instance at `place`, up to `t_max`. For TCL_NEXT that is the first after the march's last
+/* Find the first hit in the instance at `ordinal`, up to `t_max`. For TCL_NEXT that is the first after the march's last
  * one, and `cursor` is set to its cell. `is_new` is false if the last run waited in this instance. */
-TCL_INLINE tcl_status tcl_search_instance(const tcl_task *task, const tcl_ray *ray, tcl_goal goal, bool merges, int place,
+TCL_INLINE tcl_status tcl_search_instance(const tcl_task *task, const tcl_ray *ray, tcl_goal goal, bool merges, int ordinal,
                                           bool is_new, float t_min, float t_max, tcl_need need, tcl_hit *hit, int3 *cursor)
 {
     const tcl_waiter *progress = &task->progress;
-    tcl_task inner = tcl_inner_task(task, task->instances + place);
-    bool goes_on = goal == TCL_NEXT && place == progress->last_place;
+    tcl_task inner = tcl_inner_task(task, task->instances + ordinal);
+    bool goes_on = goal == TCL_NEXT && ordinal == progress->last_ordinal;
     int3 last = (int3)(progress->last_cell[0], progress->last_cell[1], progress->last_cell[2]);
     inner.resumed = goes_on || (!is_new && progress->has_cursor);
     inner.cursor = is_new ? last : task->cursor;
-    inner.progress.place = place;
+    inner.progress.ordinal = ordinal;
     inner.progress.has_cursor = true;
     hit->steps = 0;
     hit->exact = true;
@@ -170,8 +170,8 @@ TCL_INLINE tcl_status tcl_search_instance(const tcl_task *task, const tcl_ray *r
         hit->t = max(hit->t, goes_on ? progress->last_t : ray->t_min);
         hit->t_out = max(hit->t, fmin(hit->t_out, ray->t_max));
         if (hit->t > t_max) return TCL_MISS;
-        if (goes_on ? any(*cursor != last) : progress->last_place == TCL_NOWHERE
-                                                 || tcl_comes_before(task, progress->last_t, progress->last_place, hit->t, place))
+        if (goes_on ? any(*cursor != last) : progress->last_ordinal == TCL_NO_INSTANCE
+                                                 || tcl_comes_before(task, progress->last_t, progress->last_ordinal, hit->t, ordinal))
             return TCL_HIT;
     }
 }
@@ -181,8 +181,8 @@ TCL_INLINE tcl_status tcl_search_world(tcl_task *task, const tcl_ray *ray, tcl_g
                                        tcl_hit *hit)
 {
     tcl_waiter *progress = &task->progress;
-    int waited_in = task->resumed ? progress->place : TCL_NOWHERE;
-    if (!task->resumed) progress->nearest = TCL_NOWHERE, progress->nearest_t = ray->t_max;
+    int waited_in = task->resumed ? progress->ordinal : TCL_NO_INSTANCE;
+    if (!task->resumed) progress->nearest = TCL_NO_INSTANCE, progress->nearest_t = ray->t_max;
     task->resumed = false;
     hit->value = 0;
     hit->steps = 0;
@@ -190,40 +190,40 @@ TCL_INLINE tcl_status tcl_search_world(tcl_task *task, const tcl_ray *ray, tcl_g
     if (ray->t_min == INFINITY) return TCL_MISS;
     int3 cursor = 0;
     if (TCL_ONE_INSTANCE)
-        return tcl_search_instance(task, ray, goal, merges, 0, waited_in == TCL_NOWHERE, ray->t_min, ray->t_max, need, hit, &cursor);
+        return tcl_search_instance(task, ray, goal, merges, 0, waited_in == TCL_NO_INSTANCE, ray->t_min, ray->t_max, need, hit, &cursor);
 
     /* A cell that starts before this time is cut there, and so is known to come before the march's last hit. */
     float t_min = ray->t_min;
-    if (goal == TCL_NEXT && progress->last_place != TCL_NOWHERE) t_min = max(t_min, progress->last_t * (1 - TCL_SLACK));
+    if (goal == TCL_NEXT && progress->last_ordinal != TCL_NO_INSTANCE) t_min = max(t_min, progress->last_t * (1 - TCL_SLACK));
     int2 pending[TCL_TOP_DEPTH];
     tcl_top top;
     tcl_begin_top(task, ray, (float3)0.0f, (float3)0.0f, pending, &top);
     bool has_hit = false, is_exact = true;
-    bool is_last = waited_in != TCL_NOWHERE && waited_in == progress->nearest;
+    bool is_last = waited_in != TCL_NO_INSTANCE && waited_in == progress->nearest;
     uint steps = 0;
     while (true) {
         float entry;
-        int place = is_last ? TCL_NOWHERE : tcl_next_place(task, &top, ray, false, t_min, progress->nearest_t, &entry);
-        if (place == TCL_NOWHERE) {
-            if (has_hit || progress->nearest == TCL_NOWHERE) break;
-            place = progress->nearest;
+        int ordinal = is_last ? TCL_NO_INSTANCE : tcl_next_instance(task, &top, ray, false, t_min, progress->nearest_t, &entry);
+        if (ordinal == TCL_NO_INSTANCE) {
+            if (has_hit || progress->nearest == TCL_NO_INSTANCE) break;
+            ordinal = progress->nearest;
             is_last = true;
-        } else if (waited_in != TCL_NOWHERE && place != waited_in) {
+        } else if (waited_in != TCL_NO_INSTANCE && ordinal != waited_in) {
             continue;
         }
         tcl_hit own;
         int3 cell = 0;
-        tcl_status status = tcl_search_instance(task, ray, goal, merges, place, place != waited_in, t_min,
+        tcl_status status = tcl_search_instance(task, ray, goal, merges, ordinal, ordinal != waited_in, t_min,
                                                 is_last ? ray->t_max : progress->nearest_t, need, &own, &cell);
-        waited_in = TCL_NOWHERE;
+        waited_in = TCL_NO_INSTANCE;
         steps += own.steps;
         is_exact &= own.exact;
         if (status == TCL_WAIT) return TCL_WAIT;
-        if (status == TCL_HIT && (is_last || tcl_comes_before(task, own.t, place, progress->nearest_t, progress->nearest))) {
+        if (status == TCL_HIT && (is_last || tcl_comes_before(task, own.t, ordinal, progress->nearest_t, progress->nearest))) {
             *hit = own;
             cursor = cell;
             has_hit = true;
-            progress->nearest = place;
+            progress->nearest = ordinal;
             progress->nearest_t = own.t;
         }
         if (is_last || (goal == TCL_ANY && has_hit)) break;
@@ -233,7 +233,7 @@ TCL_INLINE tcl_status tcl_search_world(tcl_task *task, const tcl_ray *ray, tcl_g
     if (!has_hit) return TCL_MISS;
     task->instance = hit->instance;
     if (goal == TCL_NEXT) {
-        progress->last_place = progress->nearest;
+        progress->last_ordinal = progress->nearest;
         progress->last_t = hit->t;
         progress->last_cell[0] = cursor.x, progress->last_cell[1] = cursor.y, progress->last_cell[2] = cursor.z;
     }
@@ -308,7 +308,7 @@ TCL_INLINE void tcl_begin_world_march(tcl_task *task, const tcl_ray *ray, bool i
     march->is_plain = is_plain;
     march->progress = task->progress;
     march->is_exact = true;
-    if (!task->resumed) march->progress.last_place = TCL_NOWHERE;
+    if (!task->resumed) march->progress.last_ordinal = TCL_NO_INSTANCE;
 }
 
 TCL_INLINE tcl_status tcl_world_next(tcl_task *task, tcl_world_march *march, tcl_need need, tcl_hit *hit)
@@ -330,8 +330,8 @@ TCL_INLINE float tcl_world_beam(tcl_task *task, const tcl_ray *middle, float3 wi
     tcl_top top;
     tcl_begin_top(task, middle, width, opening + TCL_SLACK * tcl_greatest(fabs(middle->direction)), pending, &top);
     float nearest = INFINITY, entry;
-    for (int entered = 0, place; (place = tcl_next_place(task, &top, middle, true, 0.0f, nearest, &entry)) != TCL_NOWHERE;) {
-        tcl_task inner = tcl_inner_task(task, task->instances + place);
+    for (int entered = 0, ordinal; (ordinal = tcl_next_instance(task, &top, middle, true, 0.0f, nearest, &entry)) != TCL_NO_INSTANCE;) {
+        tcl_task inner = tcl_inner_task(task, task->instances + ordinal);
         tcl_inner_ray own;
         bool is_worth_it = entered < TCL_BEAM_INSTANCES && (TCL_ONE_INSTANCE || inner.scene.depth > 3);
         if (is_worth_it && tcl_take_inside(&inner, middle, &own) && !own.skipped && tcl_find_root(&inner)) {

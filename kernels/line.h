@@ -7,16 +7,16 @@
  * The function f(u, v) = (1 - s) u - s v is constant along the line. Call its value there c (`at_zero`).
  *
  *     v+1  A-------/--+      Over the square at (u, v), f is least at A = (u, v + 1) and greatest at B = (u + 1, v),
- *          |      /   |      and f(B) - f(A) = (1 - s) + s = 1. The square's "place" is
+ *          |      /   |      and f(B) - f(A) = (1 - s) + s = 1. The square's "intercept" is
  *          |     /    |
  *     v    +----/-----B          c - f(A) = c + (u + v + 1) s - u,
  *          u   /     u+1
- *                            and the line crosses the square if and only if 0 <= place < 1.
+ *                            and the line crosses the square if and only if 0 <= intercept < 1.
  *
- * For squares of 2**shift voxels, u and v count those squares, and c is shifted down likewise. c, s and places are
+ * For squares of 2**shift voxels, u and v count those squares, and c is shifted down likewise. c, s and intercepts are
  * fixed-point numbers with 30 fraction bits, and u and v are whole, so every square is tested against the same line:
- * no ray slips between two cells, and no error grows with the scene. As unsigned numbers, negative places are large,
- * so one comparison tests both bounds. A table, indexed by the top bits of s and of a node's place, gives the cells of
+ * no ray slips between two cells, and no error grows with the scene. As unsigned numbers, negative intercepts are large,
+ * so one comparison tests both bounds. A table, indexed by the top bits of s and of a node's intercept, gives the cells of
  * the node that the line may cross in that plane.
  */
 
@@ -86,10 +86,10 @@ TCL_INLINE int3 tcl_voxel_at(const tcl_path *path, float t, float slack)
 /* The table has three parts: the cells that a line may cross, and those and all others on either side of it. */
 enum { TCL_CROSSED, TCL_CROSSED_OR_ABOVE, TCL_CROSSED_OR_BELOW };
 
-/* Where a part of the table has a plane and a slope. The places follow. */
+/* Where a part of the table has a plane and a slope. The intercepts follow. */
 TCL_INLINE uint tcl_row(uint plane, uint slope)
 {
-    return (plane << TCL_SLOPE_BITS | min(slope, TCL_ONE - 1u) >> (30 - TCL_SLOPE_BITS)) << TCL_PLACE_BITS;
+    return (plane << TCL_SLOPE_BITS | min(slope, TCL_ONE - 1u) >> (30 - TCL_SLOPE_BITS)) << TCL_INTERCEPT_BITS;
 }
 
 /* The cells that a part of the table has in all three planes. */
@@ -145,24 +145,24 @@ TCL_INLINE tcl_line tcl_line_of(const tcl_path *path)
     return line;
 }
 
-TCL_INLINE uint tcl_place(tcl_shadow shadow, uint u, uint v, uint shift)
+TCL_INLINE uint tcl_intercept(tcl_shadow shadow, uint u, uint v, uint shift)
 {
     uint at_zero = tcl_shift_down(shadow.at_zero, shift);
     return tcl_multiply_add(u + v + 1, shadow.slope, tcl_multiply_add(u, -TCL_ONE, at_zero));
 }
 
-/* The places of a cube near the line: the one `at` so many cubes of 2**shift voxels from the corner. */
-TCL_INLINE uint3 tcl_places(const tcl_line *line, uint3 at, uint shift)
+/* The intercepts of a cube near the line: the one `at` so many cubes of 2**shift voxels from the corner. */
+TCL_INLINE uint3 tcl_intercepts(const tcl_line *line, uint3 at, uint shift)
 {
-    return (uint3)(tcl_place(line->xy, at.x, at.y, shift), tcl_place(line->xz, at.x, at.z, shift),
-                   tcl_place(line->yz, at.y, at.z, shift));
+    return (uint3)(tcl_intercept(line->xy, at.x, at.y, shift), tcl_intercept(line->xz, at.x, at.z, shift),
+                   tcl_intercept(line->yz, at.y, at.z, shift));
 }
 
-TCL_INLINE bool tcl_crosses(uint3 places) { return (places.x | places.y | places.z) < TCL_ONE; }
+TCL_INLINE bool tcl_crosses(uint3 intercepts) { return (intercepts.x | intercepts.y | intercepts.z) < TCL_ONE; }
 
 /* For a node that the line crosses: all its cells that the line crosses, and a few that it narrowly misses. */
-TCL_INLINE ulong tcl_crossings(const tcl_task *task, const tcl_line *line, uint3 places)
+TCL_INLINE ulong tcl_crossings(const tcl_task *task, const tcl_line *line, uint3 intercepts)
 {
     uint3 rows = (uint3)(line->xy.row, line->xz.row, line->yz.row);
-    return tcl_table_cells(task, TCL_CROSSED, rows + (places >> (30 - TCL_PLACE_BITS)));
+    return tcl_table_cells(task, TCL_CROSSED, rows + (intercepts >> (30 - TCL_INTERCEPT_BITS)));
 }

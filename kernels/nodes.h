@@ -1,4 +1,4 @@
-/* Reading resident treelets. docs/format.md has their layout; an address counts 16-byte cells in the pool.
+/* Reading resident treelets. docs/format.md has their layout; an address counts 16-byte quads in the pool.
  *
  * Every address taken from a treelet is clamped, so a malformed tree can't lead out of the buffers.
  */
@@ -6,43 +6,43 @@
 TCL_INLINE ulong tcl_mask(uint4 node) { return upsample(node.y, node.x); }
 TCL_INLINE bool tcl_is_solid(uint4 node) { return node.z >> 16 == TCL_SOLID; }
 
-/* An entry of a treelet: the one numbered `place`, from 1, in the run at `first`, to which `link` leads. */
+/* An entry of a treelet: the one numbered `rank`, from 1, in the run at `first`, to which `link` leads. */
 typedef struct {
     uint first;
-    uint place;
+    uint rank;
     uint link;
     uint filled; /* All ones where the entry is a solid node that stands for one of its own cells. */
 } tcl_entry;
 
 /* Find the entry of an occupied cell of the node at `address`, and stamp its treelet. Returns false where that
- * treelet is missing. The node's children start `skipped` places after those that it points at. */
+ * treelet is missing. The node's children start `skipped` ranks after those that it points at. */
 TCL_INLINE bool tcl_child(tcl_task *task, uint address, uint4 node, uint skipped, uint cell, tcl_entry *entry)
 {
-    uint cell_mask = task->scene.cell_mask, base = address & ~cell_mask;
+    uint quad_mask = task->scene.quad_mask, base = address & ~quad_mask;
     ulong up_to_cell = tcl_mask(node) << (cell ^ 63);
-    entry->place = (node.z & 0xffff) + skipped + popcount((uint)up_to_cell) + popcount((uint)(up_to_cell >> 32));
-    entry->link = tcl_blend(address, node.z >> 16, cell_mask);
+    entry->rank = (node.z & 0xffff) + skipped + popcount((uint)up_to_cell) + popcount((uint)(up_to_cell >> 32));
+    entry->link = tcl_blend(address, node.z >> 16, quad_mask);
     entry->filled = 0;
-    uint2 words = task->cells[entry->link].xy;
-    /* A link has its last stamp above its count, so one test tells that it has this pass's and holds the place.
+    uint2 words = task->quads[entry->link].xy;
+    /* A link has its last stamp above its count, so one test tells that it has this pass's and holds the rank.
      * Stamps have their top bit set. A missing link fails the test, as does the header, which a solid node names. */
     uint stamp = task->scene.link_stamp << 16;
-    if (words.y - stamp - entry->place >= 0x8000) {
+    if (words.y - stamp - entry->rank >= 0x8000) {
         if (tcl_is_solid(node)) {
             /* The entry is the node itself, counted from the treelet's first. */
             entry->filled = UINT_MAX;
-            entry->place = address - base;
+            entry->rank = address - base;
             words.x = 1;
         } else {
             /* A node's children may run on into the following links. */
-            while (entry->place > (words.y & 0xffff) && (entry->link & cell_mask) != cell_mask) {
-                entry->place -= words.y & 0xffff;
-                words = task->cells[++entry->link].xy;
+            while (entry->rank > (words.y & 0xffff) && (entry->link & quad_mask) != quad_mask) {
+                entry->rank -= words.y & 0xffff;
+                words = task->quads[++entry->link].xy;
             }
             if ((words.y ^ stamp) > 0xffff) {
                 if (words.x & TCL_MISSING) return false;
-                ((global ushort *)(task->cells + entry->link))[3] = task->scene.link_stamp;
-                tcl_stamp(task, min(base ^ words.x, task->scene.last_cell) >> task->scene.cell_shift);
+                ((global ushort *)(task->quads + entry->link))[3] = task->scene.link_stamp;
+                tcl_stamp(task, min(base ^ words.x, task->scene.last_quad) >> task->scene.quad_shift);
             }
         }
     }
@@ -58,8 +58,8 @@ typedef struct {
 
 TCL_INLINE tcl_treelet tcl_treelet_at(const tcl_task *task, uint address)
 {
-    uint cell_mask = task->scene.cell_mask;
-    tcl_treelet treelet = {(global const uint *)(task->cells + (address & ~cell_mask)), 4 * cell_mask + 3};
+    uint quad_mask = task->scene.quad_mask;
+    tcl_treelet treelet = {(global const uint *)(task->quads + (address & ~quad_mask)), 4 * quad_mask + 3};
     return treelet;
 }
 
@@ -88,38 +88,38 @@ TCL_INLINE uint tcl_table(tcl_treelet treelet, uint list, uint index)
 
 /* Read an entry that is a node, and give its address.
  *
- * A leaf of a packed run has no cell of its own. Its address is the run's cell, and it is returned as its mask, its
- * place in the run, and a last word that is not zero. Rays seldom need more: see tcl_point_leaf.
+ * A leaf of a packed run has no quad of its own. Its address is the run's quad, and it is returned as its mask, its
+ * rank in the run, and a last word that is not zero. Rays seldom need more: see tcl_point_leaf.
  */
 TCL_INLINE uint4 tcl_read_node(const tcl_task *task, tcl_entry entry, bool is_leaf, uint *address, ulong *pending)
 {
     /* One load serves both kinds, and the caller's `pending` loads overlap with it, before a warp's rays part. */
-    *address = min(entry.first + (is_leaf ? 0 : entry.place - 1), task->scene.last_cell);
-    uint4 node = task->cells[*address];
+    *address = min(entry.first + (is_leaf ? 0 : entry.rank - 1), task->scene.last_quad);
+    uint4 node = task->quads[*address];
     *pending = tcl_computed_here(*pending);
     if (is_leaf) {
         if (node.w) {
             tcl_treelet treelet = tcl_treelet_at(task, *address);
-            uint width = tcl_width(node.x), bit = (2 * entry.place - 2) * width;
+            uint width = tcl_width(node.x), bit = (2 * entry.rank - 2) * width;
             /* The table follows the indices, so they never reach a treelet's last word. */
             global const uint *at = treelet.words + min((node.x + (bit >> 5)) & treelet.last, treelet.last - 1);
             uint both = tcl_shift_down(upsample(at[1], at[0]), bit & 31);
             node.y = tcl_table(treelet, node.x, tcl_low_bits(both >> width, width));
             node.x = tcl_table(treelet, node.x, tcl_low_bits(both, width));
-            node.z = entry.place;
+            node.z = entry.rank;
         } else {
-            *address = min(entry.first + entry.place - 1, task->scene.last_cell);
-            node = task->cells[*address];
+            *address = min(entry.first + entry.rank - 1, task->scene.last_quad);
+            node = task->quads[*address];
         }
     }
     return node;
 }
 
-/* Make a packed leaf point at its block's first child, or solid, and return how many places on its own are. */
+/* Make a packed leaf point at its block's first child, or solid, and return how many ranks on its own are. */
 TCL_INLINE uint tcl_point_leaf(const tcl_task *task, uint address, uint4 *leaf)
 {
     tcl_treelet treelet = tcl_treelet_at(task, address);
-    uint list = task->cells[address].y, index = leaf->z - 1, offset = tcl_item(treelet, list, index);
+    uint list = task->quads[address].y, index = leaf->z - 1, offset = tcl_item(treelet, list, index);
     leaf->z = offset ? tcl_table(treelet, list, index / TCL_BLOCK) : TCL_SOLID;
     return offset - 1;
 }

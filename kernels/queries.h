@@ -5,7 +5,7 @@
  * to build. Item i takes row i * spacing of the input.
  *
  * Results share one buffer, one field after another, each with room for `stride` rows. The host names each field's
- * place as AT_<FIELD>, in bytes a row. AT_SCRATCH is for what an item keeps while it waits.
+ * offset as AT_<FIELD>, in bytes a row. AT_SCRATCH is for what an item keeps while it waits.
  */
 
 #include "treeletcl.h"

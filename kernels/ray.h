@@ -78,10 +78,10 @@ TCL_INLINE bool tcl_find_start(tcl_march *march)
     return t <= fmin(tcl_least(tcl_exit_times(path, last)), march->t_max) && all(path->origin <= last);
 }
 
-/* Go into the cube in hand, which has these places, to visit the cells on the line. */
-TCL_INLINE void tcl_open_on_line(const tcl_task *task, tcl_march *march, tcl_entry entry, uint3 places)
+/* Go into the cube in hand, which has these intercepts, to visit the cells on the line. */
+TCL_INLINE void tcl_open_on_line(const tcl_task *task, tcl_march *march, tcl_entry entry, uint3 intercepts)
 {
-    ulong wanted = tcl_crossings(task, &march->line, places);
+    ulong wanted = tcl_crossings(task, &march->line, intercepts);
     tcl_open(task, &march->search, entry, march->search.is_plain ? wanted : wanted & tcl_cells_from_start(&march->search));
 }
 
@@ -95,12 +95,12 @@ TCL_INLINE void tcl_go_to_start(tcl_task *task, tcl_march *march)
     while (true) {
         tcl_take_cell_at(walk, march->search.start);
         from_start = walk->cells >> walk->cell;
-        uint3 places = tcl_places(&march->line, walk->at, walk->shift);
+        uint3 intercepts = tcl_intercepts(&march->line, walk->at, walk->shift);
         /* The blend is `from_start & 1`, in a form that NVIDIA's compiler keeps to 32 bits. */
-        if (!tcl_blend(0, from_start, 1) || !tcl_crosses(places) || tcl_is_fine(&march->limits, walk, 0)) break;
+        if (!tcl_blend(0, from_start, 1) || !tcl_crosses(intercepts) || tcl_is_fine(&march->limits, walk, 0)) break;
         if (!tcl_look_below(task, walk, &child)) break;
         walk->cells = (from_start & ~1UL) << walk->cell;
-        tcl_open_on_line(task, march, child, places);
+        tcl_open_on_line(task, march, child, intercepts);
     }
     walk->cells = from_start << walk->cell;
 }

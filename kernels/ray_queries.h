@@ -65,7 +65,7 @@ TCL_INLINE number world_time(const tcl_task *task, float t, ray_clock clock)
 }
 
 /* Find the next hit, and its world times. The march's range is a little too wide, and this narrows it by the very
- * times that the caller is given. So a `t` or `t_out` that comes back as a limit means just that place. */
+ * times that the caller is given. So a `t` or `t_out` that comes back as a limit means just that point. */
 TCL_INLINE tcl_status next_hit(tcl_task *task, tcl_march *march, ray_clock clock, tcl_need need, tcl_hit *hit,
                                number *t_in, number *t_out)
 {

@@ -80,7 +80,7 @@ INLINE int2 rows_with(const view_t *view, int apron)
 
 INLINE int2 camera_rows(const view_t *view) { return rows_with(view, SKY_APRON + view->normal_reach); }
 
-/* From the middle of the frame to a place in it, at t = 1. */
+/* From the middle of the frame to a point in it, at t = 1. */
 INLINE float3 across(const view_t *view, float2 from_middle)
 {
     return view->pixel * (from_middle.x * view->right + from_middle.y * view->down);

@@ -31,11 +31,11 @@ enum { PREFETCH_WEIGHT = 1, LIGHT_WEIGHT = 2, CAMERA_WEIGHT = 8 };
 INLINE int tile_count(int pixels) { return (pixels + TILE - 1) / TILE; }
 
 /* Items go tile by tile over some rows. Returns false for those that overhang. */
-INLINE bool find_place(uint item, int width, int2 rows, int2 *place)
+INLINE bool find_position(uint item, int width, int2 rows, int2 *position)
 {
     uint tile = item / (TILE * TILE), columns = tile_count(width);
-    *place = (int2)(tile % columns, tile / columns) * TILE + (int2)(item % TILE, item / TILE % TILE + rows.x);
-    return place->x < width && place->y < rows.y;
+    *position = (int2)(tile % columns, tile / columns) * TILE + (int2)(item % TILE, item / TILE % TILE + rows.x);
+    return position->x < width && position->y < rows.y;
 }
 
 /* The level of the cells that are no wider than a pixel at `t`, for voxels of some width. */
@@ -62,7 +62,7 @@ kernel void find_starts(TCL_PARAMS, view_t view, global float *starts)
     TCL_BEGIN(task);
     int2 rows = camera_rows(&view), tile;
     int columns = tile_count(view.size.x);
-    if (!find_place(task.item, columns, (int2)(0, tile_count(rows.y - rows.x)), &tile)) return;
+    if (!find_position(task.item, columns, (int2)(0, tile_count(rows.y - rows.x)), &tile)) return;
     float2 from_middle = convert_float2(2 * (TILE * tile + (int2)(0, rows.x)) + TILE - view.size) / 2;
     tcl_ray middle = camera_ray(&view, across(&view, from_middle), 1.0f);
     float3 extent = (TILE / 2 + 0.01f) * view.pixel * (fabs(view.right) + fabs(view.down)), none = 0.0f;
@@ -125,7 +125,7 @@ INLINE bool is_stand_in(const tcl_hit *hit) { return !hit->exact && hit->t < tcl
 
 #include "render_through.h"
 
-INLINE uchar3 ramp(global const table_t *table, float place) { return as_uchar4(entry_at(table, place)).xyz; }
+INLINE uchar3 ramp(global const table_t *table, float fraction) { return as_uchar4(entry_at(table, fraction)).xyz; }
 
 INLINE uchar3 surface_color(const view_t *view, global const table_t *table, const tcl_hit *hit)
 {
@@ -145,7 +145,7 @@ kernel void trace_camera(TCL_PARAMS, view_t view, global const float *starts, gl
 {
     TCL_BEGIN(task);
     int2 pixel;
-    if (!find_place(task.item, view.size.x, camera_rows(&view), &pixel)) return;
+    if (!find_position(task.item, view.size.x, camera_rows(&view), &pixel)) return;
     task.weight = times ? CAMERA_WEIGHT : PREFETCH_WEIGHT;
     tcl_ray ray = camera_ray(&view, pixel_across(&view, pixel), view.share);
     if (starts) ray.t_min = starts[task.item / (TILE * TILE)];
@@ -198,23 +198,23 @@ kernel void trace_light(TCL_PARAMS, view_t view, uint sun_count, global const fl
     TCL_BEGIN(task);
     bool is_block = task.item >= sun_count;
     int width = is_block ? sky_size(&view).x : view.size.x;
-    int2 rows = is_block ? (rows_with(&view, SKY_APRON) + 1) >> 1 : view.rows, place;
+    int2 rows = is_block ? (rows_with(&view, SKY_APRON) + 1) >> 1 : view.rows, position;
     uint item = is_block ? task.item - sun_count : task.item;
     uint behind_count = HAS_VEIL && is_block && sun_count ? tile_count(width) * tile_count(rows.y - rows.x) * TILE * TILE : 0;
     int layer = item < behind_count;
     bool is_sun = !is_block || layer;
-    if (!find_place(layer ? item : item - behind_count, width, rows, &place)) return;
-    int2 pixel = layer ? sunny_pixel(&view, place, times, normals) : is_block ? sky_pixel(&view, place) : place;
+    if (!find_position(layer ? item : item - behind_count, width, rows, &position)) return;
+    int2 pixel = layer ? sunny_pixel(&view, position, times, normals) : is_block ? sky_pixel(&view, position) : position;
     int index = layer_start(&view, layer) + pixel_index(&view, pixel);
     float t = times[index];
     float3 normal = unpack_normal(normals[index]);
 #if HAS_VEIL
-    global uchar *light = skylight + place.y * width + place.x;
-    sunlight += layer_start(&view, layer) + place.y * width + place.x;
+    global uchar *light = skylight + position.y * width + position.x;
+    sunlight += layer_start(&view, layer) + position.y * width + position.x;
     if (!is_sun) *light = 255;
     else if (!task.resumed) *sunlight = 1.0f;
 #else
-    global uchar *light = (is_sun ? sunlight : skylight) + place.y * width + place.x;
+    global uchar *light = (is_sun ? sunlight : skylight) + position.y * width + position.x;
     *light = 255;
 #endif
     if (isinf(t) || (is_sun && dot(normal, view.sun) <= 0)) return;
@@ -226,7 +226,7 @@ kernel void trace_light(TCL_PARAMS, view_t view, uint sun_count, global const fl
     float3 offset = origin_at(&view, sideways) + t * direction_at(&view, sideways);
     offset += surface_face(&view, surface) * (0x1p-9f * voxel_width(surface) + 0x1p-20f * t) + normal * lift;
     tcl_ray ray =
-        tcl_make_ray(tcl_point_at(view.eye_voxel, offset), is_sun ? view.sun_ray : sky_direction(&view, place, normal));
+        tcl_make_ray(tcl_point_at(view.eye_voxel, offset), is_sun ? view.sun_ray : sky_direction(&view, position, normal));
 #if HAS_INSTANCES
     ray.width = surface_level(surface) ? 1.15f * cell_width(surface) : 0.0f; /* Its width was rounded. */
 #else

@@ -10,12 +10,12 @@ typedef struct {
 
 INLINE uint entry(global const table_t *table, uint index) { return ((global const uint *)(table + 1))[index]; }
 
-INLINE uint entry_at(global const table_t *table, float place)
+INLINE uint entry_at(global const table_t *table, float fraction)
 {
-    return isfinite(place) ? entry(table, (int)(clamp(place, 0.0f, 1.0f) * (table->count - 1) + 0.5f)) : table->other;
+    return isfinite(fraction) ? entry(table, (int)(clamp(fraction, 0.0f, 1.0f) * (table->count - 1) + 0.5f)) : table->other;
 }
 
-INLINE float place_of(global const table_t *table, float value) { return (value - table->low) * table->scale; }
+INLINE float fraction_of(global const table_t *table, float value) { return (value - table->low) * table->scale; }
 
 INLINE uint entry_in_turn(global const table_t *table, long label) { return entry(table, (uint)label % table->count); }
 
@@ -66,5 +66,5 @@ INLINE float glow(const view_t *view, global const table_t *table, const tcl_hit
 #endif
 
 #if HAS_MAXIMUM
-INLINE float place(const view_t *view, global const table_t *table, const tcl_hit *hit) { return PLACE; }
+INLINE float ramp_fraction(const view_t *view, global const table_t *table, const tcl_hit *hit) { return FRACTION; }
 #endif

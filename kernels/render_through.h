@@ -120,7 +120,7 @@ INLINE void see_through(tcl_task *task, const view_t *view, const tcl_ray *ray, 
     while (tcl_next(task, &march, NEED, &hit) == TCL_HIT) {
 #if HAS_MAXIMUM
         t = fmin(t, hit.t);
-        sum.x = fmax(sum.x, place(view, materials.colors, &hit)), sum.w = 0;
+        sum.x = fmax(sum.x, ramp_fraction(view, materials.colors, &hit)), sum.w = 0;
         if (sum.x >= 1) break;
 #else
         float stopping = density(view, materials.densities, &hit);

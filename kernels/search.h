@@ -91,7 +91,7 @@ TCL_INLINE bool tcl_is_in_region(tcl_search *search)
     return cover != TCL_OUTSIDE;
 }
 
-/* Where the children of the node in hand are: its `first` and `link`, and how many places on from there. */
+/* Where the children of the node in hand are: its `first` and `link`, and how many ranks on from there. */
 TCL_INLINE uint2 tcl_read_pointer(const tcl_task *task, const tcl_walk *walk)
 {
     uint4 node = walk->node;
@@ -182,7 +182,7 @@ TCL_INLINE tcl_status tcl_report(tcl_task *task, tcl_search *search, tcl_need ne
     const tcl_walk *walk = &search->walk;
     hit->voxel = (tcl_lowest_voxel(walk) ^ search->flip) & -(1 << walk->shift);
     hit->level = walk->shift >> 1;
-    hit->slot = walk->address >> task->scene.cell_shift;
+    hit->slot = walk->address >> task->scene.quad_shift;
     hit->solid = tcl_in_solid(task, search);
     hit->value = 0;
     bool is_tested = tcl_has_tests(search->where) && !hit->solid;

@@ -10,7 +10,7 @@ typedef struct {
     uint weight; /* How much this item's requests count in a frame, from 1 to 16. */
     tcl_scene scene;
     global const ulong *crossings;
-    global uint4 *cells;
+    global uint4 *quads;
     global tcl_feedback *feedback;
     global uint *stamps;
     global tcl_request *requests;
@@ -38,7 +38,7 @@ typedef struct {
 
 /* The first parameters of every kernel. */
 #define TCL_PARAMS                                                                                   \
-    tcl_scene tcl_scene_, global const ulong *restrict tcl_crossings_, global uint4 *tcl_cells_,     \
+    tcl_scene tcl_scene_, global const ulong *restrict tcl_crossings_, global uint4 *tcl_quads_,     \
         global tcl_feedback *tcl_feedback_, global uint *tcl_stamps_,                                \
         global const tcl_waiter *tcl_woken_, global tcl_waiter *tcl_waiters_ TCL_WORLD_PARAMS
 
@@ -47,7 +47,7 @@ typedef struct {
     tcl_task task;                                                                                   \
     task.scene = tcl_scene_;                                                                         \
     task.crossings = tcl_crossings_;                                                                 \
-    task.cells = tcl_cells_;                                                                         \
+    task.quads = tcl_quads_;                                                                         \
     task.feedback = tcl_feedback_;                                                                   \
     task.stamps = tcl_stamps_;                                                                       \
     task.requests = TCL_REQUESTS(tcl_feedback_);                                                     \
@@ -63,7 +63,7 @@ typedef struct {
 TCL_INLINE void tcl_stamp(tcl_task *task, uint slot)
 {
 #ifndef TCL_WORLD
-    if (slot == task->scene.root >> task->scene.cell_shift) return; /* The host counts the root as used. */
+    if (slot == task->scene.root >> task->scene.quad_shift) return; /* The host counts the root as used. */
 #endif
     task->stamps[slot] = task->scene.stamp;
     TCL_BLOCK_STAMPS(task->feedback, task->scene.request_capacity)[slot / TCL_BLOCK_SLOTS] = task->scene.stamp;
@@ -75,7 +75,7 @@ TCL_INLINE void tcl_stamp(tcl_task *task, uint slot)
  * the first voter lists it. */
 TCL_INLINE void tcl_request_link(tcl_task *task, uint link, uint level)
 {
-    global uint *target = (global uint *)(task->cells + link);
+    global uint *target = (global uint *)(task->quads + link);
     uint votes = *target & TCL_VOTES, reserve = task->scene.request_capacity + level;
     if (votes >= (task->scene.approximate ? TCL_ENOUGH_VOTES : 1)) return; /* Only frames go by votes. */
     if (!votes && task->requests[reserve].link) return;
@@ -93,9 +93,9 @@ TCL_INLINE void tcl_request_link(tcl_task *task, uint link, uint level)
 
 #define TCL_DONE UINT_MAX /* As a waiter's level. */
 
-/* An item's place in the list of those that wait. Handing out new places makes all items queue for one counter,
+/* An item's row in the list of those that wait. Handing out new rows makes all items queue for one counter,
  * so most passes leave each where it is, and only tell the host that some remain. */
-TCL_INLINE global tcl_waiter *tcl_waiting_place(tcl_task *task)
+TCL_INLINE global tcl_waiter *tcl_waiter_row(tcl_task *task)
 {
     if (!task->scene.in_place)
         return task->waiters + min(atomic_inc(&task->feedback->waiter_count), task->scene.item_count - 1);
@@ -112,7 +112,7 @@ TCL_INLINE void tcl_wait(tcl_task *task, int3 cursor, uint link, uint level, boo
 #endif
     waiter.item = task->item, waiter.stage = task->stage, waiter.link = link, waiter.level = level;
     waiter.cursor[0] = cursor.x, waiter.cursor[1] = cursor.y, waiter.cursor[2] = cursor.z;
-    *tcl_waiting_place(task) = waiter;
+    *tcl_waiter_row(task) = waiter;
     if (advanced && !task->feedback->advanced) atomic_or(&task->feedback->advanced, 1u);
 }
 
@@ -144,13 +144,13 @@ TCL_INLINE bool tcl_begin(tcl_task *task, global const tcl_waiter *woken)
     task->cursor = (int3)(waiter.cursor[0], waiter.cursor[1], waiter.cursor[2]);
     /* Most items wait for several passes. They skip the descent while their link is missing, unless its
      * slot has just been given to another treelet, which the slot's header tells. */
-    bool is_same_treelet = task->cells[waiter.link & ~task->scene.cell_mask].w != task->scene.stamp;
-    if (!waiter.link || !is_same_treelet || !(task->cells[waiter.link].x & TCL_MISSING)) {
+    bool is_same_treelet = task->quads[waiter.link & ~task->scene.quad_mask].w != task->scene.stamp;
+    if (!waiter.link || !is_same_treelet || !(task->quads[waiter.link].x & TCL_MISSING)) {
         if (task->scene.in_place) task->waiters[id].level = TCL_DONE; /* Unless it waits again. */
         return true;
     }
     tcl_request_link(task, waiter.link, waiter.level);
-    global tcl_waiter *place = tcl_waiting_place(task);
-    if (!task->scene.in_place) *place = waiter;
+    global tcl_waiter *row = tcl_waiter_row(task);
+    if (!task->scene.in_place) *row = waiter;
     return false;
 }

@@ -3,7 +3,7 @@
  */
 
 #define TCL_TOP_DEPTH 64 /* Each level takes at least one bit of the 64-bit keys. */
-#define TCL_NOWHERE (-1) /* As an instance's place. */
+#define TCL_NO_INSTANCE (-1) /* As an instance's ordinal. */
 
 /* A ray, or a box that moves and grows as in beam.h, with a high and a low face on each axis. A ray uses only the high. */
 typedef struct {
@@ -58,8 +58,8 @@ TCL_INLINE bool tcl_may_meet(global const tcl_instance *instance, const tcl_ray 
     return fmax(tcl_greatest(centre - extent * fabs(inverse)), t_min) <= fmin(tcl_least(centre + extent * fabs(inverse)), t_max);
 }
 
-/* Return the place of the next instance, or TCL_NOWHERE, and give the time at which its box is entered. */
-TCL_INLINE int tcl_next_place(const tcl_task *task, tcl_top *top, const tcl_ray *ray, bool is_beam, float t_min,
+/* Return the ordinal of the next instance, or TCL_NO_INSTANCE, and give the time at which its box is entered. */
+TCL_INLINE int tcl_next_instance(const tcl_task *task, tcl_top *top, const tcl_ray *ray, bool is_beam, float t_min,
                               float t_max, float *entry)
 {
     int child = 0;
@@ -67,7 +67,7 @@ TCL_INLINE int tcl_next_place(const tcl_task *task, tcl_top *top, const tcl_ray 
     *entry = INFINITY;
     while (true) {
         while (*entry == INFINITY || *entry > t_max) {
-            if (!top->pending_count) return TCL_NOWHERE;
+            if (!top->pending_count) return TCL_NO_INSTANCE;
             int2 pending = top->pending[--top->pending_count];
             child = pending.x;
             *entry = as_float(pending.y);

@@ -11,14 +11,14 @@
 
 static inline float3 unfixed(long3 fixed, int bits) { return convert_float3(fixed) * as_float((127 - bits) << 23); }
 
-/* Fill in the instance and the box at each place of the sorted order. A box is two float4, its low and high corner. */
-kernel void place_instances(int count, uint row_bits, global const long *words, global const tcl_model *models,
+/* Fill in the instance and the box at each ordinal of the sorted order. A box is two float4, its low and high corner. */
+kernel void fill_instances(int count, uint row_bits, global const long *words, global const tcl_model *models,
                             global tcl_instance *instances, global float4 *boxes)
 {
-    int place = get_global_id(0);
-    if (place >= count) return;
-    words += (words[(size_t)AT_COUNT * count + place] & ((1 << row_bits) - 1)) * AT_COUNT;
-    global tcl_instance *instance = instances + place;
+    int ordinal = get_global_id(0);
+    if (ordinal >= count) return;
+    words += (words[(size_t)AT_COUNT * count + ordinal] & ((1 << row_bits) - 1)) * AT_COUNT;
+    global tcl_instance *instance = instances + ordinal;
     int exponent = instance->exponent = words[AT_EXPONENT];
     global const tcl_model *model = models + (instance->model = words[AT_MODEL]);
     instance->index = words[AT_MODEL] >> 32;
@@ -30,8 +30,8 @@ kernel void place_instances(int count, uint row_bits, global const long *words, 
     instance->middle_voxel = (int4)(convert_int3(middle >> TCL_FRACTION_BITS), 0);
     instance->middle_offset = (float4)(unfixed(middle & ((1 << TCL_FRACTION_BITS) - 1), TCL_FRACTION_BITS), gain);
     extent += SLACK * (1 + center + extent);
-    boxes[2 * place] = (float4)(center - extent, 0.0f);
-    boxes[2 * place + 1] = (float4)(center + extent, 0.0f);
+    boxes[2 * ordinal] = (float4)(center - extent, 0.0f);
+    boxes[2 * ordinal + 1] = (float4)(center + extent, 0.0f);
 
     float3 rows[3];
     for (int axis = 0; axis < 3; axis++) {
@@ -54,8 +54,8 @@ kernel void place_instances(int count, uint row_bits, global const long *words, 
 /* Grow a box by the boxes from `first` up to `end`. */
 static inline float8 enclose(float8 box, global const float4 *boxes, int first, int end)
 {
-    for (int place = first; place < end; place++)
-        box = (float8)(fmin(box.lo, boxes[2 * place]), fmax(box.hi, boxes[2 * place + 1]));
+    for (int ordinal = first; ordinal < end; ordinal++)
+        box = (float8)(fmin(box.lo, boxes[2 * ordinal]), fmax(box.hi, boxes[2 * ordinal + 1]));
     return box;
 }
 
@@ -71,7 +71,7 @@ kernel void enclose_blocks(int count, global float4 *boxes)
     boxes[2 * (count + block) + 1] = box.hi;
 }
 
-/* Store a node's child, which has the places from `first` up to `end`, and is node `number` if those are several. */
+/* Store a node's child, which has the ordinals from `first` up to `end`, and is node `number` if those are several. */
 static inline void store_child(global float4 *child, global const float4 *boxes, int count, int first, int end, int number)
 {
     int first_block = (first + BLOCK - 1) / BLOCK, end_block = max(end / BLOCK, first_block);
@@ -83,23 +83,23 @@ static inline void store_child(global float4 *child, global const float4 *boxes,
     ((global int *)child)[3] = end - first > 1 ? number : ~first;
 }
 
-/* How many leading bits the keys at two places share; -1 if the second place doesn't exist. */
-static inline int shared_bits(global const long *keys, int count, int place, int other)
+/* How many leading bits the keys at two ordinals share; -1 if the second ordinal doesn't exist. */
+static inline int shared_bits(global const long *keys, int count, int ordinal, int other)
 {
-    return (uint)other < (uint)count ? (int)clz(keys[place] ^ keys[other]) : -1;
+    return (uint)other < (uint)count ? (int)clz(keys[ordinal] ^ keys[other]) : -1;
 }
 
-/* How far from `place`, in direction `way`, the keys share more than `bits` with its own. */
-static inline int reach(global const long *keys, int count, int place, int way, int bits)
+/* How far from `ordinal`, in direction `way`, the keys share more than `bits` with its own. */
+static inline int reach(global const long *keys, int count, int ordinal, int way, int bits)
 {
     int step = 1, length = 0;
-    while (shared_bits(keys, count, place, place + 2 * step * way) > bits) step *= 2;
+    while (shared_bits(keys, count, ordinal, ordinal + 2 * step * way) > bits) step *= 2;
     for (; step; step /= 2)
-        if (shared_bits(keys, count, place, place + (length + step) * way) > bits) length += step;
+        if (shared_bits(keys, count, ordinal, ordinal + (length + step) * way) > bits) length += step;
     return length;
 }
 
-/* Node i has place i at one end of its range. It is four float4: the middle and half the extent of each child's box.
+/* Node i has ordinal i at one end of its range. It is four float4: the middle and half the extent of each child's box.
  * `w` of the middle is the child. */
 kernel void link_nodes(int count, global const long *words, global const float4 *boxes, global float4 *nodes)
 {

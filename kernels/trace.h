@@ -8,14 +8,14 @@
 /* Time the faces across an axis that the ray all but runs along by its line, not by its floats. The two may cross
  * such a face far apart, and the cells between would have no length.
  *
- * `place` is that of the origin's voxel in the plane of this axis and the fastest one. The line leaves that voxel's
- * row place / own voxels along the fastest axis from the voxel's corner, and each further row after other / own more,
+ * `intercept` is that of the origin's voxel in the plane of this axis and the fastest one. The line leaves that voxel's
+ * row intercept / own voxels along the fastest axis from the voxel's corner, and each further row after other / own more,
  * where `own` and `other` are the two axes' shares of the slope.
  */
-TCL_INLINE float2 tcl_time_by_line(const tcl_path *path, tcl_shadow shadow, uint place, bool is_u, float behind)
+TCL_INLINE float2 tcl_time_by_line(const tcl_path *path, tcl_shadow shadow, uint intercept, bool is_u, float behind)
 {
     float own = is_u ? shadow.slope : TCL_ONE - shadow.slope, other = TCL_ONE - own;
-    float ahead = clamp(((is_u ? TCL_ONE - place : place) - behind * own) / other, 0.0f, 1.0f);
+    float ahead = clamp(((is_u ? TCL_ONE - intercept : intercept) - behind * own) / other, 0.0f, 1.0f);
     return (float2)(ahead, own > 0 ? other / own * tcl_least(path->inverse) : 1 / TCL_TINY);
 }
 
@@ -26,17 +26,17 @@ TCL_INLINE void tcl_time_slow_axes(tcl_march *march)
     float fastest = tcl_greatest(path->speed);
     int3 is_slow = path->speed < fastest / 64;
     if (!any(is_slow)) return;
-    uint3 places = tcl_places(line, as_uint3(path->origin), 0);
+    uint3 intercepts = tcl_intercepts(line, as_uint3(path->origin), 0);
     float2 x = 0.0f, y = 0.0f, z = 0.0f;
     if (path->speed.x == fastest) {
-        y = tcl_time_by_line(path, line->xy, places.x, false, path->behind.x);
-        z = tcl_time_by_line(path, line->xz, places.y, false, path->behind.x);
+        y = tcl_time_by_line(path, line->xy, intercepts.x, false, path->behind.x);
+        z = tcl_time_by_line(path, line->xz, intercepts.y, false, path->behind.x);
     } else if (path->speed.y == fastest) {
-        x = tcl_time_by_line(path, line->xy, places.x, true, path->behind.y);
-        z = tcl_time_by_line(path, line->yz, places.z, false, path->behind.y);
+        x = tcl_time_by_line(path, line->xy, intercepts.x, true, path->behind.y);
+        z = tcl_time_by_line(path, line->yz, intercepts.z, false, path->behind.y);
     } else {
-        x = tcl_time_by_line(path, line->xz, places.y, true, path->behind.z);
-        y = tcl_time_by_line(path, line->yz, places.z, true, path->behind.z);
+        x = tcl_time_by_line(path, line->xz, intercepts.y, true, path->behind.z);
+        y = tcl_time_by_line(path, line->yz, intercepts.z, true, path->behind.z);
     }
     path->ahead = select(path->ahead, (float3)(x.x, y.x, z.x), is_slow);
     path->inverse = select(path->inverse, (float3)(x.y, y.y, z.y), is_slow);
@@ -58,9 +58,9 @@ TCL_INLINE void tcl_begin_march(tcl_task *task, const tcl_ray *ray, bool is_plai
     search->is_plain = is_plain;
     if (ray->t_min == INFINITY || !(search->is_resumed || tcl_find_start(march))) return;
     march->line = tcl_line_of(&march->path);
-    uint3 places = tcl_places(&march->line, search->walk.at, search->walk.shift);
-    if (!tcl_crosses(places)) return;
-    tcl_open_on_line(task, march, tcl_root(task), places);
+    uint3 intercepts = tcl_intercepts(&march->line, search->walk.at, search->walk.shift);
+    if (!tcl_crosses(intercepts)) return;
+    tcl_open_on_line(task, march, tcl_root(task), intercepts);
     if (is_plain) tcl_go_to_start(task, march);
     else tcl_time_slow_axes(march);
 }
@@ -82,8 +82,8 @@ TCL_INLINE tcl_status tcl_find(tcl_task *task, tcl_march *march, uint *missing_l
     while (true) {
         if (tcl_is_over(walk)) return TCL_MISS;
         tcl_take_next(task, walk);
-        uint3 places = tcl_places(&march->line, walk->at, walk->shift);
-        if (!tcl_crosses(places) || !tcl_is_in_region(search)) continue;
+        uint3 intercepts = tcl_intercepts(&march->line, walk->at, walk->shift);
+        if (!tcl_crosses(intercepts) || !tcl_is_in_region(search)) continue;
         /* A coarse cell whose merged value fails the filter may hold voxels that pass. It is opened one level. */
         bool is_fine = tcl_is_fine(limits, walk, 0);
         bool is_doubtful = is_fine && tcl_has_tests(search->where) && walk->shift && !tcl_is_solid(walk->node)
@@ -95,7 +95,7 @@ TCL_INLINE tcl_status tcl_find(tcl_task *task, tcl_march *march, uint *missing_l
             break;
         }
         if (is_doubtful && tcl_entry_passes(task, search, child)) break;
-        tcl_open_on_line(task, march, child, places);
+        tcl_open_on_line(task, march, child, intercepts);
         if (tcl_take_solid_node(task, search)) return TCL_HIT;
     }
     return *missing_link || tcl_is_fine(limits, walk, 0) ? TCL_HIT : TCL_WAIT;

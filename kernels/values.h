@@ -43,14 +43,14 @@ TCL_INLINE uint tcl_read_column(global const uchar *value, tcl_stored stored, ui
 /* Return the raw value of an entry, or else its treelet. */
 TCL_INLINE global const uchar *tcl_find_value(const tcl_task *task, tcl_entry entry, tcl_stored *stored)
 {
-    uint address = min(entry.first, task->scene.last_cell), cell = address & task->scene.cell_mask;
+    uint address = min(entry.first, task->scene.last_quad), quad = address & task->scene.quad_mask;
     tcl_treelet treelet = tcl_treelet_at(task, address);
-    /* Plain voxels have no cell, so their run starts past the cells that the header counts. */
-    uint values = cell <= (treelet.words[2] & 0xffff) ? task->cells[address].w : 0;
+    /* Plain voxels have no quad, so their run starts past the quads that the header counts. */
+    uint values = quad <= (treelet.words[2] & 0xffff) ? task->quads[address].w : 0;
     stored->lists = values & TCL_RAW ? 0 : values;
-    stored->index = entry.place - 1;
+    stored->index = entry.rank - 1;
     stored->last = treelet.last;
-    uint start = values ? 4 * (values - TCL_RAW) : treelet.words[0] + (cell - 1) * TCL_VALUE_BYTES;
+    uint start = values ? 4 * (values - TCL_RAW) : treelet.words[0] + (quad - 1) * TCL_VALUE_BYTES;
     uint offset = min(start + stored->index * TCL_VALUE_BYTES, 4 * treelet.last + 4 - TCL_VALUE_BYTES);
     global const uchar *value = (global const uchar *)treelet.words + (stored->lists ? 0 : offset);
 #ifdef TCL_COLOR_COLUMN

@@ -30,10 +30,10 @@ void start_output(Output *out, global int *total, int capacity, global int *voxe
 
 void flush(Output *out)
 {
-    int place = atomic_add(out->total, out->count);
-    for (int i = 0; i < min(out->count, out->capacity - place); i++) {
-        vstore3(out->held[i].xyz, place + i, out->voxels);
-        out->values[place + i] = out->held[i].w;
+    int start = atomic_add(out->total, out->count);
+    for (int i = 0; i < min(out->count, out->capacity - start); i++) {
+        vstore3(out->held[i].xyz, start + i, out->voxels);
+        out->values[start + i] = out->held[i].w;
     }
     out->count = 0;
 }
@@ -162,15 +162,15 @@ typedef struct {
     int width, height, wrap_u, wrap_v, channels, cutoff;
 } Texture;
 
-// Unless the texture is clamped, the host has moved `place` by whole repeats so that it is not negative.
-long wrapped(long place, long size, int wrap)
+// Unless the texture is clamped, the host has moved `position` by whole repeats so that it is not negative.
+long wrapped(long position, long size, int wrap)
 {
     if (wrap == CLAMP)
-        return clamp(place, 0L, size - 1);
+        return clamp(position, 0L, size - 1);
     if (wrap == REPEAT)
-        return place % size;
-    place %= 2 * size;
-    return min(place, 2 * size - 1 - place);
+        return position % size;
+    position %= 2 * size;
+    return min(position, 2 * size - 1 - position);
 }
 
 // Red, green, blue, and 1 if the point is shown. `alphas` has each corner's.
@@ -182,10 +182,10 @@ uchar4 color_at(const Corner *corners, long3 alphas, long3 weights, const Textur
     // the range, as at u = 1, the point stays in the last texel that the triangle covers.
     long2 low = min(corners[0].s34, min(corners[1].s34, corners[2].s34));
     long2 high = max(corners[0].s34, max(corners[1].s34, corners[2].s34));
-    long2 place = point.s34 + ((high - low) >> (WEIGHT_BITS - 1)) + 1;
-    place = max(low, min(place, high - 1)) >> FRACTION_BITS;
-    long row = texture->height - 1 - wrapped(place.y, texture->height, texture->wrap_v);
-    long index = row * texture->width + wrapped(place.x, texture->width, texture->wrap_u);
+    long2 position = point.s34 + ((high - low) >> (WEIGHT_BITS - 1)) + 1;
+    position = max(low, min(position, high - 1)) >> FRACTION_BITS;
+    long row = texture->height - 1 - wrapped(position.y, texture->height, texture->wrap_v);
+    long index = row * texture->width + wrapped(position.x, texture->width, texture->wrap_u);
     global const uchar *texel = texture->texels + index * texture->channels;
 
     long white = 255L << FRACTION_BITS;

@@ -3,7 +3,7 @@
  */
 
 typedef struct {
-    /* The cell in hand: its number in its node, and its place, `at` so many cubes of 2**shift voxels. */
+    /* The cell in hand: its number in its node, and its position, `at` so many cubes of 2**shift voxels. */
     uint cell;
     uint3 at;
     uint shift;
@@ -64,7 +64,7 @@ TCL_INLINE void tcl_go_up(const tcl_task *task, tcl_walk *walk)
     uint4 above = walk->unfinished[--walk->unfinished_count];
     walk->cells = tcl_mask(above);
     walk->address = above.z;
-    walk->node = task->cells[above.z];
+    walk->node = task->quads[above.z];
     walk->at = tcl_shift_each_down(walk->at, above.w - walk->shift);
     walk->shift = above.w;
 }

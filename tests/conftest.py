@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from treeletcl import system
-from treeletcl.device import build_program, resolve_queue
+from treeletcl.opencl.device import build_program, resolve_queue
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)

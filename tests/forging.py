@@ -20,11 +20,11 @@ def forge(path, words):
     pages = (
         np.frombuffer(path.read_bytes(), np.uint8, offset=DATA_OFFSET).reshape(header.page_count, -1).copy()
     )
-    parents, cells, links = remote_links(pages, np.arange(len(pages)))
+    parents, quads, links = remote_links(pages, np.arange(len(pages)))
     for back, word, value in words:
         pages.view("<u4")[-1 - back % len(pages), word] = value
-    for parent, cell, distance in zip(parents, cells, links["distance"], strict=True):
-        pages.view(LINK)["checksum"][parent, cell] = checksums(pages[parent - distance][None])[0]
+    for parent, quad, distance in zip(parents, quads, links["distance"], strict=True):
+        pages.view(LINK)["checksum"][parent, quad] = checksums(pages[parent - distance][None])[0]
     root = header.root._replace(checksum=checksums(pages[-1:]).item())
     return 2 * dataclasses.replace(header, root=root).encode() + pages.tobytes()
 

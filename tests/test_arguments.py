@@ -4,8 +4,8 @@ import pyopencl.array as cla
 import pytest
 from pyopencl import cltypes
 
-from treeletcl.arguments import KernelArguments
-from treeletcl.device import build_program
+from treeletcl.opencl.arguments import KernelArguments
+from treeletcl.opencl.device import build_program
 
 SOURCE = """
 typedef unsigned short int small;

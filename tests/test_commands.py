@@ -59,8 +59,8 @@ def test_devices_shows_the_chosen_one(queue):
 
 def test_with_no_device_the_error_says_what_to_install(path):
     script = (
-        "import pyopencl, treeletcl.cli, treeletcl.runtimes; pyopencl.get_platforms = list; "
-        "treeletcl.runtimes._installed = lambda *_: None; treeletcl.cli.main()"
+        "import pyopencl, treeletcl.cli, treeletcl.opencl.runtimes; pyopencl.get_platforms = list; "
+        "treeletcl.opencl.runtimes._installed = lambda *_: None; treeletcl.cli.main()"
     )
     result = run("-c", script, "render", path, "-o", path.with_suffix(".png"), PYOPENCL_CTX=None)
     assert result.stderr.startswith("error: No OpenCL device works.")

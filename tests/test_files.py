@@ -14,9 +14,10 @@ import pytest
 from click.testing import CliRunner
 
 import treeletcl as tcl
-from treeletcl import system, temporary
+from treeletcl import system
 from treeletcl.cli import app
 from treeletcl.edit import store
+from treeletcl.files import temporary
 from treeletcl.tree.header import COPY_BYTES
 
 ONE, TWO = tcl.Voxels([[0, 0, 0]], label=1), tcl.Voxels([[0, 0, 0], [9, 9, 9]], label=2)

@@ -7,7 +7,7 @@ from math import floor, isnan, nan
 import numpy as np
 import pytest
 
-from treeletcl.merge_rules import default_rule
+from treeletcl.data.merge_rules import default_rule
 from treeletcl.tree.schema import Schema
 
 

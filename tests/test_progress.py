@@ -5,8 +5,8 @@ import time
 import pytest
 
 import treeletcl as tcl
-from treeletcl import progress
-from treeletcl.progress import progress_bar
+from treeletcl.display import progress
+from treeletcl.display.progress import progress_bar
 
 
 class Terminal(io.StringIO):

@@ -7,12 +7,12 @@ import sys
 
 import pytest
 
-from treeletcl import runtimes
+from treeletcl.opencl import runtimes
 
 INTEL = runtimes._installed("intel-opencl-rt", *runtimes._INTEL_NAMES)
 needs_intel = pytest.mark.skipif(not INTEL, reason="needs the cpu extra")
 CHOOSE = """
-from treeletcl.device import build_problem, default_context
+from treeletcl.opencl.device import build_problem, default_context
 (device,) = default_context().devices
 print(device.platform.name, build_problem(device))
 """

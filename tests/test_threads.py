@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from treeletcl.threads import in_parallel, in_parts, run_all
+from treeletcl.process.threads import in_parallel, in_parts, run_all
 
 
 def test_parts_cover_the_range_once():

@@ -8,8 +8,8 @@ import pyopencl.array
 import pytest
 
 import treeletcl as tcl
-from treeletcl import gather
 from treeletcl.cache import residents
+from treeletcl.files import gather
 from treeletcl.pool import LowestFirst, merge_ranges
 
 PAGES = 500

@@ -8,8 +8,9 @@ import pytest
 from edit_models import build_hills, changed, check, contents, saved_contents
 
 import treeletcl as tcl
-from treeletcl import system, turns
+from treeletcl import system
 from treeletcl.edit import store
+from treeletcl.process import turns
 from treeletcl.testing.streaming import audit
 
 ROOF = tcl.Box((0, 0, 20), (32, 32, 21))

@@ -101,12 +101,12 @@ def read(path):
         assert checked[page] == expected
         return treelet
 
-    def plain_entry(treelet, cell, level):
-        own = value.unpack_from(treelet, word(treelet, 0) + (cell - 1) * value.size)
-        return own, *(struct.unpack_from("<QHH", treelet, 16 * cell) if level else (0, 0, 0))
+    def plain_entry(treelet, quad, level):
+        own = value.unpack_from(treelet, word(treelet, 0) + (quad - 1) * value.size)
+        return own, *(struct.unpack_from("<QHH", treelet, 16 * quad) if level else (0, 0, 0))
 
-    def packed_entry(treelet, cell, index):
-        masks, children, _, values = struct.unpack_from("<4I", treelet, 16 * cell)
+    def packed_entry(treelet, quad, index):
+        masks, children, _, values = struct.unpack_from("<4I", treelet, 16 * quad)
         if values >> 14:
             own = value.unpack_from(treelet, 4 * (values & 0x3FFF) + index * value.size)
         else:
@@ -121,10 +121,10 @@ def read(path):
         )
         return own, high << 32 | low, (shared & 0xFFFF) + offset - 1, shared >> 16 if offset else 0
 
-    def visit(page, treelet, cell, index, level, corner):
-        is_packed = level < 2 and cell <= word(treelet, 2) & 0xFFFF and word(treelet, 4 * cell + 3)
+    def visit(page, treelet, quad, index, level, corner):
+        is_packed = level < 2 and quad <= word(treelet, 2) & 0xFFFF and word(treelet, 4 * quad + 3)
         own, mask, first, first_link = (
-            packed_entry(treelet, cell, index) if is_packed else plain_entry(treelet, cell + index, level)
+            packed_entry(treelet, quad, index) if is_packed else plain_entry(treelet, quad + index, level)
         )
         if level == 0:
             voxels[corner] = own

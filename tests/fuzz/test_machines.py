@@ -11,7 +11,7 @@ from hypothesis import settings
 
 from tests.fuzz.planted import CORRECT, FAULTS, FirstFit, LastFreedFirst, WriteRanges, take
 from treeletcl import UPLOAD_STRATEGIES
-from treeletcl.cache.placing import Placer
+from treeletcl.cache.admission import Admission
 from treeletcl.cache.reader import Reader
 from treeletcl.testing import (
     CheckedCache,
@@ -181,7 +181,7 @@ def test_a_source_may_leave_the_padding_of_a_struct():
 
 @pytest.mark.parametrize(
     ("kind", "method", "message"),
-    [(Reader, "invalidate", "holds"), (Placer, "set_pinned", "pinned")],
+    [(Reader, "invalidate", "holds"), (Admission, "set_pinned", "pinned")],
 )
 def test_the_machine_catches_a_fault_in_the_cache(kind, method, message, monkeypatch, hurry):
     monkeypatch.setattr(kind, method, lambda *_: None)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from treeletcl import PoolError
 from treeletcl.pool import aligned, copying, free, ranges, slots, structs
 from treeletcl.pool.allocator import Ledger
-from treeletcl.pool.dirty import Batch, DirtySet, within_budget
+from treeletcl.pool.dirty import DirtySet, DirtySlots, within_budget
 
 some_slots = st.sets(st.integers(0, 29))
 
@@ -57,7 +57,7 @@ def test_the_dirty_set_and_its_budget(steps, budget):
         return sorted((slot, name) for batch in batches for slot in batch.slots for name in batch.streams)
 
     for adding, chosen, names in steps:
-        batch = Batch(array(chosen), tuple(names))
+        batch = DirtySlots(array(chosen), tuple(names))
         (dirty.add if adding else dirty.discard)(batch)
         model = model | set(pairs([batch])) if adding else model - set(pairs([batch]))
         assert pairs(dirty.batches()) == sorted(model)

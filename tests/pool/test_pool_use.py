@@ -10,7 +10,7 @@ from pool_helpers import full_pool, rows
 from pyopencl import cltypes
 
 from treeletcl import UPLOAD_STRATEGIES, DeviceError, PoolError, SlotPool, aligned_zeros
-from treeletcl.device import build_program
+from treeletcl.opencl.device import build_program
 from treeletcl.pool.opencl import OpenCLBus
 from treeletcl.pool.structs import check_layout
 from treeletcl.testing import StrictBus

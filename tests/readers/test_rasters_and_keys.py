@@ -9,7 +9,7 @@ import pyproj
 import pytest
 
 import treeletcl as tcl
-from treeletcl import crs
+from treeletcl.data import crs
 
 HEIGHTS = "101.5 102.5 104.1 103.2\n100.5 101.5 103.7 104.9\n99.25 100.1 101.6 103.3\n"
 

@@ -15,8 +15,8 @@ from click.testing import CliRunner
 from reference import assert_same_hits
 
 import treeletcl as tcl
-from treeletcl.addresses import Address
 from treeletcl.builder.landscape import landscape
+from treeletcl.files.addresses import Address
 from treeletcl.remote import objects
 
 pytest.importorskip("obstore")

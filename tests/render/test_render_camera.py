@@ -10,7 +10,7 @@ from treeletcl.render.animation import turntable_camera
 from treeletcl.render.controls import Controls
 from treeletcl.render.detail import Governor
 from treeletcl.render.pacing import Pacer
-from treeletcl.streaming.stream import Demand
+from treeletcl.streaming.streamer import Demand
 
 
 def reach(camera, points, size, up):

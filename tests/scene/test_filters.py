@@ -5,7 +5,7 @@ import pytest
 
 import treeletcl as tcl
 from treeletcl.cli.filters import parse_where
-from treeletcl.device import _build
+from treeletcl.opencl.device import _build
 
 INF = np.inf
 NUMBERS = {

@@ -6,7 +6,7 @@ import os
 import pytest
 
 import treeletcl as tcl
-from treeletcl import device
+from treeletcl.opencl import device
 from treeletcl.scene import running, selection
 
 

@@ -12,7 +12,7 @@ import treeletcl as tcl
 from treeletcl.cli import app
 from treeletcl.pool.strategies import MergedRanges
 from treeletcl.stress import PATTERNS, Trace, run_soak, run_stress, runs
-from treeletcl.stress.trace import Call
+from treeletcl.stress.trace import PoolCall
 
 SMALL = {"slot_bytes": [64], "dirty_counts": [130], "repeats": 2}
 
@@ -98,7 +98,7 @@ def test_the_time_starts_at_the_first_write(queue, monkeypatch):
     write = tcl.SlotPool.write
     monkeypatch.setattr(tcl.SlotPool, "write", lambda *a, **k: (time.sleep(0.002), write(*a, **k)))
     slots = np.arange(2)
-    calls = *[Call("write", slots, ("a",))] * 3, Call("flush", slots)
+    calls = *[PoolCall("write", slots, ("a",))] * 3, PoolCall("flush", slots)
     (case,) = run_stress(["auto"], trace=Trace(2, {"a": 4}, calls), repeats=1, queue=queue).cases
     assert case.total.value > case.write_seconds >= 0.006
 
@@ -151,7 +151,9 @@ class Sleeps(MergedRanges):
 
 def test_the_command_replays_a_file_and_gates_on_a_baseline(tmp_path):
     slots = np.arange(2)
-    Trace(2, {"a": 4}, (Call("allocate", slots), Call("fill", slots, ("a",)))).save(tmp_path / "a.trace")
+    Trace(2, {"a": 4}, (PoolCall("allocate", slots), PoolCall("fill", slots, ("a",)))).save(
+        tmp_path / "a.trace"
+    )
     command = ["stress", "--trace", str(tmp_path / "a.trace"), "--repeats", "6", "--strategy"]
     baseline = str(tmp_path / "before.json")
     assert CliRunner().invoke(app, [*command, "ranges", "-o", baseline]).exit_code == 0

@@ -12,7 +12,7 @@ import treeletcl as tcl
 from treeletcl.pool import LowestFirst
 from treeletcl.stress import Trace, compare_allocators, compare_policies, record, run_stress
 from treeletcl.stress.policies import optimal_load_count
-from treeletcl.stress.trace import USE, Call, Step
+from treeletcl.stress.trace import USE, PoolCall, Step
 
 TOUCH = """
 #include "pagecache.h"
@@ -126,7 +126,7 @@ def test_a_forged_file_is_refused(pool_trace, change, message):
 
 @pytest.mark.parametrize("call", [("free", [3]), ("write", [0], ("c",)), ("flush", [-1]), ("flush", [0, 0])])
 def test_an_impossible_call_is_refused(tmp_path, call):
-    calls = Call("allocate", np.arange(2)), Call(call[0], np.array(call[1]), *call[2:])
+    calls = PoolCall("allocate", np.arange(2)), PoolCall(call[0], np.array(call[1]), *call[2:])
     Trace(4, {"a": 4}, calls).save(tmp_path / "t")
     with pytest.raises(ValueError, match="call 1"):
         Trace.load(tmp_path / "t")
@@ -245,7 +245,7 @@ def test_allocators_are_compared(pool_trace):
             self.slots += slots.tolist()
 
     slots = np.arange(4)
-    trace = Trace(8, {"a": 4}, (Call("allocate", slots), Call("fill", slots, ("a",))))
+    trace = Trace(8, {"a": 4}, (PoolCall("allocate", slots), PoolCall("fill", slots, ("a",))))
     figures = [
         (a.ranges_per_upload, a.fragmentation) for a in compare_allocators(trace, [LowestFirst, EveryOther])
     ]

@@ -56,7 +56,7 @@ class StandInDevice:
     def allocate(self, size, queue):
         memory, flags = tcl.aligned_zeros(size + -size % 64), cl.mem_flags.USE_HOST_PTR
         buffer = cl.Buffer(queue.context, flags, hostbuf=memory) if self.shares else None
-        block = cuda.Block(memory.ctypes.data, size, buffer)
+        block = cuda.CudaBlock(memory.ctypes.data, size, buffer)
         block.memory = memory
         return block
 

@@ -102,7 +102,7 @@ def test_noise_takes_little_more_than_its_own_bytes(tmp_path, width, treelet_byt
     coords = keys.decode(np.arange(100 * treelet_bytes // width // 64 * 64))
     values = random.integers(0, 256, (len(coords), width), np.uint8)
     path = write_scene(tmp_path / "a.tlt", coords, treelet_bytes, value=values)
-    # Format 1 had a header and a link for each treelet, and a cell and a value for each node.
+    # Format 1 had a header and a link for each treelet, and a quad and a value for each node.
     plain_bytes = len(coords) / ((treelet_bytes - 16) // width) * (treelet_bytes + 16)
     plain_bytes += len(coords) // 63 * (16 + width)
     assert path.stat().st_size - DATA_OFFSET < 1.03 * plain_bytes
@@ -126,7 +126,7 @@ def test_forged_packed_runs_never_lead_outside_their_treelet(tmp_path):
     path = write_scene(tmp_path / "a.tlt", coords, color=color, label=label)
     outcomes = set()
     for _ in range(60):
-        # The first words are cells, lists and blocks' headers.
+        # The first words are quads, lists and blocks' headers.
         words = [(random.integers(99), random.integers(4, 24), random.integers(2**32)) for _ in range(2)]
         (tmp_path / "b.tlt").write_bytes(forge(path, words))
         verifies, uses = exercise(tmp_path / "b.tlt")

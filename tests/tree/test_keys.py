@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from treeletcl.means import integer_means
+from treeletcl.arrays.means import integer_means
 from treeletcl.tree import keys
 
 

@@ -7,7 +7,7 @@ from trees import write_scene
 
 import treeletcl as tcl
 from benchmarks.scenes import colors, spheres, terrain
-from treeletcl.sizes import format_size, parse_size
+from treeletcl.display.sizes import format_size, parse_size
 from treeletcl.tree import spans, walk
 from treeletcl.tree.header import DATA_OFFSET
 from treeletcl.tree.layout import HEADER, LINK, NODE, PACKED, checksums
@@ -70,14 +70,14 @@ def test_verify_sees_any_change_to_a_treelets_structure_but_its_masks_and_fills(
         header = treelet.view(HEADER)[0]
         node_count, link_count = int(header["node_count"]), int(header["link_count"])
         # The last word of a link is its checksum, which `forge` mends, and the first holds the fill.
-        kinds, cell = [(0, 0, 128)], 1 + random.integers(node_count or 1)
-        # Of a packed run's cell only the size can be told from other sound content.
-        kinds.append((cell, 8 * NODE.fields["first"][1], 96 if treelet.view(PACKED)[cell]["values"] else 128))
+        kinds, quad = [(0, 0, 128)], 1 + random.integers(node_count or 1)
+        # Of a packed run's quad only the size can be told from other sound content.
+        kinds.append((quad, 8 * NODE.fields["first"][1], 96 if treelet.view(PACKED)[quad]["values"] else 128))
         if link_count:
-            cell = 1 + node_count + random.integers(link_count)
-            kinds += [(cell, 0, 24), (cell, 31, 8 * LINK.fields["checksum"][1])]
-        for cell, *bits in kinds:
-            word, bit = divmod(128 * cell + random.integers(*bits), 32)
+            quad = 1 + node_count + random.integers(link_count)
+            kinds += [(quad, 0, 24), (quad, 31, 8 * LINK.fields["checksum"][1])]
+        for quad, *bits in kinds:
+            word, bit = divmod(128 * quad + random.integers(*bits), 32)
             changed = int(treelet.view("<u4")[word]) ^ 1 << int(bit)
             (tmp_path / "b.tlt").write_bytes(forge(path, [(back, word, changed)]))
             with pytest.raises(tcl.SceneFileError, match=r"malformed|damaged"):

@@ -6,14 +6,14 @@ from typing import BinaryIO
 
 import numpy as np
 
+from treeletcl.arrays.types import Array
 from treeletcl.builder.interior import Interior
 from treeletcl.builder.merging import merge_records
-from treeletcl.builder.partition import Batch, Cube
+from treeletcl.builder.partition import CellGroup, Cube
 from treeletcl.builder.scratch import Scratch, Stored, discard
 from treeletcl.builder.shards import Slice, gathered, slices_between
-from treeletcl.sources import Array
 from treeletcl.tree import keys as keying
-from treeletcl.tree.layout import CELL_BYTES, FULL_MASK, Link
+from treeletcl.tree.layout import FULL_MASK, QUAD_BYTES, Link
 from treeletcl.tree.packing import Packed, pack
 from treeletcl.tree.runs import Run, concatenate, parents, solid_cubes, take
 from treeletcl.tree.schema import Schema
@@ -49,9 +49,9 @@ class Subtrees:
     used_bytes: int = 0
 
 
-def group_batches(batches: Sequence[Batch], record_count: int) -> list[list[Batch]]:
+def group_batches(batches: Sequence[CellGroup], record_count: int) -> list[list[CellGroup]]:
     """Group neighbours, up to `record_count` records at a time. How they are grouped changes no result."""
-    groups: list[list[Batch]] = []
+    groups: list[list[CellGroup]] = []
     room = 0
     for batch in batches:
         if batch.record_count > room:
@@ -62,7 +62,9 @@ def group_batches(batches: Sequence[Batch], record_count: int) -> list[list[Batc
     return groups
 
 
-def grow_batches(recipe: Recipe, depth: int, job: tuple[Sequence[Batch], Sequence[Slice]]) -> list[Subtrees]:
+def grow_batches(
+    recipe: Recipe, depth: int, job: tuple[Sequence[CellGroup], Sequence[Slice]]
+) -> list[Subtrees]:
     """Grow a group of batches. Their records are read together, since each has few in any one shard."""
     batches, slices = job
     if len(batches) == 1:
@@ -71,7 +73,7 @@ def grow_batches(recipe: Recipe, depth: int, job: tuple[Sequence[Batch], Sequenc
     return [_grow_batch(recipe, *pair) for pair in zip(batches, each, strict=True)]
 
 
-def _grow_batch(recipe: Recipe, batch: Batch, slices: Sequence[Slice]) -> Subtrees:
+def _grow_batch(recipe: Recipe, batch: CellGroup, slices: Sequence[Slice]) -> Subtrees:
     """Merge a batch's records, grow them up to its level, and pack them if they are enough."""
     keys, values = merge_records(slices, recipe.schema, recipe.limit)
     # A solid cube comes as its lowest voxel alone. That voxel's ancestors are solid nodes with one cell, and
@@ -104,10 +106,10 @@ def _pack_below(run: Run, recipe: Recipe, first_page: int) -> tuple[Packed, Run]
     a link for each batch, in nodes that nearly every ray enters.
     """
     size, width = recipe.treelet_bytes, recipe.schema.value_bytes
-    room = size - 2 * CELL_BYTES - run.entry_count * (CELL_BYTES + width)
+    room = size - 2 * QUAD_BYTES - run.entry_count * (QUAD_BYTES + width)
     if run.level > 1 and run.children and not len(run.children.links) and room >= size // 4:
         packed = pack(run.children, recipe.schema, size, first_page)
-        if len(packed.links) * CELL_BYTES <= room:
+        if len(packed.links) * QUAD_BYTES <= room:
             return packed, replace(run, children=Run.linked(run.level - 1, width, packed.links))
     packed = pack(run, recipe.schema, size, first_page)
     return packed, Run.linked(run.level, width, packed.links)
@@ -115,7 +117,7 @@ def _pack_below(run: Run, recipe: Recipe, first_page: int) -> tuple[Packed, Run]
 
 def _byte_count(run: Run) -> int:
     """The bytes of a run before it is packed."""
-    return sum(level.values.size + CELL_BYTES * len(level.masks) for level in run.levels())
+    return sum(level.values.size + QUAD_BYTES * len(level.masks) for level in run.levels())
 
 
 class Assembler:
@@ -170,7 +172,7 @@ class Assembler:
         """Yield a cube's entries in order. A cell inside a mesh takes a neighbour's value, recoloured."""
         filled = np.array(cube.filled, np.int64)
         for part in cube.parts:
-            if isinstance(part, Batch):
+            if isinstance(part, CellGroup):
                 found = next(grown)
             else:
                 found = Subtrees(self.join(part, grown), np.array([part.cell]), 0)

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from treeletcl.arrays.groups import group_sizes, group_starts
+from treeletcl.arrays.types import Array
 from treeletcl.builder.grid import VOXEL_UNITS, Grid
 from treeletcl.builder.pieces import MeshPiece
 from treeletcl.builder.scratch import mapped
 from treeletcl.builder.triangles import body_colors
-from treeletcl.groups import group_sizes, group_starts
-from treeletcl.sources import Array
 from treeletcl.tree import keys as keying
 
 

@@ -10,18 +10,18 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from treeletcl.arrays.types import Array
 from treeletcl.builder.grid import MAX_EXTENT, Grid, sample_points
 from treeletcl.builder.intake import Content
 from treeletcl.builder.interior import MAX_SOLID_EXTENT
 from treeletcl.builder.pieces import MeshPiece, Piece
 from treeletcl.builder.scratch import Scratch
 from treeletcl.builder.triangles import expected_records
-from treeletcl.crs import is_known
+from treeletcl.data.crs import is_known
+from treeletcl.data.merge_rules import MERGE_RULES
+from treeletcl.display.sizes import format_size
 from treeletcl.errors import SceneFileError
-from treeletcl.files import StrPath
-from treeletcl.merge_rules import MERGE_RULES
-from treeletcl.sizes import format_size
-from treeletcl.sources import Array
+from treeletcl.files.writing import StrPath
 from treeletcl.tree.schema import Schema
 
 _LEAST_CLOUD_POINTS = 10
@@ -102,7 +102,7 @@ def check_content(
 ) -> None:
     """Refuse what can't be built before the work starts, and warn of options that change nothing."""
     meshes = [piece for piece in content.pieces if isinstance(piece, MeshPiece)]
-    if resolution and any(len(content.pieces[index]) for index in content.placements):
+    if resolution and any(len(content.pieces[index]) for index in content.source_grids):
         if meshes or any(isinstance(p, Piece) and p.kind == "points" for p in content.pieces):
             raise ValueError(
                 "voxels keep their indices, so to join them with points or meshes give voxel_size"

@@ -10,6 +10,8 @@ from typing import BinaryIO
 
 import numpy as np
 
+from treeletcl.arrays.types import Array
+from treeletcl.builder.aligning import join_grids
 from treeletcl.builder.assembly import Recipe
 from treeletcl.builder.checks import check_content, explaining_full_disks
 from treeletcl.builder.grid import Grid, choose_grid
@@ -18,16 +20,15 @@ from treeletcl.builder.merging import common_schema, merge_records
 from treeletcl.builder.partition import partition
 from treeletcl.builder.pieces import MeshPiece
 from treeletcl.builder.pipeline import TASK_BYTES, limit_for, make_shards, write_scene
-from treeletcl.builder.placing import join_grids
 from treeletcl.builder.scenes import scene_piece, unfold, with_scene_rules
 from treeletcl.builder.scratch import Scratch
 from treeletcl.builder.shards import slices_between
 from treeletcl.builder.workers import Progress, Workers
-from treeletcl.crs import System, scene_system
-from treeletcl.heap import keep_freed_memory
-from treeletcl.sources import Array, Voxels
+from treeletcl.data.crs import System, scene_system
+from treeletcl.data.sources import Voxels
+from treeletcl.process.heap import keep_freed_memory
+from treeletcl.process.threads import CORE_COUNT
 from treeletcl.system import can_create_in
-from treeletcl.threads import CORE_COUNT
 from treeletcl.tree import keys as keying
 from treeletcl.tree.header import VERSION, Header
 from treeletcl.tree.schema import Schema
@@ -45,7 +46,7 @@ def repack(
     low, high, corner = np.array([old.low, old.high, old.corner])
     grid = Grid(np.array(old.origin), old.voxel_size, None, low, high, old.depth, corner)
     header = replace(old, version=VERSION, schema=schema, depth=old.depth if old.voxel_count else 1)
-    with _workplace(store) as (scratch, pool):
+    with _workspace(store) as (scratch, pool):
         content = Content(unfold([scene_piece(store, added)], grid, scratch, progress, cubes=True))
         shards, _ = make_shards(content, [], None, grid, schema, _fitting(schema), scratch, pool, progress)
         recipe = Recipe(schema, old.treelet_bytes, limit_for(shards, schema, grid), None, None)
@@ -59,12 +60,12 @@ def voxels_on_grid(source: Source, store: Store, progress: Progress) -> Generato
     """
     header, names = store.header, [attribute.name for attribute in store.header.schema.attributes]
     target = scene_system(System(header.crs), None) if header.crs else None
-    with _workplace(store) as (scratch, pool):
+    with _workspace(store) as (scratch, pool):
         options = Options(scratch, None, None, names, None, None, None, target, attributes_are_optional=True)
         content = read_sources([store, source], options, pool, progress)
         # The scene comes first, and so sets the grid and the least types, even if it is empty.
         scene = content.pieces[0] = scene_piece(store, even_if_empty=True)
-        given = join_grids(content.pieces, content.placements, None, None)
+        given = join_grids(content.pieces, content.source_grids, None, None)
         schema = with_scene_rules(
             common_schema(content.pieces, None, content.fractional), content.scenes, None
         )
@@ -89,7 +90,7 @@ def voxels_on_grid(source: Source, store: Store, progress: Progress) -> Generato
             yield Voxels(coords, **schema.unpack(values))
 
 
-def temporary_place(store: Store) -> Path:
+def temporary_parent(store: Store) -> Path:
     """Return the folder for temporary files: the scene's, or if that is read-only the system's."""
     folder = Path(str(store.path)).resolve().parent
     return folder if can_create_in(folder) else Path(tempfile.gettempdir())
@@ -100,9 +101,9 @@ def _fitting(schema: Schema) -> int:
 
 
 @contextmanager
-def _workplace(store: Store) -> Iterator[tuple[Scratch, Workers]]:
+def _workspace(store: Store) -> Iterator[tuple[Scratch, Workers]]:
     keep_freed_memory()
-    scratch = Scratch(temporary_place(store), _SHARE_BYTES)
+    scratch = Scratch(temporary_parent(store), _SHARE_BYTES)
     pool = Workers(None, min(CORE_COUNT, _SHARE_BYTES // TASK_BYTES))
     with explaining_full_disks(str(store.path), scratch), scratch, pool:
         yield scratch, pool

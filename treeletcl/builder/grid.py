@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from treeletcl.arrays.compiled import compiled, plain
+from treeletcl.arrays.groups import group_sizes, group_starts
+from treeletcl.arrays.types import Array
 from treeletcl.builder.pieces import MeshPiece, Piece
 from treeletcl.builder.scratch import mapped
-from treeletcl.compiled import compiled, plain
-from treeletcl.groups import group_sizes, group_starts
-from treeletcl.sources import Array, VoxelGrid
+from treeletcl.data.sources import VoxelGrid
 from treeletcl.tree import keys as keying
 from treeletcl.tree.layout import MAX_DEPTH
 
@@ -41,18 +42,18 @@ class Grid:
     depth: int
     corner: Array
 
-    def cells(self, piece: Piece) -> Array:
+    def indices(self, piece: Piece) -> Array:
         """Return the voxel of each item, counted from `corner`."""
         coords = piece.coords[:]
-        cells = np.empty((3, len(coords)), np.int32)
+        indices = np.empty((3, len(coords)), np.int32)
         if piece.base is None:
             last = np.full(3, np.inf) if not self.resolution else self.high - 1.0
             grid = np.array([self.origin, self.corner, last], np.float64)
-            _locate(plain(coords, np.float64), grid, self.voxel_size, cells)
-            return cells.T
-        for column, shift, out in zip(coords.T, piece.base - self.corner, cells, strict=True):
+            _locate(plain(coords, np.float64), grid, self.voxel_size, indices)
+            return indices.T
+        for column, shift, out in zip(coords.T, piece.base - self.corner, indices, strict=True):
             np.add(column, shift, out=out, dtype=np.int64, casting="unsafe")
-        return cells.T
+        return indices.T
 
     def to_units(self, corners: Array) -> None:
         """Turn positions, a row an axis, into 1 / VOXEL_UNITS of a voxel, counted from `corner`."""
@@ -65,12 +66,12 @@ class Grid:
 
 
 @compiled
-def _locate(positions: Array, grid: Array, voxel_size: float, cells: Array) -> None:
-    """`grid` has the origin, the corner and the last cell."""
+def _locate(positions: Array, grid: Array, voxel_size: float, indices: Array) -> None:
+    """`grid` has the origin, the corner and the last index."""
     for row in range(len(positions)):
         for axis in range(3):
-            cell = np.floor((positions[row, axis] - grid[0, axis]) / voxel_size) - grid[1, axis]
-            cells[axis, row] = min(cell, grid[2, axis])
+            index = np.floor((positions[row, axis] - grid[0, axis]) / voxel_size) - grid[1, axis]
+            indices[axis, row] = min(index, grid[2, axis])
 
 
 def choose_grid(pieces: Sequence[Piece | MeshPiece], given: VoxelGrid | None, resolution: int | None) -> Grid:
@@ -158,13 +159,13 @@ def _power_for_points(pieces: Sequence[Piece], origin: Array, side: float) -> in
     count = sum(map(len, pieces))
     quarterings = (count // _SAMPLE_POINTS).bit_length() // 2
     sample = sample_points(pieces, count >> 2 * quarterings)
-    cells = np.minimum((sample - origin) / side * MAX_EXTENT, MAX_EXTENT - 1).astype(np.int64)
+    indices = np.minimum((sample - origin) / side * MAX_EXTENT, MAX_EXTENT - 1).astype(np.int64)
 
     def voxel_starts(power: int) -> Array:
-        return group_starts(np.sort(keying.encode(cells >> 2 * MAX_DEPTH - power, (power + 1) // 2)))
+        return group_starts(np.sort(keying.encode(indices >> 2 * MAX_DEPTH - power, (power + 1) // 2)))
 
     powers = range(2 * MAX_DEPTH + 1)
-    repeats = group_sizes(voxel_starts(powers[-1]), len(cells))
+    repeats = group_sizes(voxel_starts(powers[-1]), len(indices))
     # Where points are repeated, the sample has more of the distinct ones than its size says.
     share = max(4.0**-quarterings, float(np.mean(repeats > 1)))
     finest = bisect_right(powers, len(repeats) // 2, key=lambda power: len(voxel_starts(power))) - 1

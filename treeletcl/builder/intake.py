@@ -13,20 +13,21 @@ from typing import Any, Literal
 
 import numpy as np
 
-from treeletcl.addresses import Address, as_location
+from treeletcl.arrays.types import Array
+from treeletcl.builder.aligning import SourceGrid
 from treeletcl.builder.grid import check_indices
 from treeletcl.builder.pieces import MeshPiece, Piece, ScenePiece
-from treeletcl.builder.placing import Placement
 from treeletcl.builder.scenes import scene_piece
 from treeletcl.builder.scratch import Scratch, Stored, discard
 from treeletcl.builder.survey import Part, check_not_degrees, common_depths, common_system, differs
 from treeletcl.builder.triangles import mesh_piece
 from treeletcl.builder.workers import Progress, Workers
-from treeletcl.crs import System
-from treeletcl.files import StrPath
-from treeletcl.no_data import LEAST_FILL_VALUE, is_absent
+from treeletcl.data.crs import System
+from treeletcl.data.no_data import LEAST_FILL_VALUE, is_absent
+from treeletcl.data.sources import Chunk, Mesh, Points, VoxelGrid, Voxels, bounds_of
+from treeletcl.files.addresses import Address, as_location
+from treeletcl.files.writing import StrPath
 from treeletcl.scene import Scene
-from treeletcl.sources import Array, Chunk, Mesh, Points, VoxelGrid, Voxels, bounds_of
 from treeletcl.tree.store import Store, open_store
 
 Source = StrPath | Address | Chunk | Scene | Store | Iterable["Source"]
@@ -58,10 +59,10 @@ class Options:
 
 @dataclass
 class Content:
-    """What sources hold. `placements` gives the grid of each piece of voxels, by its index."""
+    """What sources hold. `source_grids` gives the grid of each piece of voxels, by its index."""
 
     pieces: list[Piece | MeshPiece] = field(default_factory=list)
-    placements: dict[int, Placement] = field(default_factory=dict)
+    source_grids: dict[int, SourceGrid] = field(default_factory=dict)
     up: str | None = None
     item_count: int = 0
     dropped_count: int = 0
@@ -77,7 +78,7 @@ class Content:
 
     def extend(self, other: "Content") -> None:
         """Add the content of later sources."""
-        self.placements |= {len(self.pieces) + index: each for index, each in other.placements.items()}
+        self.source_grids |= {len(self.pieces) + index: each for index, each in other.source_grids.items()}
         self.pieces += other.pieces
         self.up = self.up or other.up
         self.item_count += other.item_count
@@ -191,7 +192,7 @@ def _scene_content(store: Store, options: Options) -> Content:
     part = Part(Path(str(store.path)), options.system(System(header.crs)), reader="scene")
     part.fix()
     grid = VoxelGrid(header.origin, header.voxel_size, header.up)
-    placement = Placement(grid, str(store.path), bool(header.crs and part.system.crs))
+    placement = SourceGrid(grid, str(store.path), bool(header.crs and part.system.crs))
     floats = {a.name for a in header.schema.attributes if a.dtype.base.kind == "f"}
     return Content([scene_piece(store)], {0: placement}, header.up, header.voxel_count, 0, floats, [part])
 
@@ -224,8 +225,8 @@ def _read_file(path: Path, options: Options, tally: _Tally | None) -> Content:
     content.dropped_count += reading.findings.skipped_count
     if reading.kind == "voxels":
         grid = VoxelGrid(reading.origin or (0, 0, 0), reading.voxel_size or 1.0, reading.up)
-        placement = Placement(grid, str(path), bool(reading.system.crs and part.system.crs))
-        content.placements = dict.fromkeys(content.placements, placement)
+        placement = SourceGrid(grid, str(path), bool(reading.system.crs and part.system.crs))
+        content.source_grids = dict.fromkeys(content.source_grids, placement)
     return content
 
 
@@ -313,8 +314,8 @@ class _Collector:
             coords, *values = (array.compress(present, axis=0) for array in arrays)
             bounds, borrow = bounds_of(coords) if len(coords) else bounds[:0], False
         if len(coords) and kind == "points":
-            if (placed := self._part.place(coords)) is not coords:
-                coords, bounds, borrow = placed, bounds_of(placed), False
+            if (converted := self._part.convert(coords)) is not coords:
+                coords, bounds, borrow = converted, bounds_of(converted), False
             self._part.add(len(coords), bounds)
         voxel_size = self._options.voxel_size
         if len(coords) and not borrow and (kind == "voxels" or voxel_size):
@@ -332,7 +333,7 @@ class _Collector:
             stored, base = self._keep(coords, borrow), np.zeros(3, np.int64) if kind == "voxels" else None
         attributes = {name: self._keep(a, borrow) for name, a in zip(self._form[1], values, strict=True)}
         if kind == "voxels":
-            self._content.placements[len(self._content.pieces)] = Placement(self._form[3], "Voxels")
+            self._content.source_grids[len(self._content.pieces)] = SourceGrid(self._form[3], "Voxels")
         self._content.pieces.append(Piece(kind, stored, base, attributes, bounds))
 
     def _add_mesh(self, mesh: Mesh, is_stable: bool) -> None:
@@ -342,8 +343,8 @@ class _Collector:
 
     def _keep_once(self, array: Array) -> Stored:
         """The parts of a model often share their vertices or their texture, each through its own view."""
-        place = repr(array.__array_interface__)
-        if place not in self._kept or self._kept[place][0]() is None:
+        identity = repr(array.__array_interface__)
+        if identity not in self._kept or self._kept[identity][0]() is None:
             owner = array.base if isinstance(array.base, np.ndarray) else array
-            self._kept[place] = weakref.ref(owner), self._keep(array, self._may_borrow)
-        return self._kept[place][1]
+            self._kept[identity] = weakref.ref(owner), self._keep(array, self._may_borrow)
+        return self._kept[identity][1]

@@ -11,12 +11,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from treeletcl.arrays.groups import group_sizes, group_starts
+from treeletcl.arrays.types import Array
 from treeletcl.builder.bodies import Bodies
 from treeletcl.builder.grid import Grid
 from treeletcl.builder.scratch import OnDisk, Scratch, Stored, mapped
 from treeletcl.builder.shards import Shard, load, slices_between
-from treeletcl.groups import group_sizes, group_starts
-from treeletcl.sources import Array
 from treeletcl.tree import keys as keying
 from treeletcl.tree import morton
 from treeletcl.tree.cells import BITS
@@ -58,8 +58,8 @@ class Interior:
 
     def cell_values(self, corner: Array, cells: Array, level: int, value: Array, schema: Schema) -> Array:
         """Return `value` for inside cells of the node at `corner`, each with the colour of its body."""
-        places = column_keys(corner[None]) + (_CELL_KEYS[cells] << 2 * level)
-        return self._colored(value.repeat(len(cells), axis=0), places, schema)
+        positions = column_keys(corner[None]) + (_CELL_KEYS[cells] << 2 * level)
+        return self._colored(value.repeat(len(cells), axis=0), positions, schema)
 
     def filled_parents(self, run: Run, keys: Array, schema: Schema) -> tuple[Run, Array]:
         """Return the entries' parents with their inside cells added, which have no say in their values."""
@@ -80,8 +80,8 @@ class Interior:
             filled |= filled << 16 & empty
         parent, cell = morton.occupied_cells(filled)
         outside = schema.merge(run.values, starts)
-        places = corners.take(parent) + (_CELL_KEYS << 2 * run.level).take(cell)
-        values = self._colored(outside.take(parent, axis=0), places, schema)
+        positions = corners.take(parent) + (_CELL_KEYS << 2 * run.level).take(cell)
+        values = self._colored(outside.take(parent, axis=0), positions, schema)
         both = concatenate([run, solid_cubes(run.level, values)])
         keys = np.append(keys, parent_keys.take(parent) << 6 | cell)
         order = keys.argsort(kind="stable")
@@ -90,11 +90,13 @@ class Interior:
         above, keys = parents(full, keys[order], schema)
         return replace(above, values=np.where(above.solid[:, None], above.values, outside)), keys
 
-    def _colored(self, values: Array, places: Array, schema: Schema) -> Array:
+    def _colored(self, values: Array, positions: Array, schema: Schema) -> Array:
         for color in (attribute for attribute in schema.attributes if attribute.name == "color"):
             colors = self.colors
             if self.changes is not None and self.owners is not None:
-                colors = colors[mapped(self.owners)[mapped(self.changes).searchsorted(places, "right") - 1]]
+                colors = colors[
+                    mapped(self.owners)[mapped(self.changes).searchsorted(positions, "right") - 1]
+                ]
             color.columns(values)[:] = colors
         return values
 
@@ -112,7 +114,7 @@ def find_interior(
 ) -> Interior | None:
     """Find the inside from the surface's crossings: column keys, each with ``body << 1 | faces_up``.
 
-    A place is inside if more solid bodies than cavities hold it.
+    A position is inside if more solid bodies than cavities hold it.
     """
     if bodies is None:
         return None
@@ -197,7 +199,7 @@ def _find_cavities(crossings: Sequence[Shard], bodies: Bodies, grid: Grid, limit
 
 
 def _least_sums(crossings: Sequence[Shard], weights: Array, grid: Grid, limit: int) -> Array:
-    """Sum each row of `weights` over the bodies that hold a place. Return the least sum within each body."""
+    """Sum each row of `weights` over the bodies around a point. Return the least sum within each body."""
     least = np.full(weights.shape, np.iinfo(np.int32).max, np.int64)
     for keys, tags in _columns(crossings, limit):
         keys, body, steps = _passages(keys, tags, grid)

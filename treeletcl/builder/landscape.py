@@ -7,8 +7,9 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import Image
 
-from treeletcl.sources import Array, Voxels
-from treeletcl.threads import in_parallel
+from treeletcl.arrays.types import Array
+from treeletcl.data.sources import Voxels
+from treeletcl.process.threads import in_parallel
 
 _TILE = 512
 _HALO = 2
@@ -61,7 +62,7 @@ def _mix(under: Array | tuple[int, ...], over: Array | tuple[int, ...], share: A
 
 
 def _corners(u: Array, v: Array, lattice: Array) -> Iterator[tuple[Array, Array, Array, Array]]:
-    """For each lattice point around places: its weight, its random number, and the way from it to them."""
+    """For each lattice point around positions: its weight, its random number, and the way from it to them."""
     i, j = np.floor(u), np.floor(v)
     s, t, index = u - i, v - j, (i * len(lattice) + j).astype(np.intp)
     ease_s, ease_t = s * s * (3 - 2 * s), t * t * (3 - 2 * t)

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 
 import numpy as np
 
+from treeletcl.arrays.groups import group_starts
+from treeletcl.arrays.types import Array
 from treeletcl.builder.pieces import MeshPiece, Piece
 from treeletcl.builder.scratch import Stored
 from treeletcl.builder.shards import Slice, load
-from treeletcl.groups import group_starts
-from treeletcl.merge_rules import default_rule
-from treeletcl.sources import Array
+from treeletcl.data.merge_rules import default_rule
 from treeletcl.tree import keys as keying
 from treeletcl.tree.schema import Schema
 

@@ -9,16 +9,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from treeletcl.arrays.types import Array
 from treeletcl.builder.grid import Grid
 from treeletcl.builder.interior import Interior
 from treeletcl.builder.shards import Shard
-from treeletcl.sources import Array
 from treeletcl.tree import keys as keying
 from treeletcl.tree.morton import CELL_OFFSETS
 
 
 @dataclass(eq=False)
-class Batch:
+class CellGroup:
     """Cells of one node, each of `level`, from the one at `corner` on. Only a lone voxel passes the limit."""
 
     level: int
@@ -36,10 +36,10 @@ class Cube:
     level: int
     corner: Array
     cell: int
-    parts: list["Cube | Batch"] = field(default_factory=list)
+    parts: list["Cube | CellGroup"] = field(default_factory=list)
     filled: list[int] = field(default_factory=list)
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[CellGroup]:
         """Yield every batch below, in Morton order."""
         for part in self.parts:
             yield from part.batches() if isinstance(part, Cube) else [part]
@@ -54,10 +54,8 @@ def partition(shards: Sequence[Shard], grid: Grid, limit: int, interior: Interio
             cubes[0].level - 1
         )
         edges = keying.encode(corners.reshape(-1, 3), grid.depth)
-        places = sum((shard.places(edges) for shard in shards), np.zeros(len(edges), np.int64)).reshape(
-            -1, 64
-        )
-        counts = np.diff(places, append=places[:, :1] + np.array(totals)[:, None])
+        ranks = sum((shard.ranks(edges) for shard in shards), np.zeros(len(edges), np.int64)).reshape(-1, 64)
+        counts = np.diff(ranks, append=ranks[:, :1] + np.array(totals)[:, None])
         rows = zip(cubes, corners, counts, strict=True)
         crowded = [child for row in rows for child in _divide(*row, limit, interior)]
         cubes, totals = [cube for cube, _ in crowded], [count for _, count in crowded]
@@ -82,5 +80,5 @@ def _divide(
         elif batch and batch.record_count + count <= limit:
             batch.record_count += count
         else:
-            batch = Batch(cube.level - 1, corners[cell], count)
+            batch = CellGroup(cube.level - 1, corners[cell], count)
             cube.parts.append(batch)

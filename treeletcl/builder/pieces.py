@@ -6,8 +6,8 @@ from typing import Literal
 
 import numpy as np
 
+from treeletcl.arrays.types import Array
 from treeletcl.builder.scratch import Stored
-from treeletcl.sources import Array
 from treeletcl.tree.store import Store
 
 SLIVER_POWER = math.log2(3)

@@ -10,6 +10,8 @@ from typing import BinaryIO
 
 import numpy as np
 
+from treeletcl.arrays.types import Array
+from treeletcl.builder.aligning import join_grids
 from treeletcl.builder.assembly import Assembler, Recipe, Subtrees, group_batches, grow_batches
 from treeletcl.builder.bodies import Bodies, find_bodies
 from treeletcl.builder.checks import (
@@ -25,20 +27,18 @@ from treeletcl.builder.interior import find_interior
 from treeletcl.builder.merging import common_schema, with_room_for_nan
 from treeletcl.builder.partition import partition
 from treeletcl.builder.pieces import MeshPiece, Piece
-from treeletcl.builder.placing import join_grids
 from treeletcl.builder.scenes import aligned, unfold, with_scene_notes, with_scene_rules
 from treeletcl.builder.scratch import Scratch, discard
 from treeletcl.builder.shards import Shard, group_pieces, slices_between, sort_pieces
 from treeletcl.builder.survey import check_upright
 from treeletcl.builder.triangles import expected_records, tightened, triangle_jobs
 from treeletcl.builder.workers import Progress, Workers
-from treeletcl.files import SCENE, StrPath, atomic_write
-from treeletcl.heap import keep_freed_memory
-from treeletcl.progress import ProgressOption, progress_bar
+from treeletcl.display.progress import ProgressOption, progress_bar
+from treeletcl.display.sizes import Size, parse_size
+from treeletcl.files.writing import SCENE, StrPath, atomic_write
+from treeletcl.process.heap import keep_freed_memory
+from treeletcl.process.threads import CORE_COUNT
 from treeletcl.scene import reopening
-from treeletcl.sizes import Size, parse_size
-from treeletcl.sources import Array
-from treeletcl.threads import CORE_COUNT
 from treeletcl.tree import keys as keying
 from treeletcl.tree.header import DATA_OFFSET, Header, as_notes
 from treeletcl.tree.layout import MAX_DEPTH, Link, choose_treelet_bytes
@@ -117,7 +117,7 @@ def build(
     crs: the coordinate system of sources that name none, such as "EPSG:4326". "none" takes all
         coordinates as they are stored, whatever system and units their files name.
     notes: texts by name, for `info.notes`. They add to those of sources that are scenes.
-    threshold: the least value of a dense array's cell that makes a voxel.
+    threshold: the least value of a dense array's element that makes a voxel.
     treelet_bytes: a power of two from 1 KiB to 64 KiB.
     memory: the build stays within this plus 400 MiB, and keeps the rest in temporary files.
     workers: the most threads to use; by default one a core.
@@ -161,7 +161,7 @@ def build(
             check_strays(content, resolution)
         if threshold is not None and not any(part.reader == "arrays" for part in content.parts):
             raise ValueError("threshold chooses the cells of a .npy or .npz grid, and no source is one")
-        given = join_grids(content.pieces, content.placements, voxel_size, up)
+        given = join_grids(content.pieces, content.source_grids, voxel_size, up)
         grid = choose_grid(content.pieces, given, resolution)
         grid = aligned(grid, content.scenes, KEY_DEPTH if solid else MAX_DEPTH)
         check_content(content, grid, schema, resolution, solid, store)

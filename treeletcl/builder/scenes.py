@@ -9,12 +9,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from treeletcl.arrays.types import Array
 from treeletcl.builder.grid import Grid
 from treeletcl.builder.pieces import MeshPiece, Piece, ScenePiece
 from treeletcl.builder.scratch import Scratch
 from treeletcl.builder.workers import Progress
+from treeletcl.data.sources import bounds_of
 from treeletcl.errors import SceneFileError, SourceError
-from treeletcl.sources import Array, bounds_of
 from treeletcl.tree.header import Notes
 from treeletcl.tree.layout import MAX_DEPTH
 from treeletcl.tree.schema import Schema
@@ -116,10 +117,10 @@ def _common_level(scene: ScenePiece, grid: Grid) -> int:
 def _box(piece: Piece | MeshPiece, grid: Grid) -> Array:
     """Return a half-open box of voxels around a piece. Positions get a voxel to spare, for rounding."""
     if isinstance(piece, Piece) and piece.base is not None:
-        cells, spare = piece.bounds, 0
+        indices, spare = piece.bounds, 0
     else:
-        cells, spare = np.floor((piece.bounds - grid.origin) / grid.voxel_size).astype(np.int64), 1
-    box: Array = cells + np.array([[-spare], [1 + spare]])
+        indices, spare = np.floor((piece.bounds - grid.origin) / grid.voxel_size).astype(np.int64), 1
+    box: Array = indices + np.array([[-spare], [1 + spare]])
     return box
 
 

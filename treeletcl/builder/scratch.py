@@ -12,9 +12,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from treeletcl.sources import Array
+from treeletcl.arrays.types import Array
+from treeletcl.files.temporary import temporary_folder, temporary_name
 from treeletcl.system import read_at
-from treeletcl.temporary import temporary_folder, temporary_name
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from treeletcl.arrays.types import Array
 from treeletcl.builder.grid import Grid
 from treeletcl.builder.pieces import Piece
 from treeletcl.builder.scratch import Scratch, Stored, mapped, read_into
-from treeletcl.sources import Array, with_color
+from treeletcl.data.sources import with_color
 from treeletcl.tree import keys as keying
 from treeletcl.tree.schema import Schema
 
-_TABLE_CELLS = 1 << 20
+_TABLE_ITEMS = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,14 +33,14 @@ class Shard:
     replaces: bool
     level: int = 0
 
-    def places(self, keys: Array) -> Array:
+    def ranks(self, keys: Array) -> Array:
         """Return how many records come before each of some sorted keys."""
         start, stop = keys.searchsorted(self.ends, "right")
-        places = np.zeros(len(keys), np.int64)
-        places[stop:] = len(self.keys)
+        ranks = np.zeros(len(keys), np.int64)
+        ranks[stop:] = len(self.keys)
         if start < stop:
-            places[start:stop] = mapped(self.keys).searchsorted(keys[start:stop])
-        return places
+            ranks[start:stop] = mapped(self.keys).searchsorted(keys[start:stop])
+        return ranks
 
 
 class Slice(NamedTuple):
@@ -58,10 +59,10 @@ def make_shard(keys: Array, values: Array, names: frozenset[str], replaces: bool
 
 def slices_between(shards: Sequence[Shard], edges: Array) -> Iterator[list[Slice]]:
     """Yield the records from each of some sorted keys up to the next; from the last, all the rest."""
-    step = max(1, _TABLE_CELLS // len(shards))
+    step = max(1, _TABLE_ITEMS // len(shards))
     for first in range(0, len(edges), step):
         some = edges[first : first + step + 1]
-        table = np.array([np.append(shard.places(some), len(shard.keys)) for shard in shards]).T[: step + 1]
+        table = np.array([np.append(shard.ranks(some), len(shard.keys)) for shard in shards]).T[: step + 1]
         for begin, end in itertools.pairwise(table):
             used = (begin < end).nonzero()[0].tolist()
             yield list(map(Slice, [shards[i] for i in used], begin[used].tolist(), end[used].tolist()))
@@ -80,12 +81,12 @@ def load(slices: Sequence[Slice]) -> tuple[Array, Array]:
     """Return the keys and values of one slice or more, one after another."""
     count, first = sum(stop - start for _, start, stop in slices), slices[0].shard
     keys, values = np.empty(count, first.keys.dtype), np.empty((count, first.values.shape[1]), np.uint8)
-    place = 0
+    rank = 0
     for shard, start, stop in slices:
-        rows = slice(place, place + stop - start)
+        rows = slice(rank, rank + stop - start)
         read_into(shard.keys, start, keys[rows])
         read_into(shard.values, start, values[rows])
-        place = rows.stop
+        rank = rows.stop
     return keys, values
 
 
@@ -117,7 +118,7 @@ def group_pieces(pieces: list[Piece], record_count: int) -> Iterator[list[Piece]
 
 def sort_pieces(grid: Grid, schema: Schema, scratch: Scratch, pieces: Sequence[Piece]) -> Shard:
     """Turn a group of pieces into a shard."""
-    keys = np.concatenate([keying.encode(grid.cells(piece), grid.depth) for piece in pieces])
+    keys = np.concatenate([keying.encode(grid.indices(piece), grid.depth) for piece in pieces])
     values = np.concatenate(
         [pack_values(schema, {name: a[:] for name, a in p.attributes.items()}, len(p)) for p in pieces]
     )

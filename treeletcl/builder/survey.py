@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from treeletcl.crs import System, conversion, is_same_map, name_of, scene_system
+from treeletcl.arrays.types import Array
+from treeletcl.data.crs import System, conversion, is_same_map, name_of, scene_system
 from treeletcl.errors import SourceError
-from treeletcl.sources import Array
 
 _NEEDLE = 100
 _DECLARED_UP = {"gltf": "y", "vox": "z", "las": "z"}
@@ -39,7 +39,7 @@ class Part:
     def __str__(self) -> str:
         return str(self.path or "the arrays")
 
-    def place(self, positions: Array) -> Array:
+    def convert(self, positions: Array) -> Array:
         """Return finite positions in the target system, which the first of them chooses if none is set."""
         try:
             self.target = self.target or scene_system(self.system, positions[0])
@@ -54,7 +54,7 @@ class Part:
             self.is_fixed, self.target = True, scene_system(self.system, None)
 
     def add(self, count: int, bounds: Array) -> None:
-        """Count points that have been placed."""
+        """Count points that have been converted."""
         both = np.vstack([self.bounds, bounds])
         self.bounds = np.array([both.min(axis=0), both.max(axis=0)])
         self.point_count += count
@@ -62,21 +62,21 @@ class Part:
 
 def common_system(parts: Sequence[Part]) -> System:
     """Return the scene's system: that of the first part that names one, but the arrays' before a file's."""
-    placed = [(part, part.target) for part in parts if part.target]
+    targeted = [(part, part.target) for part in parts if part.target]
     _, target = min(
-        placed,
+        targeted,
         key=lambda pair: (not pair[1].crs, not pair[1].units[0], bool(pair[0].path) and not pair[0].is_fixed),
         default=(None, System()),
     )
-    stating = [part for part, _ in placed if part.system.crs or part.system.unknown]
+    stating = [part for part, _ in targeted if part.system.crs or part.system.unknown]
     odd = next((part for part in stating if part.system.unknown), None)
     if odd and (other := next((p for p in stating if p.system.unknown != odd.system.unknown), None)):
         raise SourceError(
             f"{odd} defines a projection of its own that is not understood, and {other} has another; "
             "convert them to one, or give crs='none' (--crs none) to take the numbers as they are"
         )
-    nameless = next((part for part, _ in placed if not part.system.crs), None)
-    for part, own in placed:
+    nameless = next((part for part, _ in targeted if not part.system.crs), None)
+    for part, own in targeted:
         if nameless and part.system.crs and target.crs and not is_same_map(part.system.crs, target.crs):
             raise SourceError(
                 f"{part} is in {name_of(part.system.crs)} and becomes {name_of(target.crs)}, but no system "

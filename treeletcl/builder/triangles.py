@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from treeletcl.arrays.types import Array
 from treeletcl.builder.grid import VOXEL_UNITS, Grid
 from treeletcl.builder.pieces import SLIVER_POWER, MeshPiece, corners_of, projected_areas, sides_of
 from treeletcl.builder.scratch import Stored, mapped
 from treeletcl.builder.shards import Shard
-from treeletcl.sources import Array, Mesh, bounds_of
+from treeletcl.data.sources import Mesh, bounds_of
 from treeletcl.tree import keys as keying
 
 FRACTION_BITS = 8
@@ -43,7 +44,7 @@ class Triangles:
 def mesh_piece(mesh: Mesh, keep: Callable[[Array], Stored], keeps_lines: bool) -> MeshPiece:
     """Measure the faces that can be seen, and put the mesh's arrays away with `keep`.
 
-    Without `keeps_lines`, a triangle with two corners in one place is left out, as viewers leave it.
+    Without `keeps_lines`, a triangle with two corners in one position is left out, as viewers leave it.
     """
     arrays = {name: array for name, array in vars(mesh).items() if isinstance(array, np.ndarray)}
     is_shown = _may_show(mesh)
@@ -130,8 +131,8 @@ def body_colors(meshes: Sequence[MeshPiece], bodies: Array, grid: Grid) -> Array
     return means.T.round().astype(np.uint8)
 
 
-def _wrapped(places: Array, size: int, wrap: str) -> Array:
-    texels = np.floor(places).astype(np.int64)
+def _wrapped(positions: Array, size: int, wrap: str) -> Array:
+    texels = np.floor(positions).astype(np.int64)
     if wrap == "mirror":
         texels = np.minimum(texels % (2 * size), (-1 - texels) % (2 * size))
     return texels.clip(0, size - 1) if wrap == "clamp" else texels % size
@@ -189,10 +190,10 @@ def _corners(mesh: MeshPiece, rows: slice, grid: Grid) -> Array:
     if "texture" in arrays:
         height, width, _ = arrays["texture"].shape
         uv = np.nan_to_num(corners_of(mapped(arrays["uv"]), faces), posinf=0, neginf=0) + _UV_ROUNDING
-        for out, place, size, wrap in zip(corners[3:5], uv, (width, height), mesh.wrap, strict=True):
+        for out, position, size, wrap in zip(corners[3:5], uv, (width, height), mesh.wrap, strict=True):
             if wrap != "clamp":
-                place -= np.floor(place.min(axis=0) / 2) * 2
-            np.floor(place.clip(-_MOST_REPEATS, _MOST_REPEATS) * (size << FRACTION_BITS), out=out)
+                position -= np.floor(position.min(axis=0) / 2) * 2
+            np.floor(position.clip(-_MOST_REPEATS, _MOST_REPEATS) * (size << FRACTION_BITS), out=out)
     return corners
 
 

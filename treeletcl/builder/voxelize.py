@@ -7,13 +7,15 @@ import threading
 import numpy as np
 import pyopencl as cl
 
+from treeletcl.arrays.types import Array
 from treeletcl.builder.grid import VOXEL_UNITS, Grid
 from treeletcl.builder.interior import column_keys
 from treeletcl.builder.pieces import sides_of
 from treeletcl.builder.scratch import Scratch, mapped
 from treeletcl.builder.shards import Shard, make_shard, pack_values
 from treeletcl.builder.triangles import FRACTION_BITS, Triangles
-from treeletcl.device import (
+from treeletcl.data.sources import WRAPS
+from treeletcl.opencl.device import (
     KeptBuffers,
     build_program,
     device_errors,
@@ -21,7 +23,6 @@ from treeletcl.device import (
     largest_group,
     resolve_queue,
 )
-from treeletcl.sources import WRAPS, Array
 from treeletcl.tree import keys as keying
 from treeletcl.tree.schema import Schema
 

@@ -12,25 +12,25 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import ArrayLike, NDArray
 
+from treeletcl.arrays.groups import group_starts
 from treeletcl.cache import flat
+from treeletcl.cache.admission import Admission
 from treeletcl.cache.backlog import Backlog
 from treeletcl.cache.eviction import EvictionPolicy, checked_policy
 from treeletcl.cache.kernels import CacheKernel
 from treeletcl.cache.launching import Launches
-from treeletcl.cache.placing import Placer
 from treeletcl.cache.reader import Reader, Source, call_source
 from treeletcl.cache.residents import Residents
 from treeletcl.cache.stats import CacheStats, Totals, UpdateReport
 from treeletcl.cache.table import NO_SLOTS, NONE, Pages, PageTable, Slots, Wanted
-from treeletcl.device import check_process, default_memory, device_errors, resolve_queue
+from treeletcl.display.sizes import DEFAULT_UPLOAD_BUDGET, Size, parse_size, parse_upload_budget
 from treeletcl.errors import PoolError
-from treeletcl.groups import group_starts
-from treeletcl.interrupts import uninterrupted
+from treeletcl.opencl.device import check_process, default_memory, device_errors, resolve_queue
 from treeletcl.pool import LowestFirst, SlotPool, UploadStrategy
 from treeletcl.pool.allocator import AllocatorFactory
 from treeletcl.pool.streams import Stream, StreamSpec
 from treeletcl.pool.upload import StrategyFactory
-from treeletcl.sizes import DEFAULT_UPLOAD_BUDGET, Size, parse_size, parse_upload_budget
+from treeletcl.process.interrupts import uninterrupted
 
 if TYPE_CHECKING:
     from treeletcl.stress.recording import PageRecorder
@@ -92,7 +92,7 @@ class PageCache:
             self.launches = Launches(self.queue, self.totals)
             self.table = table(self) if table else flat.FlatTable(self.queue, self.residents, self.page_count)
         self._reader, self._backlog = Reader(read, self.pool, self.page_count), Backlog(self.pool.slot_count)
-        self._placer = Placer(self, policy, self._reader, self._backlog)
+        self._admission = Admission(self, policy, self._reader, self._backlog)
         self._budget_bytes, self._lock = parse_size(DEFAULT_UPLOAD_BUDGET), threading.RLock()
 
     def __enter__(self) -> Self:
@@ -135,11 +135,11 @@ class PageCache:
         """
         with self.using():
             given = self._checked(pages)
-            ordered, room = _distinct(given), self.pool.slot_count - self._placer.pinned_count
-            if (needed := len(ordered) - np.count_nonzero(self._placer.is_pinned[ordered])) > room:
+            ordered, room = _distinct(given), self.pool.slot_count - self._admission.pinned_count
+            if (needed := len(ordered) - np.count_nonzero(self._admission.is_pinned[ordered])) > room:
                 raise PoolError(
                     f"{needed} pages don't fit: the cache has {self.pool.slot_count} slots, of which "
-                    f"{self._placer.pinned_count} are pinned; ask for fewer, or give it more device_memory"
+                    f"{self._admission.pinned_count} are pinned; ask for fewer, or give it more device_memory"
                 )
             slots = self.residents.find(ordered)
             kept = slots[slots != NONE]
@@ -158,13 +158,13 @@ class PageCache:
         """`require` pages, and keep them in those slots until `unpin`. Pinning twice is as pinning once."""
         with self.using():
             slots = self.require(pages)
-            self._placer.set_pinned(_distinct(self._checked(pages)), True)
+            self._admission.set_pinned(_distinct(self._checked(pages)), True)
             return slots
 
     def unpin(self, pages: ArrayLike) -> None:
         """Let pages be evicted again."""
         with self.using():
-            self._placer.set_pinned(_distinct(self._checked(pages)), False)
+            self._admission.set_pinned(_distinct(self._checked(pages)), False)
 
     def invalidate(self, pages: ArrayLike) -> None:
         """Tell that some pages have changed at the source. No later kernel sees their old contents.
@@ -178,10 +178,10 @@ class PageCache:
                 self.recorder.dropped(ordered)
             slots = self.residents.find(ordered)
             ordered, slots = ordered[slots != NONE], slots[slots != NONE]
-            is_pinned = self._placer.is_pinned[ordered]
+            is_pinned = self._admission.is_pinned[ordered]
             try:
                 self._fill(ordered[is_pinned], slots[is_pinned])
-                self._placer.count_loads(int(is_pinned.sum()))
+                self._admission.count_loads(int(is_pinned.sum()))
                 slots = slots[~is_pinned]
             except BaseException:
                 self._backlog.add(ordered[is_pinned], first=True)
@@ -202,7 +202,7 @@ class PageCache:
             self._reader.prefer(requested["page"])
             finished = self._reader.finished(self._budget_bytes // self.page_bytes, 0)
             try:
-                loaded_count = self._placer.land(finished, self._budget_bytes)
+                loaded_count = self._admission.land(finished, self._budget_bytes)
             finally:
                 self._fetch_backlog()  # Last, since threads that start reading compete for the GIL.
             return UpdateReport(len(requested), loaded_count, len(self._backlog) + self._reader.page_count)
@@ -253,7 +253,7 @@ class PageCache:
 
     def load(self, wanted: Wanted, keep: Slots = NO_SLOTS, evicts: bool = True) -> Slots:
         """Read and upload the first of some missing pages that fit, now, and return their slots."""
-        with self._placer.placing(wanted, keep, np.inf if evicts else 0) as slots:
+        with self._admission.admitting(wanted, keep, np.inf if evicts else 0) as slots:
             order = wanted["page"][: len(slots)].argsort()
             self._fill(wanted["page"][order], slots[order])
         return slots
@@ -281,7 +281,7 @@ class PageCache:
         Choosing victims costs the same for few as for many, so this evicts enough for some frames to come.
         """
         finished = self._reader.finished(budget_bytes // self.page_bytes, patience)
-        self._placer.land(finished, budget_bytes, self.pool.slot_count // _SPARE_SHARE)
+        self._admission.land(finished, budget_bytes, self.pool.slot_count // _SPARE_SHARE)
 
     def drop(self, slots: Slots) -> None:
         """Free slots whose pages are of no more use."""
@@ -290,7 +290,7 @@ class PageCache:
                 self.recorder.dropped(self.residents.page[slots])
             with uninterrupted():
                 self.table.change(slots, self.table.wanted(NO_SLOTS), NO_SLOTS)
-                self._placer.free(slots)
+                self._admission.free(slots)
 
     def clear(self) -> None:
         """Forget all pages, requests and reads."""
@@ -298,7 +298,7 @@ class PageCache:
             self.recorder.dropped(self.residents.page[self.residents.occupied()])
         with uninterrupted():
             self._reader.clear()
-            self._placer.free(self.residents.occupied())
+            self._admission.free(self.residents.occupied())
             self.table.clear()
 
     def _slots_within(self, device_memory: Size | None, streams: Mapping[str, StreamSpec]) -> int:

@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from treeletcl.sources import Array
+from treeletcl.arrays.types import Array
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from treeletcl.cache.table import Pages
 from treeletcl.errors import SourceError
-from treeletcl.files import StrPath
-from treeletcl.gather import FileEnded, read_rows
+from treeletcl.files.gather import FileEnded, read_rows
+from treeletcl.files.writing import StrPath
 
 
 class PageFile:

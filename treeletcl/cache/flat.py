@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from treeletcl.cache.launching import Mailbox
 from treeletcl.cache.residents import Residents
 from treeletcl.cache.table import NO_SLOTS, STAMP_BYTES, Pages, Slots, Wanted
-from treeletcl.device import build_program, kernel_source
+from treeletcl.display.sizes import format_size
 from treeletcl.errors import PoolError
-from treeletcl.sizes import format_size
+from treeletcl.opencl.device import build_program, kernel_source
 
 RESIDENT = 1 << 31
 """Set in a resident page's word, above its slot. A missing page's word counts its votes."""

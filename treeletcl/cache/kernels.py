@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyopencl as cl
 
-from treeletcl.arguments import KernelArguments
 from treeletcl.cache.flat import FlatTable, definitions
 from treeletcl.cache.launching import MAX_ITEMS
-from treeletcl.device import build_program
+from treeletcl.opencl.arguments import KernelArguments
+from treeletcl.opencl.device import build_program
 
 if TYPE_CHECKING:
     from treeletcl.cache.cache import PageCache

@@ -8,7 +8,7 @@ import pyopencl as cl
 from numpy.typing import NDArray
 
 from treeletcl.cache.stats import Totals
-from treeletcl.device import is_cpu, largest_group
+from treeletcl.opencl.device import is_cpu, largest_group
 
 GROUP_SIZE = 128
 """Two 8 x 8 tiles of pixels."""

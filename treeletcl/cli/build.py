@@ -6,11 +6,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from treeletcl.addresses import Location
 from treeletcl.cli.common import JsonOption, examples, print_json, print_rows, progress_bar
 from treeletcl.cli.parameters import argument, option
+from treeletcl.display.sizes import format_size
 from treeletcl.errors import TreeletError
-from treeletcl.sizes import format_size
+from treeletcl.files.addresses import Location
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -57,7 +57,7 @@ def build(
     With neither --resolution nor --voxel-size, a resolution is chosen. Voxel files keep their indices.
     """
     from treeletcl.builder import pipeline
-    from treeletcl.crs import name_of
+    from treeletcl.data.crs import name_of
 
     if not all("=" in rule for rule in merge or []):
         raise ValueError("--merge takes NAME=RULE, such as intensity=max")

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from treeletcl.addresses import Location
 from treeletcl.cli.parameters import argument, option
-from treeletcl.progress import progress_bar as progress_bar
+from treeletcl.display.progress import progress_bar as progress_bar
+from treeletcl.files.addresses import Location
 
 SceneArgument = Annotated[Location, argument("A scene file (.tlt), or its URL.", "FILE")]
 LocalSceneArgument = Annotated[Path, argument("A scene file (.tlt).", "FILE")]

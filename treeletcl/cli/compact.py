@@ -1,7 +1,7 @@
 """``treeletcl compact``."""
 
 from treeletcl.cli.common import JsonOption, LocalSceneArgument, examples, print_json, progress_bar
-from treeletcl.sizes import format_size
+from treeletcl.display.sizes import format_size
 
 EXAMPLES = examples("treeletcl compact world.tlt", "treeletcl compact world.tlt --json")
 

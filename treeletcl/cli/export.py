@@ -6,7 +6,7 @@ from typing import Annotated
 from treeletcl.cli.common import JsonOption, SceneArgument, examples, print_json
 from treeletcl.cli.filters import WhereOption, parse_where
 from treeletcl.cli.parameters import option
-from treeletcl.sizes import format_size
+from treeletcl.display.sizes import format_size
 
 EXAMPLES = examples(
     "treeletcl export scan.tlt -o scan.ply",
@@ -37,8 +37,8 @@ def export(
     as_json: JsonOption = False,
 ) -> None:
     """Write a scene, or a box of it, as PLY or LAS points, MagicaVoxel models or NumPy arrays."""
-    from treeletcl import exporting
-    from treeletcl.shapes import Box
+    from treeletcl.data.shapes import Box
+    from treeletcl.scene import exporting
 
     within = box and Box(box[:3], box[3:])
     count = exporting.export(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from treeletcl.cli.parameters import option
 
 if TYPE_CHECKING:
-    from treeletcl.filters import Filter
+    from treeletcl.data.filters import Filter
 
 WhereOption = Annotated[
     list[str] | None,
@@ -33,8 +33,8 @@ def parse_where(tests: Sequence[str] | None) -> "Filter | None":
 
 
 def _parse(text: str) -> "Filter":
-    from treeletcl.filters import Between, Except, Filter
-    from treeletcl.shapes import Box, HalfSpace, Sphere
+    from treeletcl.data.filters import Between, Except, Filter
+    from treeletcl.data.shapes import Box, HalfSpace, Sphere
 
     if not (match := re.fullmatch(r"\s*([^<>=]*?[^\s<>=!])\s*(!?=)([^=]+)", text)):
         raise ValueError("write NAME=VALUES or NAME!=VALUES, such as label=2,6 or value=300..inf")

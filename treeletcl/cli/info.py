@@ -4,7 +4,7 @@ import json
 import re
 
 from treeletcl.cli.common import JsonOption, SceneArgument, examples, print_json, print_rows
-from treeletcl.sizes import format_size
+from treeletcl.display.sizes import format_size
 
 EXAMPLES = examples("treeletcl info scan.tlt", "treeletcl info scan.tlt --json")
 _MOST_SHOWN = 100

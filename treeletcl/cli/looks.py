@@ -47,8 +47,8 @@ def read_look(
     section: str | None,
 ) -> dict[str, Any]:
     """Return these options as `Style` takes them."""
+    from treeletcl.data.shapes import HalfSpace
     from treeletcl.render.style import VOLUME_SHADINGS
-    from treeletcl.shapes import HalfSpace
 
     if (colormap or limits) and not attribute and shading not in VOLUME_SHADINGS:
         raise ValueError("--colormap and --limits go with --attribute, which may be height")

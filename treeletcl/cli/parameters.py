@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, get_args, get_origin
 
 import click
 
-from treeletcl.addresses import Location, as_location
+from treeletcl.files.addresses import Location, as_location
 
 
 def _location(text: str) -> Location:

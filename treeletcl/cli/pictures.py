@@ -6,10 +6,10 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from treeletcl.addresses import Address, Location, is_scene
 from treeletcl.cli.common import progress_bar
 from treeletcl.cli.parameters import argument, option
-from treeletcl.sizes import format_size
+from treeletcl.display.sizes import format_size
+from treeletcl.files.addresses import Address, Location, is_scene
 
 if TYPE_CHECKING:
     from treeletcl.render.renderer import Renderer
@@ -60,7 +60,7 @@ def check_work(size: tuple[int, int], samples: int, frame_count: int = 1) -> Non
 
 def check_outputs(paths: Sequence[Path], *sources: Location | None) -> None:
     """Before the work, refuse pictures that cannot be written or would replace what they are made from."""
-    from treeletcl.files import check_replaceable
+    from treeletcl.files.writing import check_replaceable
     from treeletcl.render.image_files import PICTURE, image_format
 
     image_format(paths[0])
@@ -103,7 +103,7 @@ def opened(
 
 def _check_together(files: Sequence[Location], infos: Sequence["SceneInfo"]) -> None:
     """Raise unless the scenes' coordinates mean the same."""
-    from treeletcl.crs import is_same_map
+    from treeletcl.data.crs import is_same_map
 
     systems = {info.crs: file for file, info in zip(files, infos, strict=True) if info.crs}
     for crs, file in systems.items():
@@ -139,9 +139,9 @@ def _scene_file(path: Location, resolution: int | None, style: "Style") -> Itera
 
 def _used_materials(path: Path) -> list[str]:
     """Without glass or glow, a .vox file is drawn as opaque, which is faster."""
+    from treeletcl.data.sources import Voxels
     from treeletcl.readers import open_source
     from treeletcl.readers.vox_materials import ATTRIBUTES
-    from treeletcl.sources import Voxels
 
     chunks = (c for c in open_source(path, attributes=ATTRIBUTES).chunks() if isinstance(c, Voxels))
     used = {name for chunk in chunks for name in ATTRIBUTES if chunk.attributes[name].any()}

@@ -120,8 +120,8 @@ def render(
                 camera = tcl.find_view(scene, azimuth=azimuth, elevation=elevation, where=style.shown, **lens)
             if eye or target:
                 middle = numbers(target, 3, "--target") if target else scene.info.bounds.mean(axis=0)
-                place = numbers(eye, 3, "--eye") if eye else camera.eye - camera.target + middle
-                camera = tcl.Camera(place, middle, None, fov if eye else camera.fov, orthographic)
+                position = numbers(eye, 3, "--eye") if eye else camera.eye - camera.target + middle
+                camera = tcl.Camera(position, middle, None, fov if eye else camera.fov, orthographic)
             cameras = [camera.orbit(turn, 0, up) if turn else camera for turn in turns]
         renderer = tcl.Renderer(scene, (width, height), **vars(style))
         spent: list[float] = []

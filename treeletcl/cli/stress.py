@@ -81,8 +81,8 @@ def stress(
     --pattern, --dirty, --slot-bytes, --stream, --eviction and --allocator for several values.
     """
     from treeletcl import stress as tests
+    from treeletcl.display.sizes import parse_size
     from treeletcl.pool import UPLOAD_STRATEGIES
-    from treeletcl.sizes import parse_size
     from treeletcl.stress.results import load_cases
     from treeletcl.stress.runs import DIRTY_COUNTS, SLOT_BYTES
 
@@ -157,7 +157,7 @@ def stress(
 
 
 def _check_outputs(output: Path | None, plot: Path | None, baseline: Path | None) -> None:
-    from treeletcl.files import check_replaceable
+    from treeletcl.files.writing import check_replaceable
     from treeletcl.render.image_files import PICTURE
     from treeletcl.stress.results import REPORT
 

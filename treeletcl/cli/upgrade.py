@@ -1,7 +1,7 @@
 """``treeletcl upgrade``."""
 
 from treeletcl.cli.common import JsonOption, LocalSceneArgument, examples, print_json
-from treeletcl.sizes import format_size
+from treeletcl.display.sizes import format_size
 
 EXAMPLES = examples("treeletcl upgrade old.tlt", "treeletcl upgrade old.tlt --json")
 

@@ -1,7 +1,7 @@
 """``treeletcl verify``."""
 
 from treeletcl.cli.common import JsonOption, SceneArgument, examples, print_json
-from treeletcl.sizes import format_size
+from treeletcl.display.sizes import format_size
 
 EXAMPLES = examples("treeletcl verify scan.tlt")
 

@@ -2,11 +2,11 @@
 
 from typing import Annotated
 
-from treeletcl.addresses import is_scene
 from treeletcl.cli import looks, pictures
 from treeletcl.cli.common import DeviceMemoryOption, examples
 from treeletcl.cli.filters import WhereOption
 from treeletcl.cli.parameters import option
+from treeletcl.files.addresses import is_scene
 
 EXAMPLES = examples(
     "treeletcl view city.tlt --device-memory 512MiB",

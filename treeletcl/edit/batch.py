@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from treeletcl.arrays.types import Array
 from treeletcl.edit.editor import Change, Region, apply, planned
 from treeletcl.edit.rewriting import Mode
 from treeletcl.edit.solids import Solid
 from treeletcl.edit.states import Draft, State
 from treeletcl.edit.store import WritableStore
-from treeletcl.sources import Array
-from treeletcl.turns import give_way
+from treeletcl.process.turns import give_way
 
 _MOST_WAITING = 1024
 """Ordering the edits that wait takes the square of their number."""
@@ -23,7 +23,7 @@ _MOST_MIXED_WIDTH = 80
 """A pass with several values visits all that its shapes cover. So wider ones share it only with equals."""
 
 
-class Batch:
+class Transaction:
     """Edits that nobody else sees until `commit`. It belongs to one thread."""
 
     def __init__(self, store: WritableStore) -> None:

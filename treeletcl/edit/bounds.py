@@ -4,34 +4,34 @@ from dataclasses import replace
 
 import numpy as np
 
-from treeletcl.groups import group_starts
-from treeletcl.sources import Array
+from treeletcl.arrays.groups import group_starts
+from treeletcl.arrays.types import Array
 from treeletcl.tree import cells
 from treeletcl.tree.header import MAX_INDEX, Header, Index
 from treeletcl.tree.layout import MAX_DEPTH
 from treeletcl.tree.morton import occupied_cells
-from treeletcl.tree.runs import Run, link_places, parents, root_links
+from treeletcl.tree.runs import Run, link_ranks, parents, root_links
 from treeletcl.tree.spans import read_level
 from treeletcl.tree.store import Store
 
 
 def enclosing(root: Run, header: Header, low: Index, high: Index) -> tuple[Run, list[int]]:
     """Return a root that holds the scene and a box, and its corner. No level below the old root changes."""
-    corner = list(header.corner) if header.voxel_count else [place & -4 for place in low]
-    first, last = list(low), [place - 1 for place in high]
+    corner = list(header.corner) if header.voxel_count else [coord & -4 for coord in low]
+    first, last = list(low), [coord - 1 for coord in high]
     if header.voxel_count:
         first = list(map(min, first, header.low))
-        last = [max(place, other - 1) for place, other in zip(last, header.high, strict=True)]
+        last = [max(coord, other - 1) for coord, other in zip(last, header.high, strict=True)]
     while True:
         size = 4 ** (root.level - 1)
         spans = [((a - c) // size, (b - c) // size) for a, b, c in zip(first, last, corner, strict=True)]
         if all(b - a < 4 for a, b in spans):
             break
         # Nodes go on round numbers where they can, so that boxes on round numbers take few.
-        places = [place >> 2 * root.level & 3 for place in corner]
-        corner = [c - place * 4 * size for c, place in zip(corner, places, strict=True)]
+        coords = [coord >> 2 * root.level & 3 for coord in corner]
+        corner = [c - coord * 4 * size for c, coord in zip(corner, coords, strict=True)]
         if header.voxel_count:
-            root, _ = parents(root, np.array([_cell(places)]), header.schema)
+            root, _ = parents(root, np.array([_cell(coords)]), header.schema)
         else:
             root = replace(root, level=root.level + 1)
     # Sliding the root by whole cells keeps its children's order, and so changes its mask alone.
@@ -46,8 +46,8 @@ def enclosing(root: Run, header: Header, low: Index, high: Index) -> tuple[Run, 
     return replace(root, masks=np.array([mask >> shift if shift > 0 else mask << -shift], np.uint64)), corner
 
 
-def _cell(places: list[int]) -> int:
-    return places[0] + 4 * places[1] + 16 * places[2]
+def _cell(coords: list[int]) -> int:
+    return coords[0] + 4 * coords[1] + 16 * coords[2]
 
 
 def fits_one_cell(header: Header) -> bool:
@@ -73,18 +73,18 @@ def margin(store: Store, axis: int, upper: bool, least: int) -> int:
         run = read_level(store, link, level, with_values=False).run
         masks = run.masks.take(rows)
         occupied = int(np.bitwise_or.reduce(masks))
-        place = next((place for place, slab in enumerate(slabs) if occupied & slab), 4)
-        distance += place << 2 * (level - 1)
-        if distance >= best or place == 4:
+        layer = next((layer for layer, slab in enumerate(slabs) if occupied & slab), 4)
+        distance += layer << 2 * (level - 1)
+        if distance >= best or layer == 4:
             return
-        outermost = masks & np.uint64(slabs[place])
+        outermost = masks & np.uint64(slabs[layer])
         if level == 1 or outermost[run.solid.take(rows)].any():
             best = distance
             return
         node, cell = occupied_cells(outermost)
-        places = run.first_children().take(rows.take(node)) + cells.ranks(masks.take(node), cell)
-        edges = link_places(links := run.below.links)
-        for group in np.split(places, group_starts(edges.searchsorted(places, "right"))[1:]):
+        ranks = run.first_children().take(rows.take(node)) + cells.ranks(masks.take(node), cell)
+        edges = link_ranks(links := run.below.links)
+        for group in np.split(ranks, group_starts(edges.searchsorted(ranks, "right"))[1:]):
             if best > max(distance, least):
                 index = edges.searchsorted(group[0], "right") - 1
                 search(links[index : index + 1], level - 1, group - edges[index], distance)

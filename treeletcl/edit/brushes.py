@@ -10,7 +10,7 @@ from typing import Protocol, Self
 
 import numpy as np
 
-from treeletcl.sources import Array
+from treeletcl.arrays.types import Array
 from treeletcl.tree import cells
 from treeletcl.tree import keys as keying
 

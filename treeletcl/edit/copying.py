@@ -6,15 +6,15 @@ from typing import BinaryIO
 
 import numpy as np
 
+from treeletcl.arrays.types import Array
 from treeletcl.edit.pages import MOVE, NOWHERE, FilePages
 from treeletcl.errors import SceneFileError
-from treeletcl.files import SCENE, StrPath, atomic_write
-from treeletcl.sources import Array
+from treeletcl.files.writing import SCENE, StrPath, atomic_write
+from treeletcl.process.turns import give_way
 from treeletcl.system import write_at
 from treeletcl.tree.header import DATA_OFFSET, Header
 from treeletcl.tree.layout import LINK, checksums, remote_links
 from treeletcl.tree.store import Store
-from treeletcl.turns import give_way
 
 _BATCH_BYTES = 1 << 20
 
@@ -26,17 +26,19 @@ def copy_treelets(
     store: Store,
     file: BinaryIO,
     first_free: int,
-    placed: FilePages,
+    written: FilePages,
     moves: list[Array] | None,
     progress: Progress = None,
 ) -> Header:
-    """Write the scene's treelets that aren't `placed` in `file` yet, from its page `first_free` on.
+    """Write the scene's treelets that aren't `written` in `file` yet, from its page `first_free` on.
 
     Return the header of the scene as it lies there, and list in `moves` what was written, in order. Each
     treelet is checked as it is read.
     """
-    header, copier = store.header, _Copier(store, file, placed, moves, first_free, progress)
-    pages, sums = copier.place(np.array([header.root.page]), np.array([header.root.checksum]), header.depth)
+    header, copier = store.header, _Copier(store, file, written, moves, first_free, progress)
+    pages, sums = copier.ensure_written(
+        np.array([header.root.page]), np.array([header.root.checksum]), header.depth
+    )
     root = header.root._replace(page=pages.item(), checksum=sums.item())
     return replace(header, root=root, page_count=copier.next_page)
 
@@ -72,20 +74,20 @@ def save_copy(store: Store, path: StrPath) -> None:
 class _Copier:
     store: Store
     file: BinaryIO
-    placed: FilePages
+    written: FilePages
     moves: list[Array] | None
     next_page: int
     progress: Progress
     read_count: int = 0
 
-    def place(self, pages: Array, sums: Array, depth: int) -> tuple[Array, Array]:
+    def ensure_written(self, pages: Array, sums: Array, depth: int) -> tuple[Array, Array]:
         """Return the pages and checksums that treelets have in the file, copying those that it lacks."""
-        places, new_sums = self.placed.links_to(pages, sums)
-        missing, step = (places == NOWHERE).nonzero()[0], _BATCH_BYTES // self.store.header.treelet_bytes
+        file_pages, new_sums = self.written.links_to(pages, sums)
+        missing, step = (file_pages == NOWHERE).nonzero()[0], _BATCH_BYTES // self.store.header.treelet_bytes
         for start in range(0, len(missing), step):
             batch = missing[start : start + step]
-            places[batch], new_sums[batch] = self._copy(pages[batch], sums[batch], depth)
-        return places, new_sums
+            file_pages[batch], new_sums[batch] = self._copy(pages[batch], sums[batch], depth)
+        return file_pages, new_sums
 
     def _copy(self, pages: Array, expected: Array, depth: int) -> tuple[Array, Array]:
         """Copy treelets, each after all that it links to. Return their new pages and checksums."""
@@ -95,15 +97,15 @@ class _Copier:
             raise SceneFileError(f"{self.store.path} is malformed: its links don't form a tree")
         treelets = np.empty((len(pages), header.treelet_bytes), np.uint8)
         self.store.read(pages, expected, treelets)
-        rows, cells, links = remote_links(treelets, np.arange(len(pages)))
+        rows, quads, links = remote_links(treelets, np.arange(len(pages)))
         if ((children := pages[rows] - links["distance"]) < 0).any():
             raise SceneFileError(f"{self.store.path} is malformed: a link leads outside the file")
         if len(links):
-            children, links["checksum"] = self.place(children, links["checksum"], depth - 1)
+            children, links["checksum"] = self.ensure_written(children, links["checksum"], depth - 1)
         give_way()
         new_pages = self.next_page + np.arange(len(pages))
         links["distance"] = new_pages[rows] - children
-        treelets.view(LINK)[rows, cells] = links
+        treelets.view(LINK)[rows, quads] = links
         write_at(self.file, DATA_OFFSET + self.next_page * header.treelet_bytes, treelets)
         self.next_page += len(pages)
         if self.progress:

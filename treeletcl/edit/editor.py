@@ -8,6 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from treeletcl.arrays.types import Array
+from treeletcl.data.shapes import Box, Sphere
+from treeletcl.data.sources import bounds_of
+from treeletcl.display.sizes import format_size
 from treeletcl.edit import bounds, values
 from treeletcl.edit.brushes import Brush, VoxelBrush
 from treeletcl.edit.opening import Opener
@@ -16,15 +20,12 @@ from treeletcl.edit.solids import ShapeBrush, Solid
 from treeletcl.edit.states import Draft
 from treeletcl.edit.writing import write_root
 from treeletcl.errors import SceneFileError
-from treeletcl.heap import keep_freed_memory
-from treeletcl.shapes import Box, Sphere
-from treeletcl.sizes import format_size
-from treeletcl.sources import Array, bounds_of
+from treeletcl.process.heap import keep_freed_memory
+from treeletcl.process.turns import give_way
 from treeletcl.tree.header import Header, Index
-from treeletcl.tree.layout import CELL_BYTES
+from treeletcl.tree.layout import QUAD_BYTES
 from treeletcl.tree.runs import Run, empty_root, solid_cubes
 from treeletcl.tree.spans import Tally
-from treeletcl.turns import give_way
 
 Region = Box | Sphere | Array
 """A shape, or (n, 3) voxel indices."""
@@ -77,7 +78,7 @@ def planned(draft: Draft, mode: Mode, region: Region, attributes: Mapping[str, A
     if not len(region):
         return None
     lowest, highest = bounds_of(region).tolist()
-    return Change(mode, _index(lowest), _index(place + 1 for place in highest), region, packed, columns)
+    return Change(mode, _index(lowest), _index(coord + 1 for coord in highest), region, packed, columns)
 
 
 def apply(draft: Draft, changes: Sequence[Change]) -> None:
@@ -145,7 +146,7 @@ def _check_space(draft: Draft, solids: Sequence[Solid]) -> None:
     for solid in solids:
         if solid.width < _SURELY_FITS:
             continue
-        needed = solid.surface_nodes(draft.header.corner) * (CELL_BYTES + draft.header.schema.value_bytes)
+        needed = solid.surface_nodes(draft.header.corner) * (QUAD_BYTES + draft.header.schema.value_bytes)
         if needed > 1 << 30 and needed > (free := shutil.disk_usage(draft.pages.target.parent).free):
             raise SceneFileError(
                 f"the shape is {solid.width:,} voxels across, and its surface would take "

@@ -7,15 +7,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from treeletcl.builder.deriving import repack, temporary_place, voxels_on_grid
+from treeletcl.arrays.types import Array
+from treeletcl.builder.deriving import repack, temporary_parent, voxels_on_grid
 from treeletcl.builder.intake import Source
+from treeletcl.display.progress import ProgressOption, progress_bar
 from treeletcl.edit.editor import edit
 from treeletcl.edit.rewriting import Mode
 from treeletcl.edit.states import Draft
 from treeletcl.edit.store import WritableStore
-from treeletcl.files import StrPath
-from treeletcl.progress import ProgressOption, progress_bar
-from treeletcl.sources import Array
+from treeletcl.files.writing import StrPath
 from treeletcl.tree.header import DATA_OFFSET
 from treeletcl.tree.layout import choose_treelet_bytes
 from treeletcl.tree.schema import Schema
@@ -44,7 +44,7 @@ def add_attribute(store: Draft, name: str, row: Array, merge: str | None) -> Non
     except ValueError as error:
         raise ValueError(f"{error}; build a scene with those from this one, and add {name!r} there") from None
     replace(old, schema=schema).metadata_text()
-    with tempfile.TemporaryFile(dir=temporary_place(store)) as file, progress_bar() as progress:
+    with tempfile.TemporaryFile(dir=temporary_parent(store)) as file, progress_bar() as progress:
         new, size = repack(store, file, schema, {name: row}, progress), old.treelet_bytes
         # Links are distances, so the treelets can move as a block.
         file.seek(DATA_OFFSET)

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from treeletcl.compiled import compiled
-from treeletcl.sources import Array
+from treeletcl.arrays.compiled import compiled
+from treeletcl.arrays.types import Array
 from treeletcl.tree.layout import FILL_STEPS
-from treeletcl.tree.runs import Run, link_places, root_links, splice
+from treeletcl.tree.runs import Run, link_ranks, root_links, splice
 from treeletcl.tree.spans import Tally
 from treeletcl.tree.store import Store
 
@@ -40,9 +40,9 @@ class Opener:
         if run.entry_count and run.level:
             below, new = run.below, found.below.links
             # Among the children that were there, the new ones go before those of the next node.
-            places = run.first_children().take(links["row"]).take(owners)
-            before = link_places(below.links).searchsorted(places)
-            new["row"] = places - np.append(0, below.links["entry_count"].cumsum()).take(before)
+            ranks = run.first_children().take(links["row"]).take(owners)
+            before = link_ranks(below.links).searchsorted(ranks)
+            new["row"] = ranks - np.append(0, below.links["entry_count"].cumsum()).take(before)
             below.links = np.insert(below.links, before, new)
             found.children = below
         return _fill_in(run, flags, found)
@@ -59,7 +59,7 @@ class Opener:
 
     def open_inline(self, run: Run, flags: Array | bool = False) -> Run:
         """Open the flagged links and, on every level, the runs that lay inline in an opened treelet."""
-        run = self.open(run, flags | (run.links["cell"] > 1))
+        run = self.open(run, flags | (run.links["quad"] > 1))
         if run.children:
             run.children = self.open_inline(run.children)
         return run
@@ -81,34 +81,34 @@ def _fill_in(run: Run, flags: Array, entries: Run) -> Run:
 def choose_links(
     links: Array, first: Array, counts: Array, all_go: Array, fates: Array, before: Array, rows: Array
 ) -> tuple[int, int, int]:
-    """Decide what becomes of each link, for nodes with `counts` children from the places `first` on.
+    """Decide what becomes of each link, for nodes with `counts` children from the ranks `first` on.
 
     `before` gets how many of the nodes come before each link, and `rows` the row of each node's first child
     once the links are opened. Return how many links the nodes need, their entries, and the links dropped.
     """
-    node = place = needed = entry_count = dropped = 0
+    node = rank = needed = entry_count = dropped = 0
     for index in range(len(links)):
         link = links[index]
-        place += link.row - (links[index - 1].row if index else 0)
-        stop = place + link.entry_count
-        while node < len(first) and first[node] + counts[node] <= place:
+        rank += link.row - (links[index - 1].row if index else 0)
+        stop = rank + link.entry_count
+        while node < len(first) and first[node] + counts[node] <= rank:
             node += 1
         before[index], fates[index], going, last = node, KEEP, 0, node
         while last < len(first) and first[last] < stop:
-            going += all_go[last] * (min(first[last] + counts[last], stop) - max(first[last], place))
+            going += all_go[last] * (min(first[last] + counts[last], stop) - max(first[last], rank))
             last += 1
         if last > node:
             fates[index] = DROP if going == link.entry_count else OPEN
             needed, entry_count = needed + 1, entry_count + link.entry_count
             dropped += fates[index] == DROP
-        place = stop
+        rank = stop
 
     # Neighbours are flagged by a negative fate at first, so that they take in no neighbours of their own.
     for index in range(len(links)):
         for step in range(-1, 2 if fates[index] > 0 else -1, 2):
             other = index + step
             while 0 <= other < len(links) and abs(other - index) <= _REACH and fates[other] <= 0:
-                if links[other].fill < _UNDERFULL and links[other].cell == 1:
+                if links[other].fill < _UNDERFULL and links[other].quad == 1:
                     for between in range(index + step, other + step, step):
                         fates[between] = -OPEN
                     break
@@ -119,6 +119,6 @@ def choose_links(
         while node < (before[index] if index < len(links) else len(first)):
             rows[node], node = first[node] - closed, node + 1
         if index < len(links):
-            fates[index] = max(abs(fates[index]), OPEN if links[index].cell > 1 else KEEP)
+            fates[index] = max(abs(fates[index]), OPEN if links[index].quad > 1 else KEEP)
             closed += links[index].entry_count if fates[index] == KEEP else 0
     return needed, entry_count, dropped

@@ -2,12 +2,12 @@
 
 A page keeps its number and its bytes for as long as the scene is open. So a save or a compaction changes
 nothing for the device, the undo history or a listing in progress. The file has numbers of its own, here
-called *places*::
+called *file pages*::
 
     page      0 1 2 3 | 4 5 6 7 8 9     0-3 came with the file; edits made 4-9, and the state uses 6 and 9
-    place     0 1 2 3 |     4     5     a save appends those two, and rewrites their links for their places
+    file page 0 1 2 3 |     4     5     a save appends those two, and rewrites their links to match
 
-Reading a page from another place than its number puts its links back as they were.
+Reading a page from another file page than its number puts its links back as they were.
 """
 
 import tempfile
@@ -20,11 +20,11 @@ from typing import BinaryIO, Self
 import numpy as np
 
 from treeletcl import system
+from treeletcl.arrays.types import Array
 from treeletcl.errors import SceneFileError
-from treeletcl.sources import Array
+from treeletcl.process.turns import give_way
 from treeletcl.tree.layout import LINK, remote_links
 from treeletcl.tree.store import Store
-from treeletcl.turns import give_way
 
 NOWHERE = -1
 MOVE = np.dtype([("page", np.int64), ("checksum", np.uint32), ("checksum_there", np.uint32)])
@@ -64,21 +64,21 @@ class FilePages:
     moves: Array = field(default_factory=lambda: np.empty(0, MOVE))
     index: _Index = field(default_factory=_Index)
 
-    def places(self, pages: Array) -> Array:
-        """Return each page's place, or `NOWHERE`."""
+    def file_pages(self, pages: Array) -> Array:
+        """Return each page's file page, or `NOWHERE`."""
         rows = self.index.find(pages)
         return np.where(pages < self.unmoved, pages, np.where(rows == NOWHERE, NOWHERE, rows + self.unmoved))
 
     def links_to(self, pages: Array, checksums: Array) -> tuple[Array, Array]:
-        """Return the places of pages, and their checksums there."""
-        places, checksums = self.places(pages), checksums.copy()
-        is_moved = places >= self.unmoved
-        checksums[is_moved] = self.moves["checksum_there"][places[is_moved] - self.unmoved]
-        return places, checksums
+        """Return the file pages of pages, and their checksums there."""
+        file_pages, checksums = self.file_pages(pages), checksums.copy()
+        is_moved = file_pages >= self.unmoved
+        checksums[is_moved] = self.moves["checksum_there"][file_pages[is_moved] - self.unmoved]
+        return file_pages, checksums
 
-    def extended(self, store: Store, first_place: int, moves: Sequence[Array]) -> Self:
-        """Add pages that were written from a place on. An annex or a failed save may lie before it."""
-        gap = np.zeros(first_place - self.unmoved - len(self.moves), MOVE)
+    def extended(self, store: Store, first_file_page: int, moves: Sequence[Array]) -> Self:
+        """Add pages that were written from a file page on. An annex or a failed save may lie before it."""
+        gap = np.zeros(first_file_page - self.unmoved - len(self.moves), MOVE)
         gap["page"] = NOWHERE
         new = np.concatenate([gap, *moves], dtype=MOVE, casting="no")
         moved = np.concatenate([self.moves, new], dtype=MOVE, casting="no")
@@ -86,24 +86,24 @@ class FilePages:
 
     def read(self, pages: Array, out: Array) -> None:
         """Read pages. One that the file lacks is zeros: only a read for a state that is gone asks for it."""
-        places = self.places(pages)
-        self.store.read_unchecked(np.maximum(places, 0), out)
-        out[places == NOWHERE] = 0
-        moved = (places >= self.unmoved).nonzero()[0]
+        file_pages = self.file_pages(pages)
+        self.store.read_unchecked(np.maximum(file_pages, 0), out)
+        out[file_pages == NOWHERE] = 0
+        moved = (file_pages >= self.unmoved).nonzero()[0]
         if not len(moved):
             return
-        index, cells, links = remote_links(out, moved)
+        index, quads, links = remote_links(out, moved)
         rows = moved[index]
-        children = places[rows] - links["distance"]
+        children = file_pages[rows] - links["distance"]
         is_moved = children >= self.unmoved
         moves = self.moves[children[is_moved] - self.unmoved]
         children[is_moved], links["checksum"][is_moved] = moves["page"], moves["checksum"]
         links["distance"] = pages[rows] - children
-        out.view(LINK)[rows, cells] = links
+        out.view(LINK)[rows, quads] = links
 
 
 @dataclass(frozen=True)
-class Layout:
+class PageMap:
     """The spill file holds the pages that `kept` lists, and then all from `first_new` on."""
 
     file: FilePages
@@ -146,7 +146,7 @@ class Pages:
         self.path, self.target, self._page_bytes = store.path, target, store.header.treelet_bytes
         self.count = store.header.page_count
         """No state that was ever shown has a page from this number on."""
-        self.layout = Layout(FilePages(store, self.count), self._new_spill(), self.count)
+        self.layout = PageMap(FilePages(store, self.count), self._new_spill(), self.count)
         self.moving = threading.Lock()
         """Held from before the file is replaced until `layout` tells of it."""
 
@@ -172,24 +172,24 @@ class Pages:
         """Keep new pages."""
         system.write_at(self.layout.spill, self.layout.spill_row(first_page) * self._page_bytes, treelets)
 
-    def move_to(self, layout: Layout) -> None:
+    def move_to(self, layout: PageMap) -> None:
         """Go on with another layout, and close the files that only the old one has."""
         old, self.layout = self.layout, layout
         self.discard(old)
 
-    def discard(self, layout: Layout) -> None:
+    def discard(self, layout: PageMap) -> None:
         """Close the files of a layout that the present one doesn't have."""
         if layout.spill is not self.layout.spill:
             layout.spill.close()
         if layout.file.store.file is not self.layout.file.store.file:
             layout.file.store.close()
 
-    def collected(self, file: FilePages, roots: Array) -> Layout:
+    def collected(self, file: FilePages, roots: Array) -> PageMap:
         """Return a layout with a new spill file, which has just the pages below `roots` that `file` lacks."""
         spill, kept = self._new_spill(), _Index()
         try:
             while len(
-                pages := np.unique(roots[(file.places(roots) == NOWHERE) & (kept.find(roots) == NOWHERE)])
+                pages := np.unique(roots[(file.file_pages(roots) == NOWHERE) & (kept.find(roots) == NOWHERE)])
             ):
                 children = []
                 for part, treelets in self._copy(pages, spill, len(kept)):
@@ -199,9 +199,9 @@ class Pages:
         except BaseException:
             spill.close()
             raise
-        return Layout(file, spill, self.count, kept)
+        return PageMap(file, spill, self.count, kept)
 
-    def for_new_file(self, file: FilePages, roots: Array) -> Layout:
+    def for_new_file(self, file: FilePages, roots: Array) -> PageMap:
         """Return a layout in which all below `roots` can still be read once `file` has replaced the old one.
 
         It either adds all pages that only the old file has to the spill file, or collects a new spill file,
@@ -210,7 +210,7 @@ class Pages:
         old = self.layout
         lost = np.concatenate([np.arange(old.file.unmoved), old.file.moves["page"]])
         lost = lost[(lost != NOWHERE) & (lost < old.first_new)]
-        lost = lost[(file.places(lost) == NOWHERE) & (old.kept.find(lost) == NOWHERE)]
+        lost = lost[(file.file_pages(lost) == NOWHERE) & (old.kept.find(lost) == NOWHERE)]
         if len(lost) * self._page_bytes > self.spill_bytes:
             return self.collected(file, roots)
         for _ in self._copy(lost, old.spill, old.spill_row(self.count)):

@@ -15,12 +15,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from treeletcl.compiled import as_index, compiled, copy_row, count_bits
+from treeletcl.arrays.compiled import as_index, compiled, copy_row, count_bits
+from treeletcl.arrays.types import Array
 from treeletcl.edit.brushes import Brush
 from treeletcl.edit.opening import DROP, KEEP, Opener, choose_links
-from treeletcl.sources import Array
+from treeletcl.process.turns import give_way
 from treeletcl.tree.runs import Run, arrays, blank, splice, summarize, take
-from treeletcl.turns import give_way
 
 BATCH_BYTES = 1 << 25
 """About the most bytes of entries that one pass holds on a level."""
@@ -73,7 +73,7 @@ class Rewriter:
     def _rewrite(self, nodes: Run, touched: Array, first: Array, below: Run, handles: Array) -> Run:
         """Edit the `touched` rows of `nodes` in place, and return the level below as it then is.
 
-        `first` is the place of each one's first child in `below`. A node that doesn't exist, before or after,
+        `first` is the rank of each one's first child in `below`. A node that doesn't exist, before or after,
         has an empty mask.
         """
         give_way()
@@ -250,8 +250,8 @@ def _list_children(
                 children[1][row] = old[1][old_row] if plan.stored & bit else -1 if is_filled else 0
                 children[2][row] = old[2][old_row] if plan.stored & bit else True
             if (plan.written | plan.deeper) & bit:
-                out, place = (written, written_count) if plan.written & bit else (deeper, deeper_count)
-                out[0, place], out[1, place], out[2, place], out[3, place] = (
+                out, column = (written, written_count) if plan.written & bit else (deeper, deeper_count)
+                out[0, column], out[1, column], out[2, column], out[3, column] = (
                     row,
                     index,
                     count_bits(bit - 1),

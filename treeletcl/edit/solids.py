@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from treeletcl.compiled import compiled, helper
-from treeletcl.shapes import Box, Sphere
-from treeletcl.sources import Array
+from treeletcl.arrays.compiled import compiled, helper
+from treeletcl.arrays.types import Array
+from treeletcl.data.shapes import Box, Sphere
 from treeletcl.tree.header import Header, Index
 
 _FAR = 2**61
@@ -43,8 +43,8 @@ class Solid(NamedTuple):
             low, high = shape.indices(header.origin, header.voxel_size).tolist()
             return cls(tuple(low), tuple(high))
         radius, axes = min(shape.radius / header.voxel_size, 4.0 * _FAR), list[Any]()
-        for place, origin in zip(shape.center.tolist(), header.origin, strict=True):
-            if not abs(center := (place - origin) / header.voxel_size) < _FAR:
+        for coord, origin in zip(shape.center.tolist(), header.origin, strict=True):
+            if not abs(center := (coord - origin) / header.voxel_size) < _FAR:
                 raise ValueError(f"the sphere's centre {shape.center} lies too far from the scene's origin")
             nearest, reach = math.floor(center), min(radius, 2.0 * _FAR)
             offset = center - nearest - 0.5
@@ -69,8 +69,8 @@ class Solid(NamedTuple):
         sides = [high - low for low, high in zip(self.low, self.high, strict=True)]
         total = 0.0
         for axis, side in enumerate(sides):
-            for place in (self.low[axis] - corner[axis], self.high[axis] - corner[axis]):
-                aligned_levels = ((place & -place).bit_length() - 1) // 2 if place else 30
+            for coord in (self.low[axis] - corner[axis], self.high[axis] - corner[axis]):
+                aligned_levels = ((coord & -coord).bit_length() - 1) // 2 if coord else 30
                 total += math.prod(sides) / side / 16 ** (aligned_levels + 1) / 2
         return total
 
@@ -222,7 +222,7 @@ def _sources(solids: Array, nodes: Array, node: Array, cells: Array, size: int, 
         for row in range(nodes[index, _FIRST] + 1, nodes[index, _END]):
             if _reaches(solids[row], x, y, z, 4 * size):
                 inside, _ = _cells(solids[row], x, y, z, size)
-                for place in range(start, end):
-                    if inside >> cells[place] & 1:
-                        rows[place] = row
+                for item in range(start, end):
+                    if inside >> cells[item] & 1:
+                        rows[item] = row
         start = end

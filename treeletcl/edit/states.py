@@ -3,12 +3,12 @@
 import copy
 from typing import BinaryIO, Self
 
+from treeletcl.arrays.types import Array
 from treeletcl.edit.pages import Pages
 from treeletcl.errors import SceneFileError
-from treeletcl.sources import Array
+from treeletcl.process.turns import give_way
 from treeletcl.tree.header import MAX_PAGES, Header
 from treeletcl.tree.store import Store
-from treeletcl.turns import give_way
 
 
 class State(Store):

@@ -13,17 +13,17 @@ from typing import BinaryIO, Self
 import numpy as np
 
 from treeletcl import system
+from treeletcl.arrays.types import Array
 from treeletcl.edit.copying import Progress, copy_treelets, write_annex, write_compact
 from treeletcl.edit.history import History
-from treeletcl.edit.pages import FilePages, Layout, Pages
+from treeletcl.edit.pages import FilePages, PageMap, Pages
 from treeletcl.edit.states import Draft, State
 from treeletcl.errors import SceneFileError
-from treeletcl.files import StrPath, open_locked, rewrite
-from treeletcl.interrupts import uninterrupted
-from treeletcl.sources import Array
+from treeletcl.files.writing import StrPath, open_locked, rewrite
+from treeletcl.process.interrupts import uninterrupted
+from treeletcl.process.turns import give_way
 from treeletcl.tree.header import COPY_BYTES, DATA_OFFSET, Header
 from treeletcl.tree.store import Store
-from treeletcl.turns import give_way
 
 MIN_RECLAIMED_BYTES = 1 << 20
 """A save compacts the file when more than half of it, and at least this much, is dead."""
@@ -220,13 +220,13 @@ class WritableStore:
             )
 
     def _append(self) -> FilePages:
-        file, placed, latest = self.disk.file, self._pages.layout.file, self._failed or self.disk.header
+        file, written, latest = self.disk.file, self._pages.layout.file, self._failed or self.disk.header
         if self.disk.size() < latest.file_bytes:
             raise SceneFileError(f"{self.path} was truncated while open, and cannot be saved")
         moves: list[Array] = []
         try:
             os.ftruncate(file.fileno(), latest.file_bytes)
-            header = copy_treelets(self.draft(), file, latest.page_count, placed, moves)
+            header = copy_treelets(self.draft(), file, latest.page_count, written, moves)
             header = write_annex(file, header, self.disk.header)
             give_way()
             system.sync(file)
@@ -243,7 +243,7 @@ class WritableStore:
             system.write_at(file, index * COPY_BYTES, encoded)
             system.sync(file)
             give_way()
-        return placed.extended(self._disk_with(header), latest.page_count, moves)
+        return written.extended(self._disk_with(header), latest.page_count, moves)
 
     def _disk_with(self, header: Header) -> Store:
         disk = copy.copy(self.disk)
@@ -260,7 +260,7 @@ class WritableStore:
         except OSError as error:
             raise SceneFileError(f"{self.path} cannot be {done}: {error.strerror or error}") from error
 
-    def _move_to(self, layout: Layout) -> None:
+    def _move_to(self, layout: PageMap) -> None:
         """Go on in the new file if it has taken the old one's place, even where syncing the folder failed."""
         file = layout.file.store.file
         if file is not self.disk.file and system.is_at(file, self.target):
@@ -268,7 +268,7 @@ class WritableStore:
         else:
             self._pages.discard(layout)
 
-    def _adopt(self, layout: Layout) -> None:
+    def _adopt(self, layout: PageMap) -> None:
         with uninterrupted():
             self._saved, self._failed = self.state, None
             self._pages.move_to(layout)

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from treeletcl.sources import Array, with_color
+from treeletcl.arrays.types import Array
+from treeletcl.data.sources import with_color
 from treeletcl.tree.header import Header
 from treeletcl.tree.layout import choose_treelet_bytes
 from treeletcl.tree.schema import Attribute, Schema

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from treeletcl.arrays.types import Array
 from treeletcl.edit.opening import Opener
 from treeletcl.edit.states import Draft
-from treeletcl.sources import Array
-from treeletcl.threads import in_parts
+from treeletcl.process.threads import in_parts
+from treeletcl.process.turns import give_way
 from treeletcl.tree.header import VERSION
 from treeletcl.tree.packing import Packer
-from treeletcl.tree.runs import Run, concatenate, link_places, only_link, take
-from treeletcl.turns import give_way
+from treeletcl.tree.runs import Run, concatenate, link_ranks, only_link, take
 
 _PART_WORK = 1 << 19
 """The work of one part, in voxels. Each leaves about one treelet underfull."""
@@ -92,10 +92,10 @@ def _parts(levels: list[Run], firsts: list[Array], count: int) -> list[Run]:
     rows = np.arange(run.entry_count + 1)
     cuts, is_clean = [(rows, run.links["row"].searchsorted(rows))], np.ones(len(rows), bool)
     for first, below in zip(firsts, levels[1:], strict=True):
-        places, starts = first.take(rows), link_places(below.links)
-        before = starts.searchsorted(places)
-        is_clean &= np.append(0, starts + below.links["entry_count"]).take(before) <= places
-        rows = (places - np.append(0, below.links["entry_count"].cumsum()).take(before)).clip(0)
+        ranks, starts = first.take(rows), link_ranks(below.links)
+        before = starts.searchsorted(ranks)
+        is_clean &= np.append(0, starts + below.links["entry_count"]).take(before) <= ranks
+        rows = (ranks - np.append(0, below.links["entry_count"].cumsum()).take(before)).clip(0)
         cuts.append((rows, before))
     cuts[0][1][-1] = len(run.links)
     clean = is_clean.nonzero()[0]

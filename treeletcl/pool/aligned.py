@@ -18,7 +18,7 @@ PADDING = 64
 Bytes = NDArray[np.uint8]
 
 
-class _Block(mmap.mmap):
+class _AlignedMemory(mmap.mmap):
     """Memory from `aligned_zeros`, whose padding is known to belong to nobody else."""
 
 
@@ -36,7 +36,7 @@ def aligned_zeros(shape: int | Sequence[int], dtype: DTypeLike = np.uint8) -> ND
         raise ValueError(f"shape is {sides}; no side can be negative")
     if item.hasobject:
         raise TypeError("a device cannot hold Python objects; give a dtype of numbers")
-    block = _Block(-1, _padded(math.prod(sides) * item.itemsize), access=PRIVATE_MEMORY)
+    block = _AlignedMemory(-1, _padded(math.prod(sides) * item.itemsize), access=PRIVATE_MEMORY)
     # Huge pages, where the system has them, make first use and scattered access several times cheaper.
     with contextlib.suppress(AttributeError, OSError):
         block.madvise(mmap.MADV_HUGEPAGE)
@@ -48,7 +48,7 @@ def shareable_bytes(array: NDArray[Any], label: str) -> Bytes:
     owner: Any = array
     while isinstance(owner, np.ndarray):
         owner = owner.base
-    padded = isinstance(owner, _Block) and len(owner) == _padded(array.nbytes)
+    padded = isinstance(owner, _AlignedMemory) and len(owner) == _padded(array.nbytes)
     misalignment = array.ctypes.data % ALIGNMENT
     faults = {
         "is not C-contiguous": not array.flags.c_contiguous,

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+from treeletcl.display.sizes import format_size
 from treeletcl.errors import PoolError
 from treeletcl.pool.aligned import Bytes
 from treeletcl.pool.pinned import Block, PinnedMemory
-from treeletcl.sizes import format_size
 
 Buffer: TypeAlias = Any
 """A `pyopencl.Buffer`, or the stand-in's likeness of one."""
@@ -19,7 +19,7 @@ SKIP = 2**32 - 1
 """In the list that `Bus.copy_slots` takes, an entry that copies nothing."""
 
 
-class Place(NamedTuple):
+class BufferOffset(NamedTuple):
     """A byte of a buffer."""
 
     buffer: Buffer
@@ -30,7 +30,7 @@ class SlotCopy(NamedTuple):
     """Where the slots of one stream come from and go to."""
 
     target: Buffer
-    source: Place
+    source: BufferOffset
     slot_bytes: int
 
 
@@ -140,7 +140,9 @@ class Bus(ABC):
         return event
 
     @abstractmethod
-    def copy_slots(self, copies: Sequence[SlotCopy], slots: Place, count: int, *, packed: bool) -> Event:
+    def copy_slots(
+        self, copies: Sequence[SlotCopy], slots: BufferOffset, count: int, *, packed: bool
+    ) -> Event:
         """Run a kernel that fills the `count` slots listed as uint32 at `slots`, in each target.
 
         They come from the same slots of the source or, if it is `packed`, from its first `count` rows.

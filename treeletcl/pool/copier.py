@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from treeletcl.device import build_program, kernel_source, largest_group
-from treeletcl.pool.bus import Place, SlotCopy
+from treeletcl.opencl.device import build_program, kernel_source, largest_group
+from treeletcl.pool.bus import BufferOffset, SlotCopy
 
 _WORD_TYPES = {1: "uchar", 2: "ushort", 4: "uint", 8: "uint2", 16: "uint4"}
 _ARGUMENT_TYPES = [None, np.uint64, np.uint32, *[None, None, np.uint64, np.uint64] * 2]
@@ -24,7 +24,9 @@ class SlotCopier:
         self._queue = queue
         self._kernels: dict[int, tuple[Any, int]] = {}
 
-    def launch(self, copies: Sequence[SlotCopy], slots: Place, count: int, packed: bool) -> list[cl.Event]:
+    def launch(
+        self, copies: Sequence[SlotCopy], slots: BufferOffset, count: int, packed: bool
+    ) -> list[cl.Event]:
         events = []
         for index in range(0, len(copies), 2):
             pair = copies[index : index + 2]

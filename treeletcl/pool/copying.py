@@ -6,7 +6,7 @@ from functools import partial
 
 from treeletcl.pool.aligned import Bytes
 from treeletcl.pool.slots import Slots
-from treeletcl.threads import CORE_COUNT, run_all
+from treeletcl.process.threads import CORE_COUNT, run_all
 
 _MAX_THREADS = min(CORE_COUNT, 16)
 _LEAST_SHARED_BYTES = 3 << 20

@@ -12,16 +12,16 @@ from numpy.typing import NDArray
 
 from treeletcl.pool.aligned import Bytes
 from treeletcl.pool.copying import thread_count
-from treeletcl.pool.dirty import Batch
+from treeletcl.pool.dirty import DirtySlots
 from treeletcl.pool.flushing import Flusher
-from treeletcl.pool.packed import BLOCK_BYTES, Packed, capacity
+from treeletcl.pool.packed import BLOCK_BYTES, PackedRows, capacity
 from treeletcl.pool.ranges import count_ranges, runs_in_order
 from treeletcl.pool.slots import Slots
 from treeletcl.pool.staged import refuse_replaced, refuse_returned
 from treeletcl.pool.storage import PATIENCE_SECONDS, SharedStorage
 from treeletcl.pool.streams import Stream
 from treeletcl.pool.upload import FlushReport
-from treeletcl.threads import THREAD_COUNT, in_parallel
+from treeletcl.process.threads import THREAD_COUNT, in_parallel
 
 Produce = Callable[[slice, dict[str, NDArray[Any]]], object]
 """Fills the rows of each stream for a part of some slots."""
@@ -56,7 +56,7 @@ class Fill:
         """Whether this thread is inside `produce`."""
         return threading.get_ident() in self._producers
 
-    def run(self, batch: Batch) -> FlushReport:
+    def run(self, batch: DirtySlots) -> FlushReport:
         flusher, storage, count = self._flusher, self._flusher.storage, len(self._slots)
         if not count:
             return flusher.upload([])
@@ -92,13 +92,13 @@ class Fill:
         block_rows = capacity([stream.slot_bytes for stream in self._streams], BLOCK_BYTES)
         part_rows = max(1, min(self._share, _PART_BYTES // self._row_bytes))
 
-        def jobs() -> Iterator[tuple[slice, dict[str, Bytes], Packed | None]]:
+        def jobs() -> Iterator[tuple[slice, dict[str, Bytes], PackedRows | None]]:
             """Yield each part and its rows. The last part of a block also brings the block."""
             for whole in _cut(0, len(self._slots), block_rows):
                 # Bound the blocks in flight. If the queue stalls, the wait times out and one more is pinned.
                 if len(reports) >= _BLOCKS_IN_FLIGHT:
                     bus.wait(reports[-_BLOCKS_IN_FLIGHT].event, PATIENCE_SECONDS)
-                packed = Packed(bus.pinned, self._layout, whole.stop - whole.start)
+                packed = PackedRows(bus.pinned, self._layout, whole.stop - whole.start)
                 packed.address(self._slots[whole])
                 memory = packed.rows()
                 for part in _cut(whole.start, whole.stop, part_rows):
@@ -106,14 +106,14 @@ class Fill:
                     rows = {name: array[inside] for name, array in memory.items()}
                     yield part, rows, packed if part.stop == whole.stop else None
 
-        def work(job: tuple[slice, dict[str, Bytes], Packed | None]) -> Packed | None:
+        def work(job: tuple[slice, dict[str, Bytes], PackedRows | None]) -> PackedRows | None:
             self._call(job[0], job[1])
             return job[2]
 
         # Hand out two parts for each worker, so that they stay busy while this thread sends.
         with contextlib.closing(in_parallel(work, jobs(), 2 * self._thread_count)) as finished:
             for packed in filter(None, finished):
-                reports.append(self._flusher.send(Batch(np.sort(packed.slots), self._names), packed))
+                reports.append(self._flusher.send(DirtySlots(np.sort(packed.slots), self._names), packed))
         return _total(reports)
 
     def _call(self, part: slice, memory: dict[str, Bytes]) -> None:

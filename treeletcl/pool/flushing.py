@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from treeletcl.pool.bus import Event
-from treeletcl.pool.dirty import Batch, DirtySet, all_slots, within_budget
-from treeletcl.pool.packed import Packed
+from treeletcl.pool.dirty import DirtySet, DirtySlots, all_slots, within_budget
+from treeletcl.pool.packed import PackedRows
 from treeletcl.pool.ranges import count_ranges
 from treeletcl.pool.slots import Slots
 from treeletcl.pool.storage import MirroredStorage, Storage
@@ -33,9 +33,9 @@ class Flusher:
         self._layouts: dict[tuple[str, ...], tuple[tuple[UploadStream, ...], int]] = {}
         self._pull = Pull()
         # Each upload's event and slots, and whether the host copy keeps its rows.
-        self._in_flight: deque[tuple[Event, list[Batch], bool]] = deque()
+        self._in_flight: deque[tuple[Event, list[DirtySlots], bool]] = deque()
 
-    def stored(self, batch: Batch) -> None:
+    def stored(self, batch: DirtySlots) -> None:
         """Note that the host copy has new rows for the device."""
         self.storage.note(batch, is_held=True)
         self.dirty.add(batch)
@@ -54,7 +54,7 @@ class Flusher:
             report = replace(report, slots_left=len(all_slots(dirty)) - report.slot_count)
         return report, all_slots(batches)
 
-    def upload(self, batches: list[Batch], spare_bytes: int = sys.maxsize) -> FlushReport:
+    def upload(self, batches: list[DirtySlots], spare_bytes: int = sys.maxsize) -> FlushReport:
         """Upload dirty slots from the host copy."""
         storage, bus, strategy = self.storage, self.storage.bus, self._strategy
         if isinstance(storage, MirroredStorage) and storage.is_behind():
@@ -84,7 +84,7 @@ class Flusher:
         slot_count = len(all_slots(batches))
         return FlushReport(name, slot_count, range_count, command_count, bytes_sent, gap_bytes, 0, event)
 
-    def send(self, batch: Batch, packed: Packed) -> FlushReport:
+    def send(self, batch: DirtySlots, packed: PackedRows) -> FlushReport:
         """Upload packed rows in place of whatever their slots had waiting, and give their block back."""
         storage, bus = self.storage, self.storage.bus
         if not len(batch.slots):
@@ -110,7 +110,7 @@ class Flusher:
         command_count = bus.command_count - commands_before
         return FlushReport(name, count, range_count, command_count, count * upload.slot_bytes, 0, 0, event)
 
-    def failed_batches(self) -> list[tuple[Batch, bool]]:
+    def failed_batches(self) -> list[tuple[DirtySlots, bool]]:
         """Forget the uploads that have ended. Return the failed ones, and whether their rows are kept."""
         failed = []
         while self._in_flight and (status := self._in_flight[0][0].command_execution_status) <= 0:
@@ -129,14 +129,14 @@ class Flusher:
             self._layouts[names] = tuple(streams), sum(stream.slot_bytes for stream in streams)
         return self._layouts[names]
 
-    def _work(self, batch: Batch, spare_bytes: int) -> Upload:
+    def _work(self, batch: DirtySlots, spare_bytes: int) -> Upload:
         (streams, slot_bytes), storage, slots = self.layout(batch.streams), self.storage, batch.slots
         range_count = count_ranges(slots)
         return Upload(
             storage.bus, slots, streams, slot_bytes, range_count, spare_bytes, self._staging_bytes, storage
         )
 
-    def _sparse(self, packed: Packed) -> tuple[UploadStream, ...]:
+    def _sparse(self, packed: PackedRows) -> tuple[UploadStream, ...]:
         """Return streams whose `host` holds only the packed rows, for when the device has the real host copy.
 
         The system gives memory only to the pages that are touched.

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from treeletcl.errors import PoolError
 from treeletcl.pool.aligned import Bytes
-from treeletcl.pool.dirty import Batch
+from treeletcl.pool.dirty import DirtySlots
 from treeletcl.pool.slots import Slots, common
 
 
@@ -15,7 +15,7 @@ from treeletcl.pool.slots import Slots, common
 class Mapping:
     """Slots lent to the caller as `arrays`. Scattered slots are lent as a `copy`, with their order."""
 
-    batch: Batch
+    batch: DirtySlots
     arrays: list[NDArray[Any]]
     copy: tuple[Slots, Bytes] | None = None
 
@@ -23,7 +23,7 @@ class Mapping:
 class Mappings(list[Mapping]):
     """The open mappings of a pool."""
 
-    def refuse_overlap(self, batch: Batch, doing: str) -> None:
+    def refuse_overlap(self, batch: DirtySlots, doing: str) -> None:
         for mapping in self:
             streams = [name for name in batch.streams if name in mapping.batch.streams]
             if streams and len(slots := common(batch.slots, mapping.batch.slots)):

@@ -6,8 +6,8 @@ from typing import Any
 
 import pyopencl as cl
 
+from treeletcl.display.sizes import format_size
 from treeletcl.errors import DeviceError
-from treeletcl.sizes import format_size
 
 _MEM_LOCATION_HOST_NV = 1
 _POINTER, _FLAGS = ctypes.c_void_p, ctypes.c_uint64

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from treeletcl.device import map_bytes, unmap_bytes
 from treeletcl.errors import PoolError
+from treeletcl.opencl.device import map_bytes, unmap_bytes
 from treeletcl.pool.aligned import Bytes
-from treeletcl.pool.bus import Buffer, Bus, Cost, Event, Place, SlotCopy
+from treeletcl.pool.bus import Buffer, BufferOffset, Bus, Cost, Event, SlotCopy
 from treeletcl.pool.copier import SlotCopier
 from treeletcl.pool.nvidia import is_nvidia
 from treeletcl.pool.pinned import Block, host_buffer, pinned_memory
@@ -108,7 +108,9 @@ class OpenCLBus(Bus):
         block.is_mapped = True
         self._keep(event)
 
-    def copy_slots(self, copies: Sequence[SlotCopy], slots: Place, count: int, *, packed: bool) -> Event:
+    def copy_slots(
+        self, copies: Sequence[SlotCopy], slots: BufferOffset, count: int, *, packed: bool
+    ) -> Event:
         for event in self._copier.launch(copies, slots, count, packed):
             self._keep(event)
         return event

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from treeletcl.pool.aligned import Bytes
-from treeletcl.pool.bus import SKIP, Buffer, Bus, Place, SlotCopy
+from treeletcl.pool.bus import SKIP, Buffer, BufferOffset, Bus, SlotCopy
 from treeletcl.pool.pinned import PinnedMemory
 from treeletcl.pool.slots import NO_SLOTS, Slots
 from treeletcl.pool.upload import UploadStream
@@ -25,7 +25,7 @@ def capacity(slot_bytes: Collection[int], block_bytes: int) -> int:
     return max(1, (block_bytes - packed_bytes(slot_bytes, 0)) // (sum(slot_bytes) + 4))
 
 
-class Packed:
+class PackedRows:
     """The block holds `count` rows of each stream in turn, and then each row's slot as uint32."""
 
     def __init__(self, pinned: PinnedMemory, streams: Sequence[UploadStream], count: int) -> None:
@@ -72,7 +72,7 @@ class Packed:
     def scatter(self, bus: Bus, source: Buffer) -> None:
         """Run a kernel that takes the rows to their slots, from a buffer that holds the block's bytes."""
         copies = [
-            SlotCopy(stream.buffer, Place(source, offset), stream.slot_bytes)
+            SlotCopy(stream.buffer, BufferOffset(source, offset), stream.slot_bytes)
             for stream, offset in zip(self.streams, self._offsets, strict=True)
         ]
-        bus.copy_slots(copies, Place(source, self._list_offset), self.count, packed=True)
+        bus.copy_slots(copies, BufferOffset(source, self._list_offset), self.count, packed=True)

@@ -11,7 +11,7 @@ from typing import Any
 
 import pyopencl as cl
 
-from treeletcl.device import map_bytes
+from treeletcl.opencl.device import map_bytes
 from treeletcl.pool.aligned import Bytes
 from treeletcl.pool.nvidia import create_host_buffer, is_nvidia
 

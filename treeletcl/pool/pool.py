@@ -13,17 +13,18 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import ArrayLike, NDArray
 
-from treeletcl.device import check_process, device_errors, resolve_queue
+from treeletcl.display.sizes import Size, parse_size
 from treeletcl.errors import DeviceError, PoolError
+from treeletcl.opencl.device import check_process, device_errors, resolve_queue
 from treeletcl.pool import mappings
 from treeletcl.pool.aligned import Bytes, aligned_zeros, shareable_bytes
 from treeletcl.pool.allocator import AllocatorFactory, Ledger, LowestFirst
 from treeletcl.pool.bus import Bus, Event
-from treeletcl.pool.dirty import Batch, all_slots
+from treeletcl.pool.dirty import DirtySlots, all_slots
 from treeletcl.pool.filling import Fill, Produce
 from treeletcl.pool.flushing import Flusher
 from treeletcl.pool.opencl import OpenCLBus
-from treeletcl.pool.packed import Packed, capacity
+from treeletcl.pool.packed import PackedRows, capacity
 from treeletcl.pool.slots import NO_SLOTS, Slots, as_slots
 from treeletcl.pool.staged import Staged
 from treeletcl.pool.storage import MirroredStorage, SharedStorage, Storage
@@ -31,7 +32,6 @@ from treeletcl.pool.strategies import Auto, ZeroCopy, make_strategy
 from treeletcl.pool.streams import Stream, StreamSpec
 from treeletcl.pool.structs import c_declaration, check_layout
 from treeletcl.pool.upload import FlushReport, StrategyFactory, UploadStrategy
-from treeletcl.sizes import Size, parse_size
 
 _MAX_SLOTS = 2**32 - 1
 _LOAN_BYTES = 16 << 20
@@ -195,9 +195,9 @@ class SlotPool:
     def free(self, slots: ArrayLike) -> None:
         """Give slots back. What they had not flushed is dropped."""
         given = as_slots(slots)
-        self._mappings.refuse_overlap(Batch(given, self._names), "free")
+        self._mappings.refuse_overlap(DirtySlots(given, self._names), "free")
         self._ledger.free(given)
-        self._flusher.dirty.discard(Batch(given, self._names))
+        self._flusher.dirty.discard(DirtySlots(given, self._names))
         self._tell("free", given)
 
     @_guarded
@@ -253,7 +253,7 @@ class SlotPool:
             raise ValueError(f"count is {count}; a loan has 0 to {self.stage_capacity} rows (stage_capacity)")
         names = self._known(streams or self._names)
         with device_errors("pinning memory"):
-            packed = Packed(self._bus.pinned, flusher.layout(names)[0], operator.index(count))
+            packed = PackedRows(self._bus.pinned, flusher.layout(names)[0], operator.index(count))
         return Staged(self._bus, packed, [self._streams[name] for name in names])
 
     @_guarded
@@ -368,7 +368,7 @@ class SlotPool:
         dirty unless the block raises, which leaves their contents undefined.
         """
         # The mapping exists before it opens, so that Ctrl-C can never leave it open and out of reach.
-        mapping = mappings.Mapping(Batch(as_slots(slots), streams or self._names), [])
+        mapping = mappings.Mapping(DirtySlots(as_slots(slots), streams or self._names), [])
         done = False
         try:
             yield self._lend(mapping)
@@ -428,14 +428,14 @@ class SlotPool:
             self._mappings.end(mapping)
         self._rest()
 
-    def _batch(self, slots: Slots, streams: tuple[str, ...], doing: str) -> Batch:
+    def _batch(self, slots: Slots, streams: tuple[str, ...], doing: str) -> DirtySlots:
         """Check that slots and streams exist and are not mapped."""
         streams = self._known(streams)
-        batch = Batch(self._ledger.check(slots), streams)
+        batch = DirtySlots(self._ledger.check(slots), streams)
         self._mappings.refuse_overlap(batch, doing)
         return batch
 
-    def _distinct_batch(self, slots: Slots, streams: tuple[str, ...], doing: str) -> Batch:
+    def _distinct_batch(self, slots: Slots, streams: tuple[str, ...], doing: str) -> DirtySlots:
         batch = self._batch(slots, streams, doing)
         if len(batch.slots) < len(slots):
             raise PoolError(
@@ -459,7 +459,7 @@ class SlotPool:
             self.trace.append(slots.copy())
         return report
 
-    def _host(self, batch: Batch) -> dict[str, Bytes]:
+    def _host(self, batch: DirtySlots) -> dict[str, Bytes]:
         self._settle()
         self._storage.open(batch)
         return {name: self._storage.rows(name) for name in batch.streams}
@@ -476,7 +476,7 @@ class SlotPool:
         """Mark the slots of uploads that failed on the device dirty again, or say that they are lost."""
         lost = []
         for (slots, streams), is_kept in self._flusher.failed_batches():
-            batch = Batch(slots[self._ledger.allocated[slots]], streams)
+            batch = DirtySlots(slots[self._ledger.allocated[slots]], streams)
             if is_kept:
                 for held in self._storage.held(batch):
                     self._flusher.dirty.add(held)

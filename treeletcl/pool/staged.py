@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from treeletcl.errors import PoolError
 from treeletcl.pool.bus import Bus
-from treeletcl.pool.packed import Packed
+from treeletcl.pool.packed import PackedRows
 from treeletcl.pool.slots import Slots, as_slots, distinct
 from treeletcl.pool.streams import Stream
 
@@ -33,19 +33,19 @@ def refuse_returned(result: object, lent: Mapping[str, NDArray[Any]]) -> None:
 class Staged:
     """Rows from `SlotPool.stage`. ``rows[stream]`` holds anything at first, and is void after the loan."""
 
-    def __init__(self, bus: Bus, packed: Packed, streams: Sequence[Stream]) -> None:
+    def __init__(self, bus: Bus, packed: PackedRows, streams: Sequence[Stream]) -> None:
         memory = packed.rows()
         self.rows: dict[str, NDArray[Any]] = {s.name: s.typed(memory[s.name]) for s in streams}
         self.count, self.streams = packed.count, tuple(memory)
         self._bus, self._arrays, self._lock = bus, self.rows.copy(), threading.Lock()
-        self._packed: Packed | None = packed
+        self._packed: PackedRows | None = packed
 
     def release(self) -> None:
         """Give the rows back unsent. After `SlotPool.send` or another release, this does nothing."""
         if packed := self._end():
             self._bus.pinned.give_back(packed.block)
 
-    def take(self, bus: Bus, slots: Slots, rows: ArrayLike | None) -> Packed:
+    def take(self, bus: Bus, slots: Slots, rows: ArrayLike | None) -> PackedRows:
         """End the loan for the pool of `bus`, and address its rows to `slots`. An error changes nothing."""
         if bus is not self._bus:
             raise PoolError("The loan is from another pool; send it with the pool that staged it")
@@ -66,7 +66,7 @@ class Staged:
             raise ValueError(f"rows must be different indices from 0 to {self.count - 1}, not {chosen}")
         return chosen
 
-    def _end(self) -> Packed | None:
+    def _end(self) -> PackedRows | None:
         with self._lock:
             packed, self._packed = self._packed, None
         # The arrays still point at the memory, which others will borrow. Make a late store an error.

@@ -9,16 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treeletcl.pool.aligned import ALIGNMENT, Bytes
-from treeletcl.pool.bus import Buffer, Bus, Event, Place
+from treeletcl.pool.bus import Buffer, BufferOffset, Bus, Event
 from treeletcl.pool.copying import gather, scatter
-from treeletcl.pool.dirty import Batch
+from treeletcl.pool.dirty import DirtySlots
 from treeletcl.pool.ranges import merge_ranges, runs_in_order
 from treeletcl.pool.slots import Slots
 
 PATIENCE_SECONDS = 0.1
 
 
-class State(enum.Enum):
+class MapState(enum.Enum):
     """Who may use the host copy. `open` leads to MAPPED, and `unmap` back to UNMAPPED."""
 
     ABSENT = enum.auto()
@@ -41,13 +41,13 @@ class Storage(ABC):
         self, bus: Bus, slot_count: int, slot_bytes: dict[str, int], buffers: dict[str, Buffer]
     ) -> None:
         self.bus, self.slot_count, self.slot_bytes, self.buffers = bus, slot_count, slot_bytes, buffers
-        self.state = State.UNMAPPED
+        self.state = MapState.UNMAPPED
         self._maps: list[Bytes] = []
         self._last_map: Event = None
         self._queued_store: Event | None = None
 
     @abstractmethod
-    def open(self, batch: Batch, seconds: float | None = None) -> bool:
+    def open(self, batch: DirtySlots, seconds: float | None = None) -> bool:
         """Let the host change some slots of `rows`, unless that takes longer than `seconds`."""
 
     @abstractmethod
@@ -55,7 +55,7 @@ class Storage(ABC):
         """Return the host copy of a stream, a row a slot."""
 
     @abstractmethod
-    def place(self, stream: str) -> Place:
+    def locate(self, stream: str) -> BufferOffset:
         """Return where commands find the host copy of a stream."""
 
     @abstractmethod
@@ -66,24 +66,24 @@ class Storage(ABC):
         """Return `rows` for the commands of this flush to read."""
         return self.rows(stream)
 
-    def note(self, batch: Batch, is_held: bool) -> None:  # noqa: B027
+    def note(self, batch: DirtySlots, is_held: bool) -> None:  # noqa: B027
         """Record whether the host copy holds the latest rows that were given for some slots."""
 
-    def held(self, batch: Batch) -> list[Batch]:
+    def held(self, batch: DirtySlots) -> list[DirtySlots]:
         """Return the part of a batch whose latest rows the host copy holds."""
         return [batch]
 
     def unmap(self) -> None:
         """Leave the host copy to commands. Its arrays are void from here on."""
         if self._maps:
-            self.state = State.UNMAPPED
+            self.state = MapState.UNMAPPED
         while self._maps:
             self.bus.unmap(self._maps.pop())
 
     def recover(self) -> None:
         """Return to a known state after a failure or an interrupt at any point."""
-        if self.state is not State.ABSENT:
-            self.state = State.UNMAPPED
+        if self.state is not MapState.ABSENT:
+            self.state = MapState.UNMAPPED
         self._maps, self._queued_store = [], None
         self.bus.unmap_all()
 
@@ -91,18 +91,22 @@ class Storage(ABC):
         """Whether some stores have yet to reach the host copy."""
         return self._queued_store is not None and not self.bus.wait(self._queued_store, 0)
 
-    def store(self, batch: Batch, slots: Slots, rows: Mapping[str, Bytes], *, wait: bool = False) -> None:
+    def store(
+        self, batch: DirtySlots, slots: Slots, rows: Mapping[str, Bytes], *, wait: bool = False
+    ) -> None:
         """Put rows in the host copy. If the device holds on to it, copies of them wait in the queue."""
         if self.open(batch, None if wait else 0 if self.is_behind() else PATIENCE_SECONDS):
             scatter(slots, [(self.rows(name), packed) for name, packed in rows.items()])
             return
         self.unmap()
         for name, packed in rows.items():
-            self._queued_store = _move_packed(self.bus.write, self.place(name), slots, packed.copy())
+            self._queued_store = _move_packed(self.bus.write, self.locate(name), slots, packed.copy())
 
-    def fetch(self, batch: Batch, slots: Slots, packed: Bytes) -> None:
+    def fetch(self, batch: DirtySlots, slots: Slots, packed: Bytes) -> None:
         """Fill packed rows with what the device holds in the batch's one stream."""
-        self.bus.wait(_move_packed(self.bus.read, Place(self.buffers[batch.streams[0]], 0), slots, packed))
+        self.bus.wait(
+            _move_packed(self.bus.read, BufferOffset(self.buffers[batch.streams[0]], 0), slots, packed)
+        )
         self.rest()
 
     def move_in_place(self, command: Callable[..., Event], stream: str, slots: Slots, host: Bytes) -> None:
@@ -116,13 +120,13 @@ class Storage(ABC):
     def _map(self, buffer: Buffer, offset: int, size: int) -> None:
         array, self._last_map = self.bus.map(buffer, offset, size)
         self._maps.append(array)
-        self.state = State.MAPPING
+        self.state = MapState.MAPPING
 
     def _await_maps(self, seconds: float | None) -> bool:
-        if self.state is State.MAPPING:
+        if self.state is MapState.MAPPING:
             if not self.bus.wait(self._last_map, seconds):
                 return False
-            self.state, self._queued_store = State.MAPPED, None
+            self.state, self._queued_store = MapState.MAPPED, None
         return True
 
 
@@ -142,8 +146,8 @@ class SharedStorage(Storage):
         }
         self._spans: dict[str, tuple[int, int]] = {}
 
-    def open(self, batch: Batch, seconds: float | None = None) -> bool:
-        if self.state is State.UNMAPPED:
+    def open(self, batch: DirtySlots, seconds: float | None = None) -> bool:
+        if self.state is MapState.UNMAPPED:
             self._spans = {}
         for name in batch.streams if len(batch.slots) else ():
             start, stop, size = batch.slots.item(0), batch.slots.item(-1) + 1, self.slot_bytes[name]
@@ -159,14 +163,14 @@ class SharedStorage(Storage):
     def rows(self, stream: str) -> Bytes:
         return self._rows[stream]
 
-    def place(self, stream: str) -> Place:
-        return Place(self.buffers[stream], 0)
+    def locate(self, stream: str) -> BufferOffset:
+        return BufferOffset(self.buffers[stream], 0)
 
     def rest(self, upload: Event | None = None) -> None:
         self.unmap()
         self.bus.submit()
 
-    def fetch(self, batch: Batch, slots: Slots, packed: Bytes) -> None:
+    def fetch(self, batch: DirtySlots, slots: Slots, packed: Bytes) -> None:
         if not self.bus.unified:
             super().fetch(batch, slots, packed)
             return
@@ -187,7 +191,7 @@ class MirroredStorage(Storage):
         super().__init__(
             bus, slot_count, slot_bytes, {n: bus.device_buffer(size) for n, size in sizes.items()}
         )
-        self.state = State.ABSENT
+        self.state = MapState.ABSENT
         self._homes, self._host_sizes = _pack([*sizes.items(), (None, 4 * slot_count)], bus.max_buffer_bytes)
         self._upload: Event | None = None
         self._is_lent = False
@@ -204,7 +208,7 @@ class MirroredStorage(Storage):
 
     def readable(self, seconds: float | None = None) -> bool:
         """Make `rows` usable, unless that takes longer than `seconds`."""
-        if self.state in (State.ABSENT, State.UNMAPPED):
+        if self.state in (MapState.ABSENT, MapState.UNMAPPED):
             self._map_all()
         return self._await_maps(seconds)
 
@@ -217,34 +221,36 @@ class MirroredStorage(Storage):
         self._upload = None
         return True
 
-    def open(self, batch: Batch, seconds: float | None = None) -> bool:
+    def open(self, batch: DirtySlots, seconds: float | None = None) -> bool:
         return self.writable(seconds)
 
     def rows(self, stream: str) -> Bytes:
         index, offset = self._homes[stream]
         return np.ndarray((self.slot_count, self.slot_bytes[stream]), np.uint8, self._maps[index], offset)
 
-    def place(self, stream: str | None) -> Place:
+    def locate(self, stream: str | None) -> BufferOffset:
         index, offset = self._homes[stream]
-        return Place(self._host_buffers[index], offset)
+        return BufferOffset(self._host_buffers[index], offset)
 
     def lend(self, stream: str) -> Bytes:
         self.readable()
         self._is_lent = True
         return self.rows(stream)
 
-    def note(self, batch: Batch, is_held: bool) -> None:
+    def note(self, batch: DirtySlots, is_held: bool) -> None:
         self.has_gaps = self.has_gaps or not is_held
         if self.has_gaps:
             for name in batch.streams:
                 self._bypassed[name][batch.slots] = not is_held
 
-    def held(self, batch: Batch) -> list[Batch]:
+    def held(self, batch: DirtySlots) -> list[DirtySlots]:
         if not self.has_gaps:
             return [batch]
-        return [Batch(batch.slots[~self._bypassed[name][batch.slots]], (name,)) for name in batch.streams]
+        return [
+            DirtySlots(batch.slots[~self._bypassed[name][batch.slots]], (name,)) for name in batch.streams
+        ]
 
-    def list_slots(self, slots: Slots) -> Place:
+    def list_slots(self, slots: Slots) -> BufferOffset:
         """Put slots where kernels find them, as uint32, and `unmap`."""
         if self._maps and self.writable(0):
             index, offset = self._homes[None]
@@ -252,11 +258,11 @@ class MirroredStorage(Storage):
             self.unmap()
         else:
             self.unmap()
-            self.bus.write(*self.place(None), slots.astype(np.uint32))
-        return self.place(None)
+            self.bus.write(*self.locate(None), slots.astype(np.uint32))
+        return self.locate(None)
 
     def rest(self, upload: Event | None = None) -> None:
-        if self.state is State.UNMAPPED:
+        if self.state is MapState.UNMAPPED:
             self._map_all(upload)
         elif upload is not None and self._is_lent:
             self._upload, self._is_lent = upload, False
@@ -289,7 +295,7 @@ def _pack(
 
 
 def _move_packed(
-    command: Callable[[Buffer, int, Bytes], Event], at: Place, slots: Slots, rows: Bytes
+    command: Callable[[Buffer, int, Bytes], Event], at: BufferOffset, slots: Slots, rows: Bytes
 ) -> Event:
     """Read or write packed rows, with one command for each run of neighbouring slots."""
     row = 0

@@ -7,7 +7,7 @@ import numpy as np
 from treeletcl.pool.bus import Buffer, Bus, Cost, SlotCopy
 from treeletcl.pool.copying import gather
 from treeletcl.pool.costs import cost_of
-from treeletcl.pool.packed import BLOCK_BYTES, Packed, capacity, packed_bytes
+from treeletcl.pool.packed import BLOCK_BYTES, PackedRows, capacity, packed_bytes
 from treeletcl.pool.ranges import Ranges, count_ranges, merge_ranges
 from treeletcl.pool.upload import StrategyFactory, Upload, UploadStrategy, UploadStream
 
@@ -105,14 +105,14 @@ class Direct:
         step = capacity([stream.slot_bytes for stream in upload.streams], self._block_bytes(upload))
         for first in range(0, len(upload.slots), step):
             slots = upload.slots[first : first + step]
-            packed = Packed(bus.pinned, upload.streams, len(slots))
+            packed = PackedRows(bus.pinned, upload.streams, len(slots))
             gather(slots, [(storage.rows(name), rows) for name, rows in packed.rows().items()])
             packed.address(slots)
             self.upload_packed(upload._replace(slots=slots, range_count=count_ranges(slots)), packed)
             bus.give_back(packed.block)
             bus.submit()
 
-    def upload_packed(self, upload: Upload, packed: Packed) -> None:
+    def upload_packed(self, upload: Upload, packed: PackedRows) -> None:
         if upload.range_count == 1 and packed.is_in_order(upload.slots):
             for stream, rows in zip(upload.streams, packed.rows().values(), strict=True):
                 upload.bus.write(stream.buffer, upload.slots.item(0) * stream.slot_bytes, rows)
@@ -122,7 +122,7 @@ class Direct:
     def _block_bytes(self, upload: Upload) -> int:
         return BLOCK_BYTES
 
-    def _source(self, upload: Upload, packed: Packed) -> Buffer:
+    def _source(self, upload: Upload, packed: PackedRows) -> Buffer:
         """Return a buffer in which a kernel finds the block's bytes."""
         upload.bus.unmap_block(packed.block)
         return packed.block.buffer
@@ -140,7 +140,7 @@ class Staging(Direct):
         fits = upload.staging_bytes >= packed_bytes(upload.storage.slot_bytes.values(), 1)
         return min(upload.staging_bytes, BLOCK_BYTES) if fits else BLOCK_BYTES
 
-    def _source(self, upload: Upload, packed: Packed) -> Buffer:
+    def _source(self, upload: Upload, packed: PackedRows) -> Buffer:
         if self._staging is None and packed.size <= upload.staging_bytes:
             size = max(packed.size, min(BLOCK_BYTES, _pool_bytes(upload)))
             self._staging = upload.bus.device_buffer(
@@ -164,7 +164,7 @@ class Pull(Direct):
         storage, streams = upload.mirror, upload.streams
         copies = self._copies.get(streams)
         if copies is None:
-            copies = [SlotCopy(s.buffer, storage.place(s.name), s.slot_bytes) for s in streams]
+            copies = [SlotCopy(s.buffer, storage.locate(s.name), s.slot_bytes) for s in streams]
             self._copies[streams] = copies
         upload.bus.copy_slots(copies, storage.list_slots(upload.slots), len(upload.slots), packed=False)
 
@@ -204,7 +204,7 @@ class Auto:
         self.name = chosen.name
         return chosen.upload(upload)
 
-    def upload_packed(self, upload: Upload, packed: Packed) -> None:
+    def upload_packed(self, upload: Upload, packed: PackedRows) -> None:
         chosen = self._direct if upload.bus.pulls else self._staged
         self.name = chosen.name
         chosen.upload_packed(upload, packed)

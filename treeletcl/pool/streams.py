@@ -8,8 +8,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from treeletcl.display.sizes import Size, parse_size
 from treeletcl.pool.aligned import Bytes
-from treeletcl.sizes import Size, parse_size
 
 StreamSpec = Size | DTypeLike
 """The bytes of a slot, or its NumPy dtype."""

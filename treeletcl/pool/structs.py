@@ -8,8 +8,8 @@ import numpy as np
 import pyopencl as cl
 from pyopencl import cltypes
 
-from treeletcl.device import build_program, kernel_source
 from treeletcl.errors import DeviceError
+from treeletcl.opencl.device import build_program, kernel_source
 
 _SCALARS = {
     "b1": "uchar",

@@ -16,9 +16,10 @@ from typing import Any
 
 import numpy as np
 
+from treeletcl.arrays.types import Array
+from treeletcl.data.sources import Chunk, Points, Voxels
 from treeletcl.errors import SourceError
 from treeletcl.readers.reading import NoSuchAttribute, Reading, Request
-from treeletcl.sources import Array, Chunk, Points, Voxels
 
 __all__ = ["FORMATS", "Reading", "find_sources", "open_source"]
 

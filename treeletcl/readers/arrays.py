@@ -16,12 +16,13 @@ from typing import IO
 
 import numpy as np
 
-from treeletcl.crs import System, recorded
-from treeletcl.no_data import without_no_data
-from treeletcl.readers.clouds import Batch, Cloud
+from treeletcl.arrays.types import Array
+from treeletcl.data.crs import System, recorded
+from treeletcl.data.no_data import without_no_data
+from treeletcl.data.sources import Voxels, is_filled
+from treeletcl.readers.clouds import Cloud, RawPoints
 from treeletcl.readers.columns import Columns, check_guessed_color, given_names, guess_names, native
 from treeletcl.readers.reading import Reading, Request, checked_grid
-from treeletcl.sources import Array, Voxels, is_filled
 
 MAX_ROW_VALUES = 4096
 MAX_FORTRAN_ROW_VALUES = 128
@@ -148,7 +149,7 @@ def _read_one(array: _Stored, request: Request) -> Reading:
         )
     columns = Columns.named(names, request)
 
-    def batches(max_items: int) -> Iterator[Batch]:
+    def batches(max_items: int) -> Iterator[RawPoints]:
         for rows in array.rows(1, _step(max_items, array)):
             batch = columns.batch(list(rows.T) if rows.ndim == 2 else [rows[name] for name in names])
             if rows.ndim == 2 and not request.columns:
@@ -172,34 +173,34 @@ def _dense(array: _Stored, request: Request) -> Callable[[int], Iterator[Voxels]
         for number, rows in enumerate(array.rows(3, step)):
             yield number * step, rows if is_color else rows.ravel()
 
-    def batch(cells: Array, values: Array) -> Batch:
-        indices = np.unravel_index(cells, array.shape[:3], "F" if array.fortran_order else "C")
+    def batch(elements: Array, values: Array) -> RawPoints:
+        indices = np.unravel_index(elements, array.shape[:3], "F" if array.fortran_order else "C")
         color = values[:, :3] if is_color else None
-        return Batch(np.stack(indices, axis=1), color, dict.fromkeys(request.attributes, values))
+        return RawPoints(np.stack(indices, axis=1), color, dict.fromkeys(request.attributes, values))
 
     def chosen(rows: Array) -> Array:
         return is_filled(rows) if threshold is None else rows >= np.float64(threshold)
 
-    def zeros(start: int, rows: Array) -> Batch:
-        return batch(start + (cells := np.flatnonzero(rows == 0)), rows[cells])
+    def zeros(start: int, rows: Array) -> RawPoints:
+        return batch(start + (elements := np.flatnonzero(rows == 0)), rows[elements])
 
-    def colors(max_items: int) -> Iterator[Batch]:
+    def colors(max_items: int) -> Iterator[RawPoints]:
         for start, rows in slabs(max_items):
-            # Alpha tells which cells are filled; without it, those that are not black.
+            # Alpha tells which elements are filled; without it, those that are not black.
             channels = rows.T[3 if array.shape[3] == 4 else 0 :]
-            cells = np.flatnonzero(reduce(np.logical_or, map(chosen, channels)))
-            yield batch(start + cells, rows[cells])
+            elements = np.flatnonzero(reduce(np.logical_or, map(chosen, channels)))
+            yield batch(start + elements, rows[elements])
 
-    def numbers(max_items: int) -> Iterator[Batch]:
+    def numbers(max_items: int) -> Iterator[RawPoints]:
         keeps_zeros = False
         for number, (start, rows) in enumerate(slabs(max_items)):
-            cells = np.flatnonzero(rows != 0 if threshold is None else chosen(rows))
-            if (missing := np.isnan(values := without_no_data(rows.take(cells)))).any():
-                cells, values = cells[~missing], values[~missing]
+            elements = np.flatnonzero(rows != 0 if threshold is None else chosen(rows))
+            if (missing := np.isnan(values := without_no_data(rows.take(elements)))).any():
+                elements, values = elements[~missing], values[~missing]
             if threshold is None and not keeps_zeros and values.min(initial=0) < 0:
                 keeps_zeros = True
                 yield from itertools.starmap(zeros, itertools.islice(slabs(max_items), number))
-            yield batch(start + cells, values)
+            yield batch(start + elements, values)
             if keeps_zeros:
                 yield zeros(start, rows)
 
@@ -229,12 +230,12 @@ def _read_list(key: str, arrays: dict[str, _Stored], request: Request) -> Readin
     others = {name: array for name, array in others.items() if is_voxels or name in request.attributes}
     stored = [main, *others.values(), *([color] if color else [])]
 
-    def batches(max_items: int) -> Iterator[Batch]:
+    def batches(max_items: int) -> Iterator[RawPoints]:
         step = _step(max_items, *stored)
         for positions, *rest in zip(*(array.rows(1, step) for array in stored), strict=True):
             colors = rest.pop()[:, :3] if color else None
             values = rest if is_voxels else map(without_no_data, rest)
-            yield Batch(positions, colors, dict(zip(others, values, strict=True)))
+            yield RawPoints(positions, colors, dict(zip(others, values, strict=True)))
 
     if is_voxels:
         chunks = partial(_as_voxels, Cloud(batches, request))

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from treeletcl.groups import ranges
+from treeletcl.arrays.groups import ranges
+from treeletcl.data.sources import Voxels
 from treeletcl.readers.reading import Reading, Request
-from treeletcl.sources import Voxels
 
 MAX_HEADER_LINES = 1000
 

@@ -10,10 +10,11 @@ from typing import IO, Any
 
 import numpy as np
 
-from treeletcl.crs import System
+from treeletcl.arrays.types import Array
+from treeletcl.data.crs import System
+from treeletcl.data.sources import Points
 from treeletcl.readers.colors import depth_votes, to_rgb, voted_depth
 from treeletcl.readers.reading import Axis, Findings, Reading, Request
-from treeletcl.sources import Array, Points
 
 _HELD_IN_MEMORY = 16 << 20
 _HELD_ON_DISK = 1 << 30
@@ -22,7 +23,7 @@ _DECISIVE_VOTES = 1 << 12
 
 
 @dataclass(frozen=True)
-class Batch:
+class RawPoints:
     """Points whose colours are still on the file's own scale. A point marked as absent lies at NaN."""
 
     positions: Array
@@ -41,7 +42,7 @@ class _Survey:
     dtypes: dict[str, np.dtype[Any]] = field(default_factory=dict)
     fractional: set[str] = field(default_factory=set)
 
-    def add(self, batch: Batch) -> bool:
+    def add(self, batch: RawPoints) -> bool:
         """Return whether the rest of the file need not be seen."""
         for name in self.varying:
             values = batch.attributes[name]
@@ -56,7 +57,7 @@ class _Survey:
         self.votes += depth_votes(batch.color)
         return are_types_known and self.votes[2] > max(_DECISIVE_VOTES, self.votes.sum() / 2)
 
-    def points(self, batch: Batch, depth: int | None) -> Iterator[Points]:
+    def points(self, batch: RawPoints, depth: int | None) -> Iterator[Points]:
         attributes = dict(batch.attributes)
         for name, dtype in self.dtypes.items():
             attributes[name] = exactly(attributes[name], dtype, name)
@@ -80,7 +81,7 @@ class Cloud:
     is held, so that it is decoded once, unless that would be too much.
     """
 
-    batches: Callable[[int], Iterator[Batch]]
+    batches: Callable[[int], Iterator[RawPoints]]
     request: Request
     slow: bool = False
     """Whether decoding costs more than a temporary file does."""
@@ -102,7 +103,7 @@ class Cloud:
             self.findings.skipped_count += batch.skipped_count
             yield from survey.points(batch, depth)
 
-    def _surveyed(self, max_items: int) -> Iterator[tuple[_Survey, Batch]]:
+    def _surveyed(self, max_items: int) -> Iterator[tuple[_Survey, RawPoints]]:
         batches = self.batches(max_items)
         survey = self._survey
         if not survey:
@@ -125,7 +126,7 @@ class Cloud:
                     held.close()
         yield from zip(itertools.repeat(survey), batches)
 
-    def _hold(self, batch: Batch, held: IO[bytes]) -> bool:
+    def _hold(self, batch: RawPoints, held: IO[bytes]) -> bool:
         if held.tell() + 2 * batch.positions.nbytes > (_HELD_ON_DISK if self.slow else _HELD_IN_MEMORY):
             return False
         try:
@@ -136,7 +137,7 @@ class Cloud:
         return True
 
 
-def _chain(first: Batch, rest: Iterator[Batch]) -> Iterator[Batch]:
+def _chain(first: RawPoints, rest: Iterator[RawPoints]) -> Iterator[RawPoints]:
     yield first
     del first
     yield from rest

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from treeletcl.sources import Array
+from treeletcl.arrays.types import Array
 
 _DEPTHS = (1, 255, 65535)
 

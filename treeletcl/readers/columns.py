@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from treeletcl.crs import FOOT, LON_LAT, US_FOOT, System
-from treeletcl.merge_rules import UNIT
-from treeletcl.no_data import without_no_data
-from treeletcl.readers.clouds import Batch
+from treeletcl.arrays.types import Array
+from treeletcl.data.crs import FOOT, LON_LAT, US_FOOT, System
+from treeletcl.data.merge_rules import UNIT
+from treeletcl.data.no_data import without_no_data
+from treeletcl.readers.clouds import RawPoints
 from treeletcl.readers.colors import unpack_rgb
 from treeletcl.readers.reading import Request
-from treeletcl.sources import Array
 
 # In each, earlier spellings win: a file with both X and Longitude is read by X.
 _AXES = (
@@ -145,21 +145,21 @@ class Columns:
         flags = [] if self.withheld is None else [self.withheld]
         return sorted({*self.position, *(self.color or []), *self.attributes.values(), *flags})
 
-    def batch(self, table: Sequence[Array] | dict[int, Array]) -> Batch:
+    def batch(self, table: Sequence[Array] | dict[int, Array]) -> RawPoints:
         """Pick from a table's columns."""
         axes = np.stack([table[i] for i in self.position])
         axes[2] = without_no_data(axes[2])
         positions = axes.T
         if self.withheld is not None and (withheld := table[self.withheld] > 0).any():
             positions = np.where(withheld[:, None], np.nan, positions)
-        return Batch(
+        return RawPoints(
             positions,
             stack_color([table[i] for i in self.color]) if self.color else None,
             {k: without_no_data(np.ascontiguousarray(native(table[i]))) for k, i in self.attributes.items()},
         )
 
 
-def check_guessed_color(batch: Batch) -> None:
+def check_guessed_color(batch: RawPoints) -> None:
     """Refuse columns that the first rows passed off as colours."""
     if batch.color is not None and (darkest := np.fmin.reduce(batch.color, None, initial=0)) < -0.25:
         raise ValueError(f"a colour is {darkest:g}; if it is something else, name the columns, {_EXAMPLE}")

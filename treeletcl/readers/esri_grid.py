@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from treeletcl.crs import System
-from treeletcl.no_data import without_no_data
-from treeletcl.readers.clouds import Batch, Cloud
+from treeletcl.arrays.types import Array
+from treeletcl.data.crs import System
+from treeletcl.data.no_data import without_no_data
+from treeletcl.process.threads import in_parallel
+from treeletcl.readers.clouds import Cloud, RawPoints
 from treeletcl.readers.reading import Reading, Request
 from treeletcl.readers.words import Words, blocks
-from treeletcl.sources import Array
-from treeletcl.threads import in_parallel
 
 
 def read_grid(path: Path, request: Request, entries: dict[str, bytes], start: int, system: System) -> Reading:
@@ -43,13 +43,13 @@ def read_grid(path: Path, request: Request, entries: dict[str, bytes], start: in
         is_absent = heights.astype(np.float32) == np.float32(no_data)
         return np.where(is_absent, np.nan, without_no_data(heights))
 
-    def batches(_: int) -> Iterator[Batch]:
+    def batches(_: int) -> Iterator[RawPoints]:
         done = 0
         with path.open("rb") as file:
             file.seek(start)
             for heights in in_parallel(parse, blocks(file)):
                 rows, columns = np.divmod(np.arange(done, done := done + len(heights)), width)
-                yield Batch(
+                yield RawPoints(
                     np.stack([west + columns * steps[0], south + (height - 1 - rows) * steps[1], heights]).T
                 )
         if done != count:

@@ -7,13 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from treeletcl.crs import System
+from treeletcl.arrays.types import Array
+from treeletcl.data.crs import System
+from treeletcl.data.sources import Mesh, Points
 from treeletcl.readers import meshes
 from treeletcl.readers.gltf_document import Document, Json
-from treeletcl.readers.gltf_materials import Material
+from treeletcl.readers.gltf_materials import GltfMaterial
 from treeletcl.readers.gltf_nodes import INSTANCING, Copies, walk
 from treeletcl.readers.reading import Reading, Request
-from treeletcl.sources import Array, Mesh, Points
 
 MAX_PLACED_ITEMS = 1 << 28
 """Triangles and points, with every copy counted."""
@@ -74,7 +75,7 @@ def _check_count(count: int) -> None:
         )
 
 
-def _parts(document: Document, shown: list[Copies]) -> Iterator[tuple[Copies, Json, Material]]:
+def _parts(document: Document, shown: list[Copies]) -> Iterator[tuple[Copies, Json, GltfMaterial]]:
     """Yield each primitive that can be seen, once for each pose of its mesh."""
     if (count := sum(len(copies.mesh["primitives"]) for copies in shown)) > MAX_POSED_PRIMITIVES:
         raise ValueError(
@@ -82,7 +83,7 @@ def _parts(document: Document, shown: list[Copies]) -> Iterator[tuple[Copies, Js
         )
     for copies in shown:
         for json in copies.mesh["primitives"]:
-            material = Material(document, json)
+            material = GltfMaterial(document, json)
             is_drawn = json.get("mode", _TRIANGLES) in (_POINTS, _TRIANGLES, _STRIP, _FAN)
             if is_drawn and material.is_shown and "POSITION" in json["attributes"]:
                 yield copies, json, material
@@ -204,7 +205,7 @@ def _skinned(
 
 def _meshes(
     primitive: _Primitive,
-    material: Material,
+    material: GltfMaterial,
     placed: Iterator[tuple[Array, Array]],
     load: Callable[[int], Array | None],
 ) -> Iterator[Mesh]:
@@ -228,7 +229,7 @@ def _meshes(
 
 
 def _points(
-    primitive: _Primitive, material: Material, placed: Iterator[tuple[Array, Array]], is_colored: bool
+    primitive: _Primitive, material: GltfMaterial, placed: Iterator[tuple[Array, Array]], is_colored: bool
 ) -> Iterator[Points]:
     indices = primitive.items[:, 0]
     each, shared = material.colors(primitive.attribute)

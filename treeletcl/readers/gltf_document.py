@@ -10,8 +10,8 @@ from urllib.parse import unquote
 
 import numpy as np
 
+from treeletcl.arrays.types import Array
 from treeletcl.readers import meshes
-from treeletcl.sources import Array
 
 MAX_UNSTORED_VALUES = 1 << 24
 
@@ -92,10 +92,10 @@ class Document:
             raise ValueError(f"a buffer is truncated: it needs {start + size:,} bytes and has {len(data):,}")
         return memoryview(data)[start : start + size]
 
-    def _values(self, place: Json, component: int, count: int, width: int) -> Array:
-        dtype, data = np.dtype(_COMPONENTS[component]), self.view(place["bufferView"])
-        row_bytes, start = dtype.itemsize * width, place.get("byteOffset", 0)
-        stride = self.item("bufferViews", place["bufferView"]).get("byteStride") or row_bytes
+    def _values(self, entry: Json, component: int, count: int, width: int) -> Array:
+        dtype, data = np.dtype(_COMPONENTS[component]), self.view(entry["bufferView"])
+        row_bytes, start = dtype.itemsize * width, entry.get("byteOffset", 0)
+        stride = self.item("bufferViews", entry["bufferView"]).get("byteStride") or row_bytes
         if (
             min(start, count) < 0
             or stride < row_bytes

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from treeletcl.arrays.types import Array
+from treeletcl.data.sources import LEAST_ALPHA
 from treeletcl.readers.colors import to_rgb
 from treeletcl.readers.gltf_document import Document, Json
-from treeletcl.sources import LEAST_ALPHA, Array
 
 _WRAPS = {33071: "clamp", 33648: "mirror"}
 
@@ -15,7 +16,7 @@ Attribute = Callable[[str], Array | None]
 """Returns a vertex attribute by its name, or None."""
 
 
-class Material:
+class GltfMaterial:
     """The material of a primitive. A point of it is shown if its alpha is at least `cutoff`."""
 
     def __init__(self, document: Document, primitive: Json) -> None:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from treeletcl.arrays.types import Array
 from treeletcl.readers.gltf_document import Document, Json
-from treeletcl.sources import Array
 
 INSTANCING = "EXT_mesh_gpu_instancing"
 

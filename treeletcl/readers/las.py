@@ -9,12 +9,12 @@ from typing import Any
 import laspy
 import numpy as np
 
+from treeletcl.arrays.types import Array
 from treeletcl.errors import SourceError
-from treeletcl.readers.clouds import Batch, Cloud, exactly
+from treeletcl.readers.clouds import Cloud, RawPoints, exactly
 from treeletcl.readers.columns import plain
 from treeletcl.readers.las_system import read_system
 from treeletcl.readers.reading import Reading, Request
-from treeletcl.sources import Array
 
 _BATCH_BYTES = 32 << 20
 _VLR_HEADER_BYTES = 54
@@ -71,7 +71,7 @@ def read(path: Path, request: Request) -> Reading:
                     raise ValueError(f"it declares {count:,} points and holds {done + len(points):,}")
                 yield points
 
-    def batches(max_items: int) -> Iterator[Batch]:
+    def batches(max_items: int) -> Iterator[RawPoints]:
         for points in decoded(max(min(max_items, _BATCH_BYTES // record_bytes), 1024)):
             records, positions = points.array, np.empty((3, len(points)))
             for out, axis, scale, offset in zip(positions, "XYZ", header.scales, header.offsets, strict=True):
@@ -81,7 +81,7 @@ def read(path: Path, request: Request) -> Reading:
                 positions[:, withheld > 0] = np.nan
             channels = [records[name] for name in ("red", "green", "blue") if name in dimensions]
             attributes = {name: _values(points, own, no_data.get(own)) for name, own in wanted.items()}
-            yield Batch(positions.T, np.stack(channels).T if channels else None, attributes)
+            yield RawPoints(positions.T, np.stack(channels).T if channels else None, attributes)
 
     varying = tuple(name for name, dimension in wanted.items() if dimension in no_data)
     return Cloud(batches, request, header.are_points_compressed, varying).reading(count, system)

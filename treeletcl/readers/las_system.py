@@ -3,7 +3,7 @@
 import struct
 from typing import Any, BinaryIO
 
-from treeletcl.crs import FOOT, LON_LAT, US_FOOT, System, is_known
+from treeletcl.data.crs import FOOT, LON_LAT, US_FOOT, System, is_known
 
 _USER, _WKT, _KEYS, _DOUBLES = "LASF_Projection", 2112, 34735, 34736
 _EXTENDED_HEADER = struct.Struct("<2x16sHQ32x")
@@ -34,11 +34,11 @@ def read_system(file: BinaryIO, header: Any) -> System:
         list(struct.iter_unpack("<4H", entries[: len(entries) // 8 * 8])),
         records.get(_DOUBLES, b""),
     )
-    keys = {key: value for key, place, _, value in rows if not place}
+    keys = {key: value for key, location, _, value in rows if not location}
     numbers = {
         key: struct.unpack_from("<d", doubles, 8 * index)[0]
-        for key, place, _, index in rows
-        if place == _DOUBLES and 8 * index + 8 <= len(doubles)
+        for key, location, _, index in rows
+        if location == _DOUBLES and 8 * index + 8 <= len(doubles)
     }
     length, height = _UNITS.get(keys.get(_LENGTH_UNIT, 0)), _UNITS.get(keys.get(_HEIGHT_UNIT, 0))
     wkt = records.get(_WKT, b"").partition(b"\0")[0].decode(errors="replace")
@@ -91,13 +91,13 @@ def _own_projection(keys: dict[int, int], numbers: dict[int, float], length: flo
 def _records(file: BinaryIO, header: Any) -> dict[int, bytes]:
     """laspy would read every extended record, and waveforms are among them."""
     records = {record.record_id: record.record_data_bytes() for record in header.vlrs.get_by_id(_USER)}
-    place, end = header.start_of_first_evlr, file.seek(0, 2)
+    location, end = header.start_of_first_evlr, file.seek(0, 2)
     for _ in range(min(header.number_of_evlrs, _MOST_RECORDS)):
-        if place + _EXTENDED_HEADER.size > end:
+        if location + _EXTENDED_HEADER.size > end:
             break
-        file.seek(place)
+        file.seek(location)
         user, number, size = _EXTENDED_HEADER.unpack(file.read(_EXTENDED_HEADER.size))
         if user.startswith(_USER.encode()):
             records[number] = file.read(min(size, _MOST_BYTES))
-        place += _EXTENDED_HEADER.size + size
+        location += _EXTENDED_HEADER.size + size
     return records

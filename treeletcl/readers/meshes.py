@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from treeletcl.sources import Array
+from treeletcl.arrays.types import Array
 
 MAX_CONCAVE_CORNERS = 20_000
 MAX_TEXTURE_SIDE = 16_384

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
+from treeletcl.arrays.types import Array
+from treeletcl.data.sources import LEAST_ALPHA
 from treeletcl.readers import meshes
 from treeletcl.readers.colors import to_rgb
-from treeletcl.sources import LEAST_ALPHA, Array
 
 _MAP_OPTION = re.compile(rb"-(o|s|t|mm)((?:\s+[-+.,\deE]+(?=\s)){1,3})\s+|-(\w+)\s+(\S+)\s+")
 _LEAST_BYTE_COLOR = 16
@@ -30,7 +31,7 @@ class Map:
 
 
 @dataclass
-class Material:
+class MtlMaterial:
     """`dissolve` is ``d``, the opacity; `transparency` is ``Tr``, which counts where there is no ``d``."""
 
     color: Array | None = None
@@ -88,15 +89,15 @@ def _stretched(image: Array, height: int, width: int) -> Array:
     return image
 
 
-def read_library(path: Path) -> dict[bytes, Material]:
+def read_library(path: Path) -> dict[bytes, MtlMaterial]:
     """Return a file's materials by name."""
-    materials: dict[bytes, Material] = {}
-    material = Material()
+    materials: dict[bytes, MtlMaterial] = {}
+    material = MtlMaterial()
     for line in path.read_bytes().removeprefix(codecs.BOM_UTF8).splitlines():
         keyword, rest, *_ = [*line.strip().split(None, 1), b"", b""]
         keyword, numbers = keyword.lower(), rest.split(b"#")[0]
         if keyword == b"newmtl":
-            material = materials[uncommented(rest)] = Material()
+            material = materials[uncommented(rest)] = MtlMaterial()
         elif keyword == b"kd" and numbers and not rest.startswith((b"spectral", b"xyz")):
             color = np.resize(_floats(path, numbers), 3)
             is_bytes = color.max() >= _LEAST_BYTE_COLOR and not (color % 1).any()
@@ -113,7 +114,7 @@ def read_library(path: Path) -> dict[bytes, Material]:
 
 
 def uncommented(text: bytes) -> bytes:
-    """Return a name without the comment after it. In ``Material #1`` the ``#`` starts no comment."""
+    """Return a name without the comment after it. In ``MtlMaterial #1`` the ``#`` starts no comment."""
     return re.split(rb"\s#\s", text)[0].strip()
 
 

@@ -12,18 +12,19 @@ from typing import Any
 
 import numpy as np
 
-from treeletcl.groups import ranges
+from treeletcl.arrays.groups import ranges
+from treeletcl.arrays.types import Array
+from treeletcl.data.sources import LEAST_ALPHA, Mesh, Points
+from treeletcl.process.threads import in_parallel
 from treeletcl.readers import meshes
 from treeletcl.readers.colors import depth_votes, to_rgb, voted_depth
-from treeletcl.readers.mtl import Material, read_library, uncommented
+from treeletcl.readers.mtl import MtlMaterial, read_library, uncommented
 from treeletcl.readers.reading import Reading, Request
 from treeletcl.readers.words import Words, blocks
-from treeletcl.sources import LEAST_ALPHA, Array, Mesh, Points
-from treeletcl.threads import in_parallel
 
 
 @dataclass
-class _Block:
+class _Statements:
     """Indices are as in the file: from 1, or negative to count back; a uv index of 0 means none."""
 
     vertices: Array
@@ -74,7 +75,7 @@ def _find_libraries(path: Path, line: str) -> list[Path]:
     return [file for file in [whole, *(meshes.find_optional(path, name) for name in names)] if file]
 
 
-def _parse(block: bytes, textured: bool) -> _Block:
+def _parse(block: bytes, textured: bool) -> _Statements:
     block = block.removeprefix(codecs.BOM_UTF8)
     if b"\\" in block:
         block = re.sub(rb"\\\r?\n(?=[ \t]*[-+.\d])", b" ", block)
@@ -120,20 +121,20 @@ def _parse(block: bytes, textured: bool) -> _Block:
     ]
     vertices = words.numbers(firsts[v, None] + [1, 2, 3])
     before = np.searchsorted(v, f), np.searchsorted(vt, f)
-    return _Block(vertices, colors, uv, sizes, words.numbers(corners), uv_corners, *before, switches)
+    return _Statements(vertices, colors, uv, sizes, words.numbers(corners), uv_corners, *before, switches)
 
 
-def _read_blocks(path: Path, textured: bool = False) -> Iterator[_Block]:
+def _read_blocks(path: Path, textured: bool = False) -> Iterator[_Statements]:
     with path.open("rb") as file:
         yield from in_parallel(lambda block: _parse(block, textured), blocks(file))
 
 
-def _color_depth(parts: Iterable[_Block]) -> int | None:
+def _color_depth(parts: Iterable[_Statements]) -> int | None:
     votes = [depth_votes(part.colors) for part in parts if part.colors is not None]
     return voted_depth(np.sum(votes, axis=0)) if votes else None
 
 
-def _colors(block: _Block, depth: int) -> Array:
+def _colors(block: _Statements, depth: int) -> Array:
     if block.colors is None:
         return np.full((len(block.vertices), 3), 255, np.uint8)
     return to_rgb(np.nan_to_num(block.colors, nan=depth), depth)
@@ -151,7 +152,7 @@ def _from_zero(indices: Array, sizes: Array, before: Array) -> Array:
     return np.where(indices < 0, indices + np.repeat(before, sizes), indices - 1)
 
 
-def _meshes(path: Path, materials: dict[bytes, Material]) -> Iterator[Mesh]:
+def _meshes(path: Path, materials: dict[bytes, MtlMaterial]) -> Iterator[Mesh]:
     textured = any(material.maps for material in materials.values())
     parts = list(_read_blocks(path, textured))
     numbers = {name: number for number, name in enumerate(materials, 1)}
@@ -181,7 +182,7 @@ def _meshes(path: Path, materials: dict[bytes, Material]) -> Iterator[Mesh]:
     if textured and uv_count:
         groups += (uv_corners[triangles] >= 0).all(axis=1)
     order = np.argsort(groups, kind="stable")
-    by_number = [Material(), *materials.values()]
+    by_number = [MtlMaterial(), *materials.values()]
     members = np.split(order, np.flatnonzero(np.diff(groups[order])) + 1) if len(order) else []
     used_materials = [by_number[groups[group[0]] // 2] for group in members]
     if members and not any(material.is_shown for material in used_materials):

@@ -10,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from treeletcl.crs import System, recorded
+from treeletcl.arrays.types import Array
+from treeletcl.data.crs import System, recorded
+from treeletcl.data.sources import Mesh, Voxels
 from treeletcl.readers import meshes
-from treeletcl.readers.clouds import Batch, Cloud
+from treeletcl.readers.clouds import Cloud, RawPoints
 from treeletcl.readers.colors import to_rgb
 from treeletcl.readers.columns import Columns, find_color, find_triple, stack_color
 from treeletcl.readers.ply_elements import Element, Ply, Rows
 from treeletcl.readers.reading import Reading, Request, checked_grid
-from treeletcl.sources import Array, Mesh, Voxels
 
 GRID_COMMENT = "treeletcl grid "
 ATTRIBUTE_COMMENT = "treeletcl attribute "
@@ -54,7 +55,7 @@ def _read_cloud(ply: Ply, request: Request) -> Reading:
     columns = Columns.named(names, request)
     is_splats = not columns.color and set(_SPLAT_COLOR) <= set(names)
 
-    def batches(_: int) -> Iterator[Batch]:
+    def batches(_: int) -> Iterator[RawPoints]:
         for rows in _vertex_rows(ply):
             batch = columns.batch([rows[name] for name in names])
             if is_splats:
@@ -99,9 +100,9 @@ def _read_exported(ply: Ply, request: Request) -> Reading | None:
     def indices(rows: Rows) -> Array | None:
         coords = np.empty((3, len(rows["x"])), np.int64)
         for out, axis, corner in zip(coords, "xyz", origin, strict=True):
-            cells = (rows[axis] - np.float64(corner)) / voxel_size
-            out[:] = np.floor(cells)
-            if not np.abs(cells - out - 0.5).max() < 0.01:
+            steps = (rows[axis] - np.float64(corner)) / voxel_size
+            out[:] = np.floor(steps)
+            if not np.abs(steps - out - 0.5).max() < 0.01:
                 return None
         return coords.T
 

@@ -11,9 +11,9 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from treeletcl.groups import ranges
-from treeletcl.sources import Array
-from treeletcl.threads import in_parallel
+from treeletcl.arrays.groups import ranges
+from treeletcl.arrays.types import Array
+from treeletcl.process.threads import in_parallel
 
 MAX_HEADER_BYTES = 1 << 20
 TYPES = dict(
@@ -211,8 +211,8 @@ class _Body:
         rows: Rows = {}
         for name, (dtype, length_dtype) in element.properties.items():
             dtype = self.stored(dtype)
-            places = max(len(self.window) - dtype.itemsize + 1, 0)
-            at_any_byte: Array = np.ndarray(places, dtype, self.window, 0, (1,))
+            positions = max(len(self.window) - dtype.itemsize + 1, 0)
+            at_any_byte: Array = np.ndarray(positions, dtype, self.window, 0, (1,))
             if length_dtype is None:
                 rows[name], offsets = at_any_byte[offsets], offsets + dtype.itemsize
             else:
@@ -262,18 +262,18 @@ class _TextBody(_Body):
         values, ends = np.frombuffer(self.window), counts.cumsum()
         if (counts == len(element.scalars)).all() and len(element.scalars) == len(element.properties):
             return dict(zip(element.properties, values[: ends[-1]].reshape(len(counts), -1).T, strict=True))
-        places = ends - counts
+        positions = ends - counts
         rows: Rows = {}
         for name, declared in element.properties.items():
-            if (places >= ends).any():
+            if (positions >= ends).any():
                 return None
-            rows[name], places = values.take(places), places + 1
+            rows[name], positions = values.take(positions), positions + 1
             if declared.length_dtype is not None:
                 sizes = rows[name].astype(np.int64)
-                if not ((sizes == rows[name]) & (sizes >= 0) & (sizes <= ends - places)).all():
+                if not ((sizes == rows[name]) & (sizes >= 0) & (sizes <= ends - positions)).all():
                     return None
-                rows[name], places = (sizes, values.take(ranges(places, sizes))), places + sizes
-        return rows if (places == ends).all() or self.has_a_line_a_row() else None
+                rows[name], positions = (sizes, values.take(ranges(positions, sizes))), positions + sizes
+        return rows if (positions == ends).all() or self.has_a_line_a_row() else None
 
     def stored(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
         return np.dtype(np.float64)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from treeletcl.crs import System
-from treeletcl.sources import Chunk, VoxelGrid
+from treeletcl.data.crs import System
+from treeletcl.data.sources import Chunk, VoxelGrid
 
 Axis = Literal["x", "y", "z"]
 

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from treeletcl.groups import ranges
+from treeletcl.arrays.groups import ranges
+from treeletcl.arrays.types import Array
+from treeletcl.data.sources import Mesh
+from treeletcl.process.threads import in_parallel
 from treeletcl.readers import meshes
 from treeletcl.readers.reading import Reading, Request
-from treeletcl.sources import Array, Mesh
-from treeletcl.threads import in_parallel
 
 _HEADER_BYTES = 84
 _FACET = np.dtype([("normal", "<f4", 3), ("corners", "<f4", (3, 3)), ("color", "<u2")])

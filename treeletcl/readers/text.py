@@ -15,8 +15,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from treeletcl.crs import System, is_known
-from treeletcl.readers.clouds import Batch, Cloud, inexact
+from treeletcl.arrays.types import Array
+from treeletcl.data.crs import System, is_known
+from treeletcl.process.threads import in_parallel
+from treeletcl.readers.clouds import Cloud, RawPoints, inexact
 from treeletcl.readers.columns import Columns, check_guessed_color
 from treeletcl.readers.esri_grid import read_grid
 from treeletcl.readers.reading import Reading, Request
@@ -24,7 +26,7 @@ from treeletcl.readers.text_layout import (
     COMMENT,
     LONG_INTEGER,
     SAMPLE_BYTES,
-    Layout,
+    TextLayout,
     filled_width,
     find_layout,
     grid_header,
@@ -35,8 +37,6 @@ from treeletcl.readers.text_layout import (
     split,
 )
 from treeletcl.readers.words import Words, blocks
-from treeletcl.sources import Array
-from treeletcl.threads import in_parallel
 
 _TOTALS = re.compile(r"(?:(?:grand |sub)?totals?|sum|average):?", re.I)
 _MAY_BE_TOTALS = re.compile(rb'(?:^|[\r\n])[;\t|, "]{0,40}' + _TOTALS.pattern.encode(), re.I)
@@ -54,7 +54,7 @@ def read(path: Path, request: Request) -> Reading:
     count = layout.count if is_pts else None
     has_tails = bool(request.columns)
 
-    def parse(item: tuple[int, bytes]) -> Batch:
+    def parse(item: tuple[int, bytes]) -> RawPoints:
         start, block = item
         table, skipped_count = _parse_block(block, layout, columns, has_tails), 0
         if table is None:
@@ -65,7 +65,7 @@ def read(path: Path, request: Request) -> Reading:
         attributes = {name: _narrowed(values) for name, values in batch.attributes.items()}
         return replace(batch, attributes=attributes, skipped_count=skipped_count)
 
-    def batches(_: int) -> Iterator[Batch]:
+    def batches(_: int) -> Iterator[RawPoints]:
         found = 0
         for batch in in_parallel(parse, _blocks(path, layout.start)):
             found += len(batch.positions)
@@ -97,7 +97,9 @@ def _blocks(path: Path, start: int) -> Iterator[tuple[int, bytes]]:
             start += len(block)
 
 
-def _parse_block(block: bytes, layout: Layout, columns: Columns, has_tails: bool) -> dict[int, Array] | None:
+def _parse_block(
+    block: bytes, layout: TextLayout, columns: Columns, has_tails: bool
+) -> dict[int, Array] | None:
     """Return the used columns, or None unless every line is a plain point."""
     used, attributes = columns.used, set(columns.attributes.values())
     # Arrow never looks at a first column that is not used, where a comment or a row of totals would show.
@@ -120,7 +122,7 @@ def _parse_block(block: bytes, layout: Layout, columns: Columns, has_tails: bool
 
 
 def _parse_table(
-    block: bytes, layout: Layout, used: list[int], integers: frozenset[int]
+    block: bytes, layout: TextLayout, used: list[int], integers: frozenset[int]
 ) -> dict[int, Array] | None:
     types = {str(column): pa.int64() if column in integers else pa.float64() for column in used}
     try:
@@ -159,11 +161,11 @@ def _with_nan(column: Any) -> Array:
 
 
 def _parse_lines(
-    path: Path, start: int, block: bytes, layout: Layout, columns: Columns, has_tails: bool
+    path: Path, start: int, block: bytes, layout: TextLayout, columns: Columns, has_tails: bool
 ) -> tuple[dict[int, Array], int]:
     """Return the used columns, and the number of rows that hold coordinates and are no points."""
     rows, points, skipped_count, used = [], [], 0, columns.used
-    # Without a separator to mark an empty cell, a row of another width has its values in other columns.
+    # Without a separator to mark an empty token, a row of another width has its values in other columns.
     least = layout.width if layout.separator == " " else 0
     most = max(layout.width, len(layout.header))
     for raw, line in records(block):
@@ -171,9 +173,9 @@ def _parse_lines(
         comment = COMMENT.match(line)
         row = split(line[comment.end() :] if comment else line, layout.separator)
         if comment or (not line[:1].isdigit() and _is_totals(row, layout.decimal)):
-            cells = [row[column] for column in columns.position if column < len(row)]
+            tokens = [row[column] for column in columns.position if column < len(row)]
             skipped_count += (
-                sum(bool(cell) and number(cell, layout.decimal) is not None for cell in cells) == 3
+                sum(bool(token) and number(token, layout.decimal) is not None for token in tokens) == 3
             )
             continue
         if not any(row) or (layout.count is not None and is_count(row)):
@@ -201,18 +203,18 @@ def _is_totals(row: list[str], decimal: str) -> bool:
     """Return whether a row starts with a word such as "Total", and has no other text."""
     if not next(filter(None, row), "")[:1].isalpha():
         return False
-    return bool(_TOTALS.fullmatch(" ".join(cell for cell in row if number(cell, decimal) is None)))
+    return bool(_TOTALS.fullmatch(" ".join(token for token in row if number(token, decimal) is None)))
 
 
-def _unrounded(name: str, values: Array, cells: list[str]) -> Array:
-    """Return a column as 64-bit integers if float64 has rounded some of its `cells`."""
-    pairs = list(zip(cells, values.tolist(), strict=True))
-    exact = [int(cell) if LONG_INTEGER.fullmatch(cell) else value for cell, value in pairs]
+def _unrounded(name: str, values: Array, tokens: list[str]) -> Array:
+    """Return a column as 64-bit integers if float64 has rounded some of its `tokens`."""
+    pairs = list(zip(tokens, values.tolist(), strict=True))
+    exact = [int(token) if LONG_INTEGER.fullmatch(token) else value for token, value in pairs]
     if all(value % 1 == 0 for value in exact):
         for dtype in np.int64, np.uint64:
             with suppress(OverflowError):
                 return np.array(list(map(int, exact)), dtype)
-    if rounded := [cell for cell, value in pairs if LONG_INTEGER.fullmatch(cell) and int(cell) != value]:
+    if rounded := [token for token, value in pairs if LONG_INTEGER.fullmatch(token) and int(token) != value]:
         raise inexact(name, rounded[0])
     return values
 

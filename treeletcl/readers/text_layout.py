@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from treeletcl.merge_rules import UNIT
+from treeletcl.data.merge_rules import UNIT
 from treeletcl.readers.columns import find_color, find_triple, given_names, guess_names, is_axis, unit_of
 
 SAMPLE_BYTES = 1 << 18
@@ -20,7 +20,7 @@ LONG_INTEGER = re.compile(r"[-+]?\d{16,20}", re.ASCII)
 COMMENT = re.compile(r'\s*"?(?:#(?!N/A|[A-Z/0]+[!?])|//|%)')  # A spreadsheet's #DIV/0! is no comment.
 
 _SAMPLE_LINES = 400
-_MAX_CELL_LINES = 64
+_MAX_TOKEN_LINES = 64
 _SEPARATORS = (";", "\t", "|", ",", " ")
 _GROUPED = re.compile(r"[-+\u2212]?[1-9]\d{0,2}([.,'\u2019 \xa0\u202f])\d{3}(?:\1\d{3})*(?:(?!\1)([.,])\d*)?")
 _UNGROUPED = re.compile(
@@ -53,13 +53,13 @@ def grid_header(head: bytes) -> tuple[dict[str, bytes], int] | None:
 
 
 def records(data: bytes) -> Iterator[tuple[bytes, str]]:
-    """Yield each line as it is stored and as text. A quoted cell may run over several lines."""
+    """Yield each line as it is stored and as text. A quoted token may run over several lines."""
     lines = data.splitlines(keepends=True)
     start = 0
     while start < len(lines):
         end = start + 1
         if lines[start].count(b'"') % 2 and _OPEN_QUOTE.search(lines[start]):
-            later = range(end, min(end + _MAX_CELL_LINES, len(lines)))
+            later = range(end, min(end + _MAX_TOKEN_LINES, len(lines)))
             closing = next((i for i in later if lines[i].count(b'"') % 2), start)
             end = end if COMMENT.match(lines[start].decode(errors="replace")) else closing + 1
         raw, start = b"".join(lines[start:end]), end
@@ -67,28 +67,30 @@ def records(data: bytes) -> Iterator[tuple[bytes, str]]:
 
 
 def split(line: str, separator: str) -> list[str]:
-    """Return a line's cells. A space for `separator` means any run of blanks."""
+    """Return a line's tokens. A space for `separator` means any run of blanks."""
     if '"' not in line:
         if separator == " ":
             return line.split(" #")[0].split()
-        return [cell.strip() for cell in line.split(separator)]
+        return [token.strip() for token in line.split(separator)]
     line = " ".join(line.split()) if separator == " " else line
     try:
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+        return [
+            token.strip() for token in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+        ]
     except csv.Error:
         return [line]
 
 
 def filled_width(row: list[str]) -> int:
-    """Return the number of cells, without the empty ones at the end."""
-    return max((i + 1 for i, cell in enumerate(row) if cell), default=0)
+    """Return the number of tokens, without the empty ones at the end."""
+    return max((i + 1 for i, token in enumerate(row) if token), default=0)
 
 
 def note_start(row: list[str]) -> int:
-    """Return where free text starts after a point's numbers, or else the number of cells."""
+    """Return where free text starts after a point's numbers, or else the number of tokens."""
     numbers = 0
-    for i, cell in enumerate(row):
-        if _is_number(cell) or _MISSING.fullmatch(cell):
+    for i, token in enumerate(row):
+        if _is_number(token) or _MISSING.fullmatch(token):
             numbers += 1
         elif numbers >= 3:
             return i
@@ -100,23 +102,23 @@ def is_count(row: list[str]) -> bool:
     return filled_width(row) == 1 and bool(re.fullmatch(r"\d{1,18}", row[0]))
 
 
-def number(cell: str, decimal: str) -> float | None:
-    """Return a cell's value, NaN for a missing one, and None for text."""
-    if decimal != "," and _PLAIN.fullmatch(cell):
-        return float(cell)
-    if _MISSING.fullmatch(cell):
+def number(token: str, decimal: str) -> float | None:
+    """Return a token's value, NaN for a missing one, and None for text."""
+    if decimal != "," and _PLAIN.fullmatch(token):
+        return float(token)
+    if _MISSING.fullmatch(token):
         return math.nan
-    if decimal and (grouped := _GROUPED.fullmatch(cell)) and grouped[1] != decimal:
-        cell = cell.replace(grouped[1], "")
-    cell = cell.replace(decimal or ".", ".").replace("\u2212", "-")
+    if decimal and (grouped := _GROUPED.fullmatch(token)) and grouped[1] != decimal:
+        token = token.replace(grouped[1], "")
+    token = token.replace(decimal or ".", ".").replace("\u2212", "-")
     try:
-        return float(cell) if _UNGROUPED.fullmatch(cell) else None
+        return float(token) if _UNGROUPED.fullmatch(token) else None
     except ValueError:
         return None
 
 
 @dataclass(frozen=True)
-class Layout:
+class TextLayout:
     start: int
     """The offset of the first point."""
     separator: str
@@ -136,7 +138,7 @@ class Layout:
     """The columns that start with integers too long for float64."""
 
 
-def find_layout(head: bytes, columns: str | None, *, is_pts: bool) -> Layout:
+def find_layout(head: bytes, columns: str | None, *, is_pts: bool) -> TextLayout:
     """`head` is the start of a file, at most SAMPLE_BYTES."""
     if head.count(b"\0") > len(head) // 1000 + 1 or head.startswith(
         (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -176,12 +178,12 @@ def find_layout(head: bytes, columns: str | None, *, is_pts: bool) -> Layout:
             )
     else:
         values = np.array(
-            [[number(cell, decimal) for cell in row] for row in data if len(row) == width], float
+            [[number(token, decimal) for token in row] for row in data if len(row) == width], float
         )
         if header[:1] == [""]:  # The index of a data frame.
             values[:, 0] = np.nan
         names, is_guessed = guess_names(values, is_pts=is_pts), True
-    return Layout(
+    return TextLayout(
         start=sum(len(raw) for raw, _ in sample[:first]),
         separator=separator,
         decimal=decimal,
@@ -193,7 +195,7 @@ def find_layout(head: bytes, columns: str | None, *, is_pts: bool) -> Layout:
         is_guessed=is_guessed,
         note_start=Counter(map(note_start, data[:20])).most_common(1)[0][0] if data else width,
         long_columns=frozenset(
-            i for row in data[:1] for i, cell in enumerate(row) if LONG_INTEGER.fullmatch(cell)
+            i for row in data[:1] for i, token in enumerate(row) if LONG_INTEGER.fullmatch(token)
         ),
     )
 
@@ -218,8 +220,8 @@ def may_hold_points(head: bytes) -> bool:
         return True
 
 
-def _is_number(cell: str) -> bool:
-    return bool(_UNGROUPED.fullmatch(cell) or _GROUPED.fullmatch(cell))
+def _is_number(token: str) -> bool:
+    return bool(_UNGROUPED.fullmatch(token) or _GROUPED.fullmatch(token))
 
 
 def _is_data(line: str, row: list[str]) -> bool:
@@ -228,15 +230,15 @@ def _is_data(line: str, row: list[str]) -> bool:
 
 def _is_numbering(row: list[str]) -> bool:
     """A data frame without names for its columns numbers them."""
-    cells = row[1:] if row[:1] == [""] else row
-    return cells == [str(i) for i in range(len(cells))]
+    tokens = row[1:] if row[:1] == [""] else row
+    return tokens == [str(i) for i in range(len(tokens))]
 
 
 def _fit(lines: list[str], separator: str) -> tuple[int, int]:
-    """Return how many lines `separator` cuts into the same number of cells, and how many into points."""
+    """Return how many lines `separator` cuts into the same number of tokens, and how many into points."""
 
-    def is_uncut(cell: str) -> bool:
-        return not _is_number(cell) and len(words := cell.split()) > 1 and all(map(_is_number, words))
+    def is_uncut(token: str) -> bool:
+        return not _is_number(token) and len(words := token.split()) > 1 and all(map(_is_number, words))
 
     rows = [split(line, separator) for line in lines]
     widths = Counter(len(row) for row in rows if _is_data("", row) and not any(map(is_uncut, row)))
@@ -244,7 +246,7 @@ def _fit(lines: list[str], separator: str) -> tuple[int, int]:
 
 
 def _joined_unit(unit: re.Match[str]) -> str:
-    """Without blanks and separators, a unit stays in the cell of its name."""
+    """Without blanks and separators, a unit stays in the token of its name."""
     return "[" + "_".join(re.findall(r"[\w\xb0]+", unit[0])) + "]"
 
 
@@ -282,13 +284,13 @@ def _find_start(lines: list[str], rows: list[list[str]], separator: str) -> tupl
 def _find_decimal(rows: list[list[str]], separator: str) -> str:
     """Return the decimal mark, from the first number that can be read in only one way."""
     doubtful = {}
-    for cell in (cell for row in rows for cell in row if _is_number(cell)):
-        marks, grouped = re.findall("[.,]", cell), _GROUPED.fullmatch(cell)
+    for token in (token for row in rows for token in row if _is_number(token)):
+        marks, grouped = re.findall("[.,]", token), _GROUPED.fullmatch(token)
         if len(marks) > 1 and grouped:
             return grouped[2] or ("," if grouped[1] == "." else ".")
         if marks and not (grouped and grouped[1] == marks[0]):
             return str(marks[0])
-        doubtful.update(dict.fromkeys(marks, cell))
+        doubtful.update(dict.fromkeys(marks, token))
     if "," in doubtful and (separator != ";" or "." in doubtful):
         raise ValueError(
             f"the comma in {doubtful[',']!r} could mark decimals or thousands; "

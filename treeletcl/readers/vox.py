@@ -9,9 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
+from treeletcl.arrays.types import Array
+from treeletcl.data.sources import Voxels
 from treeletcl.readers.reading import Axis, Reading, Request, checked_grid
-from treeletcl.readers.vox_materials import ATTRIBUTES, Materials
-from treeletcl.sources import Array, Voxels
+from treeletcl.readers.vox_materials import ATTRIBUTES, VoxMaterials
 
 MAX_DEPTH = 256
 MAX_PLACED_NODES = 1_000_000
@@ -87,7 +88,7 @@ class _File:
         self.nodes: dict[int, _Node] = {}
         self.hidden_layers: set[int] = set()
         self.palette = _default_palette()
-        self.materials = Materials() if reads_materials else None
+        self.materials = VoxMaterials() if reads_materials else None
         self.models_are_frames = False
         self.recorded_grid: bytes | None = None
         if bytes(cursor.take(4)) != b"MAIN":
@@ -111,9 +112,9 @@ class _File:
         if name == b"SIZE":
             self.sizes.append((chunk.integer(), chunk.integer(), chunk.integer()))
         elif name == b"XYZI":
-            cells = np.frombuffer(chunk.take(4 * chunk.integer()), np.uint8).reshape(-1, 4)
-            has_gaps = cells.view("<u4").min(initial=1 << 24) < 1 << 24  # Colour index 0 is empty.
-            self.models.append(cells[cells[:, 3] != 0] if has_gaps else cells)
+            voxels = np.frombuffer(chunk.take(4 * chunk.integer()), np.uint8).reshape(-1, 4)
+            has_gaps = voxels.view("<u4").min(initial=1 << 24) < 1 << 24  # Colour index 0 is empty.
+            self.models.append(voxels[voxels[:, 3] != 0] if has_gaps else voxels)
         elif name == b"RGBA":  # Entry i is the colour of index i + 1.
             entries = np.frombuffer(chunk.take(min(len(chunk.data) & ~3, 1020)), np.uint8).reshape(-1, 4)
             self.palette[1 : 1 + len(entries)] = entries[:, :3]
@@ -223,12 +224,12 @@ def read(path: Path, request: Request) -> Reading:
 
     def chunks(_: int) -> Iterator[Voxels]:
         file = _File(path.read_bytes(), not set(ATTRIBUTES).isdisjoint(request.attributes))
-        known = {"palette_index": np.arange(256, dtype=np.uint8)} | (file.materials or Materials()).tables
+        known = {"palette_index": np.arange(256, dtype=np.uint8)} | (file.materials or VoxMaterials()).tables
         tables = {"color": file.palette} | {name: known[name] for name in request.attributes}
         for model, pose in file.instances(root):
-            cells = file.models[model]
-            values = {name: table.take(cells[:, 3], axis=0) for name, table in tables.items()}
-            yield Voxels(_place(cells, file.sizes[model], pose), **values)
+            voxels = file.models[model]
+            values = {name: table.take(voxels[:, 3], axis=0) for name, table in tables.items()}
+            yield Voxels(_place(voxels, file.sizes[model], pose), **values)
 
     return Reading("voxels", up, chunks, origin=origin, voxel_size=voxel_size, count=count)
 
@@ -246,12 +247,12 @@ def _recorded_grid(text: bytes | None) -> tuple[tuple[float, float, float], floa
         raise ValueError(f"the grid that it records is damaged: {error}") from error
 
 
-def _place(cells: Array, size: _Triple, pose: Pose) -> Array:
-    """A cell v lands at ``floor(R (v + 0.5 - size // 2) + t)``, so a mirrored axis moves it down by one."""
-    coords = np.empty((len(cells), 3), np.int64)
+def _place(voxels: Array, size: _Triple, pose: Pose) -> Array:
+    """A voxel v lands at ``floor(R (v + 0.5 - size // 2) + t)``, so a mirrored axis moves it down by one."""
+    coords = np.empty((len(voxels), 3), np.int64)
     for out, axis, sign, shift in zip(coords.T, pose.axes, pose.signs, pose.shift, strict=True):
         if sign > 0:
-            np.add(np.int64(shift - size[axis] // 2), cells[:, axis], out=out)
+            np.add(np.int64(shift - size[axis] // 2), voxels[:, axis], out=out)
         else:
-            np.subtract(np.int64(shift + size[axis] // 2 - 1), cells[:, axis], out=out)
+            np.subtract(np.int64(shift + size[axis] // 2 - 1), voxels[:, axis], out=out)
     return coords

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from treeletcl.sources import Array
+from treeletcl.arrays.types import Array
 
 ATTRIBUTES = ("transparency", "emission")
 _OLD_TYPES = {2: b"_glass", 3: b"_emit"}
@@ -14,7 +14,7 @@ _MOST_TRANSPARENCY = 242
 _MOST_EMISSION = 16
 
 
-class Materials:
+class VoxMaterials:
     """`tables` has each of `ATTRIBUTES` by palette index. Both are 0 for a plain voxel."""
 
     def __init__(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import pyarrow as pa
 
-from treeletcl.sources import Array
+from treeletcl.arrays.types import Array
 
 BLOCK_BYTES = 1 << 20
 MAX_LINE_BYTES = 16 << 20

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote_to_bytes, urlsplit
 
-from treeletcl.addresses import Address
 from treeletcl.errors import SceneFileError
+from treeletcl.files.addresses import Address
 
 _THREADS, _RANGES_A_CALL = 12, 10
 """obstore keeps ten ranges of a call in flight, so this is 120 in all."""

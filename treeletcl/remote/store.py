@@ -4,13 +4,13 @@ import threading
 
 import numpy as np
 
-from treeletcl.addresses import Address
+from treeletcl.arrays.groups import group_starts
+from treeletcl.arrays.types import Array
 from treeletcl.errors import SceneFileError
-from treeletcl.files import StrPath
-from treeletcl.groups import group_starts
+from treeletcl.files.addresses import Address
+from treeletcl.files.writing import StrPath
 from treeletcl.remote.ahead import FetchAhead
 from treeletcl.remote.objects import RemoteFile
-from treeletcl.sources import Array
 from treeletcl.tree.header import DATA_OFFSET
 from treeletcl.tree.store import Store
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from treeletcl.sources import Array
+from treeletcl.arrays.types import Array
 
 MOST_GLOW = 16.0
 

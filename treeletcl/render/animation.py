@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from treeletcl.files import StrPath, atomic_write
+from treeletcl.display.sizes import format_size
+from treeletcl.files.writing import StrPath, atomic_write
 from treeletcl.render.camera import Camera, heading
 from treeletcl.render.frame import Frame
 from treeletcl.render.image_files import PICTURE, image_format, write_image
 from treeletcl.scene import Scene
-from treeletcl.sizes import format_size
 
 MAX_FRAMES = 100_000
 """Over an hour at 24 frames a second."""

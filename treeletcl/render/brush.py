@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from treeletcl.data.shapes import Sphere
 from treeletcl.scene import Scene
 from treeletcl.scene.results import Hits
-from treeletcl.shapes import Sphere
 
 TOOLS = ("move", "dig", "build", "paint")
 _COLORS = ((214, 64, 52), (240, 190, 60), (84, 168, 82), (60, 120, 214), (240, 240, 235), (40, 40, 44))
@@ -15,7 +15,7 @@ _RADII = 0.5, 256.0
 
 
 @dataclass
-class Brush:
+class BrushSettings:
     """One of `TOOLS`, a radius in voxels, and the attributes that it lays down."""
 
     radius: float

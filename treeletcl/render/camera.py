@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from treeletcl.shapes import as_point
-from treeletcl.sources import Array, as_triples
+from treeletcl.arrays.types import Array
+from treeletcl.data.shapes import as_point
+from treeletcl.data.sources import as_triples
 
 if TYPE_CHECKING:
     from treeletcl.scene.traced import Traced

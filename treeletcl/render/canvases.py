@@ -6,8 +6,8 @@ import os
 import sys
 from typing import Any
 
+from treeletcl.display.notebook import in_notebook
 from treeletcl.errors import TreeletError
-from treeletcl.notebook import in_notebook
 
 _QT_PACKAGES = (
     "libdbus-1-3 libegl1 libfontconfig1 libgl1 libglib2.0-0 libxcb-cursor0 libxcb-icccm4 libxcb-keysyms1 "

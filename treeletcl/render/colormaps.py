@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import ImageColor
 
+from treeletcl.arrays.types import Array
+from treeletcl.data.sources import as_color
 from treeletcl.render.amounts import as_labels
-from treeletcl.sources import Array, as_color
 
 TABLE_SIZE = 256
 # Evenly spaced samples. Viridis and magma are by Nathaniel Smith and Stéfan van der Walt, under CC0.
@@ -87,8 +88,8 @@ class Colormap:
 
     def ramp(self) -> Array:
         """Return `TABLE_SIZE` colours, evenly from the first to the last."""
-        places = np.linspace(0, len(self.colors) - 1, TABLE_SIZE)
-        channels = [np.interp(places, np.arange(len(self.colors)), channel) for channel in self.colors.T]
+        positions = np.linspace(0, len(self.colors) - 1, TABLE_SIZE)
+        channels = [np.interp(positions, np.arange(len(self.colors)), channel) for channel in self.colors.T]
         colors: Array = np.rint(np.stack(channels, axis=1)).astype(np.uint8)
         return colors
 

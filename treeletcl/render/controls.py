@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from treeletcl.arrays.types import Array
 from treeletcl.render.camera import Camera, compass
-from treeletcl.sources import Array
 
 Event = Mapping[str, Any]
 LEFT, RIGHT, MIDDLE = 1, 2, 3

@@ -2,7 +2,7 @@
 
 import math
 
-from treeletcl.streaming.stream import Demand
+from treeletcl.streaming.streamer import Demand
 
 _STEPS_AN_OCTAVE = 4
 _MOST_STEPS = 24 * _STEPS_AN_OCTAVE

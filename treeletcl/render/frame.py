@@ -10,12 +10,12 @@ import pyopencl as cl
 import pyopencl.array
 from PIL import Image
 
-from treeletcl.device import device_errors
-from treeletcl.files import StrPath, atomic_write
+from treeletcl.arrays.types import Array
+from treeletcl.files.writing import StrPath, atomic_write
+from treeletcl.opencl.device import device_errors
 from treeletcl.render.image_files import PICTURE, image_format, write_image
 from treeletcl.render.legend import Legend
 from treeletcl.render.memory import FrameMemory
-from treeletcl.sources import Array
 from treeletcl.tensors.bridge import is_cuda, is_tensor, on_host
 from treeletcl.tensors.dlpack import CudaView
 

@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 
 from PIL import ExifTags, Image
 
-from treeletcl.files import Kind, StrPath
+from treeletcl.files.writing import Kind, StrPath
 
 _MARK = "Drawn by treeletcl"
 _SEARCHED_BYTES = 4096

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from PIL import Image, ImageDraw
 
+from treeletcl.arrays.types import Array
 from treeletcl.render.overlay import INK, PAPER, font_at
-from treeletcl.sources import Array
 
 _MOST_LABELS = 19
 _MOST_TITLE = 60
@@ -28,7 +28,7 @@ class Legend:
         title, top = " ".join(self.title.split())[:_MOST_TITLE], 2 * pad + pitch
         if self.limits:
             height = 9 * pitch
-            texts = [(top + (1 - place) * (height - 1), text) for place, text in _ticks(*self.limits)]
+            texts = [(top + (1 - fraction) * (height - 1), text) for fraction, text in _ticks(*self.limits)]
         else:
             left_out = len(self.labels) - _MOST_LABELS
             lines = [*self.labels[:_MOST_LABELS], *[f"and {left_out} more"] * (left_out > 0)]
@@ -60,7 +60,7 @@ _panel = functools.lru_cache(maxsize=4)(Legend.image)
 
 
 def _ticks(first: float, last: float) -> list[tuple[float, str]]:
-    """Return round values between two limits, each as its place from 0 to 1 and its text."""
+    """Return round values between two limits, each as its fraction from 0 to 1 and its text."""
     low, high = sorted((first, last))
     power = 10.0 ** math.floor(math.log10((high - low) / 6))
     step = next(power * factor for factor in (1, 2, 5, 10) if (high - low) / (power * factor) <= 6.001)

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from treeletcl.filters import Filter
+from treeletcl.arrays.types import Array
+from treeletcl.data.filters import Filter
 from treeletcl.render import tables
 from treeletcl.render.amounts import MOST_GLOW, Amount
 from treeletcl.render.colormaps import LAS_CLASSES, Colormap
@@ -15,7 +16,6 @@ from treeletcl.render.sampling import usual_limits
 from treeletcl.render.style import VOLUME_SHADINGS, Style
 from treeletcl.render.tables import Column, Table, color_entries
 from treeletcl.scene.traced import Traced
-from treeletcl.sources import Array
 
 _CLAY, _GREY = (204, 194, 180), (128, 128, 128)
 _OWN_COLOR = "(tcl_get_color(hit, 0) | tcl_get_color(hit, 1) << 8 | tcl_get_color(hit, 2) << 16)"
@@ -138,8 +138,8 @@ class Materials:
             most = _VOLUME_THICKNESS / max(np.ptp(info.voxel_bounds, axis=0).max(), 1)
             if self.limits is None or self._shown not in info.attributes:
                 return Amount(constant=1 - 2 ** (-most / 2))
-            places = np.linspace(0, 1, 17)
-            values, amounts = np.interp(places, (0, 1), self.limits), 1 - 2 ** (-most * places**2)
+            fractions = np.linspace(0, 1, 17)
+            values, amounts = np.interp(fractions, (0, 1), self.limits), 1 - 2 ** (-most * fractions**2)
             return Amount(values=np.sort(values), amounts=amounts[values.argsort()])
         if self._has("transparency", "uint8"):
             return Amount("transparency", values=np.array([0, 255]), amounts=np.array([1, 0]))

@@ -8,9 +8,9 @@ import numpy as np
 import pyopencl as cl
 import pyopencl.tools
 
-from treeletcl.device import device_errors, is_cpu
+from treeletcl.arrays.types import Array
+from treeletcl.opencl.device import device_errors, is_cpu
 from treeletcl.pool.pinned import Block, PinnedMemory, pinned_memory
-from treeletcl.sources import Array
 from treeletcl.tensors.bridge import Bridge
 
 _MOST_PINNED = 6

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from treeletcl.device import build_program, is_cpu, largest_group
+from treeletcl.arrays.types import Array
+from treeletcl.opencl.device import build_program, is_cpu, largest_group
 from treeletcl.render.colormaps import to_linear
 from treeletcl.render.frame import PIXEL_BYTES
 from treeletcl.render.materials import Materials
@@ -16,7 +17,6 @@ from treeletcl.render.style import SHADINGS, Style
 from treeletcl.render.view import DEFINITIONS, SKY_APRON, TILE, VIEW
 from treeletcl.scene import Scene
 from treeletcl.scene.traced import Traced
-from treeletcl.sources import Array
 
 _OPAQUE = np.dtype(VIEW.str)
 """A view as plain bytes. PyOpenCL's cache on disk warns when it meets two structs of one size."""
@@ -84,7 +84,7 @@ class Passes:
         tables = [materials.colors, materials.densities, materials.glows][: 3 if marches else 1]
         codes = dict(zip(("PAINT", "DENSITY", "GLOW"), (table.code for table in tables), strict=False))
         macros = {
-            "PLACE": materials.colors.place,
+            "FRACTION": materials.colors.fraction,
             "HAS_MAXIMUM": int(style.shading == "maximum"),
             "HAS_FILTER": int(style.where is not None),
             "NEED": "TCL_VALUE" if "tcl_get" in "".join(codes.values()) else "TCL_NO_VALUE",

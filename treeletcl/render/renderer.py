@@ -9,10 +9,12 @@ from typing import Any
 
 import pyopencl as cl
 
-from treeletcl import turns
-from treeletcl.device import device_errors
-from treeletcl.interrupts import uninterrupted
-from treeletcl.progress import ProgressOption, progress_bar
+from treeletcl.arrays.types import Array
+from treeletcl.display.progress import ProgressOption, progress_bar
+from treeletcl.display.sizes import DEFAULT_UPLOAD_BUDGET, Size, format_size
+from treeletcl.opencl.device import device_errors
+from treeletcl.process import turns
+from treeletcl.process.interrupts import uninterrupted
 from treeletcl.render.camera import Camera, checked_size
 from treeletcl.render.detail import Governor
 from treeletcl.render.frame import Frame
@@ -25,8 +27,6 @@ from treeletcl.render.style import Style
 from treeletcl.render.view import aim, choose_sample, styled_view
 from treeletcl.scene import Scene
 from treeletcl.scene.traced import Traced
-from treeletcl.sizes import DEFAULT_UPLOAD_BUDGET, Size, format_size
-from treeletcl.sources import Array
 
 _BYTES_A_PIXEL = 68
 """Besides the passes' buffers, a frame takes 12, and a ray that waits up to 56."""

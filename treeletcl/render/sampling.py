@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from treeletcl.filters import Filter
+from treeletcl.arrays.types import Array
+from treeletcl.data.filters import Filter
 from treeletcl.render.camera import Camera
 from treeletcl.scene import Scene
 from treeletcl.scene.traced import Traced
-from treeletcl.sources import Array
 
 _PROBE_SIZE = (32, 32)
 _LATTICE_SIDE = 24
@@ -25,8 +25,8 @@ def sample_values(scene: Traced, attribute: str, looks_inside: bool, where: Filt
             found.append(scene.cast_all(rays[0][::7], rays[1][::7], where=where).attributes[attribute])
     if looks_inside and isinstance(scene, Scene):
         low, high = scene.info.voxel_bounds
-        places = (np.indices((_LATTICE_SIDE,) * 3).reshape(3, -1).T + 0.5) / _LATTICE_SIDE
-        inside = scene.lookup(low + (places * (high - low)).astype(np.int64), where)
+        fractions = (np.indices((_LATTICE_SIDE,) * 3).reshape(3, -1).T + 0.5) / _LATTICE_SIDE
+        inside = scene.lookup(low + (fractions * (high - low)).astype(np.int64), where)
         found.append(inside.attributes[attribute][inside.hit])
     if (
         sum(map(len, found)) < 100

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from treeletcl.arrays.types import Array
+from treeletcl.data.shapes import HalfSpace
 from treeletcl.render.camera import Camera
-from treeletcl.shapes import HalfSpace
-from treeletcl.sources import Array
 from treeletcl.tree.info import SceneInfo
 
 _FACING = 0.3

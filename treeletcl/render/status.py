@@ -4,11 +4,11 @@ import time
 
 from PIL import Image
 
-from treeletcl.render.brush import TOOLS, Brush
+from treeletcl.display.sizes import format_size
+from treeletcl.render.brush import TOOLS, BrushSettings
 from treeletcl.render.frame import Frame
 from treeletcl.render.overlay import Rows, panel, paragraph
 from treeletcl.render.renderer import Renderer
-from treeletcl.sizes import format_size
 
 _FIGURES_SECONDS, _NOTICE_SECONDS = 0.25, 4
 _ROOMY_AREA = 900_000
@@ -68,7 +68,7 @@ class Status:
             ("uploads", f"{format_size(round(rate))}/s, {format_size(stats.bytes_uploaded)} in all"),
         )
 
-    def write_over(self, image: Image.Image, scale: float, brush: Brush, has_focus: bool) -> None:
+    def write_over(self, image: Image.Image, scale: float, brush: BrushSettings, has_focus: bool) -> None:
         """Put the panels on a picture that has `scale` pixels for each of its window's."""
         scene, margin = self._scene, round(8 * scale)
         tool = brush.tool if brush.tool == "move" else f"{brush.tool}, radius {brush.radius:.3g}"

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from treeletcl.filters import Filter, checked_filter
+from treeletcl.data.filters import Filter, checked_filter
+from treeletcl.data.shapes import HalfSpace
 from treeletcl.render.amounts import MOST_GLOW, Amount
 from treeletcl.render.camera import AZIMUTH, Camera, angles
 from treeletcl.render.colormaps import Colormap, one_color
-from treeletcl.shapes import HalfSpace
 
 VOLUME_SHADINGS = ("volume", "maximum")
 SHADINGS = ("lit", "unlit", "normal", "depth", "treelet", "level", "residency", "steps", *VOLUME_SHADINGS)

@@ -10,18 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from treeletcl.sources import Array
+from treeletcl.arrays.types import Array
 
 _HEADER = np.dtype([("base", "u8"), ("low", "f4"), ("scale", "f4"), ("count", "u4"), ("other", "u4")])
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """`code` is an expression for a hit's entry, and `place` for how far along a ramp that lies."""
+    """`code` is an expression for a hit's entry, and `fraction` for how far along a ramp that lies."""
 
     code: str
     data: bytes
-    place: str = "0"
+    fraction: str = "0"
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,10 @@ def ramp(value: Column | str, limits: Sequence[float], entries: Array, other: Ar
         base = np.array([limits[0]], np.float64)
         code = f"double_difference(tcl_get_bits_{value.index}(hit, 0), table->base)"
     low, high = (np.asarray(limit).item() - base.item() for limit in limits)
-    place = f"place_of(table, {code})"
-    return Table(f"entry_at(table, {place})", _data(entries, other, base.view("u8")[0], low, high), place)
+    fraction = f"fraction_of(table, {code})"
+    return Table(
+        f"entry_at(table, {fraction})", _data(entries, other, base.view("u8")[0], low, high), fraction
+    )
 
 
 def cycle(column: Column, entries: Array, other: Array) -> Table:

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from treeletcl.filters import Filter
-from treeletcl.render.brush import TOOLS, Brush
+from treeletcl.data.filters import Filter
+from treeletcl.render.brush import TOOLS, BrushSettings
 from treeletcl.render.camera import Camera
 from treeletcl.scene import Scene
 from treeletcl.scene.results import Hits
@@ -29,7 +29,7 @@ class Tools:
     """Edits a scene with a brush of `radius` voxels. `tell` shows a notice."""
 
     def __init__(self, scene: Scene, radius: float, tell: Callable[[str], None]) -> None:
-        self.brush, self._scene, self._tell = Brush(radius), scene, tell
+        self.brush, self._scene, self._tell = BrushSettings(radius), scene, tell
         if "color" in scene.info.attributes:
             self.brush.next_color()
         self._has_edited = False

@@ -4,12 +4,13 @@ import math
 
 import numpy as np
 
+from treeletcl.arrays.types import Array
+from treeletcl.data.shapes import HalfSpace
+from treeletcl.data.sources import as_color
 from treeletcl.render.camera import Camera, compass, heading
 from treeletcl.render.colormaps import one_color, to_linear
 from treeletcl.render.style import SHADINGS, VOLUME_SHADINGS, Style
 from treeletcl.render.tables import color_entries
-from treeletcl.shapes import HalfSpace
-from treeletcl.sources import Array, as_color
 from treeletcl.tree.info import SceneInfo
 
 TILE = 8

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from treeletcl.display.notebook import current_run
 from treeletcl.errors import SceneError, TreeletError
-from treeletcl.notebook import current_run
-from treeletcl.render.brush import Brush
+from treeletcl.render.brush import BrushSettings
 from treeletcl.render.camera import Camera
 from treeletcl.render.canvases import default_size, new_canvas, uses_widget
 from treeletcl.render.controls import Controls, Event
@@ -83,7 +83,7 @@ class Viewer:
         return self._live_stage().controls
 
     @property
-    def brush(self) -> Brush:
+    def brush(self) -> BrushSettings:
         """The tool of the left button."""
         return self._live_stage().tools.brush
 

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from treeletcl.filters import Filter
+from treeletcl.data.filters import Filter
+from treeletcl.data.shapes import HalfSpace
 from treeletcl.render.camera import AZIMUTH, ELEVATION, Camera, heading
 from treeletcl.render.frame import Frame
 from treeletcl.render.renderer import Renderer
 from treeletcl.scene.traced import Traced
-from treeletcl.shapes import HalfSpace
 
 _GLIMPSE = (128, 128)
 _FRONT_BONUS = 1.8

@@ -10,8 +10,9 @@ import pyopencl.array
 from numpy.typing import ArrayLike
 from pyopencl.array import Array as DeviceArray
 
-from treeletcl.arguments import buffer_of
-from treeletcl.sources import Array, as_indices, as_triples, unmasked
+from treeletcl.arrays.types import Array
+from treeletcl.data.sources import as_indices, as_triples, unmasked
+from treeletcl.opencl.arguments import buffer_of
 from treeletcl.system import memory_bytes
 from treeletcl.tensors.bridge import Bridge, is_tensor
 
@@ -21,7 +22,7 @@ _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 _SURELY_FITS = 1 << 27
 
 
-class Batch(NamedTuple):
+class QueryItems(NamedTuple):
     """A query's items, flat and contiguous.
 
     A triple has a row an item or one row for all. A number is an array with a row an item, or a scalar.
@@ -82,11 +83,11 @@ class Batch(NamedTuple):
     def item_count(self) -> int:
         return math.prod(self.shape)
 
-    def part(self, items: slice) -> "Batch":
+    def part(self, items: slice) -> "QueryItems":
         """Return some of the items of a batch on the host."""
         triples = {name: a if len(a) == 1 else a[items] for name, a in self.triples.items()}
         numbers = {name: a[items] if a.shape else a for name, a in self.numbers.items()}
-        return Batch((items.stop - items.start,), triples, numbers, self.dtype, None)
+        return QueryItems((items.stop - items.start,), triples, numbers, self.dtype, None)
 
     def on_host(self) -> dict[str, Array]:
         """Return a float64 copy of each array, with a row an item."""
@@ -99,8 +100,8 @@ class Batch(NamedTuple):
     def refuse(self, name: str, values: Array, is_bad: Any, fault: str) -> None:
         """Raise for the first bad item, if there is one."""
         if is_bad.any():
-            place = ", ".join(map(str, np.unravel_index(is_bad.argmax(), self.shape)))
-            raise ValueError(f"{name}[{place}] {fault}: {values[is_bad.argmax()]}")
+            item = ", ".join(map(str, np.unravel_index(is_bad.argmax(), self.shape)))
+            raise ValueError(f"{name}[{item}] {fault}: {values[is_bad.argmax()]}")
 
     def result(self, array: Any, *, by_item: bool = True) -> Any:
         """Return a flat result as the caller's kind of array, in the items' shape if it has their rows."""

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from treeletcl.cache.eviction import EvictionPolicy, checked_policy
 from treeletcl.cache.stats import SceneStats
-from treeletcl.filters import Filter
-from treeletcl.sizes import Size, parse_size, parse_upload_budget
+from treeletcl.data.filters import Filter
+from treeletcl.display.sizes import Size, parse_size, parse_upload_budget
 from treeletcl.streaming.budget import slots_within
 from treeletcl.tree.layout import MAX_DEPTH
 from treeletcl.tree.store import Store
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     from treeletcl.pool import SlotPool
     from treeletcl.scene.queries import Queries
-    from treeletcl.streaming.stream import BaseStream, StreamedFrame
+    from treeletcl.streaming.streamer import StreamedFrame, Streamer
 
 
 class DeviceSide(ABC):
@@ -31,12 +31,12 @@ class DeviceSide(ABC):
         eviction: EvictionPolicy | None,
     ) -> None:
         self.budget, self._queue, self._upload, self._policy = budget, queue, upload, checked_policy(eviction)
-        self._stream: BaseStream | None = None
+        self._stream: Streamer | None = None
         self._queries: Queries | None = None
         if queue is not None or upload != "auto":
             self.stream()  # A bad choice fails here, where it was made.
 
-    def stream(self) -> "BaseStream":
+    def stream(self) -> "Streamer":
         """Return the stream, which the first call makes."""
         if self._stream is None:
             from treeletcl.scene.selection import tracing_queue
@@ -51,10 +51,10 @@ class DeviceSide(ABC):
         return self._queries
 
     @abstractmethod
-    def _new_stream(self, queue: "cl.CommandQueue") -> "BaseStream": ...
+    def _new_stream(self, queue: "cl.CommandQueue") -> "Streamer": ...
 
     @abstractmethod
-    def _new_queries(self, stream: "BaseStream") -> "Queries": ...
+    def _new_queries(self, stream: "Streamer") -> "Queries": ...
 
     def filter_buffer(self, where: Filter | None) -> "cl.Buffer | None":
         """Return a filter as kernels take it, for the scene as it is now."""
@@ -119,13 +119,13 @@ class SceneDevice(DeviceSide):
             self.store = store
             self.changed()
 
-    def _new_stream(self, queue: "cl.CommandQueue") -> "BaseStream":
-        from treeletcl.streaming.stream import Stream
+    def _new_stream(self, queue: "cl.CommandQueue") -> "Streamer":
+        from treeletcl.streaming.streamer import SceneStreamer
 
         # The cycle through `self` leaves the stream to the collector, which a forked child keeps away.
-        return Stream(lambda: self.store, self.budget, queue, self._upload, self._policy, self._grows)
+        return SceneStreamer(lambda: self.store, self.budget, queue, self._upload, self._policy, self._grows)
 
-    def _new_queries(self, stream: "BaseStream") -> "Queries":
+    def _new_queries(self, stream: "Streamer") -> "Queries":
         from treeletcl.scene.queries import Queries
 
         return Queries(stream, stream.header)

@@ -12,18 +12,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from treeletcl.arrays.types import Array
+from treeletcl.data.shapes import Box, Sphere
+from treeletcl.data.sources import Mesh, Points, Voxels, as_attributes, as_indices
 from treeletcl.edit import values
-from treeletcl.edit.batch import Batch
+from treeletcl.edit.batch import Transaction
 from treeletcl.edit.editor import Region, edit
 from treeletcl.edit.rewriting import Mode
 from treeletcl.edit.states import Draft, State
 from treeletcl.edit.store import WritableStore
 from treeletcl.errors import SceneFileError
-from treeletcl.files import StrPath
+from treeletcl.files.writing import StrPath
 from treeletcl.scene.listing import grid_of
 from treeletcl.scene.scene import Scene
-from treeletcl.shapes import Box, Sphere
-from treeletcl.sources import Array, Mesh, Points, Voxels, as_attributes, as_indices
 from treeletcl.tree.header import VERSION, as_notes
 from treeletcl.tree.schema import Schema
 
@@ -38,7 +39,7 @@ class Editor:
 
     def __init__(self, path: StrPath, undo_bytes: int) -> None:
         self.store, self.lock = WritableStore(path, undo_bytes), threading.RLock()
-        self._batch: Batch | None = None
+        self._batch: Transaction | None = None
         self._process = os.getpid()
         self._older_error = _uncaught_error()
 
@@ -58,7 +59,7 @@ class Editor:
                 yield
             return
         try:
-            self._batch = batch = Batch(self.store)
+            self._batch = batch = Transaction(self.store)
             yield
         finally:
             self._batch = None
@@ -153,7 +154,7 @@ class Editor:
             if has_turn:
                 self.lock.release()
 
-    def _own_batch(self) -> Batch | None:
+    def _own_batch(self) -> Transaction | None:
         return batch if (batch := self._batch) and batch.thread == threading.get_ident() else None
 
     def _has_edits(self) -> bool:
@@ -172,7 +173,7 @@ class Editor:
     @contextmanager
     def _drafting(self) -> Iterator[Draft]:
         """Yield the draft for one edit: that of the open batch, or else of a batch of its own."""
-        self._older_error, batch = _uncaught_error(), self._batch or Batch(self.store)
+        self._older_error, batch = _uncaught_error(), self._batch or Transaction(self.store)
         yield batch.written()
         batch.edit_count += 1
         if batch is not self._batch:

@@ -4,8 +4,8 @@ import operator
 
 import pyopencl as cl
 
-from treeletcl.arguments import KernelArguments
-from treeletcl.filters import Filter
+from treeletcl.data.filters import Filter
+from treeletcl.opencl.arguments import KernelArguments
 from treeletcl.scene.traced import Traced
 
 

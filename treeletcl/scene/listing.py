@@ -6,10 +6,11 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import ArrayLike
 
+from treeletcl.arrays.types import Array
+from treeletcl.data.filters import Filter
+from treeletcl.data.shapes import Box
+from treeletcl.data.sources import VoxelGrid, Voxels
 from treeletcl.errors import SceneFileError
-from treeletcl.filters import Filter
-from treeletcl.shapes import Box
-from treeletcl.sources import Array, VoxelGrid, Voxels
 from treeletcl.system import memory_bytes
 from treeletcl.tree.header import Header, Index
 from treeletcl.tree.store import Store

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from treeletcl.data.filters import Filter
 from treeletcl.errors import SceneError
-from treeletcl.filters import Filter
-from treeletcl.scene.batches import Arrays, Batch
+from treeletcl.scene.batches import Arrays, QueryItems
 from treeletcl.scene.rays import brought_near, is_far
 from treeletcl.scene.results import Crossings, Hits, Lookup, Nearest
 from treeletcl.scene.running import Fields, Query, Rejected, Runner
-from treeletcl.streaming.stream import BaseStream
+from treeletcl.streaming.streamer import Streamer
 from treeletcl.system import memory_bytes
 from treeletcl.tree.header import Header
 from treeletcl.tree.info import SceneInfo
@@ -41,25 +41,25 @@ class Queries:
 
     cast_query, list_query = _CAST, _LIST
 
-    def __init__(self, stream: BaseStream, header: Callable[[], Header]) -> None:
+    def __init__(self, stream: Streamer, header: Callable[[], Header]) -> None:
         self._header, self.runner = header, Runner(stream, header)
 
-    def rays(self, origins: Arrays, directions: Arrays, t_max: Arrays, t_min: Arrays) -> Batch:
+    def rays(self, origins: Arrays, directions: Arrays, t_max: Arrays, t_min: Arrays) -> QueryItems:
         triples = {"origins": origins, "directions": directions}
-        return Batch.of(self.runner.bridge, triples, {"t_max": t_max, "t_min": t_min})
+        return QueryItems.of(self.runner.bridge, triples, {"t_max": t_max, "t_min": t_min})
 
-    def cast(self, rays: Batch, where: Filter | None) -> Hits:
+    def cast(self, rays: QueryItems, where: Filter | None) -> Hits:
         fields = self._trace(functools.partial(self.runner.run, self.cast_query, where=where), rays)
         fields = {name: rays.result(array) for name, array in fields.items()}
-        place = fields["t"], fields["voxel"], fields["normal"]
-        return Hits(fields["hit"], *place, self._attributes(fields), fields.get("instance"))
+        geometry = fields["t"], fields["voxel"], fields["normal"]
+        return Hits(fields["hit"], *geometry, self._attributes(fields), fields.get("instance"))
 
-    def occluded(self, rays: Batch, where: Filter | None) -> Any:
+    def occluded(self, rays: QueryItems, where: Filter | None) -> Any:
         return rays.result(
             self._trace(functools.partial(self.runner.run, _OCCLUDED, where=where), rays)["hit"]
         )
 
-    def cast_all(self, rays: Batch, where: Filter | None) -> Crossings:
+    def cast_all(self, rays: QueryItems, where: Filter | None) -> Crossings:
         fields = self._trace(functools.partial(self._crossings, where=where), rays)
         fields = {name: rays.result(array, by_item=False) for name, array in fields.items()}
         times = fields["t_in"], fields["t_out"]
@@ -67,7 +67,7 @@ class Queries:
             fields["offsets"], *times, fields["voxel"], self._attributes(fields), fields.get("instance")
         )
 
-    def integrate(self, rays: Batch, name: str | None, where: Filter | None) -> Any:
+    def integrate(self, rays: QueryItems, name: str | None, where: Filter | None) -> Any:
         shape: tuple[int, ...] = ()
         integrand, need = "1.0f", "TCL_NO_VALUE"
         if name is not None:
@@ -79,12 +79,12 @@ class Queries:
         return rays.result(self._trace(functools.partial(self.runner.run, query, where=where), rays)["sum"])
 
     def lookup(self, coords: Arrays, where: Filter | None) -> Lookup:
-        batch = Batch.of_indices(self.runner.bridge, coords, "coords")
+        batch = QueryItems.of_indices(self.runner.bridge, coords, "coords")
         fields = {name: batch.result(array) for name, array in self.runner.run(_LOOKUP, batch, where).items()}
         return Lookup(fields["hit"], self._attributes(fields))
 
     def nearest(self, points: Arrays, max_distance: Arrays, where: Filter | None) -> Nearest:
-        batch = Batch.of(self.runner.bridge, {"points": points}, {"max_distance": max_distance})
+        batch = QueryItems.of(self.runner.bridge, {"points": points}, {"max_distance": max_distance})
         try:
             found = self.runner.run(_NEAREST, batch, where)
         except Rejected:
@@ -100,7 +100,7 @@ class Queries:
         return Nearest(fields["hit"], fields["distance"], fields["voxel"], self._attributes(fields))
 
     def overlaps(self, lows: Arrays, highs: Arrays, where: Filter | None) -> Any:
-        batch = Batch.of(self.runner.bridge, {"lows": lows, "highs": highs}, {})
+        batch = QueryItems.of(self.runner.bridge, {"lows": lows, "highs": highs}, {})
         try:
             return batch.result(self.runner.run(_OVERLAPS, batch, where)["hit"])
         except Rejected:
@@ -115,7 +115,7 @@ class Queries:
             attribute.name: fields[index] for index, attribute in enumerate(self._header().schema.attributes)
         }
 
-    def _crossings(self, rays: Batch, where: Filter | None) -> Fields:
+    def _crossings(self, rays: QueryItems, where: Filter | None) -> Fields:
         """Count each ray's rows, and then list them."""
         header, count = self._header(), rays.item_count
         if count > 16 * _SAMPLED_RAYS:
@@ -137,7 +137,7 @@ class Queries:
         )
         return self.runner.run(self.list_query, rays, where, offsets=offsets) | {"offsets": offsets}
 
-    def _trace(self, run: Callable[[Batch], Fields], rays: Batch) -> Fields:
+    def _trace(self, run: Callable[[QueryItems], Fields], rays: QueryItems) -> Fields:
         """Run a query of rays. If some start too far off for a kernel, move them nearer and run it again."""
         try:
             return run(rays)

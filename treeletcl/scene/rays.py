@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from treeletcl.scene.batches import Batch
-from treeletcl.sources import Array
+from treeletcl.arrays.types import Array
+from treeletcl.scene.batches import QueryItems
 from treeletcl.tree.info import SceneInfo
 
 _NEAR_VOXELS = 2**27
@@ -17,7 +17,7 @@ def is_far(points: Array, info: SceneInfo) -> Array:
     return far
 
 
-def brought_near(rays: Batch, info: SceneInfo) -> tuple[Batch, Array]:
+def brought_near(rays: QueryItems, info: SceneInfo) -> tuple[QueryItems, Array]:
     """Return host rays that start within a kernel's reach, and the time that each has skipped.
 
     A kernel has rejected one of the rays. If that is for a bad value, this raises and names it.
@@ -46,6 +46,6 @@ def brought_near(rays: Batch, info: SceneInfo) -> tuple[Batch, Array]:
     misses = is_far(origins, info) | np.isinf(skipped)
     origins[misses], limits[misses], skipped[misses] = info.bounds[0], -1, 0
     numbers = {"t_max": limits, "t_min": (starts - skipped).clip(0)}
-    return Batch(
+    return QueryItems(
         rays.shape, {"origins": origins, "directions": directions}, numbers, limits.dtype, None
     ), skipped

@@ -5,9 +5,9 @@ import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from treeletcl.display.notebook import CellRun, current_run
 from treeletcl.errors import SceneFileError
-from treeletcl.files import StrPath
-from treeletcl.notebook import CellRun, current_run
+from treeletcl.files.writing import StrPath
 
 if TYPE_CHECKING:
     from treeletcl.scene.scene import Scene

@@ -9,12 +9,12 @@ import numpy as np
 import pyopencl as cl
 import pyopencl.array
 
-from treeletcl.device import device_errors, kernel_source
-from treeletcl.filters import Filter, checked_filter
-from treeletcl.scene.batches import Batch, check_fits
+from treeletcl.arrays.types import Array
+from treeletcl.data.filters import Filter, checked_filter
+from treeletcl.opencl.device import device_errors, kernel_source
+from treeletcl.scene.batches import QueryItems, check_fits
 from treeletcl.scene.transfers import Transfers
-from treeletcl.sources import Array
-from treeletcl.streaming.stream import BaseStream
+from treeletcl.streaming.streamer import Streamer
 from treeletcl.tensors.bridge import Bridge
 from treeletcl.tree.header import Header
 from treeletcl.tree.schema import Schema
@@ -97,7 +97,7 @@ class Runner:
 
     defers_values_from: float = _DEFER_VALUES_FROM
 
-    def __init__(self, stream: BaseStream, header: Callable[[], Header]) -> None:
+    def __init__(self, stream: Streamer, header: Callable[[], Header]) -> None:
         self._stream, self._header = stream, header
         self._transfers, self.bridge = Transfers(stream.queue), Bridge(stream.queue)
         self._max_buffer_bytes = stream.queue.device.max_mem_alloc_size
@@ -112,7 +112,7 @@ class Runner:
     def run(
         self,
         query: Query,
-        batch: Batch,
+        batch: QueryItems,
         where: Filter | None,
         *,
         offsets: Array | None = None,
@@ -176,7 +176,7 @@ class Runner:
         self,
         query: Query,
         layout: _Layout,
-        batch: Batch,
+        batch: QueryItems,
         where: cl.Buffer | None,
         offsets: Array | None,
         spacing: int,
@@ -211,7 +211,7 @@ class Runner:
             fields[field] = pyopencl.array.Array(stream.queue, (rows, *dtype.shape), dtype.base, data=part)
         return fields
 
-    def _inputs(self, batch: Batch) -> list[Any]:
+    def _inputs(self, batch: QueryItems) -> list[Any]:
         """Return the arguments of ``QUERY_PARAMS`` that come before `spacing`."""
         zero = batch.dtype.type(0)
         triples, numbers = [*batch.triples.values(), None][:2], [*batch.numbers.values(), zero, zero][:2]

@@ -12,23 +12,24 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from treeletcl.addresses import Address, AnyLocation, Location, as_location
+from treeletcl.arrays.types import Array
 from treeletcl.cache.eviction import EvictionPolicy
 from treeletcl.cache.stats import SceneStats
+from treeletcl.data.filters import Filter
+from treeletcl.data.shapes import Box, Sphere
+from treeletcl.data.sources import Voxels
+from treeletcl.display.progress import ProgressOption, progress_bar
+from treeletcl.display.sizes import Size, parse_size
 from treeletcl.errors import SceneError
-from treeletcl.files import StrPath
-from treeletcl.filters import Filter
-from treeletcl.progress import ProgressOption, progress_bar
+from treeletcl.files.addresses import Address, AnyLocation, Location, as_location
+from treeletcl.files.writing import StrPath
+from treeletcl.process.turns import give_way
 from treeletcl.scene import listing, reopening
 from treeletcl.scene.device import SceneDevice
 from treeletcl.scene.results import Lookup, Nearest
 from treeletcl.scene.traced import Traced
-from treeletcl.shapes import Box, Sphere
-from treeletcl.sizes import Size, parse_size
-from treeletcl.sources import Array, Voxels
 from treeletcl.tree.info import SceneInfo
 from treeletcl.tree.store import Store, open_store
-from treeletcl.turns import give_way
 
 if TYPE_CHECKING:
     import pyopencl as cl

@@ -11,7 +11,8 @@ import numpy as np
 import platformdirs
 import pyopencl as cl
 
-from treeletcl.device import (
+from treeletcl.errors import DeviceError, TreeletError
+from treeletcl.opencl.device import (
     all_devices,
     build_problem,
     context_of,
@@ -21,7 +22,6 @@ from treeletcl.device import (
     resolve_queue,
     selectors,
 )
-from treeletcl.errors import DeviceError, TreeletError
 
 _SCENE = Path(__file__).with_name("known_answers.tlt")
 """A solid cube from voxel 0 to 7 on each axis with label 1, and the voxel (39, -41, 58) with label 2."""

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from treeletcl.arrays.types import Array
 from treeletcl.cache.stats import SceneStats
-from treeletcl.filters import Filter
+from treeletcl.data.filters import Filter
+from treeletcl.data.sources import as_triples
+from treeletcl.display.sizes import DEFAULT_UPLOAD_BUDGET, Size
 from treeletcl.scene.device import DeviceSide
 from treeletcl.scene.results import Crossings, Hits
-from treeletcl.sizes import DEFAULT_UPLOAD_BUDGET, Size
-from treeletcl.sources import Array, as_triples
 from treeletcl.tree.info import SceneInfo
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from treeletcl.scene.batches import Arrays
     from treeletcl.scene.kernels import SceneKernel
     from treeletcl.scene.queries import Queries
-    from treeletcl.streaming.stream import StreamedFrame
+    from treeletcl.streaming.streamer import StreamedFrame
 
 
 class Traced(ABC):

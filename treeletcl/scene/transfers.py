@@ -5,11 +5,11 @@ from collections.abc import Callable
 import numpy as np
 import pyopencl as cl
 
-from treeletcl.device import KeptBuffers
+from treeletcl.arrays.types import Array
+from treeletcl.opencl.device import KeptBuffers
 from treeletcl.pool import aligned_zeros
 from treeletcl.pool.pinned import pinned_memory
-from treeletcl.sources import Array
-from treeletcl.threads import in_parts
+from treeletcl.process.threads import in_parts
 
 _STAGE_BYTES = 1 << 22
 _CHUNK_BYTES = 1 << 22  # With smaller ones, threads queue for the driver.

@@ -5,13 +5,13 @@ import functools
 from dataclasses import dataclass
 
 from treeletcl.cache.table import STAMP_BYTES
+from treeletcl.display.sizes import format_size
 from treeletcl.errors import SceneError
-from treeletcl.sizes import format_size
 from treeletcl.streaming.interface import BLOCK_SLOTS, CHANGE, FEEDBACK, REQUEST
-from treeletcl.tree.layout import CELL_BYTES, MAX_DEPTH, MISSING
+from treeletcl.tree.layout import MAX_DEPTH, MISSING, QUAD_BYTES
 
-MAX_POOL_BYTES = MISSING * CELL_BYTES
-"""A link's target has 31 bits for a cell."""
+MAX_POOL_BYTES = MISSING * QUAD_BYTES
+"""A link's target has 31 bits for a quad."""
 
 
 @dataclass(frozen=True)
@@ -22,14 +22,14 @@ class Budget:
     treelet_bytes: int
 
     @property
-    def cell_shift(self) -> int:
-        """A cell's address, shifted by this, is its slot."""
-        return (self.treelet_bytes // CELL_BYTES).bit_length() - 1
+    def quad_shift(self) -> int:
+        """A quad's address, shifted by this, is its slot."""
+        return (self.treelet_bytes // QUAD_BYTES).bit_length() - 1
 
     @property
-    def cell_mask(self) -> int:
-        """These bits of a cell's address are its place in its slot."""
-        return (1 << self.cell_shift) - 1
+    def quad_mask(self) -> int:
+        """These bits of a quad's address are its offset in its slot."""
+        return (1 << self.quad_shift) - 1
 
     @property
     def request_capacity(self) -> int:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 import pyopencl as cl
 
+from treeletcl.arrays.types import Array
 from treeletcl.cache.launching import Mailbox
-from treeletcl.device import build_program, is_cpu, kernel_source, largest_group
-from treeletcl.sources import Array
+from treeletcl.opencl.device import build_program, is_cpu, kernel_source, largest_group
 from treeletcl.streaming.budget import Budget
 from treeletcl.streaming.interface import FEEDBACK, REQUEST, headers
 from treeletcl.tree.layout import CHECKSUM_KEYS, MAX_DEPTH
@@ -39,9 +39,9 @@ class Counts(NamedTuple):
 
 
 class Feedback:
-    """The counts and requests of the kernels that run on the pool `cells`."""
+    """The counts and requests of the kernels that run on the pool `quads`."""
 
-    def __init__(self, queue: cl.CommandQueue, cells: cl.Buffer, stamps: cl.Buffer, budget: Budget) -> None:
+    def __init__(self, queue: cl.CommandQueue, quads: cl.Buffer, stamps: cl.Buffer, budget: Budget) -> None:
         self._queue, self._budget = queue, budget
         self.buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, budget.feedback_bytes)
         self._changes = Mailbox(queue, budget.change_bytes)
@@ -57,11 +57,11 @@ class Feedback:
         )
         # Only each kernel's first argument changes from call to call.
         zero, shift, capacity, slots = map(
-            np.uint32, (0, budget.cell_shift, budget.request_capacity, budget.slot_count)
+            np.uint32, (0, budget.quad_shift, budget.request_capacity, budget.slot_count)
         )
-        self._collect.set_args(zero, cells, self.buffer, capacity, stamps, slots)
-        self._change.set_args(zero, cells, self.buffer, self._changes.buffer, shift, self._keys)
-        self._list.set_args(zero, cells, self.buffer, self._changes.buffer, shift, capacity)
+        self._collect.set_args(zero, quads, self.buffer, capacity, stamps, slots)
+        self._change.set_args(zero, quads, self.buffer, self._changes.buffer, shift, self._keys)
+        self._list.set_args(zero, quads, self.buffer, self._changes.buffer, shift, capacity)
         group = 1 if is_cpu(queue.device) else _GROUP_SIZE
         self._treelet_group = min(
             largest_group(kernel, queue.device, group) for kernel in (self._change, self._list)

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from treeletcl.sources import Array
-from treeletcl.streaming.lines import PLACE_BITS, SLOPE_BITS
+from treeletcl.arrays.types import Array
+from treeletcl.streaming.lines import INTERCEPT_BITS, SLOPE_BITS
 from treeletcl.tree import accessors
 from treeletcl.tree.header import Header, Index
 from treeletcl.tree.schema import Schema
@@ -39,7 +39,7 @@ SCENE = np.dtype(
         ("low", np.int32, 3),
         ("last", np.int32, 3),
         ("depth", np.int32),
-        *_words("root", "cell_shift", "cell_mask", "last_cell", "request_capacity"),
+        *_words("root", "quad_shift", "quad_mask", "last_quad", "request_capacity"),
         *_words("stamp", "link_stamp", "item_count", "resuming", "approximate", "in_place"),
     ],
     align=True,
@@ -70,7 +70,7 @@ def _grid_fields(origin: tuple[float, ...], voxel_size: float, index: Index) -> 
     significand, exponent = 2 * fraction, exponent - 1
     unit = Fraction(2) ** (exponent - FRACTION_BITS)
     corner = [
-        (Fraction(at) + place * Fraction(voxel_size)) // unit for at, place in zip(origin, index, strict=True)
+        (Fraction(at) + step * Fraction(voxel_size)) // unit for at, step in zip(origin, index, strict=True)
     ]
     grid = np.array([*origin, voxel_size]).view(np.uint64)
     scene["origin"], scene["voxel_size"] = grid[:3], grid[3]
@@ -91,7 +91,7 @@ def headers(schema: Schema, waiter: np.dtype[Any] = WAITER) -> dict[str, str]:
     scene = [
         accessors.definitions(schema),
         f"#define TCL_FRACTION_BITS {FRACTION_BITS}",
-        f"#define TCL_SLOPE_BITS {SLOPE_BITS}\n#define TCL_PLACE_BITS {PLACE_BITS}",
+        f"#define TCL_SLOPE_BITS {SLOPE_BITS}\n#define TCL_INTERCEPT_BITS {INTERCEPT_BITS}",
         *(c_declaration(dtype, f"tcl_{name}") for name, dtype in structs.items()),
         f"#define TCL_CHECK {CHECK}u\n#define TCL_UNLINK {UNLINK}u\n#define TCL_BLOCK_SLOTS {BLOCK_SLOTS}u",
         "#define TCL_REQUESTS(feedback) ((global tcl_request *)((feedback) + 1))",

@@ -11,8 +11,8 @@ import pyopencl as cl
 
 from treeletcl.cache.cache import PageCache
 from treeletcl.cache.launching import MAX_ITEMS
-from treeletcl.device import KeptBuffers
 from treeletcl.errors import PoolError, SceneError
+from treeletcl.opencl.device import KeptBuffers
 from treeletcl.streaming.budget import Budget
 from treeletcl.streaming.interface import SCENE, STREAM, WAITER
 from treeletcl.streaming.lines import crossing_table
@@ -52,8 +52,8 @@ class Launcher:
         )
         self.max_items = min(MAX_ITEMS, cache.queue.device.max_mem_alloc_size // self.waiter_bytes)
         self.scene = scene = np.zeros((), SCENE)
-        scene["cell_shift"], scene["cell_mask"] = budget.cell_shift, budget.cell_mask
-        scene["last_cell"] = (budget.slot_count << budget.cell_shift) - 1
+        scene["quad_shift"], scene["quad_mask"] = budget.quad_shift, budget.quad_mask
+        scene["last_quad"] = (budget.slot_count << budget.quad_shift) - 1
         scene["request_capacity"] = budget.request_capacity
 
     def start(self, kernel: cl.Kernel, count: int, arguments: Sequence[Any]) -> None:

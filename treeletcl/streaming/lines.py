@@ -2,26 +2,26 @@
 
 import numpy as np
 
-from treeletcl.sources import Array
+from treeletcl.arrays.types import Array
 from treeletcl.tree.morton import CELL_OFFSETS
 
 SLOPE_BITS = 5
-PLACE_BITS = 7
+INTERCEPT_BITS = 7
 """A finer table proposes fewer cells in vain, but no longer stays in a GPU's first cache."""
 
 
 def crossing_table() -> Array:
-    """Return a mask of cells for each part, plane (xy, xz, yz), range of slopes and range of places.
+    """Return a mask of cells for each part, plane (xy, xz, yz), range of slopes and range of intercepts.
 
-    Seen in a plane, a line with slope `a` that crosses a node at place `u` crosses its cell (i, j) at
+    Seen in a plane, a line with slope `a` that crosses a node at intercept `u` crosses its cell (i, j) at
     ``4 u - i + a (i + j - 3)``, if that lies in [0, 1). The first part has every cell for which it may. The
     others keep one bound each, so a beam has the cells between its two edges in two look-ups.
     """
     slopes = np.linspace(0, 1, (1 << SLOPE_BITS) + 1)[:, None, None]
-    places = np.linspace(0, 1, (1 << PLACE_BITS) + 1)[:, None]
+    intercepts = np.linspace(0, 1, (1 << INTERCEPT_BITS) + 1)[:, None]
     i, j = CELL_OFFSETS.T[[[0, 0, 1], [1, 2, 2]]][:, :, None, None]
     tilt = slopes * (i + j - 3) - i
-    above = 4 * places[:-1] < 1 - np.minimum(tilt[:, :-1], tilt[:, 1:])
-    below = 4 * places[1:] > -np.maximum(tilt[:, :-1], tilt[:, 1:])
+    above = 4 * intercepts[:-1] < 1 - np.minimum(tilt[:, :-1], tilt[:, 1:])
+    below = 4 * intercepts[1:] > -np.maximum(tilt[:, :-1], tilt[:, 1:])
     masks = np.packbits([above & below, above, below], axis=-1, bitorder="little")
     return np.ascontiguousarray(masks).view("<u8")[..., 0]

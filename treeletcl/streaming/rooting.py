@@ -79,7 +79,7 @@ class Root:
         slots = cache.residents.find(tree["page"])
         self.slot, parents = slots.item(0), slots[parent_rows]
         cache.residents.holds[self.slot] += 1
-        tree["parent"], tree["link"] = parents, tree["link"] | parents << table.cell_shift
+        tree["parent"], tree["link"] = parents, tree["link"] | parents << table.quad_shift
         has_parent, is_resident = parents != NONE, slots != NONE
         is_resident[0] = False
         table.attach(tree.compress(is_linked := is_resident & has_parent), slots[is_linked])
@@ -133,7 +133,7 @@ class Root:
         # Links lead to lower pages, so from the root down to `first_new` parents come first.
         treelets = np.empty((count, header.treelet_bytes), np.uint8)
         store.read_unchecked(np.arange(first_new, first_new + count), treelets)
-        owners, cells, links = remote_links(treelets, np.arange(count)[::-1])
+        owners, quads, links = remote_links(treelets, np.arange(count)[::-1])
         targets = owners + links["distance"]
         inner, is_reached = (targets < count).nonzero()[0], np.arange(count) == 0
         for _ in range(header.depth):
@@ -152,7 +152,7 @@ class Root:
         tree["page"], tree["parent"] = self._first + header.root.page, NONE
         tree["page"][1:] -= targets[chosen]
         tree["checksum"][0], tree["checksum"][1:] = header.root.checksum, links["checksum"][chosen]
-        tree["link"][1:] = cells[chosen]
+        tree["link"][1:] = quads[chosen]
         rows = count - 1 - is_reached.nonzero()[0]
         is_intact = np.array_equal(checksums(treelets)[rows], tree["checksum"][:new_count])
         if not is_intact or self._was_freed[pages[~is_there]].any():
@@ -165,7 +165,7 @@ class Root:
     def _upper_tree(self, store: Store, first_new: int) -> _Tree:
         """Read the store's tree from the root down through changed treelets, as far as resident ones.
 
-        Returns both kinds, parents first, with the link's place in its parent as "link"; each one's parent as
+        Returns both kinds, parents first, with the link's quad in its parent as "link"; each one's parent as
         a row of that array; and which are resident.
         """
         cache, size = self._cache, store.header.treelet_bytes
@@ -186,7 +186,7 @@ class Root:
             store.read(layer["page"][new] - self._first, layer["checksum"][new], treelets)
             layer["level"][is_kept] = self._table.level[cache.residents.find(layer["page"][is_kept])]
             layer["level"][new] = treelets.view(HEADER)[:, 0]["level"]
-            index, cells, links = remote_links(treelets, np.arange(len(new)))
+            index, quads, links = remote_links(treelets, np.arange(len(new)))
             pages = layer["page"][new[index]] - links["distance"]
             if len(pages) and pages.min() < self._first:
                 raise SceneFileError(f"{store.path} is malformed: a link leads outside the file")
@@ -195,7 +195,7 @@ class Root:
             layer["page"], layer["checksum"], layer["link"], layer["parent"] = (
                 pages,
                 links["checksum"],
-                cells,
+                quads,
                 NONE,
             )
         tree, parent_rows, is_kept = map(np.concatenate, zip(*found, strict=True))
@@ -208,7 +208,7 @@ class Root:
             if cache.pool.slot_count <= _MOST_SCANNED_SLOTS:
                 is_parent = np.zeros(cache.pool.slot_count, bool)
                 is_parent[parents] = True
-                slots = is_parent.take(table.link >> table.cell_shift).nonzero()[0]
+                slots = is_parent.take(table.link >> table.quad_shift).nonzero()[0]
                 dead.append(slots.compress(table.link[slots] > 0))
                 continue
             children = table.children(parents, linked_only=True)

@@ -10,10 +10,10 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+from treeletcl.arrays.types import Array
 from treeletcl.cache.cache import PageCache
 from treeletcl.cache.table import NONE, Pages, Slots, Wanted
 from treeletcl.errors import SceneFileError
-from treeletcl.sources import Array
 from treeletcl.streaming.budget import Budget
 from treeletcl.streaming.feedback import Counts, Feedback
 from treeletcl.streaming.interface import CHANGE, CHECK, STREAM, UNLINK
@@ -34,7 +34,7 @@ class LinkTable:
 
     def __init__(self, cache: PageCache, home: Home, budget: Budget) -> None:
         self._cache, self._residents, self._home = cache, cache.residents, home
-        self.cell_shift, self.device_bytes = budget.cell_shift, budget.feedback_bytes + budget.change_bytes
+        self.quad_shift, self.device_bytes = budget.quad_shift, budget.feedback_bytes + budget.change_bytes
         self.feedback = Feedback(cache.queue, cache.pool.buffers[STREAM], cache.residents.stamps, budget)
         self.checksum, self.level, self.link = (np.zeros(budget.slot_count, np.int64) for _ in range(3))
         self._boxes, self._boxed_at = (
@@ -45,7 +45,7 @@ class LinkTable:
     def parents(self, slots: Slots) -> Slots:
         """Return the slot that links to each of some slots, or `NONE`."""
         links = self.link[slots]
-        return np.where(links > 0, links >> self.cell_shift, NONE)
+        return np.where(links > 0, links >> self.quad_shift, NONE)
 
     def wanted(self, pages: Pages) -> Wanted:
         wanted = np.zeros(len(pages), WANTED)
@@ -112,7 +112,7 @@ class LinkTable:
     def detach(self, slots: Slots) -> None:
         """Forget the parents of some slots. The device's links stay, so those parents must go or change."""
         links = self.link[slots]
-        np.subtract.at(self._residents.holds, links[links > 0] >> self.cell_shift, 1)
+        np.subtract.at(self._residents.holds, links[links > 0] >> self.quad_shift, 1)
         self.link[slots] = 0
 
     def levels(self, slots: Slots) -> NDArray[np.int64]:
@@ -163,7 +163,7 @@ class LinkTable:
         wanted["link"], wanted["checksum"], wanted["level"] = (
             requests[name] for name in ("link", "checksum", "level")
         )
-        wanted["parent"] = parents = wanted["link"] >> self.cell_shift
+        wanted["parent"] = parents = wanted["link"] >> self.quad_shift
         wanted["parent_loaded_at"] = self._residents.loaded_at[parents]
         self._follow_links(wanted, self._residents.page[parents], requests["distance"])
         return wanted

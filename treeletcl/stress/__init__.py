@@ -10,13 +10,13 @@ from treeletcl.stress.results import StressReport
 from treeletcl.stress.runs import run_stress
 from treeletcl.stress.soak import run_soak
 from treeletcl.stress.trace import Trace
-from treeletcl.stress.verdicts import Change, Recommendation
+from treeletcl.stress.verdicts import Comparison, Recommendation
 
 __all__ = [
     "PATTERNS",
     "AllocatorResult",
     "Case",
-    "Change",
+    "Comparison",
     "Estimate",
     "PolicyResult",
     "Recommendation",

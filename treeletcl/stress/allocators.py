@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from treeletcl.errors import PoolError
-from treeletcl.files import StrPath
+from treeletcl.files.writing import StrPath
 from treeletcl.pool.allocator import AllocatorFactory, Ledger, LowestFirst
 from treeletcl.pool.ranges import count_ranges
 from treeletcl.stress.names import named

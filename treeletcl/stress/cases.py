@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from treeletcl.sizes import format_size
+from treeletcl.display.sizes import format_size
 from treeletcl.stress.estimates import Estimate
 
 

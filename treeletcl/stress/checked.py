@@ -8,12 +8,12 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
-from treeletcl.device import build_program, kernel_source
+from treeletcl.opencl.device import build_program, kernel_source
 from treeletcl.pool import FlushReport, SlotPool
 from treeletcl.pool.aligned import Bytes
 from treeletcl.pool.slots import Slots
 from treeletcl.pool.upload import StrategyFactory
-from treeletcl.stress.trace import Call, Trace
+from treeletcl.stress.trace import PoolCall, Trace
 
 _SEED_STEP = 0x9E3779B1
 _START_BYTES = 16 << 20
@@ -43,7 +43,7 @@ class Rows:
         return np.ascontiguousarray(words.view(np.uint8)[:, :slot_bytes])
 
 
-class CheckedPool:
+class SeededPool:
     """A pool like that of a trace, all allocated. Each slot of each stream holds words from its seed.
 
     Where kernels may store, one stores the first words. So the host copy is stale, and sending a clean slot
@@ -113,7 +113,7 @@ class CheckedPool:
             self._is_dirty[name][sent] = False
         return report, seconds
 
-    def fill(self, call: Call) -> tuple[FlushReport, float]:
+    def fill(self, call: PoolCall) -> tuple[FlushReport, float]:
         """Fill or send new rows, and return the seconds until the device has them."""
         pool, rows = self.pool, self._new_rows(call.slots, call.streams, is_dirty=False)
 

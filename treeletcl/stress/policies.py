@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from treeletcl.cache.cache import PageCache
 from treeletcl.cache.eviction import EvictionPolicy, LeastRecentlyUsed
 from treeletcl.cache.table import NO_SLOTS, NONE, Pages, Slots, Wanted
-from treeletcl.files import StrPath
+from treeletcl.files.writing import StrPath
 from treeletcl.stress.names import named
 from treeletcl.stress.trace import USE, Step, Trace, as_trace
 

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from treeletcl.cache.cache import PageCache
 from treeletcl.cache.table import NO_SLOTS, NONE, Pages, Slots
-from treeletcl.files import StrPath, check_replaceable
+from treeletcl.files.writing import StrPath, check_replaceable
 from treeletcl.pool import SlotPool
 from treeletcl.pool.slots import distinct
-from treeletcl.stress.trace import TRACE, USE, Call, Step, Trace
+from treeletcl.stress.trace import TRACE, USE, PoolCall, Step, Trace
 
 if TYPE_CHECKING:
     from treeletcl.scene import Scene
@@ -45,7 +45,7 @@ class Recording:
 
     def __init__(self, source: SlotPool | PageCache) -> None:
         self._pool = source.pool if isinstance(source, PageCache) else source
-        self._calls: list[Call] = []
+        self._calls: list[PoolCall] = []
         self._pages: PageRecorder | None = None
         with ExitStack() as stack:
             if isinstance(source, PageCache):
@@ -69,7 +69,7 @@ class Recording:
             self._pages.stop()
 
     def _called(self, name: str, slots: Slots, streams: Sequence[str], number: int | None) -> None:
-        self._calls.append(Call(name, slots.copy(), tuple(streams), number))
+        self._calls.append(PoolCall(name, slots.copy(), tuple(streams), number))
 
 
 class PageRecorder:
@@ -93,13 +93,13 @@ class PageRecorder:
         self._steps = self._steps or [Step(cache.now, np.empty(0, USE))]
         cache.recorder, cache.launches.on_end = self, self._pass_ended
 
-    def placing(self, keep: Slots, before: float) -> None:
+    def admitting(self, keep: Slots, before: float) -> None:
         """The cache is about to load pages. It will evict neither `keep` nor what was used since `before`."""
         self._look()
         self._needed = keep
         self._protected = np.flatnonzero(self._last_used() >= before) if before else NO_SLOTS
 
-    def placed(self, slots: Slots) -> None:
+    def admitted(self, slots: Slots) -> None:
         """Those pages are in `slots`."""
         if len(slots):
             self._touched_at[slots] = self._cache.now

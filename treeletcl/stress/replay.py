@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from treeletcl.pool import FlushReport
 from treeletcl.pool.opencl import OpenCLBus
 from treeletcl.stress.beside import BusyKernel
-from treeletcl.stress.checked import CheckedPool, Rows
+from treeletcl.stress.checked import Rows, SeededPool
 from treeletcl.stress.trace import UPLOADS, Trace
 
 _MOST_BUS_BYTES = 64 << 20
@@ -29,7 +29,7 @@ class Pass:
     wrong_bytes: dict[int, int]
 
 
-def replay(checked: CheckedPool, trace: Trace, kernel: BusyKernel | None, is_thorough: bool) -> Pass:
+def replay(checked: SeededPool, trace: Trace, kernel: BusyKernel | None, is_thorough: bool) -> Pass:
     """Make a trace's calls with new rows, and check the slots of each upload as it arrives.
 
     A thorough pass also finds what an upload does to other slots. It checks them before they are written

@@ -6,14 +6,14 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from treeletcl.files import Kind, StrPath, atomic_write
+from treeletcl.files.writing import Kind, StrPath, atomic_write
 from treeletcl.render.image_files import PICTURE, image_format, write_image
 from treeletcl.stress import tables
 from treeletcl.stress.allocators import AllocatorResult
 from treeletcl.stress.cases import Case, Soak
 from treeletcl.stress.estimates import Estimate
 from treeletcl.stress.policies import PolicyResult
-from treeletcl.stress.verdicts import Change, Recommendation, changes, recommend
+from treeletcl.stress.verdicts import Comparison, Recommendation, changes, recommend
 
 
 def _is_report(file: BinaryIO) -> bool:
@@ -33,7 +33,7 @@ class StressReport:
     device: str
     cases: tuple[Case, ...] = ()
     soaks: tuple[Soak, ...] = ()
-    changes: tuple[Change, ...] = ()
+    changes: tuple[Comparison, ...] = ()
     policies: tuple[PolicyResult, ...] = ()
     allocators: tuple[AllocatorResult, ...] = ()
 

@@ -14,17 +14,17 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import ArrayLike
 
-from treeletcl.device import device_errors, resolve_queue
-from treeletcl.files import StrPath
+from treeletcl.display.sizes import Size
+from treeletcl.files.writing import StrPath
+from treeletcl.opencl.device import device_errors, resolve_queue
 from treeletcl.pool import UPLOAD_STRATEGIES
 from treeletcl.pool.strategies import make_strategy
 from treeletcl.pool.streams import Stream, StreamSpec
 from treeletcl.pool.upload import StrategyFactory, name_of
-from treeletcl.sizes import Size
 from treeletcl.stress import workloads
 from treeletcl.stress.beside import MAX_SECONDS, BusyKernel
 from treeletcl.stress.cases import Case
-from treeletcl.stress.checked import CheckedPool, Rows
+from treeletcl.stress.checked import Rows, SeededPool
 from treeletcl.stress.estimates import median_of, undisturbed_ratio
 from treeletcl.stress.names import named
 from treeletcl.stress.patterns import PATTERNS
@@ -140,7 +140,7 @@ class _Contest:
         self._beside = beside_kernel
         self._kernel = BusyKernel(queue, beside_kernel) if beside_kernel else None
         self._rows, self._random = Rows(), np.random.default_rng()
-        self._pools: dict[str, CheckedPool] = {}
+        self._pools: dict[str, SeededPool] = {}
 
     def close(self) -> None:
         with ExitStack() as stack:
@@ -154,11 +154,11 @@ class _Contest:
         device = self._queue.device
         pool_bytes = trace.slot_count * sum(trace.streams.values()) * (2 if device.host_unified_memory else 1)
         keeps_pools = len(names) * pool_bytes <= _MEMORY_SHARE * device.global_mem_size
-        warm: dict[str, CheckedPool] = {}
+        warm: dict[str, SeededPool] = {}
 
         def warm_up(name: str) -> Pass:
             if name not in self._pools:
-                self._pools[name] = CheckedPool(self._queue, self._strategies[name], trace, self._rows)
+                self._pools[name] = SeededPool(self._queue, self._strategies[name], trace, self._rows)
             warm[name] = self._pools[name]
             done = replay(warm[name], trace, None, is_thorough=True)
             wrong[name].update(done.wrong_bytes)

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 import numpy as np
 import pyopencl as cl
 
-from treeletcl.device import device_errors, resolve_queue
+from treeletcl.display.sizes import Size
+from treeletcl.opencl.device import device_errors, resolve_queue
 from treeletcl.pool import UPLOAD_STRATEGIES
 from treeletcl.pool.slots import Slots
 from treeletcl.pool.streams import StreamSpec
-from treeletcl.sizes import Size
 from treeletcl.stress.cases import Soak
-from treeletcl.stress.checked import CheckedPool, Rows
+from treeletcl.stress.checked import Rows, SeededPool
 from treeletcl.stress.patterns import PATTERNS
 from treeletcl.stress.results import StressReport
 from treeletcl.stress.runs import Progress, Strategies, describe, layouts, named_strategies
@@ -38,7 +38,7 @@ def run_soak(
     soaks, share = [], seconds / len(chosen)
     with device_errors("running the soak"):
         for name, strategy in chosen.items():
-            random, checked = np.random.default_rng(0), CheckedPool(queue, strategy, like, Rows())
+            random, checked = np.random.default_rng(0), SeededPool(queue, strategy, like, Rows())
             flush_count = bytes_sent = wrong_bytes = 0
             start = time.perf_counter()
             with checked.pool as pool:
@@ -51,7 +51,7 @@ def run_soak(
     return StressReport(describe(queue), soaks=tuple(soaks))
 
 
-def _round(checked: CheckedPool, random: np.random.Generator) -> list[int]:
+def _round(checked: SeededPool, random: np.random.Generator) -> list[int]:
     """Store from a kernel, then write and flush, never waiting. Return the bytes of each flush."""
     pool, streams, patterns = checked.pool, checked.streams, list(PATTERNS.values())
 

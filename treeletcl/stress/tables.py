@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from treeletcl.sizes import format_size
+from treeletcl.display.sizes import format_size
 from treeletcl.stress.cases import Case, by_workload
 from treeletcl.stress.estimates import Estimate, geometric_mean
 from treeletcl.stress.verdicts import MARGIN, recommend

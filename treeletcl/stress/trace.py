@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treeletcl.cache.table import NONE, Pages
-from treeletcl.files import StrPath, atomic_write, marked
+from treeletcl.files.writing import StrPath, atomic_write, marked
 from treeletcl.pool.slots import NO_SLOTS, Slots, distinct
 
 CALLS = ("allocate", "free", "write", "flush", "fill", "send")
@@ -25,7 +25,7 @@ _MAX_NUMBER = 2**32 - 1
 TRACE = marked("an earlier trace", f"{_HEADER}.npy".encode())
 
 
-class Call(NamedTuple):
+class PoolCall(NamedTuple):
     """One call of a pool. `number` is a flush's budget, or 1 for a contiguous allocation."""
 
     name: str
@@ -52,7 +52,7 @@ class Trace:
 
     slot_count: int
     streams: Mapping[str, int]
-    calls: tuple[Call, ...] = field(repr=False)
+    calls: tuple[PoolCall, ...] = field(repr=False)
     kernels_store: bool = True
     staging_bytes: int = 16 << 20
     steps: tuple[Step, ...] = field(default=(), repr=False)
@@ -61,7 +61,7 @@ class Trace:
     boxes: NDArray[np.float64] = field(default_factory=lambda: np.empty((0, 2, 3)), repr=False)
 
     @property
-    def uploads(self) -> list[Call]:
+    def uploads(self) -> list[PoolCall]:
         """The flushes, fills and sends."""
         return [call for call in self.calls if call.name in UPLOADS]
 
@@ -136,7 +136,7 @@ def _read(file: BinaryIO) -> Trace:
             operator.index(header["slot_count"]),
             {name: operator.index(size) for name, size in header["streams"].items()},
             tuple(
-                Call(CALLS[kind], slots, tuple(sets[streams]), None if number < 0 else number)
+                PoolCall(CALLS[kind], slots, tuple(sets[streams]), None if number < 0 else number)
                 for (kind, streams, number, _), slots in _parts(calls, array("slots", "<i8"))
             ),
             bool(header["kernels_store"]),

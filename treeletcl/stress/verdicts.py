@@ -28,7 +28,7 @@ class Recommendation:
 
 
 @dataclass(frozen=True)
-class Change:
+class Comparison:
     """A strategy's `Case.over_bus` over that of a baseline: the geometric mean, and the worst workload."""
 
     strategy: str
@@ -61,7 +61,7 @@ def recommend(cases: Sequence[Case]) -> Recommendation:
     return Recommendation(tuple(name for name, each in ratios.items() if each.low <= MARGIN), ratios)
 
 
-def changes(cases: Sequence[Case], baseline: Sequence[Case]) -> tuple[Change, ...]:
+def changes(cases: Sequence[Case], baseline: Sequence[Case]) -> tuple[Comparison, ...]:
     """Compare each strategy with itself in a baseline, on the workloads that both ran."""
     before = {(case.strategy, case.workload): case for case in baseline}
     ratios: dict[str, list[tuple[Case, Estimate]]] = {}
@@ -82,5 +82,5 @@ def changes(cases: Sequence[Case], baseline: Sequence[Case]) -> tuple[Change, ..
         case, worst = max(some, key=lambda pair: pair[1].low)
         is_slower = (mean.value > SLOWDOWN and mean.low > MARGIN) or worst.low > SLOWDOWN_OF_ONE
         where = f"{case.pattern}, {case.dirty_count:,} slots of {case.layout}"
-        found.append(Change(name, len(some), mean, where, worst, is_slower))
+        found.append(Comparison(name, len(some), mean, where, worst, is_slower))
     return tuple(found)

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from treeletcl.pool.slots import Slots, as_slots, distinct
 from treeletcl.stress.patterns import PATTERNS
-from treeletcl.stress.trace import Call, Trace
+from treeletcl.stress.trace import PoolCall, Trace
 
 STREAMS = ("nodes", "attributes")
 
@@ -60,7 +60,9 @@ def grid(
     slot_count = max([0, *(4 * count for count in counts if patterns), *(int(s[-1]) + 1 for s in listed)])
 
     def trace_of(some: Iterable[Slots]) -> Trace:
-        pairs = ((Call("write", slots, tuple(streams)), Call("flush", np.sort(slots))) for slots in some)
+        pairs = (
+            (PoolCall("write", slots, tuple(streams)), PoolCall("flush", np.sort(slots))) for slots in some
+        )
         return Trace(slot_count, streams, tuple(itertools.chain(*pairs)))
 
     random, workloads = np.random.default_rng(0), []

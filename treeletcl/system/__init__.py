@@ -16,7 +16,7 @@ else:
     from treeletcl.system import posix as native
 
 if TYPE_CHECKING:
-    from treeletcl.sources import Array
+    from treeletcl.arrays.types import Array
 
 _MOST_BYTES = 1 << 30
 """For one read or write. macOS refuses 2 GiB, and Windows 4 GiB."""

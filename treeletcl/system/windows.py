@@ -200,10 +200,10 @@ def _rename(source: str | Path, target: Path, kind: int, flags: int) -> bool:
 
 def _transfer(call: Any, file: BinaryIO, address: int, size: int, offset: int) -> int:
     handle, count = _handle_of(file), DWORD()
-    place = byref(_Overlapped(offset=offset, event=_thread.event.handle))
-    if call(handle, address, size, byref(count), place):
+    overlapped = byref(_Overlapped(offset=offset, event=_thread.event.handle))
+    if call(handle, address, size, byref(count), overlapped):
         return count.value
-    if ctypes.get_last_error() == _IO_PENDING and _wait(handle, place, byref(count), True):
+    if ctypes.get_last_error() == _IO_PENDING and _wait(handle, overlapped, byref(count), True):
         return count.value
     if ctypes.get_last_error() != _END_OF_FILE:
         raise _last_error()

@@ -19,8 +19,8 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array as DeviceArray
 
-from treeletcl.device import build_program, kernel_source
-from treeletcl.sources import Array
+from treeletcl.arrays.types import Array
+from treeletcl.opencl.device import build_program, kernel_source
 from treeletcl.tensors import cuda
 from treeletcl.tensors.dlpack import CUDA, HOST, MANAGED, CudaView
 
@@ -55,7 +55,7 @@ class Bridge:
 
     def __init__(self, queue: cl.CommandQueue) -> None:
         self.queue, self._lock = queue, threading.Lock()
-        self._blocks: dict[tuple[int, str], cuda.Block] = {}
+        self._blocks: dict[tuple[int, str], cuda.CudaBlock] = {}
 
     def take_all(
         self, arrays: Mapping[str, Any], row_names: Container[str]
@@ -142,7 +142,7 @@ class Bridge:
         """Free the blocks."""
         self._blocks.clear()
 
-    def _block(self, number: int, name: str, size: int) -> tuple[cuda.CudaDevice, cuda.Block]:
+    def _block(self, number: int, name: str, size: int) -> tuple[cuda.CudaDevice, cuda.CudaBlock]:
         """Return a block that nothing uses, once the caller's streams have finished their tensors."""
         device, key = cuda.cuda_device(number), (number, name)
         self.queue.finish()

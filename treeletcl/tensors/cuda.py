@@ -20,7 +20,7 @@ _CL_OPAQUE_FD, _CL_DEVICE_LIST = 0x2060, 0x2051
 _ZERO = c_uint64(0)
 
 
-class Block:
+class CudaBlock:
     """CUDA memory at `address`. It is also the OpenCL `buffer`, unless that is None."""
 
     def __init__(self, address: int, size: int, buffer: cl.Buffer | None) -> None:
@@ -48,7 +48,7 @@ class CudaDevice:
             self._call("cuMemcpy", c_uint64(target), c_uint64(source), c_size_t(size))
             self._call("cuCtxSynchronize")
 
-    def allocate(self, size: int, queue: cl.CommandQueue) -> Block:
+    def allocate(self, size: int, queue: cl.CommandQueue) -> CudaBlock:
         """Return at least `size` bytes, which the queue's device shares if it is this one."""
         with self._current():
             return self._shared(size, queue) if self._is(queue.device) else self._plain(size)
@@ -59,12 +59,12 @@ class CudaDevice:
         imports = is_nvidia(device) and "cl_khr_external_memory_opaque_fd" in device.extensions
         return imports and device.get_info(cl.device_info.PCI_BUS_ID_NV) == bus.value
 
-    def _plain(self, size: int) -> Block:
+    def _plain(self, size: int) -> CudaBlock:
         address = c_uint64()
         self._call("cuMemAlloc_v2", byref(address), c_size_t(size))
-        return self._freed_by(Block(address.value, size, None), [("cuMemFree_v2", address)])
+        return self._freed_by(CudaBlock(address.value, size, None), [("cuMemFree_v2", address)])
 
-    def _shared(self, size: int, queue: cl.CommandQueue) -> Block:
+    def _shared(self, size: int, queue: cl.CommandQueue) -> CudaBlock:
         location, step = (_ON_DEVICE, self._number), c_size_t()
         properties = (c_int * 8)(_PINNED, _FILE_DESCRIPTOR, *location)
         self._call("cuMemGetAllocationGranularity", byref(step), properties, 0)
@@ -82,13 +82,13 @@ class CudaDevice:
             ("cuMemAddressFree", address, length),
             ("cuMemRelease", handle),
         ]
-        block = self._freed_by(Block(address.value, length.value, None), undo)
+        block = self._freed_by(CudaBlock(address.value, length.value, None), undo)
         self._call("cuMemSetAccess", address, length, (c_int * 3)(*location, _READ_WRITE), c_size_t(1))
         self._call("cuMemExportToShareableHandle", byref(descriptor), handle, _FILE_DESCRIPTOR, _ZERO)
         block.buffer = _imported(queue, descriptor.value, length.value)
         return block
 
-    def _freed_by(self, block: Block, calls: list[Any]) -> Block:
+    def _freed_by(self, block: CudaBlock, calls: list[Any]) -> CudaBlock:
         def free() -> None:
             with self._current():
                 for name, *arguments in [("cuCtxSynchronize",), *calls]:

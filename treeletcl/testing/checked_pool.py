@@ -10,12 +10,12 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import ArrayLike, NDArray
 
-from treeletcl.device import resolve_queue
 from treeletcl.errors import PoolError
+from treeletcl.opencl.device import resolve_queue
 from treeletcl.pool import LowestFirst, SlotPool, Staged
 from treeletcl.pool.aligned import Bytes
 from treeletcl.pool.allocator import AllocatorFactory
-from treeletcl.pool.bus import Bus, Event, Place, SlotCopy
+from treeletcl.pool.bus import BufferOffset, Bus, Event, SlotCopy
 from treeletcl.pool.opencl import OpenCLBus
 from treeletcl.pool.slots import Slots
 from treeletcl.pool.strategies import make_strategy
@@ -138,8 +138,8 @@ class CheckedPool(Allocations):
                 listed, packed = self.bus.host_buffer(4 * len(clean)), self.bus.host_buffer(rows.nbytes)
                 self.bus.write(listed, 0, clean.astype(np.uint32))
                 self.bus.write(packed, 0, rows)
-                copy = SlotCopy(self.pool.buffers[name], Place(packed, 0), rows.shape[1])
-                self.bus.copy_slots([copy], Place(listed, 0), len(clean), packed=True)
+                copy = SlotCopy(self.pool.buffers[name], BufferOffset(packed, 0), rows.shape[1])
+                self.bus.copy_slots([copy], BufferOffset(listed, 0), len(clean), packed=True)
                 self._note(clean, {name: rows}, is_dirty=False)
 
     @recorded

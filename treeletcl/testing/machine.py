@@ -54,10 +54,10 @@ class Pick(NamedTuple):
     seed: int = 0
 
     def of(self, among: Slots) -> Slots:
-        places = self._places(len(among), min(self.most, len(among)))
-        return among[places[places < len(among)]]
+        positions = self._positions(len(among), min(self.most, len(among)))
+        return among[positions[positions < len(among)]]
 
-    def _places(self, size: int, count: int) -> Slots:
+    def _positions(self, size: int, count: int) -> Slots:
         steps = np.arange(count)
         match self.pattern:
             case "first":
@@ -78,8 +78,8 @@ class Pick(NamedTuple):
         if self.pattern == "clusters":
             gaps: Slots = np.where(random.random(count) < 0.7, 0, random.integers(1, 11, count)).cumsum()
             return steps + gaps
-        places: Slots = random.choice(size, count, replace=False)
-        return places if self.pattern == "shuffled" else np.sort(places)
+        positions: Slots = random.choice(size, count, replace=False)
+        return positions if self.pattern == "shuffled" else np.sort(positions)
 
 
 SEEDS = st.integers(0, 2**16)

@@ -128,11 +128,11 @@ class _Imports:
                     return name
                 if self._copy(module, [name]):
                     return name
-        places = [(home, getattr(value, "__qualname__", "").split(".<locals>."))]
+        candidates = [(home, getattr(value, "__qualname__", "").split(".<locals>."))]
         for frame in self._frames:
             scopes = frame.f_code.co_qualname.split(".<locals>.")
-            places += [(_module_of(frame), [*scopes, name]) for name in _names(frame.f_locals, value)]
-        for owner, path in places:
+            candidates += [(_module_of(frame), [*scopes, name]) for name in _names(frame.f_locals, value)]
+        for owner, path in candidates:
             if owner and not owner.__name__.startswith("treeletcl.") and self._copy(owner, path):
                 return str(path[-1])
         return None

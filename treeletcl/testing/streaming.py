@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from hypothesis.stateful import initialize, rule
 
 import treeletcl as tcl
+from treeletcl.arrays.types import Array
 from treeletcl.cache.eviction import EvictionPolicy, LeastRecentlyUsed
-from treeletcl.files import StrPath
-from treeletcl.sources import Array
+from treeletcl.files.writing import StrPath
 from treeletcl.streaming.budget import Budget, least_slots
 from treeletcl.streaming.interface import STREAM
-from treeletcl.streaming.stream import Stream
+from treeletcl.streaming.streamer import SceneStreamer
 from treeletcl.testing.calls import Checked, Spy, recorded
 from treeletcl.testing.machine import SEEDS, Machine
 from treeletcl.tree.layout import HEADER, LINK, MISSING, VOTES, remote_links
@@ -132,7 +132,7 @@ class StreamingMachine(Machine[CheckedScene]):
 def audit(scene: "tcl.Scene") -> None:
     """Assert that the device's treelets and links are the file's, and agree with the host's records."""
     stream = scene._device.stream()
-    assert isinstance(stream, Stream)
+    assert isinstance(stream, SceneStreamer)
     cache, table, residents = stream.cache, stream.table, stream.cache.residents
     slots = residents.occupied()
     pages = residents.page[slots]
@@ -141,18 +141,18 @@ def audit(scene: "tcl.Scene") -> None:
     on_device, in_file = cache.pool.read(slots, STREAM), np.empty((len(slots), cache.page_bytes), np.uint8)
     scene._store.read(pages, table.checksum[slots], in_file)
 
-    rows, cells, links = remote_links(on_device, np.arange(len(slots)))
+    rows, quads, links = remote_links(on_device, np.arange(len(slots)))
     is_missing = links["target"] >= MISSING
     assert not (links["target"][is_missing] & VOTES).any(), "a request is stuck in its link"
     assert not links["stamp"][is_missing].any(), "a missing link has a stamp"
-    parents, cells, links = slots[rows[~is_missing]], cells[~is_missing], links[~is_missing]
-    targets = parents ^ links["target"] >> table.cell_shift
+    parents, quads, links = slots[rows[~is_missing]], quads[~is_missing], links[~is_missing]
+    targets = parents ^ links["target"] >> table.quad_shift
     owned = np.append(targets, stream.root.slot)
     assert np.array_equal(np.sort(owned), slots), "the resident treelets don't form one tree"
     assert (residents.page[targets] == residents.page[parents] - links["distance"]).all(), (
         "a link leads to an evicted treelet"
     )
-    assert (table.link[targets] == parents << table.cell_shift | cells).all(), (
+    assert (table.link[targets] == parents << table.quad_shift | quads).all(), (
         "the host doesn't know of a link"
     )
     holds = np.bincount(np.append(parents, stream.root.slot), minlength=len(residents.holds))
@@ -161,8 +161,8 @@ def audit(scene: "tcl.Scene") -> None:
     for treelets in (on_device, in_file):
         treelets.view(HEADER)["stamp"][:, 0] = 0
         first = 1 + treelets.view(HEADER)["node_count"][:, :1]
-        cell = np.arange(treelets.view(LINK).shape[1])
-        is_link = (first <= cell) & (cell < first + treelets.view(HEADER)["link_count"][:, :1])
+        quad = np.arange(treelets.view(LINK).shape[1])
+        is_link = (first <= quad) & (quad < first + treelets.view(HEADER)["link_count"][:, :1])
         treelets.view(LINK)["stamp"][is_link] = treelets.view(LINK)["target"][is_link] = 0
     assert (on_device == in_file).all(), "a slot doesn't hold its treelet's bytes"
 

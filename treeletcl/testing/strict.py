@@ -9,7 +9,7 @@ import numpy as np
 
 from treeletcl.errors import DeviceError
 from treeletcl.pool.aligned import Bytes
-from treeletcl.pool.bus import SKIP, Bus, Cost, Place, SlotCopy
+from treeletcl.pool.bus import SKIP, BufferOffset, Bus, Cost, SlotCopy
 from treeletcl.pool.pinned import Block, PinnedMemory
 from treeletcl.pool.slots import Slots
 
@@ -165,7 +165,7 @@ class StrictBus(Bus):
         self._enqueue(lambda: array.fill(POISON), can_fail=False)
 
     def copy_slots(
-        self, copies: Sequence[SlotCopy], slots: Place, count: int, *, packed: bool
+        self, copies: Sequence[SlotCopy], slots: BufferOffset, count: int, *, packed: bool
     ) -> StrictEvent:
         listed = self._unmapped(*slots, 4 * count).view(np.uint32)
         for target, source, _ in copies:
@@ -177,7 +177,7 @@ class StrictBus(Bus):
             to = listed[entries].astype(np.int64)
             taken = entries if packed else to
             for target, source, size in copies if len(to) else ():
-                _rows(Place(target, 0), to, size)[to] = _rows(source, taken, size)[taken]
+                _rows(BufferOffset(target, 0), to, size)[to] = _rows(source, taken, size)[taken]
 
         return self._enqueue(kernel)
 
@@ -234,7 +234,7 @@ def _region(buffer: StrictBuffer, offset: int, size: int) -> slice:
     return slice(offset, offset + size)
 
 
-def _rows(at: Place, used: Slots, size: int) -> Bytes:
+def _rows(at: BufferOffset, used: Slots, size: int) -> Bytes:
     """View a buffer as rows of `size` bytes, up to the last that is used."""
     data: Bytes = at.buffer.data[_region(at.buffer, at.offset, (int(used.max()) + 1) * size)]
     return data.reshape(-1, size)

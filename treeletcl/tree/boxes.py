@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from treeletcl.compiled import compiled, count_bits
-from treeletcl.sources import Array
+from treeletcl.arrays.compiled import compiled, count_bits
+from treeletcl.arrays.types import Array
 from treeletcl.tree.runs import root_links
 from treeletcl.tree.spans import batches, read_level
 from treeletcl.tree.store import Store
@@ -30,7 +30,7 @@ def treelet_boxes(store: Store, pages: Array, parents: Array) -> Array:
             found, inner = np.empty((len(below), 2, 3), np.int64), np.empty((counts @ goes_on, 3), np.int64)
             masks = (run.masks * ~run.solid).view(np.int64)
             _bound(masks, corners[rows[part.start] :], 4 ** (level - 1), counts, goes_on, found, inner)
-            is_top = is_listed & (below["cell"] == 1)
+            is_top = is_listed & (below["quad"] == 1)
             boxes[index[is_top]] = found[is_top].clip(header.low, header.high)
             visit(below[goes_on], level - 1, inner)
 
@@ -44,17 +44,17 @@ def _bound(
     masks: Array, corners: Array, side: int, counts: Array, goes_on: Array, boxes: Array, inner: Array
 ) -> None:
     """Bound the children behind each link. For links that go on, list the children's corners in `inner`."""
-    link = place = listed = 0
+    link = rank = listed = 0
     for node in range(len(masks)):
         mask = masks[node]
         while mask:
             cell, mask = count_bits(~mask & mask - 1), mask & mask - 1
             for axis in range(3):
                 low = corners[node, axis] + (cell >> 2 * axis & 3) * side
-                boxes[link, 0, axis] = min(boxes[link, 0, axis], low) if place else low
-                boxes[link, 1, axis] = max(boxes[link, 1, axis], low + side) if place else low + side
+                boxes[link, 0, axis] = min(boxes[link, 0, axis], low) if rank else low
+                boxes[link, 1, axis] = max(boxes[link, 1, axis], low + side) if rank else low + side
                 if goes_on[link]:
                     inner[listed, axis] = low
-            listed, place = listed + goes_on[link], place + 1
-            if place == counts[link]:
-                link, place = link + 1, 0
+            listed, rank = listed + goes_on[link], rank + 1
+            if rank == counts[link]:
+                link, rank = link + 1, 0

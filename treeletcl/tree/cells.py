@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from treeletcl.sources import Array
+from treeletcl.arrays.types import Array
 from treeletcl.tree.morton import CELL_OFFSETS
 
 
@@ -29,9 +29,9 @@ def touching(corners: Array, level: int, low: ArrayLike, high: ArrayLike) -> Arr
     edges = np.array([low, high])
     edges[1] += (1 << shift) - 1
     # With the nodes along the last axis, NumPy's inner loops are long.
-    places = np.subtract(edges.T[:, :, None], corners.T[:, None], order="C")
-    places >>= shift
-    x, y, z = (below.take(own, mode="clip") for below, own in zip(_SLABS_BELOW, places, strict=True))
+    layers = np.subtract(edges.T[:, :, None], corners.T[:, None], order="C")
+    layers >>= shift
+    x, y, z = (below.take(own, mode="clip") for below, own in zip(_SLABS_BELOW, layers, strict=True))
     masks: Array = x[1] & y[1] & z[1] & ~(x[0] | y[0] | z[0])
     return masks
 
@@ -41,5 +41,5 @@ BITS = to_masks(np.eye(64, dtype=bool))
 _BEFORE = BITS - np.uint64(1)
 
 SLABS = to_masks(CELL_OFFSETS.T[:, None, :] == np.arange(4)[:, None]).reshape(3, 4)
-"""For each axis and each place along it, the 16 cells that lie there."""
+"""For each axis and each layer along it, the 16 cells that lie there."""
 _SLABS_BELOW = tuple(np.append(np.uint64(0), slabs.cumsum()) for slabs in SLABS)

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from treeletcl.addresses import AnyLocation
+from treeletcl.arrays.types import Array
+from treeletcl.display.progress import ProgressOption, progress_bar
 from treeletcl.errors import SceneFileError
-from treeletcl.heap import keep_freed_memory
-from treeletcl.progress import ProgressOption, progress_bar
-from treeletcl.sources import Array
+from treeletcl.files.addresses import AnyLocation
+from treeletcl.process.heap import keep_freed_memory
 from treeletcl.tree.header import BadHeader
 from treeletcl.tree.runs import root_links
 from treeletcl.tree.spans import Tally, malformed
@@ -41,7 +41,7 @@ def verify(path: AnyLocation, *, progress: ProgressOption = None) -> VerifyRepor
         tally, is_seen = Tally(), np.zeros(header.page_count, bool)
 
         def check(links: Array) -> None:
-            _check_parents(store, links["page"][links["cell"] == 1], is_seen)
+            _check_parents(store, links["page"][links["quad"] == 1], is_seen)
             report("verifying", tally.treelet_count, header.treelet_count)
 
         tally.add(store, root_links(header.root), header.depth, check)

@@ -17,10 +17,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treeletcl.compiled import compiled, helper
-from treeletcl.sources import Array
-from treeletcl.tree.encoding import Entries, Scratch, measure
-from treeletcl.tree.layout import CELL_BYTES, PACKED_LEVELS
+from treeletcl.arrays.compiled import compiled, helper
+from treeletcl.arrays.types import Array
+from treeletcl.tree.encoding import EncodingBuffers, Entries, measure
+from treeletcl.tree.layout import PACKED_LEVELS, QUAD_BYTES
 
 NONE = -1
 OUT_OF_PIECES, STUCK = -1, -2
@@ -31,7 +31,7 @@ PIECE = np.dtype(
         (name, np.int64)
         for name in (
             # Its entries: in memory from `row` on, or else behind the link of index `link`.
-            *("level", "place", "entry_count", "row", "link"),
+            *("level", "rank", "entry_count", "row", "link"),
             # Other pieces, by index. `number` counts among its siblings, from 1.
             *("parent", "previous", "last_child", "number"),
             # Whether it holds all that it could, and whether it lies in its parent's treelet.
@@ -47,9 +47,9 @@ PIECE = np.dtype(
 
 
 class Links(NamedTuple):
-    """The links among `Entries`: each one's first place and the place after, and the row that follows it."""
+    """The links among `Entries`: each one's first rank and the rank after, and the row that follows it."""
 
-    places: Array
+    ranks: Array
     stops: Array
     rows: Array
 
@@ -58,7 +58,7 @@ class Links(NamedTuple):
 def cut(
     entries: Entries,
     links: Links,
-    scratch: Scratch,
+    scratch: EncodingBuffers,
     sizes: Array,
     pieces: Array,
     room: int,
@@ -72,51 +72,51 @@ def cut(
     count, current, obstacle, must_end = 1, 0, NONE, False
     while True:
         piece = pieces[current]
-        place = end = link_count = 0
+        rank = end = link_count = 0
         if not current:
             end = piece.entry_count
         elif piece.level:
-            place, end = first[piece.row], first[piece.row + piece.entry_count]
+            rank, end = first[piece.row], first[piece.row + piece.entry_count]
         if piece.last_child != NONE:
             last = pieces[piece.last_child]
-            place, link_count = last.place + last.entry_count, last.number
-        if current and place < end:
+            rank, link_count = last.rank + last.entry_count, last.number
+        if current and rank < end:
             # The node that owns the next child must fit, with one more link.
-            owner = _count_up_to(first, place) - piece.row
-            size = _size(entries, sizes, piece.level, piece.row, owner) + (link_count + 1) * CELL_BYTES
+            owner = _count_up_to(first, rank) - piece.row
+            size = _size(entries, sizes, piece.level, piece.row, owner) + (link_count + 1) * QUAD_BYTES
             must_end |= size > room
-        if place < end and not must_end:
+        if rank < end and not must_end:
             if count == len(pieces):
                 return OUT_OF_PIECES, NONE
-            child, link = pieces[count], _count_up_to(links.stops, place)
-            child.level, child.place, child.link = piece.level - 1, place, NONE
+            child, link = pieces[count], _count_up_to(links.stops, rank)
+            child.level, child.rank, child.link = piece.level - 1, rank, NONE
             child.parent, child.previous, child.number = current, piece.last_child, link_count + 1
             child.last_child, child.is_inline, piece.last_child = NONE, False, count
             count += 1
-            if link < len(links.places):
-                if links.places[link] == place:
+            if link < len(links.ranks):
+                if links.ranks[link] == rank:
                     child.link = obstacle = link
-                    child.entry_count = links.stops[link] - place
+                    child.entry_count = links.stops[link] - rank
                     continue
-                end = min(end, links.places[link])
-            child.row = place - (links.stops[link - 1] - links.rows[link - 1] if link else 0)
-            most = min(end - place, most_entries)
+                end = min(end, links.ranks[link])
+            child.row = rank - (links.stops[link - 1] - links.rows[link - 1] if link else 0)
+            most = min(end - rank, most_entries)
             if child.level >= PACKED_LEVELS:
-                child.most_packed, child.entry_count = 0, min(most, (room - 3) // (CELL_BYTES + width))
+                child.most_packed, child.entry_count = 0, min(most, (room - 3) // (QUAD_BYTES + width))
             else:
                 child.most_packed = measure(entries, scratch, sizes, child.level, child.row, most, room)
-                # Plain voxels need no cell, so a treelet of their own may hold a few more of pure noise.
+                # Plain voxels need no quad, so a treelet of their own may hold a few more of pure noise.
                 child.entry_count = max(child.most_packed, 0 if child.level else min(most, room // width))
                 for row in range(child.most_packed, child.entry_count):
                     sizes[child.row + row] = room
-            child.is_whole, current = child.entry_count == end - place, count - 1
+            child.is_whole, current = child.entry_count == end - rank, count - 1
             continue
         if not current:
             return (STUCK, obstacle) if must_end else (count, NONE)
 
         must_end = False
         if piece.level:
-            reached = min(_count_up_to(first, place) - 1 - piece.row, piece.entry_count)
+            reached = min(_count_up_to(first, rank) - 1 - piece.row, piece.entry_count)
             best, least, is_blocked = 0, 0, False
             for length in range(reached, 0, -1):
                 waste, _ = _shorten(entries, sizes, pieces, current, length, room, False)
@@ -126,7 +126,7 @@ def cut(
                     best, least = length, waste
                 # The waste falls and rises once for each child treelet, so looking one back is enough.
                 is_far = (
-                    piece.last_child == NONE or first[piece.row + length] <= pieces[piece.last_child].place
+                    piece.last_child == NONE or first[piece.row + length] <= pieces[piece.last_child].rank
                 )
                 if best and (is_far or least <= room >> 7 or (piece.is_whole and best == piece.entry_count)):
                     break
@@ -153,7 +153,7 @@ def _size(entries: Entries, sizes: Array, level: int, row: int, count: int) -> i
     """The bytes of a run without its links. Plain values are padded to a whole word."""
     if level < PACKED_LEVELS:
         return int(sizes[row + count - 1])
-    return count * (CELL_BYTES + entries.value_bytes) + 3 & -4
+    return count * (QUAD_BYTES + entries.value_bytes) + 3 & -4
 
 
 @helper
@@ -169,10 +169,10 @@ def _shorten(
     while True:
         piece = pieces[index]
         child, end = piece.last_child, entries.first[piece.row + count] if piece.level else 0
-        while child != NONE and pieces[child].place >= end:
+        while child != NONE and pieces[child].rank >= end:
             child = pieces[child].previous
         size = _size(entries, sizes, piece.level, piece.row, count)
-        size += pieces[child].number * CELL_BYTES if child != NONE else 0
+        size += pieces[child].number * QUAD_BYTES if child != NONE else 0
         if size > room:
             return _NO_FIT, index
         is_inline = 0 < used <= room - size
@@ -182,6 +182,6 @@ def _shorten(
             piece.entry_count, piece.last_child, piece.is_inline = count, child, is_inline
         if child == NONE:
             return waste + room - used, index
-        index, count = child, end - pieces[child].place
+        index, count = child, end - pieces[child].rank
         if pieces[index].link != NONE:
             return waste + room - used if count == pieces[index].entry_count else ~pieces[index].link, index

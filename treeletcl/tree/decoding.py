@@ -4,17 +4,17 @@ It checks all that kernels follow. Positions wrap around within the treelet, as 
 content can lead outside it.
 """
 
-from treeletcl.compiled import as_index, as_int, compiled, copy_items, count_bits, helper
-from treeletcl.sources import Array
+from treeletcl.arrays.compiled import as_index, as_int, compiled, copy_items, count_bits, helper
+from treeletcl.arrays.types import Array
 from treeletcl.tree.encoding import lanes
 from treeletcl.tree.layout import (
     BLOCK,
-    CELL_BYTES,
     FILL_SHIFT,
     FILL_STEPS,
     MISSING,
     PACKED_LEVELS,
     POSITION_BITS,
+    QUAD_BYTES,
     RAW,
     VOTES,
     WIDTH_SHIFT,
@@ -55,22 +55,22 @@ def decode(
     row = link_total = used = 0
     for index in range(len(spans)):
         span, own = spans[index], words[index]
-        count, cell, size = span.entry_count, span.cell, treelets.shape[1]
-        cell_count, link_count = as_int(own[2]) & 0xFFFF, as_int(own[2]) >> 16
-        value_offset = (1 + cell_count + link_count) * CELL_BYTES
-        if cell == 1 and own[1] != level | count << 16:
+        count, quad, size = span.entry_count, span.quad, treelets.shape[1]
+        quad_count, link_count = as_int(own[2]) & 0xFFFF, as_int(own[2]) >> 16
+        value_offset = (1 + quad_count + link_count) * QUAD_BYTES
+        if quad == 1 and own[1] != level | count << 16:
             return _MISNAMED, index, 0, 0
-        if own[0] != value_offset or value_offset > size or cell > cell_count + 1:
+        if own[0] != value_offset or value_offset > size or quad > quad_count + 1:
             return _OVERRUN, index, 0, 0
-        form = as_int(own[4 * cell + 3]) if level < PACKED_LEVELS and cell <= cell_count else 0
-        next_cell = cell + (1 if form else count if level else 0)
+        form = as_int(own[4 * quad + 3]) if level < PACKED_LEVELS and quad <= quad_count else 0
+        next_quad = quad + (1 if form else count if level else 0)
         if form:
-            start, byte_count = 4 * (form & _POSITION), 4 * as_int(own[4 * cell + 2])
+            start, byte_count = 4 * (form & _POSITION), 4 * as_int(own[4 * quad + 2])
         else:
-            start, byte_count = value_offset + (cell - 1) * value_bytes, count * value_bytes
+            start, byte_count = value_offset + (quad - 1) * value_bytes, count * value_bytes
         is_raw = form == 0 or form & RAW != 0
         is_short = is_raw and byte_count < count * value_bytes
-        if next_cell > cell_count + 1 or start + byte_count > size or is_short:
+        if next_quad > quad_count + 1 or start + byte_count > size or is_short:
             return _OVERRUN, index, 0, 0
         if len(values) and is_raw:
             copy_items(treelets[index], start, values, row * value_bytes, count * value_bytes)
@@ -82,39 +82,39 @@ def decode(
         needed = 0
         if level:
             if form:
-                _leaves(own, cell, count, masks[row:], items)
+                _leaves(own, quad, count, masks[row:], items)
             for node in range(count):
                 if form:
                     solid[row + node] = items[node] == 0
                 else:
-                    at = 4 * (cell + node)
+                    at = 4 * (quad + node)
                     masks[row + node] = as_int(own[at]) | as_int(own[at + 1]) << 32
                     solid[row + node] = own[at + 2] == 0
                 needed += 0 if solid[row + node] else count_bits(masks[row + node])
 
-        first_link = link = 1 + cell_count + span.links_before
+        first_link = link = 1 + quad_count + span.links_before
         goes_on = False
-        while needed > 0 and link <= cell_count + link_count:
+        while needed > 0 and link <= quad_count + link_count:
             target, child_count = as_int(own[4 * link]), as_int(own[4 * link + 1])
             distance, checksum = as_int(own[4 * link + 2]), as_int(own[4 * link + 3])
             needed, link, child = needed - child_count, link + 1, below[link_total]
-            goes_on = target == next_cell and needed == 0 and distance == 0 and checksum == 0
+            goes_on = target == next_quad and needed == 0 and distance == 0 and checksum == 0
             is_remote = target & (MISSING | VOTES) == MISSING and 0 < distance <= span.page
             if not (goes_on or is_remote) or not 0 < child_count <= 0xFFFF:
                 return _ASTRAY, index, 0, 0
             child.page, child.checksum = span.page - distance, span.checksum if goes_on else checksum
             child.entry_count, child.fill = child_count, target >> FILL_SHIFT & FILL_STEPS
-            child.cell, child.links_before = (next_cell, link - 1 - cell_count) if goes_on else (1, 0)
+            child.quad, child.links_before = (next_quad, link - 1 - quad_count) if goes_on else (1, 0)
             child.row, link_total = index, link_total + 1
         if needed:
             return _UNMATCHED, index, 0, 0
-        if own[3] or (not goes_on and (link != 1 + cell_count + link_count or next_cell != 1 + cell_count)):
+        if own[3] or (not goes_on and (link != 1 + quad_count + link_count or next_quad != 1 + quad_count)):
             return _STRAY, index, 0, 0
         if level and not _points_right(
-            own, cell, form, count, masks[row:], solid[row:], first_link, link, items
+            own, quad, form, count, masks[row:], solid[row:], first_link, link, items
         ):
             return _MISPOINTED, index, 0, 0
-        used += ((cell == 1) + next_cell - cell + link - first_link) * CELL_BYTES + byte_count
+        used += ((quad == 1) + next_quad - quad + link - first_link) * QUAD_BYTES + byte_count
         row += count
     return _SOUND, 0, link_total, used
 
@@ -140,14 +140,14 @@ def _look_up(words: Array, form: int, count: int, items: Array) -> None:
 
 
 @helper
-def _leaves(words: Array, cell: int, count: int, masks: Array, items: Array) -> None:
+def _leaves(words: Array, quad: int, count: int, masks: Array, items: Array) -> None:
     """Read packed leaves' masks, and leave the offsets of their children in `items`."""
-    _look_up(words, as_int(words[4 * cell]), 2 * count, items)
+    _look_up(words, as_int(words[4 * quad]), 2 * count, items)
     for leaf in range(count):
         masks[as_index(leaf)] = (
             as_int(items[as_index(2 * leaf)]) | as_int(items[as_index(2 * leaf + 1)]) << 32
         )
-    form = as_int(words[4 * cell + 1])
+    form = as_int(words[4 * quad + 1])
     _get(words, form & _POSITION, count, form >> WIDTH_SHIFT, items)
 
 
@@ -195,7 +195,7 @@ def _values(
 @helper
 def _points_right(
     words: Array,
-    cell: int,
+    quad: int,
     form: int,
     count: int,
     masks: Array,
@@ -204,22 +204,22 @@ def _points_right(
     end: int,
     offsets: Array,
 ) -> bool:
-    """Tell whether each node leads to the children that its place in the run gives it."""
-    table = as_int(words[4 * cell + 1]) >> POSITION_BITS
-    place = offset = shared = 0
+    """Tell whether each node leads to the children that its rank in the run gives it."""
+    table = as_int(words[4 * quad + 1]) >> POSITION_BITS
+    rank = offset = shared = 0
     for node in range(count):
-        while link < end and place >= words[4 * link + 1]:
-            link, place = link + 1, place - as_int(words[4 * link + 1])
-        if not form and words[4 * (cell + node) + 3]:
+        while link < end and rank >= words[4 * link + 1]:
+            link, rank = link + 1, rank - as_int(words[4 * link + 1])
+        if not form and words[4 * (quad + node) + 3]:
             return False
         if not node % BLOCK:
-            offset, shared = 0, link << 16 | place
+            offset, shared = 0, link << 16 | rank
         if solid[node]:
             continue
         if form:
             if offsets[node] != offset + 1 or words[table + node // BLOCK & len(words) - 1] != shared:
                 return False
-        elif words[4 * (cell + node) + 2] != link << 16 | place:
+        elif words[4 * (quad + node) + 2] != link << 16 | rank:
             return False
-        place, offset = place + count_bits(masks[node]), offset + count_bits(masks[node])
+        rank, offset = rank + count_bits(masks[node]), offset + count_bits(masks[node])
     return True

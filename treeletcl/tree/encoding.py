@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treeletcl.compiled import as_index, as_int, bit_length, compiled, copy_items, helper
-from treeletcl.sources import Array
-from treeletcl.tree.layout import BLOCK, CELL_BYTES, POSITION_BITS, RAW, WIDTH_SHIFT
+from treeletcl.arrays.compiled import as_index, as_int, bit_length, compiled, copy_items, helper
+from treeletcl.arrays.types import Array
+from treeletcl.tree.layout import BLOCK, POSITION_BITS, QUAD_BYTES, RAW, WIDTH_SHIFT
 
 _MOST_COLORS = 256
 """The longest table of values. A column with more is given up early, and costs no further hashing."""
@@ -25,7 +25,7 @@ _Lane = tuple[int, int]
 
 
 class Entries(NamedTuple):
-    """Every level's entries in memory, top level first. Places count on from one level to the next too.
+    """Every level's entries in memory, top level first. Ranks count on from one level to the next too.
 
     `words` has a row a column, with signs flipped so that small numbers of both signs lie close together.
     A row has a block to spare, since loops over a whole block compile to a few vector instructions.
@@ -40,7 +40,7 @@ class Entries(NamedTuple):
     first: Array
 
 
-class Scratch(NamedTuple):
+class EncodingBuffers(NamedTuple):
     """What `measure` works with, and what it leaves for `write_packed`."""
 
     slots: Array
@@ -48,13 +48,13 @@ class Scratch(NamedTuple):
     index inverted. Each run takes a new stamp, which frees all slots. The last item is the latest stamp."""
     totals: Array
     indices: Array
-    """Each of `Entries.words` by its place in its run's table. Tables are in the order of first use, so a
+    """Each of `Entries.words` by its rank in its run's table. Tables are in the order of first use, so a
     shortened run keeps its indices. They end at the first that is too large."""
     half_indices: Array
     items: Array
 
     @classmethod
-    def of(cls, entries: Entries, treelet_bytes: int, most_entries: int) -> "Scratch":
+    def of(cls, entries: Entries, treelet_bytes: int, most_entries: int) -> "EncodingBuffers":
         """Allocate for runs of up to `most_entries`."""
         mask_slot_count, column_count = treelet_bytes, len(entries.columns)
         return cls(
@@ -164,7 +164,7 @@ def _offset(first: Array, leaf: int, block: int) -> int:
 
 @helper
 def measure(
-    entries: Entries, scratch: Scratch, sizes: Array, level: int, start: int, count: int, room: int
+    entries: Entries, scratch: EncodingBuffers, sizes: Array, level: int, start: int, count: int, room: int
 ) -> int:
     """Return how many of `count` entries from row `start` fit in `room` bytes.
 
@@ -198,7 +198,7 @@ def measure(
             # Each column rounds up to whole words.
             spared = max(((length - 1 - item) * entry_bits >> 5) - column_count, 0)
             raw = (done + item + 1) * entries.value_bytes + 3 >> 2
-            sizes[as_index(row + item)] = CELL_BYTES + 4 * min(total - spared, raw)
+            sizes[as_index(row + item)] = QUAD_BYTES + 4 * min(total - spared, raw)
         if level:
             slots, rows = scratch.slots[column_count * _COLUMN_SLOTS : -1], slice(2 * row, 2 * (row + length))
             indices = scratch.half_indices[rows]
@@ -246,7 +246,7 @@ def _put_table(
 
 @helper
 def _put_columns(
-    entries: Entries, scratch: Scratch, start: int, count: int, out: Array, lists: int, end: int
+    entries: Entries, scratch: EncodingBuffers, start: int, count: int, out: Array, lists: int, end: int
 ) -> int:
     """Write a list for each column and then their words, and return the next position.
 
@@ -287,36 +287,36 @@ def _put_columns(
 
 
 @helper
-def pointer(out: Array, link: int, place: int) -> int:
-    """Return a node's `first` and `link` as a word, for the child at `place` of the link in that cell on."""
-    while place >= out[4 * link + 1]:
-        link, place = link + 1, place - out[4 * link + 1]
-    return link << 16 | place
+def pointer(out: Array, link: int, rank: int) -> int:
+    """Return a node's `first` and `link` as a word, for the child at `rank` of the link in that quad on."""
+    while rank >= out[4 * link + 1]:
+        link, rank = link + 1, rank - out[4 * link + 1]
+    return link << 16 | rank
 
 
 @helper
 def write_packed(
     entries: Entries,
-    scratch: Scratch,
+    scratch: EncodingBuffers,
     level: int,
     start: int,
     count: int,
     treelet: Array,
     out: Array,
-    cell: int,
+    quad: int,
     link: int,
     begin: int,
 ) -> int:
-    """Write a packed run's cell, and its words from position `begin` on. Return the position after them.
+    """Write a packed run's quad, and its words from position `begin` on. Return the position after them.
 
-    `out` views `treelet` as words. The run's links are there already, from cell `link` on.
+    `out` views `treelet` as words. The run's links are there already, from quad `link` on.
     """
     byte_count, first, items = count * entries.value_bytes, entries.first, scratch.items
     raw_end = begin + (byte_count + 3 >> 2)
     position = _put_columns(entries, scratch, start, count, out, begin, raw_end)
-    out[4 * cell + 3] = begin
+    out[4 * quad + 3] = begin
     if position == raw_end:
-        out[4 * cell + 3] = begin | RAW
+        out[4 * quad + 3] = begin | RAW
         if byte_count:
             out[raw_end - 1] = 0
         copy_items(entries.values, start * entries.value_bytes, treelet, 4 * begin, byte_count)
@@ -324,19 +324,19 @@ def write_packed(
         halves = slice(2 * start, 2 * (start + count))
         indices = scratch.half_indices[halves]
         known = _table_length(indices, len(out))
-        out[4 * cell], position = _put_table(entries.halves[halves], indices, known, as_int(0), out, position)
+        out[4 * quad], position = _put_table(entries.halves[halves], indices, known, as_int(0), out, position)
     if level and first[start + count] > first[start]:
         largest = 0
         for item in range(count):
             items[as_index(item)] = offset = _offset(first, start + item, start + (item & -BLOCK))
             largest |= offset
         table = _put(items, count, bit_length(largest), out, position)
-        out[4 * cell + 1] = position | table << POSITION_BITS | bit_length(largest) << WIDTH_SHIFT
-        position, word, place = table, link << 16, first[start]
+        out[4 * quad + 1] = position | table << POSITION_BITS | bit_length(largest) << WIDTH_SHIFT
+        position, word, rank = table, link << 16, first[start]
         for row in range(start, start + count, BLOCK):
             if first[row] < first[start + count]:
-                word, place = pointer(out, word >> 16, (word & 0xFFFF) + first[row] - place), first[row]
+                word, rank = pointer(out, word >> 16, (word & 0xFFFF) + first[row] - rank), first[row]
             out[position] = word if first[row] < first[start + count] else 0
             position += 1
-    out[4 * cell + 2] = position - begin
+    out[4 * quad + 2] = position - begin
     return position

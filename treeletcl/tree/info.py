@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from treeletcl.sources import Array
+from treeletcl.arrays.types import Array
 from treeletcl.tree.header import Header
 
 

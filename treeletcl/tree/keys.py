@@ -6,9 +6,9 @@ part and the lower seven in the other: NumPy compares and searches those in just
 
 import numpy as np
 
-from treeletcl.compiled import as_index, as_int, compiled, copy_row, helper, plain
-from treeletcl.groups import group_sizes, group_starts
-from treeletcl.sources import Array
+from treeletcl.arrays.compiled import as_index, as_int, compiled, copy_row, helper, plain
+from treeletcl.arrays.groups import group_sizes, group_starts
+from treeletcl.arrays.types import Array
 from treeletcl.tree import morton
 
 LOWER_DEPTH = 7
@@ -88,12 +88,12 @@ def _find_siblings(keys: Array, parents: Array, masks: Array, starts: Array) -> 
 
 
 def narrow(keys: Array) -> tuple[Array, Array | None]:
-    """Return sorted keys as int64. The upper parts of wide ones, 2**21 at most, become places in a table."""
+    """Return sorted keys as int64. The upper parts of wide ones, 2**21 at most, become ranks in a table."""
     if keys.dtype.kind != "c":
         return keys, None
     starts = group_starts(keys.real)
-    places = np.repeat(np.arange(len(starts)), group_sizes(starts, len(keys)))
-    return places << 6 * LOWER_DEPTH | keys.imag.astype(np.int64), keys.real[starts].astype(np.int64)
+    ranks = np.repeat(np.arange(len(starts)), group_sizes(starts, len(keys)))
+    return ranks << 6 * LOWER_DEPTH | keys.imag.astype(np.int64), keys.real[starts].astype(np.int64)
 
 
 def sort(keys: Array, values: Array) -> tuple[Array, Array]:

@@ -1,10 +1,10 @@
 """The bytes of a treelet, for host and device alike. docs/format.md is the specification.
 
 A treelet holds a few runs of entries, one a level. An entry is a node or a voxel, and a leaf is a node of
-level 1. A plain run has a cell for each node. A packed run, of leaves or of voxels, has one cell in all, and
+level 1. A plain run has a quad for each node. A packed run, of leaves or of voxels, has one quad in all, and
 its entries lie bit-packed further on. Format 1 has only plain runs.
 
-    | header | plain nodes, packed runs' cells | links | plain values | packed runs' words | zeros |
+    | header | plain nodes, packed runs' quads | links | plain values | packed runs' words | zeros |
 """
 
 import functools
@@ -12,14 +12,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treeletcl.groups import ranges
-from treeletcl.sources import Array
+from treeletcl.arrays.groups import ranges
+from treeletcl.arrays.types import Array
 from treeletcl.tree.schema import Schema
 
 MIN_TREELET_BYTES = 1 << 10
 MAX_TREELET_BYTES = 1 << 16
 DEFAULT_TREELET_BYTES = 1 << 13
-CELL_BYTES = 16
+QUAD_BYTES = 16
 MAX_DEPTH = 14
 """The highest level of a root. A node of level ``n`` spans ``4**n`` voxels an axis; a voxel is level 0."""
 
@@ -33,11 +33,11 @@ HEADER = np.dtype(
         ("stamp", "<u4"),
     ]
 )
-"""`level` and `entry_count` are the first run's. `node_count` counts the cells before the links, those of
+"""`level` and `entry_count` are the first run's. `node_count` counts the quads before the links, those of
 packed runs too. Stamps are the device's, and zero in a file."""
 
 NODE = np.dtype([("mask", "<u8"), ("first", "<u2"), ("link", "<u2"), ("zero", "<u4")])
-"""Occupied cells, and where their entries are: from place `first` of the link in cell `link` onwards."""
+"""Occupied cells, and where their entries are: from rank `first` of the link in quad `link` onwards."""
 SOLID = 0
 """As a node's `link`: every occupied cell is filled with the node's own value, and has no entry."""
 FULL_MASK = np.uint64(2**64 - 1)
@@ -55,7 +55,7 @@ VOTES = (1 << FILL_SHIFT) - 1
 """The bits below count requests on the device, and are zero in a file."""
 
 PACKED = np.dtype([("masks", "<u4"), ("children", "<u4"), ("word_count", "<u4"), ("values", "<u4")])
-"""A packed run's cell. `values` is never zero, unlike the same word of a node."""
+"""A packed run's quad. `values` is never zero, unlike the same word of a node."""
 PACKED_LEVELS = 2
 """Only the levels below this can be packed."""
 POSITION_BITS = 14
@@ -131,23 +131,23 @@ def checksums(treelets: Array) -> Array:
 
 
 def remote_links(treelets: Array, rows: Array) -> tuple[Array, Array, Array]:
-    """List the links out of some rows of treelets: the index in `rows`, the cell, and the link itself."""
+    """List the links out of some rows of treelets: the index in `rows`, the quad, and the link itself."""
     headers = treelets.view(HEADER)[rows, 0]
     first = 1 + headers["node_count"].astype(np.int64)
-    counts = np.minimum(headers["link_count"], treelets.shape[1] // CELL_BYTES - first).clip(0)
+    counts = np.minimum(headers["link_count"], treelets.shape[1] // QUAD_BYTES - first).clip(0)
     index = np.repeat(np.arange(len(rows)), counts)
-    cell = ranges(first, counts)
-    links = treelets.view(LINK)[rows[index], cell]
+    quad = ranges(first, counts)
+    links = treelets.view(LINK)[rows[index], quad]
     is_remote = links["distance"] > 0
-    return index[is_remote], cell[is_remote], links[is_remote]
+    return index[is_remote], quad[is_remote], links[is_remote]
 
 
 def choose_treelet_bytes(treelet_bytes: int | None, value_bytes: int) -> int:
     """Check a treelet size against the attributes, or choose one for them."""
     # Below 16 values a treelet, a node's links could outgrow the treelet that holds it.
-    least = max(MIN_TREELET_BYTES, 1 << (16 * (value_bytes + CELL_BYTES) - 1).bit_length())
+    least = max(MIN_TREELET_BYTES, 1 << (16 * (value_bytes + QUAD_BYTES) - 1).bit_length())
     if least > MAX_TREELET_BYTES:
-        most = MAX_TREELET_BYTES // 16 - CELL_BYTES
+        most = MAX_TREELET_BYTES // 16 - QUAD_BYTES
         raise ValueError(f"the attributes take {value_bytes} bytes a voxel; the limit is {most}")
     if treelet_bytes is None:
         return max(DEFAULT_TREELET_BYTES, min(4 * least, MAX_TREELET_BYTES))

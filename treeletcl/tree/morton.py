@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from treeletcl.sources import Array
+from treeletcl.arrays.types import Array
 
 KEY_DEPTH = 10
 """The levels that one 64-bit key holds."""

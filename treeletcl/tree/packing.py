@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from treeletcl.compiled import as_index, as_int, compiled, copy_items, helper
-from treeletcl.sources import Array
+from treeletcl.arrays.compiled import as_index, as_int, compiled, copy_items, helper
+from treeletcl.arrays.types import Array
 from treeletcl.tree import layout
 from treeletcl.tree.cutting import NONE, OUT_OF_PIECES, PIECE, STUCK, Links, cut
-from treeletcl.tree.encoding import Entries, Scratch, pointer, split_columns, write_packed
-from treeletcl.tree.layout import BLOCK, CELL_BYTES, FILL_SHIFT, FILL_STEPS, MISSING, Link
-from treeletcl.tree.runs import SPAN, Run, join_links, link_places, only_link
+from treeletcl.tree.encoding import EncodingBuffers, Entries, pointer, split_columns, write_packed
+from treeletcl.tree.layout import BLOCK, FILL_SHIFT, FILL_STEPS, MISSING, QUAD_BYTES, Link
+from treeletcl.tree.runs import SPAN, Run, join_links, link_ranks, only_link
 from treeletcl.tree.schema import Schema
 
 OpenLink = Callable[[Run, Array], Run]
@@ -47,7 +47,7 @@ class Packer:
     """Cuts a run into treelets at once, and writes them when their first page is known.
 
     A run is cut only where no link's entries are parted, on any level below. Where the nodes between two such
-    places don't fit one treelet, `open_link` is needed.
+    ranks don't fit one treelet, `open_link` is needed.
     """
 
     def __init__(self, run: Run, schema: Schema, treelet_bytes: int, open_link: OpenLink | None) -> None:
@@ -69,11 +69,11 @@ class Packer:
         top_count = run.entry_count + int(run.links["entry_count"].sum())
         self._entries = entries = _flatten(levels, top_count, schema)
         self._links = links = join_links(levels)
-        places, sizes = link_places(links), np.empty(entries.words.shape[1], np.int32)
-        edges = Links(places, places + links["entry_count"], links["row"].copy())
+        ranks, sizes = link_ranks(links), np.empty(entries.words.shape[1], np.int32)
+        edges = Links(ranks, ranks + links["entry_count"], links["row"].copy())
         most_entries = layout.most_entries(size, schema.value_bytes)
-        self._scratch = Scratch.of(entries, size, min(most_entries, len(sizes)))
-        capacity = 64 + len(links) + 2 * (entries.values.size + CELL_BYTES * len(entries.first)) // size
+        self._scratch = EncodingBuffers.of(entries, size, min(most_entries, len(sizes)))
+        capacity = 64 + len(links) + 2 * (entries.values.size + QUAD_BYTES * len(entries.first)) // size
         count = OUT_OF_PIECES
         while count == OUT_OF_PIECES:
             pieces, capacity = np.zeros(capacity, PIECE), 2 * capacity
@@ -82,7 +82,7 @@ class Packer:
             top["parent"] = top["last_child"] = top["link"] = NONE
             top["is_inline"] = True  # It is no treelet.
             count, obstacle = cut(
-                entries, edges, self._scratch, sizes, pieces, size - CELL_BYTES, most_entries
+                entries, edges, self._scratch, sizes, pieces, size - QUAD_BYTES, most_entries
             )
         assert count != STUCK or obstacle != NONE, "choose_treelet_bytes leaves room for a node and its links"
         self._pieces = pieces[:count]
@@ -107,7 +107,7 @@ class Packer:
         spans = np.zeros(len(own), SPAN)
         for name in Link._fields:
             spans[name] = own[name]
-        spans["cell"] = 1
+        spans["quad"] = 1
         return Packed(out, spans, used_bytes)
 
 
@@ -127,7 +127,7 @@ def _flatten(levels: list[Run], top_count: int, schema: Schema) -> Entries:
 @compiled
 def _write(
     entries: Entries,
-    scratch: Scratch,
+    scratch: EncodingBuffers,
     links: Array,
     pieces: Array,
     tops: Array,
@@ -158,48 +158,48 @@ def _write(
 
 @helper
 def _write_treelet(
-    entries: Entries, scratch: Scratch, pieces: Array, top: int, treelet: Array, out: Array
+    entries: Entries, scratch: EncodingBuffers, pieces: Array, top: int, treelet: Array, out: Array
 ) -> int:
     """Write a piece and those that lie inline below it, and return the bytes used."""
     first, width = entries.first, entries.value_bytes
-    index, cell_count, link_count, plain_count = top, 0, 0, 0
+    index, quad_count, link_count, plain_count = top, 0, 0, 0
     while index == top or (index != NONE and pieces[index].is_inline):
         piece = pieces[index]
         is_packed = piece.entry_count <= piece.most_packed
-        cell_count += 1 if is_packed else piece.entry_count if piece.level else 0
+        quad_count += 1 if is_packed else piece.entry_count if piece.level else 0
         plain_count += 0 if is_packed else piece.entry_count
         index = piece.last_child
         link_count += pieces[index].number if index != NONE else 0
-    value_offset = (1 + cell_count + link_count) * CELL_BYTES
+    value_offset = (1 + quad_count + link_count) * QUAD_BYTES
     out[0], out[1] = value_offset, pieces[top].level | pieces[top].entry_count << 16
-    out[2] = cell_count | link_count << 16
+    out[2] = quad_count | link_count << 16
     used = value_offset + plain_count * width
 
-    index, cell, link = top, as_int(1), 1 + cell_count
+    index, quad, link = top, as_int(1), 1 + quad_count
     while index == top or (index != NONE and pieces[index].is_inline):
         piece = pieces[index]
         row, count = piece.row, piece.entry_count
-        next_cell = cell + (1 if count <= piece.most_packed else count)
+        next_quad = quad + (1 if count <= piece.most_packed else count)
         index = sibling = piece.last_child
         while sibling != NONE:
             child = pieces[sibling]
             at, sibling = 4 * (link + child.number - 1), child.previous
-            out[at], out[at + 1] = next_cell, child.entry_count
+            out[at], out[at + 1] = next_quad, child.entry_count
             if not child.is_inline:
                 out[at] = MISSING | child.fill << FILL_SHIFT
                 out[at + 2], out[at + 3] = pieces[top].page - child.page, child.checksum
         if count <= piece.most_packed:
             begin = used + 3 >> 2
-            end = write_packed(entries, scratch, piece.level, row, count, treelet, out, cell, link, begin)
+            end = write_packed(entries, scratch, piece.level, row, count, treelet, out, quad, link, begin)
             used += 4 * (end - begin)
         else:
-            copy_items(entries.values, row * width, treelet, value_offset + (cell - 1) * width, count * width)
-            word, place = link << 16, first[row] if piece.level else 0
+            copy_items(entries.values, row * width, treelet, value_offset + (quad - 1) * width, count * width)
+            word, rank = link << 16, first[row] if piece.level else 0
             for node in range(row, row + count if piece.level else row):
-                at = 4 * (cell + node - row)
+                at = 4 * (quad + node - row)
                 out[at], out[at + 1] = entries.halves[2 * node], entries.halves[2 * node + 1]
                 if first[node + 1] > first[node]:
-                    word, place = pointer(out, word >> 16, (word & 0xFFFF) + first[node] - place), first[node]
+                    word, rank = pointer(out, word >> 16, (word & 0xFFFF) + first[node] - rank), first[node]
                     out[at + 2] = word
-        cell, link = next_cell, link + (pieces[index].number if index != NONE else 0)
+        quad, link = next_quad, link + (pieces[index].number if index != NONE else 0)
     return used

@@ -6,17 +6,17 @@ from typing import Self
 
 import numpy as np
 
-from treeletcl.compiled import as_index, compiled, copy_items, count_bits
-from treeletcl.sources import Array
+from treeletcl.arrays.compiled import as_index, compiled, copy_items, count_bits
+from treeletcl.arrays.types import Array
 from treeletcl.tree.keys import siblings
 from treeletcl.tree.layout import FULL_MASK, Link
 from treeletcl.tree.schema import Schema
 
-SPAN = np.dtype([(name, np.int64) for name in (*Link._fields, "cell", "links_before", "row")])
-"""A link to stored entries, and its place in a `Run`: before the entry at `row`.
+SPAN = np.dtype([(name, np.int64) for name in (*Link._fields, "quad", "links_before", "row")])
+"""A link to stored entries, and its rank in a `Run`: before the entry at `row`.
 
-The entries start at `cell` of their treelet, after the runs that own its first `links_before` links. Only a
-treelet's first run, at cell 1, can be linked from another treelet; the others are called inline.
+The entries start at `quad` of their treelet, after the runs that own its first `links_before` links. Only a
+treelet's first run, at quad 1, can be linked from another treelet; the others are called inline.
 """
 _NO_MASKS, _NO_FLAGS, _NO_LINKS = np.empty(0, np.uint64), np.empty(0, bool), np.empty(0, SPAN)
 
@@ -27,7 +27,7 @@ class Run:
 
     The arrays hold the entries that are in memory, and `links` stand for the others between them. Voxels
     (level 0) have only `values`. Each occupied cell of each node in memory that isn't solid has an entry one
-    level down, and `children` holds exactly those. An entry's *place* counts the linked entries too; its
+    level down, and `children` holds exactly those. An entry's *rank* counts the linked entries too; its
     *row* doesn't.
     """
 
@@ -61,7 +61,7 @@ class Run:
             run = run.children
 
     def first_children(self) -> Array:
-        """Return the place of each node's first child; then the number of children."""
+        """Return the rank of each node's first child; then the number of children."""
         first = np.empty(len(self.masks) + 1, np.int64)
         _count_children(self.masks.view(np.int64), self.solid, first)
         return first
@@ -96,11 +96,11 @@ def only_link(links: Array) -> Link:
     return Link(*links.item()[: len(Link._fields)])
 
 
-def link_places(links: Array) -> Array:
-    """Return the place of each link's first entry."""
+def link_ranks(links: Array) -> Array:
+    """Return the rank of each link's first entry."""
     counts = links["entry_count"]
-    places: Array = counts.cumsum() - counts + links["row"]
-    return places
+    ranks: Array = counts.cumsum() - counts + links["row"]
+    return ranks
 
 
 def join_links(runs: Sequence[Run]) -> Array:

@@ -7,8 +7,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from treeletcl.merge_rules import FEW_COMPONENTS, MANY_GROUPS, MERGE_RULES, RunningMerge, default_rule
-from treeletcl.sources import Array
+from treeletcl.arrays.types import Array
+from treeletcl.data.merge_rules import FEW_COMPONENTS, MANY_GROUPS, MERGE_RULES, RunningMerge, default_rule
 
 _GROUPS_AT_ONCE = 1 << 17
 """So few that the arrays between steps stay small, and so many that threads seldom wait for the GIL."""
@@ -112,9 +112,9 @@ class Schema:
         for first in range(0, len(starts), _GROUPS_AT_ONCE):
             last = first + _GROUPS_AT_ONCE
             rows = values[starts[first] : starts[last] if last < len(starts) else None]
-            places, out = starts[first:last] - starts[first], merged[first:last]
+            offsets, out = starts[first:last] - starts[first], merged[first:last]
             for a in self.attributes:
-                _copy(MERGE_RULES[a.merge](a.columns(rows), places, a.weak), a.columns(out))
+                _copy(MERGE_RULES[a.merge](a.columns(rows), offsets, a.weak), a.columns(out))
         return merged
 
     def merge_blocks(self, blocks: Iterable[Array]) -> Array:

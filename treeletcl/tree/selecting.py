@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from treeletcl.filters import Between, Except, Filter, checked_filter
-from treeletcl.shapes import Box, HalfSpace, Sphere
-from treeletcl.sources import Array
+from treeletcl.arrays.types import Array
+from treeletcl.data.filters import Between, Except, Filter, checked_filter
+from treeletcl.data.shapes import Box, HalfSpace, Sphere
 from treeletcl.tree import cells, layout
 from treeletcl.tree.header import Header, Index
 from treeletcl.tree.schema import Attribute
@@ -18,7 +18,7 @@ from treeletcl.tree.schema import Attribute
 _BITS = 30
 """Normals and scaled radii stay below 2**30, so that all sums fit 64 bits."""
 _MOST_RADIUS = 2**28
-_PLACES = np.arange(4)[:, None]
+_LAYERS = np.arange(4)[:, None]
 
 
 class _Shape(NamedTuple):
@@ -31,7 +31,7 @@ class _Shape(NamedTuple):
     def masks(self, corners: Array, side: int) -> tuple[Array, Array]:
         """Return the cells, `side` voxels wide, of some nodes: those all inside, and those at all."""
         vector = np.array(self.vector)[:, None, None]
-        low = corners.T[:, None] + _PLACES * side  # By axis, place and node.
+        low = corners.T[:, None] + _LAYERS * side  # By axis, layer and node.
         last = low + (side - 1)
         if self.scale:
             low, last = low * self.scale - vector, vector - last * self.scale

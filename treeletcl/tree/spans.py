@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from treeletcl.arrays.types import Array
 from treeletcl.errors import SceneFileError
-from treeletcl.sources import Array
-from treeletcl.threads import in_parts
+from treeletcl.process.threads import in_parts
 from treeletcl.tree import layout
 from treeletcl.tree.decoding import FAULTS, decode
-from treeletcl.tree.layout import BLOCK, CELL_BYTES, HEADER
+from treeletcl.tree.layout import BLOCK, HEADER, QUAD_BYTES
 from treeletcl.tree.runs import SPAN, Run, arrays, blank, root_links, take
 from treeletcl.tree.store import Store
 
@@ -48,7 +48,7 @@ def read_level(store: Store, links: Array, level: int, *, with_values: bool = Tr
         some, out = links[part], take(run, slice(rows[part.start], rows[part.stop]))
         treelets = np.empty((len(some), treelet_bytes), np.uint8)
         store.read(some["page"], some["checksum"], treelets)
-        most = treelet_bytes // CELL_BYTES * len(some) if level else 0
+        most = treelet_bytes // QUAD_BYTES * len(some) if level else 0
         if len(some) > 1:
             most = min(most, int(treelets.view(HEADER)[:, 0]["link_count"].sum()))
         below, items = np.empty(most, SPAN), np.empty(2 * (largest + BLOCK), np.uint32)
@@ -84,7 +84,7 @@ def read_root(store: Store) -> Run:
 def batch_starts(store: Store, links: Array) -> Array:
     """Return where to part links so that each part takes a bounded memory to read. The first starts at 0."""
     header = store.header
-    sizes = links["entry_count"] * (header.schema.value_bytes + CELL_BYTES) + header.treelet_bytes
+    sizes = links["entry_count"] * (header.schema.value_bytes + QUAD_BYTES) + header.treelet_bytes
     starts: Array = np.diff((sizes.cumsum() - sizes) // _BATCH_BYTES, prepend=-1).nonzero()[0]
     return starts
 
@@ -105,7 +105,7 @@ class Tally:
     def read(self, store: Store, links: Array, level: int, *, with_values: bool = True) -> Level:
         """Read the runs behind links, and count in their treelets and bytes."""
         found = read_level(store, links, level, with_values=with_values)
-        self.treelet_count += int(np.count_nonzero(links["cell"] == 1))
+        self.treelet_count += int(np.count_nonzero(links["quad"] == 1))
         self.used_bytes += found.used_bytes
         return found
 

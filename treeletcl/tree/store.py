@@ -8,11 +8,11 @@ from typing import BinaryIO, Self
 
 import numpy as np
 
-from treeletcl.addresses import Address, AnyLocation, Location, as_location
+from treeletcl.arrays.types import Array
 from treeletcl.errors import SceneFileError
-from treeletcl.files import StrPath
-from treeletcl.gather import FileEnded, read_rows
-from treeletcl.sources import Array
+from treeletcl.files.addresses import Address, AnyLocation, Location, as_location
+from treeletcl.files.gather import FileEnded, read_rows
+from treeletcl.files.writing import StrPath
 from treeletcl.system import is_at, open_file, read_at
 from treeletcl.tree.header import COPY_BYTES, DATA_OFFSET, BadHeader, Header, NewerHeader
 from treeletcl.tree.layout import Link, checksums
@@ -130,9 +130,9 @@ class Store:
         return out
 
 
-def open_store(place: AnyLocation) -> Store:
+def open_store(where: AnyLocation) -> Store:
     """Open a scene for reading, on a disk or on a server."""
-    if isinstance(location := as_location(place), Address):
+    if isinstance(location := as_location(where), Address):
         from treeletcl.remote.store import RemoteStore
 
         return RemoteStore(location)

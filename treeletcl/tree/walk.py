@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treeletcl.filters import Filter
-from treeletcl.heap import keep_freed_memory
-from treeletcl.sources import Array
+from treeletcl.arrays.types import Array
+from treeletcl.data.filters import Filter
+from treeletcl.process.heap import keep_freed_memory
 from treeletcl.tree import cells
 from treeletcl.tree.header import Index
 from treeletcl.tree.layout import FULL_MASK
 from treeletcl.tree.morton import CELL_OFFSETS, occupied_cells
-from treeletcl.tree.runs import Run, concatenate, link_places, solid_cubes, take
+from treeletcl.tree.runs import Run, concatenate, link_ranks, solid_cubes, take
 from treeletcl.tree.selecting import Selection
 from treeletcl.tree.spans import batch_starts, read_level, read_root
 from treeletcl.tree.store import Store
@@ -24,7 +24,7 @@ _BATCH_ENTRIES = 1 << 16
 
 
 class _Entries(NamedTuple):
-    """Entries of one level, their lowest voxels, and the places of their first children among `below`."""
+    """Entries of one level, their lowest voxels, and the ranks of their first children among `below`."""
 
     run: Run
     coords: Array
@@ -104,7 +104,7 @@ def _descend(store: Store, selection: Selection) -> Iterator[tuple[_Entries, Arr
         totals = np.bitwise_count(wanted).cumsum(dtype=np.int64)
         cuts = {
             *totals.searchsorted(np.arange(0, totals[-1], most_entries), "right").tolist(),
-            *first.searchsorted(link_places(below).take(batch_starts(store, below))).tolist(),
+            *first.searchsorted(link_ranks(below).take(batch_starts(store, below))).tolist(),
         }
         for part in itertools.starmap(slice, itertools.pairwise(sorted({*cuts, len(totals)}))):
             if wanted[part].any():

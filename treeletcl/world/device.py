@@ -4,19 +4,19 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from treeletcl.cache.eviction import EvictionPolicy
+from treeletcl.display.sizes import Size
 from treeletcl.scene.device import DeviceSide, checked_budget
-from treeletcl.sizes import Size
 from treeletcl.streaming.budget import slots_within
 from treeletcl.tree.layout import MAX_DEPTH, MIN_TREELET_BYTES
 from treeletcl.world.forest import directory_length
-from treeletcl.world.layout import Layout
+from treeletcl.world.layout import WorldLayout
 from treeletcl.world.models import Model, Models
 
 if TYPE_CHECKING:
     import pyopencl as cl
 
     from treeletcl.scene.queries import Queries
-    from treeletcl.streaming.stream import BaseStream
+    from treeletcl.streaming.streamer import Streamer
 
 
 class WorldDevice(DeviceSide):
@@ -24,7 +24,7 @@ class WorldDevice(DeviceSide):
 
     def __init__(
         self,
-        layout: Callable[[], Layout],
+        layout: Callable[[], WorldLayout],
         models: Models,
         device_memory: Size | None,
         queue: "cl.CommandQueue | None",
@@ -43,12 +43,12 @@ class WorldDevice(DeviceSide):
             directory = directory_length(len(self._models.by_number) + 1, treelet_bytes)
             slots_within(self.budget, treelet_bytes, depth + directory)
 
-    def _new_stream(self, queue: "cl.CommandQueue") -> "BaseStream":
-        from treeletcl.world.stream import WorldStream
+    def _new_stream(self, queue: "cl.CommandQueue") -> "Streamer":
+        from treeletcl.world.streamer import WorldStreamer
 
-        return WorldStream(self._layout, self._models, self.budget, queue, self._upload, self._policy)
+        return WorldStreamer(self._layout, self._models, self.budget, queue, self._upload, self._policy)
 
-    def _new_queries(self, stream: "BaseStream") -> "Queries":
+    def _new_queries(self, stream: "Streamer") -> "Queries":
         from treeletcl.world.queries import WorldQueries
 
         return WorldQueries(stream, self._layout)

@@ -14,15 +14,15 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from treeletcl.arrays.groups import group_starts
+from treeletcl.arrays.types import Array
 from treeletcl.cache.cache import PageCache
 from treeletcl.cache.table import NO_SLOTS, NONE, Pages, Slots, Wanted, grown
 from treeletcl.errors import SceneFileError
-from treeletcl.groups import group_starts
-from treeletcl.sources import Array
 from treeletcl.streaming.budget import Budget
 from treeletcl.streaming.rooting import Root, load_below
 from treeletcl.streaming.table import LinkTable
-from treeletcl.tree.layout import CELL_BYTES, HEADER, LINK, MIN_TREELET_BYTES, MISSING
+from treeletcl.tree.layout import HEADER, LINK, MIN_TREELET_BYTES, MISSING, QUAD_BYTES
 from treeletcl.tree.store import Store
 from treeletcl.world.models import Model
 from treeletcl.world.placements import MAX_INSTANCES
@@ -30,7 +30,7 @@ from treeletcl.world.placements import MAX_INSTANCES
 
 def directory_length(scene_count: int, treelet_bytes: int) -> int:
     """Return how many treelets hold the links to so many scenes."""
-    return max(-(-scene_count // (treelet_bytes // CELL_BYTES - 1)), 1)
+    return max(-(-scene_count // (treelet_bytes // QUAD_BYTES - 1)), 1)
 
 
 DIRECTORY_PAGES = directory_length(MAX_INSTANCES, MIN_TREELET_BYTES)
@@ -97,18 +97,18 @@ class Shelf:
     def read(self, pages: Pages, out: Array) -> None:
         """Fill rows with sorted pages."""
         firsts, trees = self._ranges
-        places = firsts.searchsorted(pages, "right") - 1
-        starts = group_starts(places).tolist()
+        owners = firsts.searchsorted(pages, "right") - 1
+        starts = group_starts(owners).tolist()
         for start, end in zip(starts, [*starts[1:], len(pages)], strict=True):
-            if (place := places.item(start)) < 0:
+            if (owner := owners.item(start)) < 0:
                 _write_directory(out[start:end])
             else:
-                trees[place].read(pages[start:end], out[start:end])
+                trees[owner].read(pages[start:end], out[start:end])
 
 
 def _write_directory(rows: Array) -> None:
     rows[:] = 0
-    rows.view(HEADER)["link_count"][:, 0] = rows.shape[1] // CELL_BYTES - 1
+    rows.view(HEADER)["link_count"][:, 0] = rows.shape[1] // QUAD_BYTES - 1
     links = rows.view(LINK)[:, 1:]
     links["target"], links["entry_count"] = MISSING, 1
 
@@ -118,7 +118,7 @@ class ForestTable(LinkTable):
 
     def __init__(self, cache: PageCache, shelf: Shelf, budget: Budget) -> None:
         super().__init__(cache, shelf.home, budget)
-        self._shelf, self.links_each = shelf, budget.cell_mask
+        self._shelf, self.links_each = shelf, budget.quad_mask
         self.roots = self.wanted(NO_SLOTS)
 
     def parents(self, slots: Slots) -> Slots:
@@ -226,9 +226,9 @@ class Forest:
     def _point(self, number: int) -> None:
         """Have a scene's link in the directory stand for its model's root."""
         tree, table = self._trees[number], self._table
-        header, (page, cell) = tree.model.header, divmod(number, table.links_each)
+        header, (page, quad) = tree.model.header, divmod(number, table.links_each)
         slot = self.directory.item(page)
-        link, loaded_at = slot << table.cell_shift | cell + 1, self._cache.residents.loaded_at[slot]
+        link, loaded_at = slot << table.quad_shift | quad + 1, self._cache.residents.loaded_at[slot]
         table.roots[number] = (
             tree.first + header.root.page,
             header.root.checksum,

@@ -17,7 +17,7 @@ def _integers(*names: str) -> list[Any]:
 
 
 EMPTY_WORLD = 2**31
-"""As the top-level tree's root. Otherwise that is node 0, or the complement of an instance's place."""
+"""As the top-level tree's root. Otherwise that is node 0, or the complement of an instance's ordinal."""
 MODEL = np.dtype(
     [
         # As in a `SCENE`.
@@ -47,17 +47,17 @@ INSTANCE = np.dtype(
         ("middle", np.int64, 3),
     ]
 )
-"""Instances lie in the order of their keys. A place counts in that order."""
+"""Instances lie in the order of their keys. An ordinal counts in that order."""
 WAITER = np.dtype(
     [
         *interface.WAITER.descr,
         # The instance that the ray waits in, and whether `cursor` is a cell of it yet.
-        *_integers("place", "has_cursor"),
+        *_integers("ordinal", "has_cursor"),
         # The nearest hit in the instances before that one.
         ("nearest", np.int32),
         ("nearest_t", np.float32),
         # The hit that a march reported last.
-        ("last_place", np.int32),
+        ("last_ordinal", np.int32),
         ("last_t", np.float32),
         ("last_cell", np.int32, 3),
     ]

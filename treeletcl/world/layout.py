@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from treeletcl.arrays.types import Array
 from treeletcl.errors import SceneError
-from treeletcl.sources import Array
 from treeletcl.tree.header import Header
 from treeletcl.tree.layout import MIN_TREELET_BYTES, Link
 from treeletcl.world.attributes import Kinds, joined
@@ -60,7 +60,7 @@ class Cast:
 
 
 @dataclass(frozen=True)
-class Layout:
+class WorldLayout:
     """`header` describes the world as a scene, and `bounds` is its box before rounding to the grid.
 
     It holds until `placements` changes.
@@ -78,7 +78,7 @@ class Layout:
         return len(self.cast.indices).bit_length()
 
     @classmethod
-    def of(cls, cast: Cast, placements: Placements, up: str) -> "Layout":
+    def of(cls, cast: Cast, placements: Placements, up: str) -> "WorldLayout":
         if not len(cast.indices):
             bounds = np.zeros((2, 3))
             return cls(cast, placements, _header(cast, bounds, 1.0, up), bounds, 0.0)

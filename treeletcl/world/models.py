@@ -13,12 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from treeletcl.addresses import Address, AnyLocation, as_location, is_scene
+from treeletcl.arrays.types import Array
 from treeletcl.cache.table import grown
+from treeletcl.data.sources import Mesh, Points, Voxels
 from treeletcl.errors import SceneError, SceneFileError
-from treeletcl.files import StrPath
+from treeletcl.files.addresses import Address, AnyLocation, as_location, is_scene
+from treeletcl.files.writing import StrPath
 from treeletcl.scene import Scene
-from treeletcl.sources import Array, Mesh, Points, Voxels
 from treeletcl.tree.schema import Schema
 from treeletcl.tree.store import Store, open_store
 from treeletcl.world.attributes import Kinds, joined

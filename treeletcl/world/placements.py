@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from treeletcl.compiled import plain
-from treeletcl.sources import Array
+from treeletcl.arrays.compiled import plain
+from treeletcl.arrays.types import Array
 from treeletcl.world import transforms
 
 FREE = -1

@@ -7,13 +7,13 @@ from dataclasses import replace
 import numpy as np
 import pyopencl as cl
 
-from treeletcl.filters import Filter, checked_filter
+from treeletcl.data.filters import Filter, checked_filter
 from treeletcl.scene.queries import Queries
 from treeletcl.scene.running import Runner
-from treeletcl.streaming.stream import BaseStream
+from treeletcl.streaming.streamer import Streamer
 from treeletcl.tree.header import Header
 from treeletcl.world.attributes import Kinds
-from treeletcl.world.layout import Layout
+from treeletcl.world.layout import WorldLayout
 from treeletcl.world.selecting import filter_words
 
 _INSTANCE = ("instance", np.int32, ())
@@ -29,7 +29,7 @@ class _WorldRunner(Runner):
     defers_values_from = np.inf
     """Fetching values afterwards goes by `lookup`, which a world lacks."""
 
-    def __init__(self, stream: BaseStream, layout: Callable[[], Layout]) -> None:
+    def __init__(self, stream: Streamer, layout: Callable[[], WorldLayout]) -> None:
         super().__init__(stream, stream.header)
         self._layout = layout
 
@@ -48,6 +48,6 @@ class WorldQueries(Queries):
     )
     list_query = replace(Queries.list_query, fields=(*Queries.list_query.fields, _INSTANCE))
 
-    def __init__(self, stream: BaseStream, layout: Callable[[], Layout]) -> None:
+    def __init__(self, stream: Streamer, layout: Callable[[], WorldLayout]) -> None:
         super().__init__(stream, stream.header)
         self.runner = _WorldRunner(stream, layout)

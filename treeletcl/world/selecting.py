@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from treeletcl.filters import Filter
-from treeletcl.shapes import Box, HalfSpace, Sphere
-from treeletcl.sources import Array
+from treeletcl.arrays.types import Array
+from treeletcl.data.filters import Filter
+from treeletcl.data.shapes import Box, HalfSpace, Sphere
 from treeletcl.streaming.interface import FRACTION_BITS
 from treeletcl.tree.header import Header
 from treeletcl.tree.layout import MAX_DEPTH
@@ -18,7 +18,7 @@ _CLOSED, _OPEN = -1, -2
 """As the radius of a half-space: it has the points on its plane, or it has not."""
 _FAR = 2.0**30
 _SHAPE_COUNT, _SHAPES = 6, 8
-"""Places among the words of a ``tcl_filter``."""
+"""Positions among the words of a ``tcl_filter``."""
 
 
 def filter_words(where: Filter, header: Header, kinds: Kinds) -> Array:

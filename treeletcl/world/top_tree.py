@@ -3,10 +3,10 @@
 import numpy as np
 import pyopencl as cl
 
-from treeletcl.device import KeptBuffers, build_program, largest_group
+from treeletcl.opencl.device import KeptBuffers, build_program, largest_group
 from treeletcl.pool.pinned import Block, pinned_memory
 from treeletcl.world.interface import EMPTY_WORLD, INSTANCE, headers
-from treeletcl.world.layout import Layout
+from treeletcl.world.layout import WorldLayout
 from treeletcl.world.transforms import WORDS
 
 _BLOCK = 64
@@ -24,7 +24,7 @@ class TopTree:
         source = "".join(f"#define {name} {value}\n" for name, value in defines.items())
         program = build_program(queue.context, source + '#include "top_tree.cl"', headers((), False))
         self._kernels = [
-            cl.Kernel(program, name) for name in ("place_instances", "enclose_blocks", "link_nodes")
+            cl.Kernel(program, name) for name in ("fill_instances", "enclose_blocks", "link_nodes")
         ]
         for kernel, scalars in zip(self._kernels, (2, 1, 1), strict=True):
             kernel.set_scalar_arg_dtypes([np.int32] * scalars + [None] * (kernel.num_args - scalars))
@@ -36,7 +36,7 @@ class TopTree:
         self._block: Block | None = None
         self._upload: cl.Event | None = None
 
-    def build(self, layout: Layout, models: cl.Buffer) -> None:
+    def build(self, layout: WorldLayout, models: cl.Buffer) -> None:
         """Upload the instances, and enqueue the kernels that build the tree."""
         count = len(layout.cast.indices)
         self.root = EMPTY_WORLD if not count else 0 if count > 1 else ~0 & 0xFFFFFFFF

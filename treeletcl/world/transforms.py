@@ -6,8 +6,8 @@ voxel's size.
 
 import math
 
-from treeletcl.compiled import as_index, compiled, helper
-from treeletcl.sources import Array
+from treeletcl.arrays.compiled import as_index, compiled, helper
+from treeletcl.arrays.types import Array
 from treeletcl.streaming.interface import FRACTION_BITS
 
 MAX_CONDITION = 1 << 20
@@ -64,8 +64,8 @@ def first_fault(transforms: Array) -> tuple[int, int]:
     """Return the first transform that can't be used, and why."""
     for row in range(len(transforms)):
         m, finite = transforms[row], True
-        for place in range(16):
-            finite &= abs(m[place]) < math.inf
+        for item in range(16):
+            finite &= abs(m[item]) < math.inf
         if not finite:
             return row, NOT_FINITE
         if abs(m[12]) + abs(m[13]) + abs(m[14]) + abs(m[15] - 1) > 1e-12:
@@ -114,22 +114,22 @@ def describe(
     A key is a bit for an instance whose size is above `large`, the Morton code of its middle, and its row.
     """
     count, to_fixed = len(indices), 2.0**FRACTION_BITS / unit
-    to_cells = (2**_KEY_BITS - 1) / (width * unit)
+    to_steps = (2**_KEY_BITS - 1) / (width * unit)
     for row in range(count):
         m, box, first = transforms[as_index(indices[row])], boxes[as_index(models[row])], row * _COUNT
         inverse, voxels = _inverse(m), unit / box[6]
         gain = _largest(inverse) * voxels
         fraction, exponent = math.frexp(gain)
         scale = voxels * (fraction / gain) * 2.0**MATRIX_BITS
-        for place in range(9):
-            words[as_index(first + _MATRIX + place)] = int(inverse[place] * scale)
+        for item in range(9):
+            words[as_index(first + _MATRIX + item)] = int(inverse[item] * scale)
         key, size = 0, 0.0
         for axis in range(3):
             middle, half = _span(m, box, axis)
             middle -= corner[axis]
             words[as_index(first + _MIDDLE + axis)] = int(middle * to_fixed)
             words[as_index(first + _HALF + axis)] = int(half * to_fixed)
-            key, size = key << 1 | _spread(int(middle * to_cells)), size + half
+            key, size = key << 1 | _spread(int(middle * to_steps)), size + half
         words[as_index(first + _EXPONENT)] = exponent
         words[as_index(first + _MODEL)] = indices[row] << 32 | models[row]
         words[as_index(count * _COUNT + row)] = (

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from treeletcl.arrays.types import Array
 from treeletcl.cache.eviction import EvictionPolicy
+from treeletcl.display.sizes import Size
 from treeletcl.errors import SceneError
 from treeletcl.scene import Scene
 from treeletcl.scene.traced import Traced
-from treeletcl.sizes import Size
-from treeletcl.sources import Array
 from treeletcl.tree.info import SceneInfo
 from treeletcl.world.device import WorldDevice
-from treeletcl.world.layout import Cast, Layout
+from treeletcl.world.layout import Cast, WorldLayout
 from treeletcl.world.models import Model, Models, ModelSource
 from treeletcl.world.placements import FREE, Placements, Rows, as_rows, as_transforms
 
@@ -116,7 +116,7 @@ class World(Traced):
         self._lock, self._process, self._up = threading.RLock(), os.getpid(), up
         self._models, self._placements = Models(), Placements()
         self._cast: Cast | None = None
-        self._layout = Layout.of(Cast.of(self._models, self._placements), self._placements, up or "z")
+        self._layout = WorldLayout.of(Cast.of(self._models, self._placements), self._placements, up or "z")
         self._is_stale = self.closed = False
         self._user: int | None = None
         """The thread whose turn with the device it is."""
@@ -270,7 +270,7 @@ class World(Traced):
                 self._cast, self._is_stale = None, True
             if self._is_stale:
                 self._cast = self._cast or Cast.of(self._models, self._placements)
-                self._layout = Layout.of(self._cast, self._placements, self._up or "z")
+                self._layout = WorldLayout.of(self._cast, self._placements, self._up or "z")
                 self._device.changed()
                 self._is_stale = False
             try:

@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from treeletcl.files import ANY_FILE, Kind, StrPath, atomic_write
-from treeletcl.sizes import format_size
-from treeletcl.sources import VoxelGrid
+from treeletcl.data.sources import VoxelGrid
+from treeletcl.display.sizes import format_size
+from treeletcl.files.writing import ANY_FILE, Kind, StrPath, atomic_write
 from treeletcl.writers import las, npz, ply, vox
 from treeletcl.writers.stream import Chunks
 

@@ -6,10 +6,11 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from treeletcl.crs import as_wkt1
+from treeletcl.arrays.types import Array
+from treeletcl.data.crs import as_wkt1
+from treeletcl.data.sources import VoxelGrid, Voxels
 from treeletcl.errors import TreeletError
 from treeletcl.readers.columns import plain
-from treeletcl.sources import Array, VoxelGrid, Voxels
 from treeletcl.writers.stream import Chunks
 
 _SOFTWARE, _SOFTWARE_OFFSET = "treeletcl export", 58

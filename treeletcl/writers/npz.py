@@ -12,8 +12,9 @@ from typing import IO, BinaryIO
 
 import numpy as np
 
+from treeletcl.arrays.types import Array
+from treeletcl.data.sources import VoxelGrid, Voxels
 from treeletcl.readers.arrays import RESERVED_NAMES
-from treeletcl.sources import Array, VoxelGrid, Voxels
 from treeletcl.writers.stream import Chunks
 
 _COMMENT = b"treeletcl export"

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from treeletcl.sources import Array
+from treeletcl.arrays.types import Array
 
 SIZE = 255
 _SAMPLE = 1 << 14

@@ -8,9 +8,10 @@ from typing import BinaryIO
 
 import numpy as np
 
+from treeletcl.arrays.types import Array
+from treeletcl.data.sources import VoxelGrid, Voxels
 from treeletcl.readers.ply import ATTRIBUTE_COMMENT, CRS_COMMENT, GRID_COMMENT
 from treeletcl.readers.ply_elements import TYPES
-from treeletcl.sources import Array, VoxelGrid, Voxels
 from treeletcl.writers.stream import Chunks
 
 _START = f"ply\nformat binary_little_endian 1.0\ncomment {GRID_COMMENT}"

@@ -1,4 +1,4 @@
-"""MagicaVoxel ``.vox``: models of at most 256 cells a side, upright and centred in the editor's world."""
+"""MagicaVoxel ``.vox``: models of at most 256 voxels a side, upright and centred in the editor's world."""
 
 import itertools
 import json
@@ -12,8 +12,9 @@ from typing import BinaryIO
 
 import numpy as np
 
+from treeletcl.arrays.types import Array
+from treeletcl.data.sources import VoxelGrid, Voxels
 from treeletcl.readers.vox import GRID_KEY, MAX_PLACED_NODES, Pose
-from treeletcl.sources import Array, VoxelGrid, Voxels
 from treeletcl.writers.palette import Palette
 from treeletcl.writers.stream import Chunks
 
@@ -51,13 +52,13 @@ def write(
         for piece in _by_tile(_turned(chunk.coords, pose), palette.indices(_colors(chunk)) + 1)
     )
     for tile, group in itertools.groupby(pieces, operator.itemgetter(0)):
-        cells = np.concatenate([cells for _, cells in group])
-        low, high = np.array([(column.min(), column.max()) for column in cells.T[:3]], np.int64).T
-        words, size = cells.view("<u4"), high - low + 1
+        voxels = np.concatenate([voxels for _, voxels in group])
+        low, high = np.array([(column.min(), column.max()) for column in voxels.T[:3]], np.int64).T
+        words, size = voxels.view("<u4"), high - low + 1
         words -= np.uint32(low @ (1, 1 << 8, 1 << 16))  # No byte is below its own minimum, so none borrows.
-        file.write(_chunk(b"SIZE", *size) + _chunk(b"XYZI", len(cells), cells.tobytes()))
+        file.write(_chunk(b"SIZE", *size) + _chunk(b"XYZI", len(voxels), voxels.tobytes()))
         boxes.append((np.left_shift(tile, 8) + low, size))
-        count += len(cells)
+        count += len(voxels)
         _check_size(file, len(boxes))
     if not boxes:
         file.write(_chunk(b"SIZE", 1, 1, 1) + _chunk(b"XYZI", 0))
@@ -92,7 +93,7 @@ def write(
 
 
 def _turned(coords: Array, pose: Pose) -> Array:
-    """Reversing an axis takes cell i to -1 - i, which is ~i. A cube of 256 stays one."""
+    """Reversing an axis takes voxel i to -1 - i, which is ~i. A cube of 256 stays one."""
     return coords if pose == Pose() else coords.take(pose.axes, axis=1) ^ np.minimum(pose.signs, 0)
 
 
@@ -131,9 +132,9 @@ def _chunk(name: bytes, *fields: int | bytes) -> bytes:
 
 
 def _by_tile(coords: Array, indices: Array) -> Iterator[tuple[list[int], Array]]:
-    """Yield each cube of 256 that has voxels, and their cells in it."""
-    cells = np.empty((len(coords), 4), np.uint8)
-    cells[:, :3], cells[:, 3] = coords, indices
+    """Yield each cube of 256 that has voxels, and their voxels in it."""
+    voxels = np.empty((len(coords), 4), np.uint8)
+    voxels[:, :3], voxels[:, 3] = coords, indices
     tiles = np.right_shift(coords.T, 8, out=np.empty((3, len(coords)), np.int64))
 
     def starts() -> Array:
@@ -143,6 +144,6 @@ def _by_tile(coords: Array, indices: Array) -> Iterator[tuple[list[int], Array]]
     firsts = starts()
     if len(np.unique(tiles[:, firsts], axis=1).T) < len(firsts):
         order = np.lexsort(tiles)
-        tiles, cells = tiles[:, order], cells.take(order, axis=0)
+        tiles, voxels = tiles[:, order], voxels.take(order, axis=0)
         firsts = starts()
-    yield from zip(tiles[:, firsts].T.tolist(), np.split(cells, firsts[1:]), strict=True)
+    yield from zip(tiles[:, firsts].T.tolist(), np.split(voxels, firsts[1:]), strict=True)

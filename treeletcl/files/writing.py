@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from treeletcl import system
 from treeletcl.errors import SceneFileError
-from treeletcl.temporary import temporary_file
+from treeletcl.files.temporary import temporary_file
 
 StrPath = str | os.PathLike[str]
 

@@ -12,13 +12,13 @@ from treeletcl.cache.eviction import EvictionPolicy
 from treeletcl.cache.reader import Read, Reader
 from treeletcl.cache.table import NO_SLOTS, NONE, Pages, Slots, Wanted
 from treeletcl.errors import PoolError
-from treeletcl.interrupts import uninterrupted
+from treeletcl.process.interrupts import uninterrupted
 
 if TYPE_CHECKING:
     from treeletcl.cache.cache import PageCache
 
 
-class Placer:
+class Admission:
     """Keeps a cache's pool, residents and page table in step. Ctrl-C cannot come between their changes."""
 
     def __init__(self, cache: "PageCache", policy: EvictionPolicy, reader: Reader, backlog: Backlog) -> None:
@@ -70,8 +70,8 @@ class Placer:
             is_urgent = np.concatenate([read.is_urgent for read in reads])[rows]
             rows = np.concatenate([rows[is_urgent], rows[~is_urgent]])
         rows = rows[:most]
-        with self.placing(wanted.take(rows), NO_SLOTS, cache.frame_start, spare) as placed:
-            slots[rows[: len(placed)]], end = placed, 0
+        with self.admitting(wanted.take(rows), NO_SLOTS, cache.frame_start, spare) as admitted:
+            slots[rows[: len(admitted)]], end = admitted, 0
             for read in reads:
                 part = slice(end, end := end + len(read.wanted))
                 targets = slots[part][read.order]
@@ -86,10 +86,10 @@ class Placer:
                     self._backlog.add(
                         read.wanted["page"][is_wanted[part] & (slots[part] == NONE)], first=True
                     )
-        return len(placed)
+        return len(admitted)
 
     @contextlib.contextmanager
-    def placing(self, wanted: Wanted, keep: Slots, before: float, spare: int = 0) -> Iterator[Slots]:
+    def admitting(self, wanted: Wanted, keep: Slots, before: float, spare: int = 0) -> Iterator[Slots]:
         """Yield slots for the first wanted pages that fit, evicting pages last used `before` some time.
 
         If any must go, `spare` more go too. The block uploads the pages. If it raises, the victims
@@ -98,7 +98,7 @@ class Placer:
         cache = self._cache
         victims = slots = NO_SLOTS
         if cache.recorder:
-            cache.recorder.placing(keep, before)
+            cache.recorder.admitting(keep, before)
         if (shortage := len(wanted) - cache.pool.free_count) > 0 and before:
             keep = np.concatenate([keep, cache.table.needs(wanted)])
             chosen = cache.residents.choose_victims(
@@ -124,7 +124,7 @@ class Placer:
                 self.count_loads(len(slots))
                 victims = slots = NO_SLOTS
                 if cache.recorder:
-                    cache.recorder.placed(in_page_order)
+                    cache.recorder.admitted(in_page_order)
         except BaseException:
             with uninterrupted():
                 cache.table.change(victims, wanted[:0], NO_SLOTS)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from treeletcl.shapes import Box, HalfSpace, Sphere
+from treeletcl.data.shapes import Box, HalfSpace, Sphere
 
 Region = Box | Sphere | HalfSpace
 Number = int | float

@@ -14,7 +14,7 @@ import pyopencl as cl
 from numpy.typing import NDArray
 
 from treeletcl.errors import DeviceError
-from treeletcl.runtimes import install_advice, load_failures, platforms
+from treeletcl.opencl.runtimes import install_advice, load_failures, platforms
 
 _PROBE = "kernel void probe(global uint *word) { *word = popcount(*word); }"
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]([\w.]+)[">]', re.MULTILINE)
@@ -203,7 +203,7 @@ def _describes_parameters(program: cl.Program) -> bool:
 @functools.cache
 def kernel_folder() -> Path:
     """The wheel holds ``kernels/`` inside the package; a checkout holds it beside."""
-    package = Path(__file__).parent
+    package = Path(__file__).parents[1]
     return package / "kernels" if (package / "kernels").is_dir() else package.parent / "kernels"
 
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from treeletcl.sources import Array, as_triples
+from treeletcl.arrays.types import Array
+from treeletcl.data.sources import as_triples
 
 
 def as_point(value: ArrayLike, name: str) -> Array:

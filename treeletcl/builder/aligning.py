@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from treeletcl.builder.pieces import MeshPiece, Piece
-from treeletcl.sources import VoxelGrid
+from treeletcl.data.sources import VoxelGrid
 
 
-class Placement(NamedTuple):
+class SourceGrid(NamedTuple):
     """The grid that a piece of voxels came on, if any, and the name of its source."""
 
     grid: VoxelGrid | None
@@ -19,17 +19,17 @@ class Placement(NamedTuple):
 
 def join_grids(
     pieces: list[Piece | MeshPiece],
-    placements: Mapping[int, Placement],
+    source_grids: Mapping[int, SourceGrid],
     voxel_size: float | None,
     up: str | None,
 ) -> VoxelGrid | None:
-    """Shift the pieces of voxels, which `placements` lists by index, onto the first grid among them.
+    """Shift the pieces of voxels, which `source_grids` lists by index, onto the first grid among them.
 
     Return the scene's grid, or None if neither voxels nor `voxel_size` set it. `voxel_size` scales voxels
     about their origin, unless there are points or meshes too: with it, those lie on a grid through 0.
     """
     filled = {index for index, piece in enumerate(pieces) if len(piece)}
-    voxels = {index: each for index, each in placements.items() if index in filled or not filled}
+    voxels = {index: each for index, each in source_grids.items() if index in filled or not filled}
     for grid, source, is_mapped in voxels.values():
         if is_mapped and grid and voxel_size not in (None, grid.voxel_size):
             raise ValueError(

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 import numpy as np
 import pyopencl as cl
 
-from treeletcl import turns
+from treeletcl.arrays.types import Array
 from treeletcl.cache.cache import PageCache
 from treeletcl.cache.eviction import EvictionPolicy
 from treeletcl.cache.kernels import kernel_named
 from treeletcl.cache.table import Pages
-from treeletcl.device import build_program, default_memory
 from treeletcl.errors import DeviceError, PoolError, SceneFileError
-from treeletcl.interrupts import uninterrupted
-from treeletcl.sources import Array
+from treeletcl.opencl.device import build_program, default_memory
+from treeletcl.process import turns
+from treeletcl.process.interrupts import uninterrupted
 from treeletcl.streaming.budget import Budget, least_slots, slots_within
 from treeletcl.streaming.interface import STREAM, describe, headers
 from treeletcl.streaming.launcher import Launcher
@@ -51,7 +51,7 @@ class StreamedFrame:
     """Whether, in a frame whose calls don't wait, some item returned ``TCL_WAIT`` and so has no result."""
 
 
-class BaseStream(ABC):
+class Streamer(ABC):
     """Everything that a scene or a world holds on its device. `header` describes what its kernels see."""
 
     register_count = 64
@@ -259,7 +259,7 @@ class BaseStream(ABC):
         return headers(self.header().schema)
 
 
-class Stream(BaseStream):
+class SceneStreamer(Streamer):
     """The stream of one scene. Its root is always resident, so rays start there with no test."""
 
     root: Root
@@ -302,7 +302,7 @@ class Stream(BaseStream):
                 with uninterrupted():  # Once, and not in each of its steps.
                     root.follow(store, may_leave=turns.has_claimed())
             describe(store.header, self.launcher.scene)
-            self.launcher.scene["root"] = root.slot << self.table.cell_shift | 1
+            self.launcher.scene["root"] = root.slot << self.table.quad_shift | 1
 
     def _catch_up(self) -> None:
         self.root.free_replaced()

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from treeletcl.arrays.types import Array
 from treeletcl.errors import SourceError
-from treeletcl.sources import Array
 
 LON_LAT = "OGC:CRS84"
 """The system of columns that are only known to be longitude and latitude: WGS 84."""

@@ -4,12 +4,12 @@ import math
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-Array = NDArray[Any]
+from treeletcl.arrays.types import Array
 
 WRAPS = ("repeat", "clamp", "mirror")
 LEAST_ALPHA = 0.02
@@ -101,9 +101,9 @@ def bounds_of(triples: Array) -> Array:
     return np.array(bounds, np.float64 if triples.dtype.kind == "f" else np.int64)
 
 
-def is_filled(cells: Array) -> Array:
-    """Return which cells of a dense grid hold a voxel."""
-    filled: Array = np.abs(cells) > 0 if cells.dtype.kind == "f" else cells.astype(bool, copy=False)
+def is_filled(elements: Array) -> Array:
+    """Return which elements of a dense grid hold a voxel."""
+    filled: Array = np.abs(elements) > 0 if elements.dtype.kind == "f" else elements.astype(bool, copy=False)
     return filled
 
 
@@ -186,19 +186,21 @@ class Voxels:
     def from_dense(
         cls, occupied: ArrayLike, grid: VoxelGrid | None = None, /, **attributes: ArrayLike
     ) -> Self:
-        """Take the cells of an (x, y, z) array that are not zero, NaN or masked.
+        """Take the elements of an (x, y, z) array that are not zero, NaN or masked.
 
         Attributes are arrays over the same grid.
         """
-        cells = unmasked(occupied, False)
-        if cells.ndim != 3:
-            raise ValueError(f"a dense grid must have three axes, not shape {cells.shape}")
+        elements = unmasked(occupied, False)
+        if elements.ndim != 3:
+            raise ValueError(f"a dense grid must have three axes, not shape {elements.shape}")
         _refuse_grid_as_attributes(grid, attributes)
-        where = np.unravel_index(np.flatnonzero(is_filled(cells)), cells.shape)
+        where = np.unravel_index(np.flatnonzero(is_filled(elements)), elements.shape)
         dense = {name: np.asanyarray(values) for name, values in attributes.items()}
         for name, values in dense.items():
-            if values.shape[:3] != cells.shape:
-                raise ValueError(f"attribute {name!r} has shape {values.shape}; the grid has {cells.shape}")
+            if values.shape[:3] != elements.shape:
+                raise ValueError(
+                    f"attribute {name!r} has shape {values.shape}; the grid has {elements.shape}"
+                )
         return cls(np.stack(where, axis=1), grid, **{name: values[where] for name, values in dense.items()})
 
 

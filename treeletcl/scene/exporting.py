@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from contextlib import nullcontext
 
-from treeletcl.addresses import AnyLocation
-from treeletcl.files import StrPath
-from treeletcl.filters import Filter
-from treeletcl.progress import ProgressOption, progress_bar
+from treeletcl.data.filters import Filter
+from treeletcl.data.shapes import Box
+from treeletcl.data.sources import Voxels
+from treeletcl.display.progress import ProgressOption, progress_bar
+from treeletcl.files.addresses import AnyLocation
+from treeletcl.files.writing import StrPath
 from treeletcl.scene import Scene, listing, open
-from treeletcl.shapes import Box
-from treeletcl.sources import Voxels
 from treeletcl.writers import write_voxels
 
 

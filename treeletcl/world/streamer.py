@@ -5,19 +5,19 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import pyopencl as cl
 
+from treeletcl.arrays.types import Array
 from treeletcl.cache.cache import PageCache
 from treeletcl.cache.eviction import EvictionPolicy
 from treeletcl.cache.table import Pages, grown
-from treeletcl.device import KeptBuffers
-from treeletcl.sources import Array
+from treeletcl.opencl.device import KeptBuffers
 from treeletcl.streaming.budget import Budget
 from treeletcl.streaming.interface import STREAM, describe
 from treeletcl.streaming.launcher import Launcher
-from treeletcl.streaming.stream import BaseStream
+from treeletcl.streaming.streamer import Streamer
 from treeletcl.world.attributes import Kinds
 from treeletcl.world.forest import Forest, ForestTable, Shelf
 from treeletcl.world.interface import MODEL, WAITER, headers
-from treeletcl.world.layout import Cast, Layout
+from treeletcl.world.layout import Cast, WorldLayout
 from treeletcl.world.models import Models
 from treeletcl.world.top_tree import TopTree
 
@@ -27,7 +27,7 @@ class _WorldLauncher(Launcher):
     waiter_bytes = WAITER.itemsize
 
 
-class WorldStream(BaseStream):
+class WorldStreamer(Streamer):
     """The stream of all a world's scenes. Its kernels also take the models, the instances and their tree."""
 
     table: ForestTable
@@ -37,7 +37,7 @@ class WorldStream(BaseStream):
 
     def __init__(
         self,
-        layout: Callable[[], Layout],
+        layout: Callable[[], WorldLayout],
         models: Models,
         device_memory: int | None,
         queue: cl.CommandQueue,
@@ -48,7 +48,7 @@ class WorldStream(BaseStream):
         self._records, self._buffers = np.zeros(1, MODEL), KeptBuffers(queue.context)
         self._shelf = Shelf()
         self._kinds: Kinds = ()
-        self._built: Layout | None = None
+        self._built: WorldLayout | None = None
         self._followed: Cast | None = None
         super().__init__(lambda: layout().header, device_memory, queue, upload, policy, grows=True)
 

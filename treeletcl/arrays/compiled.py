@@ -14,14 +14,14 @@ import numpy as np
 from numba.extending import intrinsic
 from numpy.typing import DTypeLike
 
-from treeletcl.sources import Array
+from treeletcl.arrays.types import Array
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
-_SHARED = "compiled.py", "tree/layout.py", "tree/encoding.py"
+_SHARED = "arrays/compiled.py", "tree/layout.py", "tree/encoding.py"
 """The files whose functions and constants get compiled into those of other files."""
-_VERSION = zlib.crc32(b"".join(Path(__file__).parent.joinpath(name).read_bytes() for name in _SHARED))
+_VERSION = zlib.crc32(b"".join(Path(__file__).parents[1].joinpath(name).read_bytes() for name in _SHARED))
 
 
 def compiled(function: _Function) -> _Function:
@@ -63,18 +63,18 @@ as_index: Callable[[Any], int] = cast(Any, np.uint64)
 
 
 @helper
-def copy_items(source: Array, start: int, target: Array, place: int, count: int) -> None:
-    """Do ``target[place : place + count] = source[start : start + count]``, from the first item on."""
+def copy_items(source: Array, start: int, target: Array, to: int, count: int) -> None:
+    """Do ``target[to : to + count] = source[start : start + count]``, from the first item on."""
     for item in range(count):
-        target[as_index(place + item)] = source[as_index(start + item)]
+        target[as_index(to + item)] = source[as_index(start + item)]
 
 
 @helper
-def copy_row(source: Array, row: int, target: Array, place: int, width: int) -> None:
+def copy_row(source: Array, row: int, target: Array, to: int, width: int) -> None:
     """Copy one row between flat arrays. For a few items, a vectorized loop's set-up would cost the most."""
     if width > 4:
-        copy_items(source, row * width, target, place * width, width)
+        copy_items(source, row * width, target, to * width, width)
         return
     for item in range(4):
         if item < width:
-            target[as_index(place * width + item)] = source[as_index(row * width + item)]
+            target[as_index(to * width + item)] = source[as_index(row * width + item)]

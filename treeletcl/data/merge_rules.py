@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from treeletcl.groups import group_sizes, group_starts
-from treeletcl.sources import Array
+from treeletcl.arrays.groups import group_sizes, group_starts
+from treeletcl.arrays.types import Array
 
 MANY_GROUPS = 1 << 8
 FEW_COMPONENTS = 4
@@ -82,7 +82,7 @@ def _half_sums(values: Array, starts: Array) -> tuple[Array, Array]:
 def _mean(values: Array, starts: Array) -> Array:
     is_float = values.dtype.kind == "f"
     if not is_float and values.itemsize < 8:
-        from treeletcl.means import integer_means  # It imports Numba, which opening a scene must not.
+        from treeletcl.arrays.means import integer_means  # It imports Numba, which opening a scene must not.
 
         return integer_means(values, starts)
     sizes = group_sizes(starts, len(values))
@@ -182,8 +182,8 @@ class RunningMerge:
         if self.rule != "mode":
             self.rows = MERGE_RULES[self.rule](rows, whole, ())
             return
-        _, examples, places = np.unique(_codes(rows)[0], return_index=True, return_inverse=True)
-        rows, counts = rows[examples], np.bincount(places, np.append(self.counts, np.ones(len(values))))
+        _, examples, groups = np.unique(_codes(rows)[0], return_index=True, return_inverse=True)
+        rows, counts = rows[examples], np.bincount(groups, np.append(self.counts, np.ones(len(values))))
         best = np.lexsort((-counts, -_say(rows, self.weak)))[: max(_MOST_LABEL_BYTES // rows[0].nbytes, 1024)]
         self.rows, self.counts = rows[best], counts[best]
 

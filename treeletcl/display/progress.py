@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Literal
 
-from treeletcl.notebook import in_notebook
+from treeletcl.display.notebook import in_notebook
 
 if TYPE_CHECKING:
     import rich.progress

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from treeletcl.compiled import as_index, as_int, compiled, helper, plain
-from treeletcl.sources import Array
+from treeletcl.arrays.compiled import as_index, as_int, compiled, helper, plain
+from treeletcl.arrays.types import Array
 
 _WINDOW = 512
 """The rows whose running totals are kept at a time."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from treeletcl.sources import Array
+from treeletcl.arrays.types import Array
 
 LEAST_FILL_VALUE = 9.9e36
 """netCDF fills with 9.97e36, Surfer with 1.7e38, and most others with the ends of float32 or float64."""

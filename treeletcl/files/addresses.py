@@ -35,15 +35,15 @@ Location = Path | Address
 AnyLocation = str | os.PathLike[str] | Address
 
 
-def as_location(place: AnyLocation) -> Location:
+def as_location(where: AnyLocation) -> Location:
     """Return a text that starts with a scheme as an `Address`, and any other as a `Path`."""
-    if isinstance(place, Address):
-        return place
-    if not (isinstance(place, str) and (match := _URL.match(place))):
-        return Path(place)
+    if isinstance(where, Address):
+        return where
+    if not (isinstance(where, str) and (match := _URL.match(where))):
+        return Path(where)
     if match[1].lower() not in SCHEMES:
-        raise ValueError(f"cannot open {Address(place)}: an address starts with {'://, '.join(SCHEMES)}://")
-    return Address(match[1].lower() + place[match.end(1) :])
+        raise ValueError(f"cannot open {Address(where)}: an address starts with {'://, '.join(SCHEMES)}://")
+    return Address(match[1].lower() + where[match.end(1) :])
 
 
 def is_scene(path: Location) -> bool:

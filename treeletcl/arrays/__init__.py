@@ -1,0 +1,1 @@
+"""Array types, and array routines that NumPy lacks."""

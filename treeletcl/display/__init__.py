@@ -1,0 +1,1 @@
+"""What a person sees: progress bars, notebook cells and byte counts as text."""

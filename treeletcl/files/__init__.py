@@ -1,0 +1,1 @@
+"""Paths and URLs, safe writes, temporary files and batched reads."""

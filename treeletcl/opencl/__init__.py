@@ -1,0 +1,1 @@
+"""Finding OpenCL runtimes and devices, building programs, and checking kernels' arguments."""
