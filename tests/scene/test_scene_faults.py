@@ -21,7 +21,7 @@ from reference import assert_same_hits
 import treeletcl as tcl
 from treeletcl.cache import cache
 from treeletcl.cache.residents import Residents
-from treeletcl.streaming import stream
+from treeletcl.streaming import streamer
 from treeletcl.streaming.feedback import Feedback
 from treeletcl.streaming.table import LinkTable
 from treeletcl.tree.header import Header
@@ -225,7 +225,7 @@ def test_closing_lets_go_of_the_pool(world, rays):
 
 
 def test_a_pool_that_cannot_grow_after_an_edit_stays_as_it_was(copy, monkeypatch):
-    monkeypatch.setattr(stream, "_EDIT_ROOM_BYTES", 0)
+    monkeypatch.setattr(streamer, "_EDIT_ROOM_BYTES", 0)
     with tcl.open(copy, writable=True) as scene:
         scene.lookup([(0, 0, 0)])
         slot_count, real = scene.stats.slot_count, cache.SlotPool
