@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pyopencl as cl
 
-from treeletcl.device import all_devices, is_cpu
+from treeletcl.opencl.device import all_devices, is_cpu
 
 RESULTS = Path(os.environ.get("TREELETCL_RESULTS", Path(__file__).parent / "results"))
 SCRATCH = Path(__file__).parents[1] / "build" / "benchmarks"
