@@ -1,96 +1,21 @@
-"""The scene's calls from Python, NumPy to NumPy: cast, streaming, opening. On a CPU the peer is Embree.
+"""The scene's calls from Python: large casts, streaming and opening."""
 
-Embree needs Open3D (``pip install open3d-cpu``); without it that column is left out.
-"""
-
-import importlib.util
-import statistics
 import sys
 import time
 import timeit
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import pyopencl as cl
 import pyopencl.array
 
 import treeletcl as tcl
-from benchmarks.rays import REPEATS, NanoGrid
 from benchmarks.report import Table, best_seconds, median_seconds, publish, run_command
-from benchmarks.scenes import TARGET_SCENES, VIEWS, camera_rays, scattered_rays, scene_file
-from treeletcl.device import is_cpu, resolve_queue
-from treeletcl.sources import Array
+from benchmarks.scenes import chosen_cameras, row_rays, scattered_rays, scene_file
+from treeletcl.opencl.device import is_cpu, resolve_queue
 
 MANY = 10_000_000
-EMBREE_VOXELS = 20_000_000
-"""Above this, the exposed faces and their tree outgrow a machine of 24 GiB."""
-
-
-def fastest(work: Callable[[], object]) -> float:
-    """Time as NanoVDB's driver does."""
-    return min(timeit.repeat(work, number=1, repeat=REPEATS))
-
-
-def exposed_faces(scene: tcl.Scene) -> tuple[Array, Array]:
-    """Return the vertices, in tree space, and the triangles of the faces between voxels and empty space."""
-    coords, side = scene.voxels().coords - scene.info.corner + 1, 4**scene.info.depth + 3
-    strides = np.array([side * side, side, 1])
-    keys = np.sort(coords @ strides)
-    vertices, triangles = [], []
-    for axis, step in np.ndindex(3, 2):
-        neighbours = keys + (2 * step - 1) * strides[axis]
-        exposed = (
-            keys[keys.take(keys.searchsorted(neighbours), mode="clip") != neighbours] + step * strides[axis]
-        )
-        u, v = np.delete(strides, axis)
-        corners, quads = np.unique(exposed[:, None] + [0, u, u + v, v], return_inverse=True)
-        triangles.append(quads.reshape(-1, 4)[:, [0, 1, 2, 0, 2, 3]].reshape(-1, 3) + sum(map(len, vertices)))
-        vertices.append(corners[:, None] // strides % side - 1)
-    return np.concatenate(vertices).astype(np.float32), np.concatenate(triangles).astype(np.uint32)
-
-
-def embree(scene: tcl.Scene) -> Callable[[Array, Array], float]:
-    """Put the scene's exposed faces in Open3D's RaycastingScene; return its timer for rays in tree space."""
-    import open3d
-
-    peer = open3d.t.geometry.RaycastingScene()
-    peer.add_triangles(*map(open3d.core.Tensor, exposed_faces(scene)))
-    return lambda *rays: fastest(partial(peer.cast_rays, open3d.core.Tensor(np.hstack(rays))))
-
-
-def against_peers(queue: cl.CommandQueue, names: list[str]) -> list[Table]:
-    method = (
-        "Millions of rays a second through `scene.cast` on float32 arrays, resident, colours included. "
-        "Embree is Open3D's `RaycastingScene.cast_rays` on the exposed faces, left out above 20 M voxels "
-        "for want of memory. NanoVDB is its bare loop. Each is the best of five."
-    )
-    columns = ["Scene", "treeletcl", "Embree", "NanoVDB", "Against Embree", "Against NanoVDB"]
-    tables = [
-        Table(f"`cast` of {kind} rays", method, columns, plot=columns[1:4], unit="M rays/s")
-        for kind in ("camera", "scattered")
-    ]
-    for name in names:
-        grid = NanoGrid(scene_file(name))
-        with tcl.open(scene_file(name), queue=queue) as scene:
-            scene.preload()
-            fits = importlib.util.find_spec("open3d") and scene.info.voxel_count < EMBREE_VOXELS
-            time_embree = embree(scene) if fits else None
-            seen = camera_rays(scene, VIEWS[name], (1280, 720))
-            for table, rays in zip(tables, (seen, scattered_rays(scene, *seen)), strict=True):
-                millions, in_tree = len(rays[0]) / 1e6, (scene.to_tree(rays[0]).astype(np.float32), rays[1])
-                ours = millions / fastest(partial(scene.cast, *rays))
-                nano = millions / grid.trace(*in_tree)[0]
-                other = millions / time_embree(*in_tree) if time_embree else 0
-                table.rows.append([name, ours, other or "", nano, ours / other if other else "", ours / nano])
-            del time_embree
-    for table in tables:
-        ratios = ([float(row[column]) for row in table.rows if row[column]] for column in (4, 5))
-        table.rows.append(
-            ["Geometric mean", "", "", "", *(statistics.geometric_mean(r) if r else "" for r in ratios)]
-        )
-    return tables
+SIZE = 1280, 720
 
 
 def large_casts(queue: cl.CommandQueue, names: list[str]) -> Table:
@@ -108,12 +33,19 @@ def large_casts(queue: cl.CommandQueue, names: list[str]) -> Table:
             "Pool of 10%: loads a treelet",
             "Pool of 10%: M rays/s",
         ],
+        summary={
+            "`cast`, M rays/s": "`cast` of 10 M scattered rays, NumPy to NumPy: M rays/s",
+            "`cast` on device arrays, M rays/s": "The same on device arrays: M rays/s",
+            "Pool of 10%: M rays/s": "The same from NumPy, cold, with a pool of 10% of the file: M rays/s",
+            "`cast` of one ray, us": "`cast` of one ray: microseconds",
+            "`lookup`, M/s": "`lookup`: M voxels/s",
+        },
     )
     repeats = 1 if is_cpu(queue.device) else 3
     for name in names:
         with tcl.open(scene_file(name), queue=queue) as scene:
             scene.preload()
-            rays = scattered_rays(scene, *camera_rays(scene, VIEWS[name], (1280, 720)), MANY)
+            rays = scattered_rays(scene, *row_rays(scene, chosen_cameras(scene, SIZE)[1], SIZE), MANY)
             on_device = [pyopencl.array.to_device(queue, array) for array in rays]
             works = [
                 partial(scene.cast, *rays),
@@ -158,6 +90,7 @@ def loading(queue: cl.CommandQueue, names: list[str]) -> Table:
             "`treeletcl info`, ms",
             "`treeletcl verify`, s",
         ],
+        summary={"`preload`, GB/s": "`preload` from the system's page cache: GB/s"},
     )
     for name in names:
         path = scene_file(name)
@@ -175,11 +108,8 @@ def loading(queue: cl.CommandQueue, names: list[str]) -> Table:
 
 def main(names: list[str]) -> None:
     queue = resolve_queue()
-    tables = against_peers(queue, names) if is_cpu(queue.device) else []
-    publish(
-        "queries", [*tables, large_casts(queue, names), loading(queue, [*names, "features"])], queue.device
-    )
+    publish("queries", [large_casts(queue, names), loading(queue, [*names, "features"])], queue.device)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or TARGET_SCENES)
+    main(sys.argv[1:] or ["terrain", "spheres", "lidar", "room"])

@@ -36,3 +36,11 @@ kernel void nearest(TCL_PARAMS, global const float *origins, global const float 
     tcl_status status = tcl_trace(&task, &ray, TCL_NO_VALUE, &hit);
     if (status != TCL_WAIT) times[task.item] = status == TCL_HIT ? hit.t : INFINITY;
 }
+
+/* What memory allows: `nearest` with no tracing. */
+kernel void read_only(TCL_PARAMS, global const float *origins, global const float *directions,
+                      global const float *starts, global float *times)
+{
+    TCL_BEGIN(task);
+    times[task.item] = dot(vload3(task.item, origins), vload3(task.item, directions));
+}

@@ -1,13 +1,17 @@
-"""Ray traversal against NanoVDB's firstActive, in kernel time.
+"""First hits: kernel time against NanoVDB and OptiX on a GPU, and `cast` against Embree on a CPU.
 
 Needs NanoVDB's headers (Debian's libnanovdb-dev, or a folder in CPATH), and nvcc on a GPU or g++ on a CPU.
+Mitsuba (OptiX) or Open3D (Embree) runs in the Python that TREELETCL_PEERS_PYTHON names, or else in this one.
 """
 
 import ctypes
 import functools
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
+import timeit
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,13 +20,34 @@ import pyopencl as cl
 import pyopencl.array
 
 import treeletcl as tcl
-from benchmarks.report import SCRATCH, Table, publish
-from benchmarks.scenes import TARGET_SCENES, VIEWS, camera_rays, scattered_rays, scene_file
-from treeletcl.device import default_context, is_cpu
-from treeletcl.sources import Array
+from benchmarks.report import SCRATCH, Cell, Table, publish
+from benchmarks.scenes import (
+    RAY_SCENES,
+    chosen_cameras,
+    exposed_faces,
+    in_tiles,
+    row_rays,
+    scattered_rays,
+    scene_file,
+)
+from treeletcl.arrays.types import Array
+from treeletcl.opencl.device import default_context, is_cpu
 
+KINDS = "Camera", "Scattered"
 HERE = Path(__file__).parent
 REPEATS = 5
+GPU_METHOD = (
+    "Kernel time on resident scenes, with page table and feedback on, best of five. Ranges are over three "
+    "cameras that `find_view` chooses: its own, that from a third of the distance, and a low one from "
+    "behind. 3840 x 2160 camera rays go in 8 x 8 tiles, with the beam pre-pass counted. Scattered rays "
+    "leave their hits in random upward directions. NanoVDB 10's `firstActive` runs on CUDA with its best "
+    "block size, and steps past some voxels. OptiX traces the exposed faces through Mitsuba 3, on a GPU "
+    "with no ray-tracing cores."
+)
+CPU_METHOD = (
+    "1280 x 720 float32 rays in row order, NumPy to NumPy, colours included. Embree is Open3D's `cast_rays`"
+    " on the exposed faces, and NanoVDB its bare `firstActive` loop on OpenMP. Cameras as above."
+)
 
 
 @functools.cache
@@ -69,82 +94,121 @@ class NanoGrid:
         self._peer.release(self._handle)
 
 
-def trace(scene: tcl.Scene, origins: Array, directions: Array, tiled: bool) -> tuple[float, Array]:
+class TrianglePeer:
+    """Embree or OptiX on a scene's exposed faces, in a process of its own."""
+
+    def __init__(self, name: str, scene: tcl.Scene, folder: Path) -> None:
+        vertices, triangles = exposed_faces(scene)
+        np.savez(folder / "mesh.npz", vertices=vertices, triangles=triangles)
+        python = os.environ.get("TREELETCL_PEERS_PYTHON", sys.executable)
+        command = [python, HERE / "peers" / "triangle_rays.py", name, folder / "mesh.npz"]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        assert self._process.stdout.readline(), f"{name} did not start"
+
+    def trace(self, rays: Path) -> list[float]:
+        """Return the seconds of the fastest run, and the number of hits."""
+        print(rays, file=self._process.stdin, flush=True)
+        return [float(word) for word in self._process.stdout.readline().split()]
+
+    def __del__(self) -> None:
+        self._process.communicate()
+
+
+def trace(
+    scene: tcl.Scene, origins: Array, directions: Array, tiled: bool, kernel: str = "nearest"
+) -> tuple[float, Array]:
     """Return the kernel seconds of the fastest run, and each ray's time. Tiles get the beam pre-pass."""
-    source = (HERE / "rays.cl").read_text(encoding="utf-8")
-    beams, nearest, count = scene.kernel(source, "beams"), scene.kernel(source, "nearest"), len(origins)
-    rays = [pyopencl.array.to_device(scene.queue, array) for array in (origins, directions)]
+    source, count = (HERE / "rays.cl").read_text(encoding="utf-8"), len(origins)
+    beams, nearest = scene.kernel(source, "beams"), scene.kernel(source, kernel)
+    on_device = [pyopencl.array.to_device(scene.queue, array) for array in (origins, directions)]
     starts, times = (pyopencl.array.empty(scene.queue, size, np.float32) for size in (count // 64 + 1, count))
     seconds = []
     for _ in range(REPEATS):
         before = scene.stats.kernel_seconds
         if tiled:
-            beams(count // 64, *rays, starts)
-        nearest(count, *rays, starts if tiled else None, times)
+            beams(count // 64, *on_device, starts)
+        nearest(count, *on_device, starts if tiled else None, times)
         seconds.append(scene.stats.kernel_seconds - before)
     return min(seconds), times.get()
 
 
+class Contest:
+    """One resident scene, the peers' copies of it, and each camera's rays as files in tree space."""
+
+    def __init__(self, name: str, device: cl.Context) -> None:
+        queue = cl.CommandQueue(device, properties=cl.command_queue_properties.PROFILING_ENABLE)
+        self._on_cpu, self._folder = is_cpu(queue.device), tempfile.TemporaryDirectory()
+        size, folder = (1280, 720) if self._on_cpu else (3840, 2160), Path(self._folder.name)
+        self.scene = scene = tcl.open(scene_file(name), queue=queue)
+        scene.preload()
+        self._rays: dict[str, list[Path]] = {kind: [] for kind in KINDS}
+        for index, camera in enumerate(chosen_cameras(scene, size)):
+            seen = row_rays(scene, camera, size)
+            seen = seen if self._on_cpu else in_tiles(seen, size)
+            for kind, (origins, directions) in zip(KINDS, (seen, scattered_rays(scene, *seen)), strict=True):
+                self._rays[kind].append(folder / f"{kind}{index}.npy")
+                np.save(self._rays[kind][-1], [np.float32(scene.to_tree(origins)), directions])
+        self._grid = NanoGrid(scene.path)
+        self._triangles = TrianglePeer("embree" if self._on_cpu else "optix", scene, folder)
+
+    def run(self, kind: str) -> list[list[float]]:
+        """Return, for each camera: our M rays a second, and its ratios to NanoVDB and the triangle peer."""
+        results = []
+        for path in self._rays[kind]:
+            rays = np.load(path)
+            ours, times = self._cast(rays) if self._on_cpu else trace(self.scene, *rays, kind == "Camera")
+            triangles, hit_count = self._triangles.trace(path)
+            assert abs(hit_count - np.isfinite(times).sum()) < 0.01 * len(times), (
+                "the peer hits with other rays"
+            )
+            results.append([len(times) / ours / 1e6, self._grid.trace(*rays)[0] / ours, triangles / ours])
+        return results
+
+    def reading_rate(self) -> float:
+        """Return the M rays a second of a kernel that only reads each ray and writes a number."""
+        rays = np.load(self._rays["Camera"][0])
+        return len(rays[0]) / trace(self.scene, *rays, False, "read_only")[0] / 1e6
+
+    def _cast(self, rays: Array) -> tuple[float, Array]:
+        info = self.scene.info
+        origins = np.float32((rays[0] + info.corner) * info.voxel_size + info.origin)
+        cast = functools.partial(self.scene.cast, origins, rays[1])
+        return min(timeit.repeat(cast, number=1, repeat=REPEATS)), cast().t
+
+
 def main(names: list[str]) -> None:
-    queue = cl.CommandQueue(default_context(), properties=cl.command_queue_properties.PROFILING_ENABLE)
-    size = (1280, 720) if is_cpu(queue.device) else (3840, 2160)
-    method = (
-        "Millions of rays a second in kernel time, best of five, on the same voxels and the same arrays of "
-        "rays. The coloured scene is resident, with page table and feedback on. NanoVDB 10's `firstActive` "
-        "runs on CUDA with its best block size, or on OpenMP. It steps past voxels, so `Differ` gives the "
-        "share of rays on which it is over 3 voxels from the exact hit. "
-    )
-    columns, plot = (
-        ["Scene", "M voxels", "treeletcl", "NanoVDB", "Ratio", "Differ, %"],
-        ["treeletcl", "NanoVDB"],
-    )
-    camera = Table(
-        "Camera rays",
-        method + f"{size[0]} x {size[1]} rays in 8 x 8 tiles at full detail, with the beam pre-pass counted.",
-        [*columns, "Ratio with no pre-pass"],
-        plot=plot,
-        unit="M rays/s",
-    )
-    scattered = Table(
-        "Scattered rays",
-        "As for camera rays. The rays leave the camera rays' hits in random upward directions.",
-        columns,
-        plot=plot,
-        unit="M rays/s",
+    context = default_context()
+    on_cpu = is_cpu(context.devices[0])
+    table = Table(
+        "`cast` on a CPU" if on_cpu else "First hits on a GPU",
+        CPU_METHOD if on_cpu else GPU_METHOD,
+        ["Scene"]
+        + [
+            column
+            for kind in KINDS
+            for column in (
+                f"{kind}, M rays/s",
+                f"{kind} / NanoVDB",
+                f"{kind} / {'Embree' if on_cpu else 'OptiX'}",
+            )
+        ],
     )
     nanovdb()
-    with ThreadPoolExecutor(1 if is_cpu(queue.device) else None) as workers:
-        grids = list(workers.map(lambda name: NanoGrid(scene_file(name)), names))
-    for name, grid in zip(names, grids, strict=True):
-        with tcl.open(scene_file(name), queue=queue) as scene:
-            scene.preload()
-            seen = camera_rays(scene, VIEWS[name], size)
-            for table, (origins, directions) in ((camera, seen), (scattered, scattered_rays(scene, *seen))):
-                rays = scene.to_tree(origins).astype(np.float32), directions
-                ours, times = trace(scene, *rays, tiled=table is camera)
-                theirs, their_times = grid.trace(*rays)
-                differ = 100 * (1 - np.isclose(times, their_times, 0, 3).mean())
-                millions = len(origins) / 1e6
-                row = [
-                    name,
-                    scene.info.voxel_count / 1e6,
-                    millions / ours,
-                    millions / theirs,
-                    theirs / ours,
-                    differ,
-                ]
-                if table is camera:
-                    plain, plain_times = trace(scene, *rays, tiled=False)
-                    assert (plain_times == times).all(), "the beam changed an answer"
-                    row.append(theirs / plain)
-                table.rows.append(row)
-    for table in (camera, scattered):
-        mean = statistics.geometric_mean(float(row[4]) for row in table.rows if row[0] in TARGET_SCENES)
-        table.rows.append(
-            ["Geometric mean, without skull 2048", "", "", "", mean] + [""] * (len(table.columns) - 5)
-        )
-    publish("rays", [camera, scattered], queue.device)
+    with ThreadPoolExecutor() as workers:
+        # A GPU's host sets all scenes up at once. A CPU takes one at a time, to spare memory.
+        prepare = functools.partial(Contest, device=context)
+        contests = map(prepare, names) if on_cpu else list(workers.map(prepare, names))
+    results = []
+    for name, contest in zip(names, contests, strict=True):
+        results.append(np.hstack([contest.run(kind) for kind in KINDS]))
+        ranges: list[Cell] = [[column.min(), column.max()] for column in results[-1].T]
+        table.rows.append([f"{name}, {contest.scene.info.voxel_count / 1e6:.2g} M voxels", *ranges])
+        print(name, results[-1].round(2).tolist(), flush=True)
+    table.rows.append(["Geometric mean", *map(statistics.geometric_mean, np.vstack(results).T)])
+    if not on_cpu:
+        table.rows.append(["Only reading the rays", contest.reading_rate(), *[""] * 5])
+    publish("rays", [table], context.devices[0])
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or list(VIEWS))
+    main(sys.argv[1:] or RAY_SCENES)

@@ -1,7 +1,7 @@
 """The voxels that the benchmarks trace."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +9,7 @@ from PIL import Image
 
 import treeletcl as tcl
 from benchmarks.report import SAMPLES, SCRATCH
-from treeletcl.sources import Array
+from treeletcl.arrays.types import Array
 
 
 def height_field(size: int, height: float, seed: int = 1) -> Array:
@@ -23,8 +23,31 @@ def height_field(size: int, height: float, seed: int = 1) -> Array:
 
 
 def terrain(size: int = 4096) -> Array:
-    """The watertight shell of a height field, 900 high at a size of 4096."""
-    top = height_field(size, 900 * size / 4096)
+    """Smooth hills, 900 high at a size of 4096."""
+    return _shell(height_field(size, 900 * size / 4096))
+
+
+def fractal_ground(exponent: float, size: int = 1536) -> Array:
+    """Heights with a 1/f^exponent amplitude spectrum, a fifth of the size from lowest to highest."""
+    noise = np.fft.rfft2(np.random.default_rng(4).standard_normal((size, size)))
+    frequency = np.hypot(np.fft.fftfreq(size)[:, None], np.fft.rfftfreq(size)).clip(1 / size)
+    field = np.fft.irfft2(noise / frequency**exponent)
+    return _shell(((field - field.min()) * (size / 5 / np.ptp(field))).astype(np.int32))
+
+
+def buildings(size: int = 1024) -> Array:
+    """Flat ground with 300 blocks: large faces along the axes."""
+    top, random = np.zeros((size, size), np.int32), np.random.default_rng(5)
+    for x, y, width, depth, height in random.integers(
+        (0, 0, 16, 16, 12), (size, size, 60, 60, 140), (300, 5)
+    ):
+        top[x : x + width, y : y + depth] = height
+    return _shell(top)
+
+
+def _shell(top: Array) -> Array:
+    """The voxels of a watertight surface with these heights."""
+    size = len(top)
     padded = np.pad(top, 1, mode="edge")
     lowest = np.minimum.reduce([padded[:-2, 1:-1], padded[2:, 1:-1], padded[1:-1, :-2], padded[1:-1, 2:]])
     counts = np.maximum(top - lowest, 1).ravel()
@@ -54,11 +77,13 @@ def colors(coords: Array) -> Array:
 
 @dataclass(frozen=True)
 class View:
-    """A scene, and a pinhole camera on it. `eye` and `target` are shares of the scene's bounds."""
+    """A fixed camera. `eye` and `target` are shares of the scene's bounds."""
 
-    make: Callable[[Path], object]
     eye: tuple[float, float, float]
     target: tuple[float, float, float] = (0.5, 0.5, 0.5)
+
+
+VIEWS = {"terrain": View((0, 0, 1300 / 900), (0.5, 0.5, 0.2)), "spheres": View((-0.35, -0.15, 0.9))}
 
 
 def _colored(make: Callable[[], Array]) -> Callable[[Path], object]:
@@ -69,7 +94,7 @@ def _colored(make: Callable[[], Array]) -> Callable[[Path], object]:
     return build
 
 
-def _sample(name: str, **options: float) -> Callable[[Path], object]:
+def _sample(name: str, **options: object) -> Callable[[Path], object]:
     return lambda path: tcl.build(SAMPLES / name, path, **options)
 
 
@@ -77,7 +102,7 @@ def _lidar(path: Path) -> None:
     """The sample is a small strip, so it is laid side by side 6 x 12 times."""
     strip = path.with_stem("lidar strip")
     if not strip.exists():
-        tcl.build(SAMPLES / "las/autzen_trim.laz", strip, voxel_size=2.0)
+        tcl.build(SAMPLES / "las/autzen_trim.laz", strip, voxel_size=2.0, crs="none")
     with tcl.open(strip) as scene:
         voxels, extent = scene.voxels(), np.ptp(scene.info.voxel_bounds, axis=0)
     shifts = np.argwhere(np.ones((6, 12, 1))) * extent
@@ -90,16 +115,19 @@ def _features(path: Path) -> None:
     tcl.build(tcl.Voxels(coords, features=np.float32(coords).repeat(8, axis=1)), path)
 
 
-VIEWS = {
-    "terrain": View(_colored(terrain), (0, 0, 1300 / 900), (0.5, 0.5, 0.2)),
-    "spheres": View(_colored(spheres), (-0.35, -0.15, 0.9)),
-    "skull 2048": View(_sample("obj/skull.obj", resolution=2048), (1.3, 0.8, 1.3)),
-    "skull 4096": View(_sample("obj/skull.obj", resolution=4096), (1.3, 0.8, 1.3)),
-    "study": View(_sample("vox/study.vox"), (0.1, 0.9, 1.1), (0.6, 0.35, 0.2)),
-    "lidar": View(_lidar, (0, 0, 10.0), (0.4, 0.4, 0)),
+MAKERS = {
+    "terrain": _colored(terrain),
+    "rolling ground": _colored(lambda: fractal_ground(2.2)),
+    "rough ground": _colored(lambda: fractal_ground(1.5)),
+    "spheres": _colored(spheres),
+    "skull": _sample("obj/skull.obj", resolution=2048),
+    "lidar": _lidar,
+    "buildings": _colored(buildings),
+    "room": _sample("vox/study.vox"),
+    "voxel art": _sample("vox/christmas_scene.vox"),
+    "features": _features,
 }
-TARGET_SCENES = [name for name in VIEWS if name != "skull 2048"]
-MAKERS = {name: view.make for name, view in VIEWS.items()} | {"features": _features}
+RAY_SCENES = [name for name in MAKERS if name != "features"]
 
 
 def scene_file(name: str) -> Path:
@@ -111,19 +139,33 @@ def scene_file(name: str) -> Path:
     return path
 
 
-def camera_rays(scene: tcl.Scene, view: View, size: tuple[int, int]) -> tuple[Array, Array]:
-    """Unit rays in world coordinates, 60 degrees high, in 8 x 8 tiles."""
-    (low, high), (width, height) = scene.info.bounds, size
-    eye, target = low + (high - low) * view.eye, low + (high - low) * view.target
-    forward = (target - eye) / np.linalg.norm(target - eye)
-    right = np.cross(forward, np.eye(3)["xyz".index(scene.info.up)])
-    right /= np.linalg.norm(right)
-    pixel = 2 * np.tan(np.radians(30)) / height
-    across = (np.arange(width).reshape(1, -1, 1, 8, 1) + 0.5 - width / 2) * pixel * right
-    down = (np.arange(height).reshape(-1, 1, 8, 1, 1) + 0.5 - height / 2) * pixel * np.cross(forward, right)
-    directions = ((forward + across).astype(np.float32) + down.astype(np.float32)).reshape(-1, 3)
+def chosen_cameras(scene: tcl.Scene, size: tuple[int, int]) -> list[tcl.Camera]:
+    """The view that `find_view` chooses, the same from a third of the distance, and a low one from behind."""
+    aspect = size[0] / size[1]
+    first = tcl.find_view(scene, aspect)
+    close = replace(first, eye=first.target + (first.eye - first.target) / 3)
+    return [first, close, tcl.find_view(scene, aspect, azimuth=160, elevation=12)]
+
+
+def row_rays(scene: tcl.Scene, camera: tcl.Camera, size: tuple[int, int]) -> tuple[Array, Array]:
+    """A perspective camera's float32 unit rays in world coordinates, row by row."""
+    (right, down, forward), pixel = np.float32(camera.axes(scene.info.up)), camera.pixel_size(size)
+    x, y = (np.float32((np.arange(count) + 0.5 - count / 2) * pixel) for count in size)
+    directions = ((forward + x[:, None] * right) + y[:, None, None] * down).reshape(-1, 3)
     directions /= np.sqrt(np.einsum("ij,ij->i", directions, directions))[:, None]
-    return np.tile(eye.astype(np.float32), (len(directions), 1)), directions
+    return np.tile(np.float32(camera.eye), (len(directions), 1)), directions
+
+
+def in_tiles(rays: tuple[Array, Array], size: tuple[int, int]) -> tuple[Array, Array]:
+    """Reorder one camera's rays from rows to 8 x 8 tiles."""
+    return rays[0], rays[1].reshape(-1, 8, size[0] // 8, 24).swapaxes(1, 2).reshape(-1, 3)
+
+
+def camera_rays(scene: tcl.Scene, view: View, size: tuple[int, int]) -> tuple[Array, Array]:
+    """The rays of a fixed camera, 60 degrees high, in 8 x 8 tiles."""
+    low, high = scene.info.bounds
+    camera = tcl.Camera(low + (high - low) * view.eye, low + (high - low) * view.target, fov=60)
+    return in_tiles(row_rays(scene, camera, size), size)
 
 
 def scattered_rays(
@@ -140,3 +182,21 @@ def scattered_rays(
     up = "xyz".index(scene.info.up)
     ways[:, up] = np.abs(ways[:, up])
     return starts, ways / np.sqrt(np.einsum("ij,ij->i", ways, ways))[:, None]
+
+
+def exposed_faces(scene: tcl.Scene) -> tuple[Array, Array]:
+    """Return the vertices, in tree space, and the triangles of the faces between voxels and empty space."""
+    coords, side = scene.voxels().coords - scene.info.corner + 1, 4**scene.info.depth + 3
+    strides = np.array([side * side, side, 1])
+    keys = np.sort(coords @ strides)
+    vertices, triangles = [], []
+    for axis, step in np.ndindex(3, 2):
+        neighbours = keys + (2 * step - 1) * strides[axis]
+        exposed = (
+            keys[keys.take(keys.searchsorted(neighbours), mode="clip") != neighbours] + step * strides[axis]
+        )
+        u, v = np.delete(strides, axis)
+        corners, quads = np.unique(exposed[:, None] + [0, u, u + v, v], return_inverse=True)
+        triangles.append(quads.reshape(-1, 4)[:, [0, 1, 2, 0, 2, 3]].reshape(-1, 3) + sum(map(len, vertices)))
+        vertices.append(corners[:, None] // strides % side - 1)
+    return np.concatenate(vertices).astype(np.float32), np.concatenate(triangles).astype(np.uint32)

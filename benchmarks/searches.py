@@ -20,10 +20,9 @@ import pyopencl as cl
 import pyopencl.array
 
 import treeletcl as tcl
-from benchmarks.queries import exposed_faces
 from benchmarks.rays import REPEATS, NanoGrid
 from benchmarks.report import Table, publish
-from benchmarks.scenes import VIEWS, camera_rays, spheres, terrain
+from benchmarks.scenes import VIEWS, camera_rays, exposed_faces, spheres, terrain
 from treeletcl.arrays.types import Array
 from treeletcl.opencl.device import default_context, is_cpu
 
