@@ -38,7 +38,7 @@ kernel void nearest(TCL_PARAMS, global const float *origins, global const float 
 }
 
 /* What memory allows: `nearest` with no tracing. */
-kernel void read_only(TCL_PARAMS, global const float *origins, global const float *directions,
+kernel void only_read(TCL_PARAMS, global const float *origins, global const float *directions,
                       global const float *starts, global float *times)
 {
     TCL_BEGIN(task);

@@ -167,7 +167,7 @@ class Contest:
     def reading_rate(self) -> float:
         """Return the M rays a second of a kernel that only reads each ray and writes a number."""
         rays = np.load(self._rays["Camera"][0])
-        return len(rays[0]) / trace(self.scene, *rays, False, "read_only")[0] / 1e6
+        return len(rays[0]) / trace(self.scene, *rays, False, "only_read")[0] / 1e6
 
     def _cast(self, rays: Array) -> tuple[float, Array]:
         info = self.scene.info
