@@ -5,7 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import click
 import pytest
 from click.testing import CliRunner
 from PIL import Image
@@ -76,7 +75,7 @@ def test_every_command_is_listed_and_has_examples(name):
 def test_a_misspelt_command_draws_the_right_name():
     result = CliRunner().invoke(app, ["bild"])
     assert result.exit_code == 2
-    assert "Did you mean 'build'?" in result.output or not hasattr(click, "NoSuchCommand")  # From 8.4 on.
+    assert "Did you mean 'build'?" in result.output
 
 
 def test_info_loads_only_what_it_needs(path):

@@ -51,7 +51,7 @@ def test_render_reads_the_glass_of_a_vox_file_and_what_its_options_name(command,
             return image.convert("RGBA").getpixel((0, 0))[3]
 
     assert alpha("--where palette_index=2 --colormap 2=white") == 51
-    look = read_look("lit", "v", "2=tan,6=#ff0000", None, "-5=0..9.5=0.4", "block:9=2", None, None)
+    look = read_look("lit", "v", "2=tan,6=#ff0000", None, "-5=0..9.5=0.4", "block:9=2", (), None, False)
     assert look["colormap"] == {2: "tan", 6: "#ff0000"}
     assert (look["opacity"], look["glow"]) == ([(-5, 0), (9.5, 0.4)], ("block", {9: 2}))
     assert "write pairs" in command("render a.vox -o a.png --opacity 2=half")

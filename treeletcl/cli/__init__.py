@@ -12,7 +12,6 @@ import warnings
 import click
 
 from treeletcl import __version__
-from treeletcl.cli.parameters import Command
 from treeletcl.errors import TreeletError
 
 COMMANDS = [
@@ -28,20 +27,21 @@ COMMANDS = [
     "stress",
     "devices",
 ]
-"""Each is a module here, with a function of its name and `EXAMPLES`."""
+"""Each is a module here, with a Click command of the same name."""
 
 
 class _Commands(click.Group):
-    """Its `commands` hold only names, which Click suggests for a misspelt one."""
+    """Imports only the command that runs. `commands` holds empty ones, for Click's "Did you mean"."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return COMMANDS
 
-    def get_command(self, ctx: click.Context, cmd_name: str) -> Command | None:
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        module = importlib.import_module(f"{__name__}.{cmd_name}")
-        return Command(getattr(module, cmd_name), module.EXAMPLES)
+        command: click.Command = getattr(importlib.import_module(f"{__name__}.{cmd_name}"), cmd_name)
+        command.short_help = f"{command.help}".partition(".")[0] + "."  # Click would cut it to one line.
+        return command
 
 
 @click.group(
@@ -54,10 +54,9 @@ def app() -> None:
 
 def main() -> None:
     """Run a command. A user's mistake ends in one line, not a traceback."""
-    # No command needs the threads that NumPy's BLAS starts and lets spin, nor a search for cycles at the end.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    atexit.register(gc.freeze)
-    # A request to terminate, or a closed terminal, cleans up as Ctrl-C does. Under nohup it stays ignored.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # No command needs BLAS's threads, which spin.
+    atexit.register(gc.freeze)  # Skips the garbage collection at exit.
+    # Exit through `finally` blocks, as for Ctrl-C, so that temporary files go. Under nohup SIGHUP is ignored.
     for number in signal.Signals:
         if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda number, _: sys.exit(128 + number))

@@ -4,10 +4,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-from treeletcl.cli.common import JsonOption, examples, print_json, print_rows, progress_bar
-from treeletcl.cli.parameters import argument, option
+import click
+
+from treeletcl.cli.common import (
+    command,
+    json_option,
+    local_path,
+    location,
+    print_json,
+    print_rows,
+    progress_bar,
+)
 from treeletcl.display.sizes import format_size
 from treeletcl.errors import TreeletError
 from treeletcl.files.addresses import Location
@@ -15,42 +24,72 @@ from treeletcl.files.addresses import Location
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-EXAMPLES = examples(
+
+@command(
     "treeletcl build statue.obj -o statue.tlt --resolution 2048 --solid",
     "treeletcl build tiles/ -o city.tlt --voxel-size 0.05 --attribute intensity --memory 4GiB",
     "treeletcl build castle.vox -o castle.tlt",
 )
-
-
+@click.argument(
+    "sources",
+    type=location,
+    nargs=-1,
+    required=True,
+    metavar="SOURCE...",
+    help="Files, scenes or their URLs, or folders of tiles.",
+)
+@click.option(
+    "--output", "-o", type=local_path, required=True, metavar="FILE", help="The scene file to write."
+)
+@click.option("--resolution", type=int, metavar="N", help="Voxels along the longest side.")
+@click.option("--voxel-size", type=float, metavar="LENGTH", help="A voxel's side, in the source's units.")
+@click.option("--solid", is_flag=True, help="Fill closed meshes.")
+@click.option(
+    "--attribute",
+    multiple=True,
+    metavar="NAME",
+    help="Also read this attribute, such as intensity. Repeatable.",
+)
+@click.option("--columns", metavar="NAMES", help="A text file's columns, such as x,y,z,_,red,green,blue.")
+@click.option(
+    "--merge",
+    multiple=True,
+    metavar="NAME=RULE",
+    help="Merge an attribute by mean, max, min or mode. Repeatable.",
+)
+@click.option("--up", metavar="x|y|z", help="The axis that is up, if not the format's own.")
+@click.option(
+    "--crs", metavar="EPSG:CODE", help="The system of sources that name none; 'none' converts nothing."
+)
+@click.option("--note", multiple=True, metavar="NAME=TEXT", help="A note to keep in the scene. Repeatable.")
+@click.option("--threshold", type=float, metavar="VALUE", help="The least value of a dense array's voxels.")
+@click.option("--treelet-bytes", metavar="SIZE", help="A power of two from 1KiB to 64KiB.")
+@click.option("--memory", default="2GiB", metavar="SIZE", help="Memory to use, besides 400 MiB.")
+@click.option("--workers", type=int, metavar="N", help="The most threads; by default one a core.")
+@click.option(
+    "--scratch", type=local_path, metavar="FOLDER", help="For temporary files; by default the scene's."
+)
+@click.option("--scheduler", metavar="ADDRESS", help="Build on this Dask cluster.")
+@json_option
 def build(
-    sources: Annotated[
-        list[Location], argument("Files, scenes or their URLs, or folders of tiles.", "SOURCE...")
-    ],
-    output: Annotated[Path, option("The scene file to write.", "FILE", "--output", "-o")],
-    resolution: Annotated[int | None, option("Voxels along the longest side.", "N")] = None,
-    voxel_size: Annotated[float | None, option("A voxel's side, in the source's units.", "LENGTH")] = None,
-    solid: Annotated[bool, option("Fill closed meshes.")] = False,
-    attribute: Annotated[
-        list[str] | None, option("Also read this attribute, such as intensity. Repeatable.", "NAME")
-    ] = None,
-    columns: Annotated[
-        str | None, option("A text file's columns, such as x,y,z,_,red,green,blue.", "NAMES")
-    ] = None,
-    merge: Annotated[
-        list[str] | None, option("Merge an attribute by mean, max, min or mode. Repeatable.", "NAME=RULE")
-    ] = None,
-    up: Annotated[str | None, option("The axis that is up, if not the format's own.", "x|y|z")] = None,
-    crs: Annotated[
-        str | None, option("The system of sources that name none; 'none' converts nothing.", "EPSG:CODE")
-    ] = None,
-    note: Annotated[list[str] | None, option("A note to keep in the scene. Repeatable.", "NAME=TEXT")] = None,
-    threshold: Annotated[float | None, option("The least value of a dense array's voxels.", "VALUE")] = None,
-    treelet_bytes: Annotated[str | None, option("A power of two from 1KiB to 64KiB.", "SIZE")] = None,
-    memory: Annotated[str, option("Memory to use, besides 400 MiB.", "SIZE")] = "2GiB",
-    workers: Annotated[int | None, option("The most threads; by default one a core.", "N")] = None,
-    scratch: Annotated[Path | None, option("For temporary files; by default the scene's.", "FOLDER")] = None,
-    scheduler: Annotated[str | None, option("Build on this Dask cluster.", "ADDRESS")] = None,
-    as_json: JsonOption = False,
+    sources: tuple[Location, ...],
+    output: Path,
+    resolution: int | None,
+    voxel_size: float | None,
+    solid: bool,
+    attribute: tuple[str, ...],
+    columns: str | None,
+    merge: tuple[str, ...],
+    up: str | None,
+    crs: str | None,
+    note: tuple[str, ...],
+    threshold: float | None,
+    treelet_bytes: str | None,
+    memory: str,
+    workers: int | None,
+    scratch: Path | None,
+    scheduler: str | None,
+    as_json: bool,
 ) -> None:
     """Build a scene from voxel files, meshes, point clouds or other scenes.
 
@@ -59,9 +98,9 @@ def build(
     from treeletcl.builder import pipeline
     from treeletcl.data.crs import name_of
 
-    if not all("=" in rule for rule in merge or []):
+    if not all("=" in rule for rule in merge):
         raise ValueError("--merge takes NAME=RULE, such as intensity=max")
-    if not all("=" in text for text in note or []):
+    if not all("=" in text for text in note):
         raise ValueError("--note takes NAME=TEXT, such as survey=2026")
     with _cluster(scheduler) as executor, progress_bar() as progress:
         report = pipeline.build(
@@ -70,12 +109,12 @@ def build(
             resolution=resolution,
             voxel_size=voxel_size,
             solid=solid,
-            attributes=[name for names in attribute or [] for name in names.split(",")],
+            attributes=[name for names in attribute for name in names.split(",")],
             columns=columns,
-            merge=dict(rule.rsplit("=", 1) for rule in merge or []),
+            merge=dict(rule.rsplit("=", 1) for rule in merge),
             up=up,
             crs=crs,
-            notes=dict(text.split("=", 1) for text in note or []),
+            notes=dict(text.split("=", 1) for text in note),
             threshold=threshold,
             treelet_bytes=treelet_bytes,
             memory=memory,

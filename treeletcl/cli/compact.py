@@ -1,12 +1,15 @@
 """``treeletcl compact``."""
 
-from treeletcl.cli.common import JsonOption, LocalSceneArgument, examples, print_json, progress_bar
+from pathlib import Path
+
+from treeletcl.cli.common import command, json_option, local_scene_argument, print_json, progress_bar
 from treeletcl.display.sizes import format_size
 
-EXAMPLES = examples("treeletcl compact world.tlt", "treeletcl compact world.tlt --json")
 
-
-def compact(scene: LocalSceneArgument, as_json: JsonOption = False) -> None:
+@command("treeletcl compact world.tlt", "treeletcl compact world.tlt --json")
+@local_scene_argument
+@json_option
+def compact(scene: Path, as_json: bool) -> None:
     """Reclaim the space of the treelets that edits have replaced, and repair a damaged copy of the header."""
     from treeletcl.edit.store import WritableStore
 

@@ -3,29 +3,35 @@
 import tempfile
 import time
 from pathlib import Path
-from typing import Annotated
+
+import click
 
 from treeletcl.cli import pictures
-from treeletcl.cli.common import JsonOption, examples, print_json, print_rows, progress_bar
-from treeletcl.cli.parameters import option
-
-EXAMPLES = examples(
-    "treeletcl demo",
-    "treeletcl demo -o valley.png --size 3840x2160 --samples 32",
-    "treeletcl demo --scene valley.tlt && treeletcl view valley.tlt",
+from treeletcl.cli.common import (
+    command,
+    json_option,
+    local_path,
+    print_json,
+    print_rows,
+    progress_bar,
 )
+
 _SIDE, _SEED = 3072, 1
 _EYE, _TARGET = (0.61, 0.02, 0.062), (0.52, 0.6, 0.052)
 """As shares of the landscape's side."""
 
 
-def demo(
-    output: pictures.OutputOption = Path("demo.png"),
-    size: pictures.SizeOption = "1280x720",
-    samples: pictures.SamplesOption = 8,
-    keep: Annotated[Path | None, option("Keep the landscape in this file.", "FILE", "--scene")] = None,
-    as_json: JsonOption = False,
-) -> None:
+@command(
+    "treeletcl demo",
+    "treeletcl demo -o valley.png --size 3840x2160 --samples 32",
+    "treeletcl demo --scene valley.tlt && treeletcl view valley.tlt",
+)
+@pictures.output_option(default="demo.png")
+@pictures.size_option(default="1280x720")
+@pictures.samples_option
+@click.option("--scene", "keep", type=local_path, metavar="FILE", help="Keep the landscape in this file.")
+@json_option
+def demo(output: Path, size: str, samples: int, keep: Path | None, as_json: bool) -> None:
     """Build a landscape, and render it through a pool a tenth of its size."""
     import numpy as np
 

@@ -3,13 +3,13 @@
 import warnings
 from dataclasses import asdict
 
-from treeletcl.cli.common import JsonOption, examples, print_json
+from treeletcl.cli.common import command, json_option, print_json
 from treeletcl.display.sizes import format_size
 
-EXAMPLES = examples("treeletcl devices", "PYOPENCL_CTX=1:0 treeletcl devices")
 
-
-def devices(as_json: JsonOption = False) -> None:
+@command("treeletcl devices", "PYOPENCL_CTX=1:0 treeletcl devices")
+@json_option
+def devices(as_json: bool) -> None:
     """Show the OpenCL devices, which one is chosen, and why any is unusable."""
     from treeletcl.opencl.runtimes import load_failures
     from treeletcl.scene.selection import list_devices, tracing_queue

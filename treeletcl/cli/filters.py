@@ -2,22 +2,21 @@
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-from treeletcl.cli.parameters import option
+import click
 
 if TYPE_CHECKING:
     from treeletcl.data.filters import Filter
 
-WhereOption = Annotated[
-    list[str] | None,
-    option(
-        "Keep only some voxels; repeat it to narrow them further. NAME=2,6 keeps values of an attribute, "
-        "NAME=300..inf a range, NAME!=7,18 all others. box=X0,Y0,Z0,X1,Y1,Z1, sphere=X,Y,Z,RADIUS and "
-        "halfspace=X,Y,Z,NX,NY,NZ keep a region; a half-space's normal points to what is cut away.",
-        "TEST",
-    ),
-]
+where_option = click.option(
+    "--where",
+    multiple=True,
+    metavar="TEST",
+    help="Keep only some voxels; repeat it to narrow them further. NAME=2,6 keeps values of an attribute, "
+    "NAME=300..inf a range, NAME!=7,18 all others. box=X0,Y0,Z0,X1,Y1,Z1, sphere=X,Y,Z,RADIUS and "
+    "halfspace=X,Y,Z,NX,NY,NZ keep a region; a half-space's normal points to what is cut away.",
+)
 _REGIONS = {"box": "X0,Y0,Z0,X1,Y1,Z1", "sphere": "X,Y,Z,RADIUS", "halfspace": "X,Y,Z,NX,NY,NZ"}
 
 

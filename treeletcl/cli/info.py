@@ -3,14 +3,17 @@
 import json
 import re
 
-from treeletcl.cli.common import JsonOption, SceneArgument, examples, print_json, print_rows
+from treeletcl.cli.common import command, json_option, print_json, print_rows, scene_argument
 from treeletcl.display.sizes import format_size
+from treeletcl.files.addresses import Location
 
-EXAMPLES = examples("treeletcl info scan.tlt", "treeletcl info scan.tlt --json")
 _MOST_SHOWN = 100
 
 
-def info(path: SceneArgument, as_json: JsonOption = False) -> None:
+@command("treeletcl info scan.tlt", "treeletcl info scan.tlt --json")
+@scene_argument
+@json_option
+def info(path: Location, as_json: bool) -> None:
     """Describe a scene from its header. Needs no device."""
     from treeletcl.tree.info import SceneInfo
     from treeletcl.tree.store import open_store
@@ -54,6 +57,6 @@ def info(path: SceneArgument, as_json: JsonOption = False) -> None:
 
 
 def _shown(text: str) -> str:
-    """Return a file's text as one short line that can't steer a terminal."""
+    """Return a file's text as one short line with control characters escaped."""
     start = text[:_MOST_SHOWN] + "..." * (len(text) > _MOST_SHOWN)
     return start if start.isprintable() else json.dumps(start)

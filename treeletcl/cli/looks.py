@@ -1,39 +1,54 @@
 """The options for how a picture looks, which ``render`` and ``view`` share."""
 
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Any
 
-from treeletcl.cli.filters import parse_where
-from treeletcl.cli.parameters import option
+import click
+
+from treeletcl.cli.filters import parse_where, where_option
 from treeletcl.cli.pictures import numbers
 
-ShadingOption = Annotated[
-    str, option("lit, unlit, volume, maximum, normal, depth, treelet, level, residency or steps.", "MODE")
-]
-AttributeOption = Annotated[str | None, option("Show this attribute, or height, in place of colour.", "NAME")]
-ColormapOption = Annotated[
-    str | None,
-    option(
-        "viridis, magma, terrain, gray, labels, las, a map of matplotlib, or a table as 2=tan,6=red.",
-        "MAP",
+_OPTIONS = [
+    click.option(
+        "--shading",
+        default="lit",
+        metavar="MODE",
+        help="lit, unlit, volume, maximum, normal, depth, treelet, level, residency or steps.",
     ),
-]
-LimitsOption = Annotated[str | None, option("The values at the ends of the colour map.", "LOW,HIGH")]
-OpacityOption = Annotated[
-    str | None,
-    option(
-        "The share of light that a voxel stops: a number, an attribute, a table by label as 9=0.1,5=0.5, or "
-        "a curve as 300=0..900=0.4. Put NAME: before a table or a curve to choose its attribute.",
-        "AMOUNT",
+    click.option("--attribute", metavar="NAME", help="Show this attribute, or height, in place of colour."),
+    click.option(
+        "--colormap",
+        metavar="MAP",
+        help="viridis, magma, terrain, gray, labels, las, a map of matplotlib, or a table as 2=tan,6=red.",
     ),
+    click.option("--limits", metavar="LOW,HIGH", help="The values at the ends of the colour map."),
+    click.option(
+        "--opacity",
+        metavar="AMOUNT",
+        help="The share of light that a voxel stops: a number, an attribute, a table by label as "
+        "9=0.1,5=0.5, or a curve as 300=0..900=0.4. Put NAME: before a table or a curve to choose "
+        "its attribute.",
+    ),
+    click.option(
+        "--glow",
+        metavar="AMOUNT",
+        help="The light that a voxel gives off, times its colour; written as --opacity.",
+    ),
+    where_option,
+    click.option(
+        "--section",
+        metavar="X,Y,Z,NX,NY,NZ",
+        help="Cut at this point, and leave out where this normal points.",
+    ),
+    click.option("--floor", is_flag=True, help="Stand the scene on a floor that takes its shadows."),
 ]
-GlowOption = Annotated[
-    str | None, option("The light that a voxel gives off, times its colour; written as --opacity.", "AMOUNT")
-]
-SectionOption = Annotated[
-    str | None, option("Cut at this point, and leave out where this normal points.", "X,Y,Z,NX,NY,NZ")
-]
-FloorOption = Annotated[bool, option("Stand the scene on a floor that takes its shadows.")]
+
+
+def look_options(function: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the options that `read_look` takes."""
+    for option in reversed(_OPTIONS):
+        function = option(function)
+    return function
 
 
 def read_look(
@@ -43,8 +58,9 @@ def read_look(
     limits: str | None,
     opacity: str | None,
     glow: str | None,
-    where: list[str] | None,
+    where: tuple[str, ...],
     section: str | None,
+    floor: bool,
 ) -> dict[str, Any]:
     """Return these options as `Style` takes them."""
     from treeletcl.data.shapes import HalfSpace
@@ -63,6 +79,7 @@ def read_look(
         "limits": None if limits is None else numbers(limits, 2, "--limits"),
         "opacity": _amount(opacity, "--opacity"),
         "glow": _amount(glow, "--glow"),
+        "floor": floor,
         "where": parse_where(where),
         "section": HalfSpace(plane[:3], plane[3:]) if plane else None,
     }

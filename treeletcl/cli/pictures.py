@@ -3,11 +3,13 @@
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-from treeletcl.cli.common import progress_bar
-from treeletcl.cli.parameters import argument, option
+import click
+
+from treeletcl.cli.common import local_path, location, progress_bar
 from treeletcl.display.sizes import format_size
 from treeletcl.files.addresses import Address, Location, is_scene
 
@@ -19,14 +21,24 @@ if TYPE_CHECKING:
 
 _MAX_RAYS = 1 << 40
 
-FilesArgument = Annotated[
-    list[Location],
-    argument("A scene or its URL, or a file that `build` reads. Several are drawn together.", "FILE..."),
-]
-OutputOption = Annotated[Path, option("The picture to write.", "FILE", "--output", "-o")]
-SizeOption = Annotated[str, option("The picture's width and height.", "WxH")]
-SamplesOption = Annotated[int, option("Rays that each pixel averages.", "N")]
-ResolutionOption = Annotated[int | None, option("For a source file: voxels along its longest side.", "N")]
+files_argument = click.argument(
+    "files",
+    type=location,
+    nargs=-1,
+    required=True,
+    metavar="FILE...",
+    help="A scene or its URL, or a file that `build` reads. Several are drawn together.",
+)
+output_option = partial(
+    click.option, "--output", "-o", type=local_path, metavar="FILE", help="The picture to write."
+)
+size_option = partial(click.option, "--size", metavar="WxH", help="The picture's width and height.")
+samples_option = click.option(
+    "--samples", type=int, default=8, metavar="N", help="Rays that each pixel averages."
+)
+resolution_option = click.option(
+    "--resolution", type=int, metavar="N", help="For a source file: voxels along its longest side."
+)
 
 
 def numbers(text: str, count: int, name: str) -> tuple[float, ...]:
@@ -93,7 +105,7 @@ def opened(
     with ExitStack() as stack:
         paths = [stack.enter_context(_scene_file(file, resolution, style)) for file in files]
         if len(paths) == 1:
-            # Edits are saved even if drawing fails, so the scene is closed, and not left by an error.
+            # Edits are saved even if drawing fails, so call `close`: `__exit__` discards them on an error.
             yield stack.enter_context(closing(tcl.open(paths[0], device_memory, writable=writable)))
             return
         world = stack.enter_context(tcl.World(device_memory))
@@ -102,7 +114,7 @@ def opened(
 
 
 def _check_together(files: Sequence[Location], infos: Sequence["SceneInfo"]) -> None:
-    """Raise unless the scenes' coordinates mean the same."""
+    """Raise unless the scenes share a coordinate system and an up axis."""
     from treeletcl.data.crs import is_same_map
 
     systems = {info.crs: file for file, info in zip(files, infos, strict=True) if info.crs}
@@ -167,7 +179,7 @@ def render_report(scene: "Traced", renderer: "Renderer", frame_count: int, secon
 
 
 def report_rows(report: dict[str, Any]) -> dict[str, str]:
-    """Return the same for people."""
+    """Return `render_report` as lines for people."""
     share = report["device_bytes"] / report["file_bytes"]
     limits = {"limits": "{:.10g} to {:.10g}".format(*report["limits"])} if report["limits"] else {}
     return limits | {

@@ -4,22 +4,25 @@ import math
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Any, cast
+
+import click
 
 from treeletcl.cli import looks, pictures
 from treeletcl.cli.common import (
-    DeviceMemoryOption,
-    JsonOption,
-    examples,
+    command,
+    device_memory_option,
+    json_option,
+    local_path,
     print_json,
     print_rows,
     progress_bar,
 )
-from treeletcl.cli.filters import WhereOption
-from treeletcl.cli.parameters import option
 from treeletcl.cli.pictures import numbers
+from treeletcl.files.addresses import Location
 
-EXAMPLES = examples(
+
+@command(
     "treeletcl render skull.tlt -o skull.png --device-memory 16MiB",
     "treeletcl render scan.laz -o map.png --attribute intensity --orthographic --azimuth 0 --elevation 90",
     "treeletcl render scan.laz -o classes.png --attribute classification --where classification!=7 --legend",
@@ -28,49 +31,79 @@ EXAMPLES = examples(
     "treeletcl render castle.tlt -o castle.webp --turntable 48 --size 800x600",
     "treeletcl render city.tlt -o 'flight-####.png' --path cameras.json --frames 240",
 )
-
-
+@pictures.files_argument
+@pictures.output_option(required=True)
+@pictures.size_option(default="1920x1080")
+@pictures.samples_option
+@click.option(
+    "--azimuth",
+    type=float,
+    metavar="DEGREES",
+    help="The camera's angle right of the front; by default the best side's.",
+)
+@click.option(
+    "--elevation", type=float, default=25, metavar="DEGREES", help="The camera's angle above the horizon."
+)
+@click.option("--eye", metavar="X,Y,Z", help="The camera's position, in place of those angles.")
+@click.option("--target", metavar="X,Y,Z", help="What it looks at; by default the middle.")
+@click.option("--fov", type=float, default=30, metavar="DEGREES", help="The angle across the shorter side.")
+@click.option("--orthographic", is_flag=True, help="Use parallel rays.")
+@click.option("--turntable", type=int, metavar="N", help="Go once round the scene in this many frames.")
+@click.option("--path", type=local_path, metavar="FILE", help="Fly through this JSON list of cameras.")
+@click.option("--frames", type=int, metavar="N", help="Frames along the path; by default one a camera.")
+@click.option("--fps", type=float, default=24, metavar="N", help="Frames a second of an animation.")
+@looks.look_options
+@click.option("--legend", is_flag=True, help="Show what the colours of --attribute stand for.")
+@click.option("--sun", metavar="A,E", help="Its azimuth and elevation; by default over the left shoulder.")
+@click.option(
+    "--background",
+    default="sky",
+    metavar="COLOR",
+    help="sky, transparent, or a colour such as white or #203040.",
+)
+@click.option(
+    "--haze",
+    type=float,
+    default=math.inf,
+    metavar="LENGTH",
+    help="The distance at which air hides half the light.",
+)
+@click.option(
+    "--lod",
+    type=float,
+    default=1,
+    metavar="PIXELS",
+    help="Stop at cells this many pixels wide; 0 is full detail.",
+)
+@click.option("--smooth", type=float, metavar="PIXELS", help="Shade voxels up to this wide as one surface.")
+@pictures.resolution_option
+@device_memory_option
+@json_option
 def render(
-    files: pictures.FilesArgument,
-    output: pictures.OutputOption,
-    size: pictures.SizeOption = "1920x1080",
-    samples: pictures.SamplesOption = 8,
-    azimuth: Annotated[
-        float | None, option("The camera's angle right of the front; by default the best side's.", "DEGREES")
-    ] = None,
-    elevation: Annotated[float, option("The camera's angle above the horizon.", "DEGREES")] = 25,
-    eye: Annotated[str | None, option("The camera's place, in place of those angles.", "X,Y,Z")] = None,
-    target: Annotated[str | None, option("What it looks at; by default the middle.", "X,Y,Z")] = None,
-    fov: Annotated[float, option("The angle across the shorter side.", "DEGREES")] = 30,
-    orthographic: Annotated[bool, option("Use parallel rays.")] = False,
-    turntable: Annotated[int | None, option("Go once round the scene in this many frames.", "N")] = None,
-    path: Annotated[Path | None, option("Fly through this JSON list of cameras.", "FILE")] = None,
-    frames: Annotated[int | None, option("Frames along the path; by default one a camera.", "N")] = None,
-    fps: Annotated[float, option("Frames a second of an animation.", "N")] = 24,
-    shading: looks.ShadingOption = "lit",
-    attribute: looks.AttributeOption = None,
-    colormap: looks.ColormapOption = None,
-    limits: looks.LimitsOption = None,
-    opacity: looks.OpacityOption = None,
-    glow: looks.GlowOption = None,
-    where: WhereOption = None,
-    section: looks.SectionOption = None,
-    floor: looks.FloorOption = False,
-    legend: Annotated[bool, option("Show what the colours of --attribute stand for.")] = False,
-    sun: Annotated[
-        str | None, option("Its azimuth and elevation; by default over the left shoulder.", "A,E")
-    ] = None,
-    background: Annotated[
-        str, option("sky, transparent, or a colour such as white or #203040.", "COLOR")
-    ] = "sky",
-    haze: Annotated[float, option("The distance at which air hides half the light.", "LENGTH")] = float(
-        "inf"
-    ),
-    lod: Annotated[float, option("Stop at cells this many pixels wide; 0 is full detail.", "PIXELS")] = 1,
-    smooth: Annotated[float | None, option("Shade voxels up to this wide as one surface.", "PIXELS")] = None,
-    resolution: pictures.ResolutionOption = None,
-    device_memory: DeviceMemoryOption = None,
-    as_json: JsonOption = False,
+    files: tuple[Location, ...],
+    output: Path,
+    size: str,
+    samples: int,
+    azimuth: float | None,
+    elevation: float,
+    eye: str | None,
+    target: str | None,
+    fov: float,
+    orthographic: bool,
+    turntable: int | None,
+    path: Path | None,
+    frames: int | None,
+    fps: float,
+    legend: bool,
+    sun: str | None,
+    background: str,
+    haze: float,
+    lod: float,
+    smooth: float | None,
+    resolution: int | None,
+    device_memory: str | None,
+    as_json: bool,
+    **look: Any,
 ) -> None:
     """Render a picture, a turntable or a flight.
 
@@ -95,9 +128,8 @@ def render(
         smooth=smooth,
         haze=haze,
         background=background if background in ("sky", "transparent") else ImageColor.getrgb(background),
-        floor=floor,
         legend=legend,
-        **looks.read_look(shading, attribute, colormap, limits, opacity, glow, where, section),
+        **looks.read_look(**look),
     )
     fixed_sun = sun and numbers(sun, 2, "--sun")
     keys = read_cameras(path, fov=fov, orthographic=orthographic) if path else None

@@ -10,70 +10,114 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-from treeletcl.cli.common import JsonOption, examples, print_json, progress_bar
-from treeletcl.cli.parameters import option
+import click
+
+from treeletcl.cli.common import command, json_option, local_path, print_json, progress_bar
 
 if TYPE_CHECKING:
     from treeletcl.stress import Trace
 
-EXAMPLES = examples(
+_VIEW_COUNT = 6
+
+
+@command(
     "treeletcl stress -o stress.json --plot stress.png",
     "treeletcl stress --trace game.trace --strategy auto --strategy mine.py:MyStrategy",
     "treeletcl stress --trace game.trace --strategy auto --baseline stress.json",
     "treeletcl stress --scene scan.tlt --pattern trace --eviction mine.py:MyPolicy",
     "treeletcl stress --soak 600",
 )
-_VIEW_COUNT = 6
-
-
+@click.option(
+    "--strategy",
+    multiple=True,
+    metavar="NAME",
+    help="A strategy's name, or your own as FILE.py:CLASS or MODULE:CLASS. Default: all.",
+)
+@click.option(
+    "--trace",
+    type=local_path,
+    metavar="FILE",
+    help="Replay a file from treeletcl.stress.record, in place of the patterns.",
+)
+@click.option(
+    "--scene",
+    type=local_path,
+    metavar="FILE",
+    help="The scene to record a trace from. Default: a small landscape.",
+)
+@click.option(
+    "--pattern",
+    multiple=True,
+    metavar="NAME",
+    help="contiguous, clustered, strided, random or trace. Default: all.",
+)
+@click.option(
+    "--dirty", type=int, multiple=True, metavar="N", help="Dirty slots a flush. Default: 16, 128 and 1024."
+)
+@click.option(
+    "--slot-bytes",
+    multiple=True,
+    metavar="SIZE",
+    help="A slot's size in each of two streams. Default: 1, 2, 4 and 16 KiB.",
+)
+@click.option(
+    "--stream", multiple=True, metavar="SIZE", help="A slot's size in one stream, in place of --slot-bytes."
+)
+@click.option(
+    "--no-kernels-store",
+    is_flag=True,
+    help="Promise that kernels only read the pool, which lets ranges bridge gaps.",
+)
+@click.option(
+    "--beside-kernel",
+    type=float,
+    metavar="SECONDS",
+    help="Upload beside a kernel of so many seconds, and time that too.",
+)
+@click.option(
+    "--repeats", type=int, metavar="N", help="Interleaved repeats. Default: 7, and more of quick workloads."
+)
+@click.option(
+    "--baseline",
+    type=local_path,
+    metavar="FILE",
+    help="Fail if a strategy is slower than in this report from --output.",
+)
+@click.option(
+    "--eviction", multiple=True, metavar="FILE.py:CLASS", help="An eviction policy to compare on the trace."
+)
+@click.option(
+    "--allocator", multiple=True, metavar="FILE.py:CLASS", help="An allocator to compare on the trace."
+)
+@click.option(
+    "--soak",
+    type=float,
+    metavar="SECONDS",
+    help="Instead of timing, use each strategy at random for so long in all.",
+)
+@click.option("--output", "-o", type=local_path, metavar="FILE", help="Write the report as JSON.")
+@click.option("--plot", type=local_path, metavar="FILE", help="Draw the timings, as a .png.")
+@json_option
 def stress(
-    strategy: Annotated[
-        list[str] | None,
-        option("A strategy's name, or your own as FILE.py:CLASS or MODULE:CLASS. Default: all.", "NAME"),
-    ] = None,
-    trace: Annotated[
-        Path | None, option("Replay a file from treeletcl.stress.record, in place of the patterns.", "FILE")
-    ] = None,
-    scene: Annotated[
-        Path | None, option("The scene to record a trace from. Default: a small landscape.", "FILE")
-    ] = None,
-    pattern: Annotated[
-        list[str] | None, option("contiguous, clustered, strided, random or trace. Default: all.", "NAME")
-    ] = None,
-    dirty: Annotated[list[int] | None, option("Dirty slots a flush. Default: 16, 128 and 1024.", "N")] = None,
-    slot_bytes: Annotated[
-        list[str] | None,
-        option("A slot's size in each of two streams. Default: 1, 2, 4 and 16 KiB.", "SIZE"),
-    ] = None,
-    stream: Annotated[
-        list[str] | None, option("A slot's size in one stream, in place of --slot-bytes.", "SIZE")
-    ] = None,
-    no_kernels_store: Annotated[
-        bool, option("Promise that kernels only read the pool, which lets ranges bridge gaps.")
-    ] = False,
-    beside_kernel: Annotated[
-        float | None, option("Upload beside a kernel of so many seconds, and time that too.", "SECONDS")
-    ] = None,
-    repeats: Annotated[
-        int | None, option("Interleaved repeats. Default: 7, and more of quick workloads.", "N")
-    ] = None,
-    baseline: Annotated[
-        Path | None, option("Fail if a strategy is slower than in this report from --output.", "FILE")
-    ] = None,
-    eviction: Annotated[
-        list[str] | None, option("An eviction policy to compare on the trace.", "FILE.py:CLASS")
-    ] = None,
-    allocator: Annotated[
-        list[str] | None, option("An allocator to compare on the trace.", "FILE.py:CLASS")
-    ] = None,
-    soak: Annotated[
-        float | None, option("Instead of timing, use each strategy at random for so long in all.", "SECONDS")
-    ] = None,
-    output: Annotated[Path | None, option("Write the report as JSON.", "FILE", "--output", "-o")] = None,
-    plot: Annotated[Path | None, option("Draw the timings, as a .png.", "FILE")] = None,
-    as_json: JsonOption = False,
+    strategy: tuple[str, ...],
+    trace: Path | None,
+    scene: Path | None,
+    pattern: tuple[str, ...],
+    dirty: tuple[int, ...],
+    slot_bytes: tuple[str, ...],
+    stream: tuple[str, ...],
+    no_kernels_store: bool,
+    beside_kernel: float | None,
+    repeats: int | None,
+    baseline: Path | None,
+    eviction: tuple[str, ...],
+    allocator: tuple[str, ...],
+    soak: float | None,
+    output: Path | None,
+    plot: Path | None,
+    as_json: bool,
 ) -> None:
     """Time the upload strategies on this device, check every byte, and recommend one.
 
@@ -90,10 +134,10 @@ def stress(
         _load(name, "--strategy", "upload") if ":" in name or name.endswith(".py") else name
         for name in strategy or UPLOAD_STRATEGIES
     ]
-    policies = [_load(name, "--eviction", "rank") for name in eviction or ()]
-    allocators = [_load(name, "--allocator", "allocate") for name in allocator or ()]
-    sizes = [parse_size(size, "--slot-bytes") for size in slot_bytes or ()]
-    streams = {f"stream{index}": parse_size(size, "--stream") for index, size in enumerate(stream or ())}
+    policies = [_load(name, "--eviction", "rank") for name in eviction]
+    allocators = [_load(name, "--allocator", "allocate") for name in allocator]
+    sizes = [parse_size(size, "--slot-bytes") for size in slot_bytes]
+    streams = {f"stream{index}": parse_size(size, "--stream") for index, size in enumerate(stream)}
     patterns = [name for name in pattern or (() if trace else tests.PATTERNS) if name != "trace"]
     for_timing = [dirty, pattern, scene, trace, plot, baseline, beside_kernel, eviction, allocator]
     if soak is not None and (any(for_timing) or len(sizes) > 1):
@@ -111,7 +155,7 @@ def stress(
     _check_outputs(output, plot, baseline)
     before = tests.StressReport("", load_cases(baseline)) if baseline else None
 
-    with _showing_own_faults(), progress_bar() as progress:
+    with _tracebacks_from_user_code(), progress_bar() as progress:
         shared: dict[str, Any] = {"streams": streams or None, "progress": progress}
         if soak is not None:
             report = tests.run_soak(
@@ -143,7 +187,7 @@ def stress(
             report = replace(report, **compared)
     try:
         report = report.against(before) if before else report
-    finally:  # A baseline that doesn't match must not cost the run.
+    finally:  # Report the run even if the baseline doesn't match it.
         if as_json:
             print_json(report.as_dict())
         else:
@@ -176,7 +220,7 @@ def _check_outputs(output: Path | None, plot: Path | None, baseline: Path | None
 
 
 @contextmanager
-def _showing_own_faults() -> Iterator[None]:
+def _tracebacks_from_user_code() -> Iterator[None]:
     """An error inside the user's class needs its traceback, unlike a mistake on the command line."""
     try:
         yield

@@ -1,12 +1,15 @@
 """``treeletcl upgrade``."""
 
-from treeletcl.cli.common import JsonOption, LocalSceneArgument, examples, print_json
+from pathlib import Path
+
+from treeletcl.cli.common import command, json_option, local_scene_argument, print_json
 from treeletcl.display.sizes import format_size
 
-EXAMPLES = examples("treeletcl upgrade old.tlt", "treeletcl upgrade old.tlt --json")
 
-
-def upgrade(scene: LocalSceneArgument, as_json: JsonOption = False) -> None:
+@command("treeletcl upgrade old.tlt", "treeletcl upgrade old.tlt --json")
+@local_scene_argument
+@json_option
+def upgrade(scene: Path, as_json: bool) -> None:
     """Pack a scene anew in the newest format, which is smaller. Earlier releases can't open it then."""
     from treeletcl.edit import growing
     from treeletcl.tree.header import VERSION

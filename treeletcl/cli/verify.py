@@ -1,12 +1,14 @@
 """``treeletcl verify``."""
 
-from treeletcl.cli.common import JsonOption, SceneArgument, examples, print_json
+from treeletcl.cli.common import command, json_option, print_json, scene_argument
 from treeletcl.display.sizes import format_size
+from treeletcl.files.addresses import Location
 
-EXAMPLES = examples("treeletcl verify scan.tlt")
 
-
-def verify(path: SceneArgument, as_json: JsonOption = False) -> None:
+@command("treeletcl verify scan.tlt")
+@scene_argument
+@json_option
+def verify(path: Location, as_json: bool) -> None:
     """Check every checksum and the whole tree of a scene. Exits non-zero, naming the fault, if any fails."""
     from treeletcl.tree import checking
 
