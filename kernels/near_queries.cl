@@ -1,12 +1,13 @@
 /* lookup, nearest and overlaps. */
 
 #include "queries.h"
+#include "ordering.h"
 
 #ifdef WITH_LOOKUP
 /* An item is a voxel's index. */
-kernel void lookup(QUERY_PARAMS)
+kernel void lookup(QUERY_PARAMS, global const uint *order)
 {
-    QUERY_BEGIN;
+    QUERY_BEGIN_IN(order);
     tcl_hit hit;
     tcl_status status = look_up(task, as_long3(vload3(0, first)), where, &hit);
     if (status == TCL_WAIT) return;
@@ -17,9 +18,9 @@ kernel void lookup(QUERY_PARAMS)
 
 #ifdef WITH_NEAREST
 /* An item is a point and its max_distance. Stage 0 finds the voxel, and stage 1 its value. */
-kernel void nearest(QUERY_PARAMS)
+kernel void nearest(QUERY_PARAMS, global const uint *order)
 {
-    QUERY_BEGIN;
+    QUERY_BEGIN_IN(order);
     tcl_real world[3] = {first_real(first[0]), first_real(first[1]), first_real(first[2])};
     tcl_point point;
     bool is_near = tcl_to_tree(task, world, &point);
@@ -73,9 +74,9 @@ TCL_INLINE long to_fixed(const tcl_task *task, tcl_real world, int axis)
 TCL_INLINE bool is_no_number(tcl_real real) { return tcl_log2(real) > TCL_NO_LOG2 && popcount(abs(real.significand)) > 1; }
 
 /* An item is a box's low and high corner. */
-kernel void overlaps(QUERY_PARAMS)
+kernel void overlaps(QUERY_PARAMS, global const uint *order)
 {
-    QUERY_BEGIN;
+    QUERY_BEGIN_IN(order);
     int low[3], last[3];
     for (int axis = 0; axis < 3; axis++) {
         tcl_real from = first_real(first[axis]), to = second_real(second[axis]);

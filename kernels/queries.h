@@ -48,8 +48,10 @@ typedef float number;
         uint second_step, uint spacing, global const tcl_filter *where, global uchar *results, uint stride
 
 /* Declares `task`, and narrows the parameters to this item's. */
-#define QUERY_BEGIN                                   \
-    TCL_BEGIN(own);                                   \
+#define QUERY_BEGIN \
+    TCL_BEGIN(own); \
+    QUERY_TAKE_ITEM
+#define QUERY_TAKE_ITEM                               \
     tcl_task *task = &own;                            \
     ulong row = task->item * spacing;                 \
     first += row * first_step;                        \

@@ -18,6 +18,7 @@
 #include "ray.h"
 #include "trace.h"
 #include "nearby.h"
+#include "nearest.h"
 #include "beam.h"
 #include "world.h"
 #ifdef TCL_WORLD

@@ -10,7 +10,7 @@ from hypothesis import Phase, given, settings
 from reference import check_hits, slab_times
 
 import treeletcl as tcl
-from treeletcl.scene import running
+from treeletcl.scene import ordering, running
 
 few = settings(max_examples=settings().max_examples // 2, phases=[Phase.generate])
 
@@ -243,3 +243,21 @@ def test_results_too_large_for_memory_are_refused(scene_of, tmp_path):
 def test_bad_input_is_named(wall, call, message):
     with pytest.raises(ValueError, match=message):
         call(wall)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_many_points_are_ordered_unseen(world, monkeypatch, dtype):
+    """Whole-numbered points have many equally near voxels, and far ones many that are nearly so."""
+    (path, voxels), random = world, np.random.default_rng(2)
+    spots = random.choice(voxels.coords, 5000) + random.integers(-3, 4, (5000, 3)) ** 3 // 2
+    points = dtype(spots + random.normal(size=spots.shape) * random.choice([0, 1, 3000], (5000, 1)))
+    calls = {"nearest": (points,), "lookup": (spots,), "overlaps": (points, points + 2)}
+    with tcl.open(path) as scene, tcl.open(path, "256 KiB") as small:
+        monkeypatch.setattr(ordering, "_LEAST_SCENE_BYTES", 0)
+        ordered = {name: with_any_pool((small, scene), name, *arrays) for name, arrays in calls.items()}
+        monkeypatch.setattr(ordering, "_LEAST_SCENE_BYTES", np.inf)
+        for name, arrays in calls.items():
+            assert_same(ordered[name], getattr(scene, name)(*arrays))
+    for point, distance in zip(np.float64(points[:60]), ordered["nearest"].distance, strict=False):
+        gaps = np.maximum(np.abs(voxels.coords + (0.5 - point)) - 0.5, 0)
+        assert distance == pytest.approx(np.einsum("ij,ij->i", gaps, gaps).min() ** 0.5, rel=3e-7, abs=1e-6)

@@ -14,6 +14,7 @@ GROUP_SIZE = 128
 """Two 8 x 8 tiles of pixels."""
 MAX_ITEMS = 2**32 - 1 - GROUP_SIZE
 _MOST_IN_FLIGHT = 256
+_SCALAR_TYPES = frozenset(np.sctypeDict.values()) | {np.record}
 
 
 class Launches:
@@ -53,7 +54,7 @@ class Launches:
 
     def _declare(self, kernel: cl.Kernel, arguments: Sequence[Any]) -> tuple[int]:
         """Return the work-group size. PyOpenCL sets a scalar ten times faster once it is told the type."""
-        types = [type(each) if isinstance(each, np.generic) else None for each in arguments]
+        types = [kind if kind in _SCALAR_TYPES else None for kind in map(type, arguments)]
         if kernel not in self._declared or self._declared[kernel][0] != types:
             # Structs go as plain bytes: PyOpenCL's cache confuses two struct types of one size.
             kernel.set_scalar_arg_dtypes(

@@ -41,13 +41,16 @@ class QueryItems(NamedTuple):
     @classmethod
     def of(cls, bridge: Bridge, triples: Mapping[str, Any], numbers: Mapping[str, Any]) -> Self:
         """Check shapes and types, and broadcast. The values are checked on the device, which is faster."""
+        if (dtype := _ready_dtype(triples, numbers)) is not None:
+            scalars = {name: dtype.type(number) for name, number in numbers.items()}
+            return cls((len(next(iter(triples.values()))),), dict(triples), scalars, dtype, None)
         queue, give = bridge.queue, None
         if any(map(is_tensor, (*triples.values(), *numbers.values()))):
             taken, give = bridge.take_all({**triples, **numbers}, row_names=triples.keys())
             triples, numbers = ({name: taken[name] for name in given} for given in (triples, numbers))
         triples = {name: _triples(array, name) for name, array in triples.items()}
-        limits = numbers  # The defaults skip the checks, which would take a tenth of a short call.
-        numbers = {name: _numbers(a, name) for name, a in limits.items() if not _is_default(a)}
+        limits = numbers
+        numbers = {name: _numbers(a, name) for name, a in limits.items() if not _is_plain_number(a)}
         shape = _common_shape(triples, numbers)
         check_fits(math.prod(shape), 12 * len(triples), "items")
         on_device = {name: a for name, a in (triples | numbers).items() if isinstance(a, DeviceArray)}
@@ -132,8 +135,21 @@ def _triples(array: Any, name: str) -> Any:
     return as_triples(array, name)
 
 
-def _is_default(number: Any) -> bool:
-    return type(number) in (int, float) and number in (0, math.inf)
+def _is_plain_number(number: Any) -> bool:
+    """Whether it is a Python number that either float type takes without a check or a warning."""
+    return type(number) in (int, float) and (number == math.inf or abs(number) < 2**63)
+
+
+def _ready_dtype(triples: Mapping[str, Any], numbers: Mapping[str, Any]) -> np.dtype[Any] | None:
+    """Return the arrays' dtype if kernels can take them as they are. That saves a quarter of a short call."""
+    first = next(iter(triples.values()))
+    for array in triples.values():
+        if type(array) is not np.ndarray or array.shape != first.shape or array.dtype != first.dtype:
+            return None
+        if not array.flags.c_contiguous:
+            return None
+    is_ready = first.shape[1:] == (3,) and first.dtype in (_FLOAT32, _FLOAT64)
+    return first.dtype if is_ready and all(map(_is_plain_number, numbers.values())) else None
 
 
 def _numbers(array: Any, name: str) -> Any:

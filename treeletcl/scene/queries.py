@@ -27,11 +27,16 @@ _COUNT = Query("count_crossings", _MARCHES, (("count", np.uint32, ()),))
 _LIST = Query(
     "list_crossings", _MARCHES, (("t_in", float, ()), ("t_out", float, ()), _VOXEL), with_values=True
 )
-_LOOKUP = Query("lookup", _NEAR, (_HIT,), with_values=True)
+_LOOKUP = Query("lookup", _NEAR, (_HIT,), with_values=True, is_ordered=True)
 _NEAREST = Query(
-    "nearest", _NEAR, (_HIT, ("distance", float, ()), _VOXEL), with_values=True, scratch_bytes=24
+    "nearest",
+    _NEAR,
+    (_HIT, ("distance", float, ()), _VOXEL),
+    with_values=True,
+    scratch_bytes=24,
+    is_ordered=True,
 )
-_OVERLAPS = Query("overlaps", _NEAR, (_HIT,))
+_OVERLAPS = Query("overlaps", _NEAR, (_HIT,), is_ordered=True)
 _SAMPLED_RAYS = 256
 """So many of a large `cast_all`'s rays go first, to tell whether its rows are far too many."""
 

@@ -13,6 +13,7 @@ from treeletcl.arrays.types import Array
 from treeletcl.data.filters import Filter, checked_filter
 from treeletcl.opencl.device import device_errors, kernel_source
 from treeletcl.scene.batches import QueryItems, check_fits
+from treeletcl.scene.ordering import Ordering
 from treeletcl.scene.transfers import Transfers
 from treeletcl.streaming.streamer import Streamer
 from treeletcl.tensors.bridge import Bridge
@@ -49,6 +50,8 @@ class Query:
     with_values: bool = False
     scratch_bytes: int = 0
     defines: tuple[tuple[str, object], ...] = ()
+    is_ordered: bool = False
+    """Whether the kernel's last parameter is the order in which to take the items. See `ordering`."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,7 @@ class Runner:
     def __init__(self, stream: Streamer, header: Callable[[], Header]) -> None:
         self._stream, self._header = stream, header
         self._transfers, self.bridge = Transfers(stream.queue), Bridge(stream.queue)
+        self._ordering = Ordering(stream)
         self._max_buffer_bytes = stream.queue.device.max_mem_alloc_size
         self._alignment = stream.queue.device.mem_base_addr_align // 8
 
@@ -170,6 +174,7 @@ class Runner:
 
     def close(self) -> None:
         self._transfers.close()
+        self._ordering.close()
         self.bridge.close()
 
     def _run_part(
@@ -198,6 +203,9 @@ class Runner:
         has_scouts = count >= _SCOUTS_FROM and stream.holds_scene and not stream.is_resident
         for step in (_SCOUT_SPACING, 1) if has_scouts and spacing == 1 and offsets is None else (spacing,):
             every = [*inputs, np.uint32(step), where, *output, *options]
+            if query.is_ordered:
+                is_whole = step == 1 and all(len(array) == count for array in batch.triples.values())
+                every.append(self._ordering.of(layout.source, inputs[0], count) if is_whole else None)
             if stream.run(stream.kernel(layout.source, query.name), count // step, every) is not None:
                 raise Rejected
         if defers:
@@ -214,13 +222,14 @@ class Runner:
     def _inputs(self, batch: QueryItems) -> list[Any]:
         """Return the arguments of ``QUERY_PARAMS`` that come before `spacing`."""
         zero = batch.dtype.type(0)
-        triples, numbers = [*batch.triples.values(), None][:2], [*batch.numbers.values(), zero, zero][:2]
-        arrays = [*triples, *(number if number.shape else None for number in numbers)]
-        return [
-            *(
-                a if a is None else self._transfers.upload(i, a) if isinstance(a, np.ndarray) else a.base_data
-                for i, a in enumerate(arrays)
-            ),
-            *(zero if number.shape else number for number in numbers),
-            *(_STEPS[triple is not None and len(triple) > 1] for triple in triples),
+        triples: list[Any] = [*batch.triples.values(), None]
+        first, second = triples[:2]
+        limit, start = (*batch.numbers.values(), zero, zero)[:2]
+        buffers = [
+            self._transfers.upload(index, array)
+            if isinstance(array, np.ndarray)
+            else getattr(array, "base_data", None)  # None for a scalar, or for no array.
+            for index, array in enumerate((first, second, limit, start))
         ]
+        steps = _STEPS[len(first) > 1], _STEPS[second is not None and len(second) > 1]
+        return [*buffers, zero if limit.shape else limit, zero if start.shape else start, *steps]
