@@ -9,7 +9,7 @@ import pytest
 import treeletcl as tcl
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {path.name: path for path in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]}
 
 
 def blocks(name):
@@ -28,8 +28,16 @@ def test_the_code_runs(name, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", PAGES)
 def test_links_lead_somewhere(name):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", PAGES[name].read_text(encoding="utf-8"))
-    assert [target for target in targets if not (PAGES[name].parent / target).exists()] == []
+    for target, anchor in re.findall(
+        r"\]\((?!http)([^)#]*)#?([^)]*)", PAGES[name].read_text(encoding="utf-8")
+    ):
+        path = PAGES[name].parent / (target or name)
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], (
+                target
+            )
 
 
 def test_the_reference_has_every_public_name():
