@@ -16,6 +16,7 @@ typedef struct {
 #endif
 #ifdef TCL_WORLD
     float width; /* Cells no wider than this count as filled too, whichever level that is in their instance. */
+    global const struct tcl_shortlist *shortlist; /* From tcl_listing_beam, for a beam that holds this ray. May be null. */
 #endif
 } tcl_ray;
 
