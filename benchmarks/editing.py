@@ -22,8 +22,9 @@ from benchmarks import scenes
 from benchmarks.flythrough import landscape_file, over_the_land
 from benchmarks.report import Table, median_seconds, publish
 from treeletcl.arrays.types import Array
-from treeletcl.files.writing import SCENE, atomic_write
+from treeletcl.files.writing import atomic_write
 from treeletcl.opencl.device import default_context, is_cpu
+from treeletcl.tree.signature import SCENE
 
 RED = (200, 30, 30)
 SPOT_COUNT = 200

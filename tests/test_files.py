@@ -18,7 +18,7 @@ from treeletcl import system
 from treeletcl.cli import app
 from treeletcl.edit import store
 from treeletcl.files import temporary
-from treeletcl.tree.header import COPY_BYTES
+from treeletcl.tree.signature import COPY_BYTES
 
 ONE, TWO = tcl.Voxels([[0, 0, 0]], label=1), tcl.Voxels([[0, 0, 0], [9, 9, 9]], label=2)
 as_root = pytest.mark.skipif(

@@ -18,7 +18,8 @@ import treeletcl as tcl
 from treeletcl import system
 from treeletcl.cli import app
 from treeletcl.edit import copying, store
-from treeletcl.tree.header import COPY_BYTES, DATA_OFFSET
+from treeletcl.tree.header import DATA_OFFSET
+from treeletcl.tree.signature import COPY_BYTES
 
 BALL = tcl.Sphere((9, 9, 3), 7)
 

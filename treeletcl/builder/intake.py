@@ -27,10 +27,10 @@ from treeletcl.data.no_data import LEAST_FILL_VALUE, is_absent
 from treeletcl.data.sources import Chunk, Mesh, Points, VoxelGrid, Voxels, bounds_of
 from treeletcl.files.addresses import Address, as_location
 from treeletcl.files.writing import StrPath
-from treeletcl.scene import Scene
-from treeletcl.tree.store import Store, open_store
+from treeletcl.tree.opening import HasStore, open_store
+from treeletcl.tree.store import Store
 
-Source = StrPath | Address | Chunk | Scene | Store | Iterable["Source"]
+Source = StrPath | Address | Chunk | HasStore | Store | Iterable["Source"]
 
 _PIECE_ITEMS = 1 << 18
 _PIECE_BYTES = 1 << 24
@@ -145,7 +145,7 @@ def _flatten(source: Any, is_stable: bool = True) -> Iterator[tuple[Path | Chunk
     """Yield files, scenes and chunks. A chunk isn't stable if its maker may reuse its arrays."""
     if isinstance(source, Chunk | Store):
         yield source, is_stable
-    elif isinstance(source, Scene):
+    elif isinstance(source, HasStore):
         yield source._snapshot(), True
     elif isinstance(source, str | Address) and isinstance(address := as_location(source), Address):
         yield open_store(address), True
@@ -161,7 +161,7 @@ def _flatten(source: Any, is_stable: bool = True) -> Iterator[tuple[Path | Chunk
         is_stable = (
             is_stable
             and isinstance(source, list | tuple)
-            and all(isinstance(item, Chunk | Scene | Store | str | os.PathLike) for item in source)
+            and all(isinstance(item, Chunk | HasStore | Store | str | os.PathLike) for item in source)
         )
         for item in source:
             yield from _flatten(item, is_stable)

@@ -35,16 +35,17 @@ from treeletcl.builder.triangles import expected_records, tightened, triangle_jo
 from treeletcl.builder.workers import Progress, Workers
 from treeletcl.display.progress import ProgressOption, progress_bar
 from treeletcl.display.sizes import Size, parse_size
-from treeletcl.files.writing import SCENE, StrPath, atomic_write
+from treeletcl.files import reopening
+from treeletcl.files.writing import StrPath, atomic_write
 from treeletcl.process.heap import keep_freed_memory
 from treeletcl.process.threads import CORE_COUNT
-from treeletcl.scene import reopening
 from treeletcl.tree import keys as keying
 from treeletcl.tree.header import DATA_OFFSET, Header, as_notes
 from treeletcl.tree.layout import MAX_DEPTH, Link, choose_treelet_bytes
 from treeletcl.tree.morton import KEY_DEPTH
 from treeletcl.tree.runs import empty_root
 from treeletcl.tree.schema import Schema
+from treeletcl.tree.signature import SCENE
 
 TASK_BYTES = 1 << 26
 """The most that a batch takes while it grows. The first fits in the 400 MiB that come on top of `memory`."""

@@ -18,8 +18,9 @@ from treeletcl.data.sources import bounds_of
 from treeletcl.errors import SceneFileError, SourceError
 from treeletcl.tree.header import Notes
 from treeletcl.tree.layout import MAX_DEPTH
+from treeletcl.tree.opening import open_store
 from treeletcl.tree.schema import Schema
-from treeletcl.tree.store import Store, open_store
+from treeletcl.tree.store import Store
 from treeletcl.tree.walk import count_voxels, walk_cubes
 
 _MOST_BOXES = 32

@@ -16,7 +16,7 @@ _MOST_SHOWN = 100
 def info(path: Location, as_json: bool) -> None:
     """Describe a scene from its header. Needs no device."""
     from treeletcl.tree.info import SceneInfo
-    from treeletcl.tree.store import open_store
+    from treeletcl.tree.opening import open_store
 
     with open_store(path) as store:
         scene = SceneInfo.of(store.header)

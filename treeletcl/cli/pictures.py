@@ -11,7 +11,8 @@ import click
 
 from treeletcl.cli.common import local_path, location, progress_bar
 from treeletcl.display.sizes import format_size
-from treeletcl.files.addresses import Address, Location, is_scene
+from treeletcl.files.addresses import Address, Location
+from treeletcl.tree.signature import is_scene
 
 if TYPE_CHECKING:
     from treeletcl.render.renderer import Renderer

@@ -6,7 +6,8 @@ import click
 
 from treeletcl.cli import looks, pictures
 from treeletcl.cli.common import command, device_memory_option
-from treeletcl.files.addresses import Location, is_scene
+from treeletcl.files.addresses import Location
+from treeletcl.tree.signature import is_scene
 
 
 @command(

@@ -9,11 +9,12 @@ import numpy as np
 from treeletcl.arrays.types import Array
 from treeletcl.edit.pages import MOVE, NOWHERE, FilePages
 from treeletcl.errors import SceneFileError
-from treeletcl.files.writing import SCENE, StrPath, atomic_write
+from treeletcl.files.writing import StrPath, atomic_write
 from treeletcl.process.turns import give_way
 from treeletcl.system import write_at
 from treeletcl.tree.header import DATA_OFFSET, Header
 from treeletcl.tree.layout import LINK, checksums, remote_links
+from treeletcl.tree.signature import SCENE
 from treeletcl.tree.store import Store
 
 _BATCH_BYTES = 1 << 20

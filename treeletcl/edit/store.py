@@ -22,7 +22,8 @@ from treeletcl.errors import SceneFileError
 from treeletcl.files.writing import StrPath, open_locked, rewrite
 from treeletcl.process.interrupts import uninterrupted
 from treeletcl.process.turns import give_way
-from treeletcl.tree.header import COPY_BYTES, DATA_OFFSET, Header
+from treeletcl.tree.header import DATA_OFFSET, Header
+from treeletcl.tree.signature import COPY_BYTES
 from treeletcl.tree.store import Store
 
 MIN_RECLAIMED_BYTES = 1 << 20

@@ -44,15 +44,3 @@ def as_location(where: AnyLocation) -> Location:
     if match[1].lower() not in SCHEMES:
         raise ValueError(f"cannot open {Address(where)}: an address starts with {'://, '.join(SCHEMES)}://")
     return Address(match[1].lower() + where[match.end(1) :])
-
-
-def is_scene(path: Location) -> bool:
-    """Whether a file is named as a scene or starts as one, and so is no source."""
-    from treeletcl.tree.header import MAGIC
-
-    if isinstance(path, Address):
-        return True
-    if path.suffix.lower() == ".tlt" or not path.is_file():
-        return path.suffix.lower() == ".tlt"
-    with path.open("rb") as file:
-        return file.read(len(MAGIC)) == MAGIC

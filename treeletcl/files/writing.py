@@ -27,6 +27,8 @@ class Kind:
     name: str
     matches: Callable[[BinaryIO], bool]
     remedy: str = "delete it first, or name another file"
+    has_writers: bool = False
+    """True for scenes: one that a writer has locked is not replaced, and refusals are `SceneFileError`s."""
 
 
 def marked(name: str, *marks: bytes, remedy: str = Kind.remedy) -> Kind:
@@ -34,16 +36,8 @@ def marked(name: str, *marks: bytes, remedy: str = Kind.remedy) -> Kind:
     return Kind(name, lambda file: any(map(file.read(_HEAD_BYTES).__contains__, marks)), remedy)
 
 
-def _is_scene(file: BinaryIO) -> bool:
-    from treeletcl.tree.header import COPY_BYTES, MAGIC
-
-    return any(file.read(COPY_BYTES).startswith(MAGIC) for _ in range(2))
-
-
 ANY_FILE = Kind("a file", lambda file: True)
 """For when the user has asked to overwrite."""
-SCENE = Kind("a treeletcl scene", _is_scene)
-"""A scene of any format, damaged or not. One that has a writer is not replaced."""
 
 
 def check_replaceable(path: StrPath, may_replace: Kind) -> None:
@@ -67,7 +61,7 @@ def check_replaceable(path: StrPath, may_replace: Kind) -> None:
             if not may_replace.matches(file):
                 raise ValueError(f"{path} exists and is not {may_replace.name}; {may_replace.remedy}")
     if system.is_read_only(target):
-        refusal = SceneFileError if may_replace is SCENE else PermissionError
+        refusal = SceneFileError if may_replace.has_writers else PermissionError
         raise refusal(f"{path} exists and is read-only; make it writable, or name another file")
 
 
@@ -84,7 +78,7 @@ def atomic_write(path: StrPath, may_replace: Kind) -> Iterator[BinaryIO]:
         def guard() -> BinaryIO | None:
             check_replaceable(path, may_replace)
             locks.close()
-            if may_replace is SCENE and target.exists():
+            if may_replace.has_writers and target.exists():
                 # A file system without locks has no writers either.
                 with suppress(OSError):
                     locked = locks.enter_context(open_locked(target))

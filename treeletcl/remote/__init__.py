@@ -1,1 +1,1 @@
-"""Scenes on a web server or in an object store, as one more source of pages. Needs the ``remote`` extra."""
+"""Reading pages of a file on a web server or in an object store. Needs the ``remote`` extra."""

@@ -24,8 +24,8 @@ from treeletcl.edit.store import WritableStore
 from treeletcl.errors import SceneFileError
 from treeletcl.files.writing import StrPath
 from treeletcl.scene.listing import grid_of
-from treeletcl.scene.scene import Scene
 from treeletcl.tree.header import VERSION, as_notes
+from treeletcl.tree.opening import HasStore
 from treeletcl.tree.schema import Schema
 
 Attributes = Mapping[str, ArrayLike]
@@ -202,7 +202,7 @@ def _needs_builder(source: object) -> bool:
     """Whether the argument of `set` is a source of `build`, and not just voxels or their indices."""
     if isinstance(source, list | tuple) and source:
         return isinstance(source[0], Voxels) or _needs_builder(source[0])
-    return isinstance(source, Points | Mesh | Scene | str | os.PathLike | Iterator)
+    return isinstance(source, Points | Mesh | HasStore | str | os.PathLike | Iterator)
 
 
 def _is_normal_exit(error: BaseException) -> bool:

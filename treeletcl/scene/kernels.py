@@ -1,18 +1,21 @@
 """Kernels of the user's own."""
 
 import operator
+from typing import TYPE_CHECKING
 
 import pyopencl as cl
 
 from treeletcl.data.filters import Filter
 from treeletcl.opencl.arguments import KernelArguments
-from treeletcl.scene.traced import Traced
+
+if TYPE_CHECKING:
+    from treeletcl.scene.traced import Traced
 
 
 class SceneKernel:
     """A kernel whose first parameters are ``TCL_PARAMS``. Call it with the number of items and the rest."""
 
-    def __init__(self, scene: Traced, source: str, name: str) -> None:
+    def __init__(self, scene: "Traced", source: str, name: str) -> None:
         self._scene, self._source, self.name = scene, source, name
         with scene._using() as device:
             self._arguments = KernelArguments(self._kernel(), device.stream().launcher.argument_count, source)

@@ -21,15 +21,17 @@ from treeletcl.data.sources import Voxels
 from treeletcl.display.progress import ProgressOption, progress_bar
 from treeletcl.display.sizes import Size, parse_size
 from treeletcl.errors import SceneError
+from treeletcl.files import reopening
 from treeletcl.files.addresses import Address, AnyLocation, Location, as_location
 from treeletcl.files.writing import StrPath
 from treeletcl.process.turns import give_way
-from treeletcl.scene import listing, reopening
+from treeletcl.scene import listing
 from treeletcl.scene.device import SceneDevice
 from treeletcl.scene.results import Lookup, Nearest
 from treeletcl.scene.traced import Traced
 from treeletcl.tree.info import SceneInfo
-from treeletcl.tree.store import Store, open_store
+from treeletcl.tree.opening import HasStore, open_store
+from treeletcl.tree.store import Store
 
 if TYPE_CHECKING:
     import pyopencl as cl
@@ -39,7 +41,7 @@ if TYPE_CHECKING:
     from treeletcl.scene.editor import Editor
 
 
-class Scene(Traced):
+class Scene(Traced, HasStore):
     """A scene file, open. Its answers don't depend on how much of it is on the device.
 
     Threads may share a scene. Queries, listings and frames see its last finished state, and never wait for an
@@ -270,7 +272,6 @@ class Scene(Traced):
         return bool(self._lock._is_owned())  # type: ignore[attr-defined]
 
     def _snapshot(self) -> Store:
-        """Return the present state without waiting. No edit, save or compaction changes it."""
         self._check_open()
         return self._store
 

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import os
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,10 +49,6 @@ class DeviceInfo:
     problem: str | None
 
 
-class _TrialQueue(cl.CommandQueue):
-    """The queue of the test trace itself."""
-
-
 def list_devices() -> list[DeviceInfo]:
     """Describe every device, with the outcome of a small trace on each."""
     try:
@@ -76,7 +72,7 @@ def list_devices() -> list[DeviceInfo]:
 def tracing_queue(queue: cl.CommandQueue | None = None) -> cl.CommandQueue:
     """As `resolve_queue`, but a device that traces wrongly is passed over, or refused if it was asked for."""
     queue = cl.CommandQueue(default_context(_problem)) if queue is None else resolve_queue(queue)
-    if not isinstance(queue, _TrialQueue) and (problem := _problem(queue.device)):
+    if problem := _problem(queue.device):
         raise DeviceError(
             f"{queue.device.name.strip()} is unusable: {problem}. Update its driver, or choose another "
             "device from `treeletcl devices`"
@@ -86,7 +82,7 @@ def tracing_queue(queue: cl.CommandQueue | None = None) -> cl.CommandQueue:
 
 @functools.cache
 def _problem(device: cl.Device) -> str | None:
-    """The trace takes a second to compile, so a pass is remembered on disk, as an empty file."""
+    """The trace takes a second to compile, so success is remembered on disk, as an empty file."""
     passed = platformdirs.user_cache_path("treeletcl") / "devices" / _fingerprint(device)
     with suppress(OSError):
         if passed.exists():
@@ -108,12 +104,19 @@ def _fingerprint(device: cl.Device) -> str:
 
 
 def _trace_problem(device: cl.Device) -> str | None:
-    from treeletcl.scene import open
+    from treeletcl.scene.queries import Queries
+    from treeletcl.streaming.streamer import SceneStreamer
+    from treeletcl.tree.store import Store
 
     origins, directions, *expected = map(np.array, zip(*_RAYS, strict=True))
     try:
-        with open(_SCENE, queue=_TrialQueue(context_of(device))) as scene:
-            hits = scene.cast(origins, directions)
+        with Store(_SCENE) as store, ExitStack() as stack:
+            queue = cl.CommandQueue(context_of(device))
+            streamer = SceneStreamer(lambda: store, None, queue, "auto", None, grows=False)
+            stack.callback(streamer.close)
+            queries = Queries(streamer, streamer.header)
+            stack.callback(queries.runner.close)
+            hits = queries.cast(queries.rays(origins, directions, np.inf, 0), None)
     except (TreeletError, ValueError, cl.Error) as error:
         return "a test trace that works elsewhere fails on it with: " + " ".join(str(error).split())[:300]
     found = {"t": hits.t, "voxel": hits.voxel, "normal": hits.normal, "label": hits.attributes["label"]}

@@ -10,9 +10,10 @@ from treeletcl.errors import SceneFileError
 from treeletcl.files.addresses import AnyLocation
 from treeletcl.process.heap import keep_freed_memory
 from treeletcl.tree.header import BadHeader
+from treeletcl.tree.opening import open_store
 from treeletcl.tree.runs import root_links
 from treeletcl.tree.spans import Tally, malformed
-from treeletcl.tree.store import Store, open_store
+from treeletcl.tree.store import Store
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,9 @@ from typing import Any, NamedTuple, Self
 
 from treeletcl.tree.layout import FILL_STEPS, MAX_DEPTH, Link, choose_treelet_bytes
 from treeletcl.tree.schema import Schema
+from treeletcl.tree.signature import COPY_BYTES, MAGIC
 
-MAGIC = b"\x89TLT\r\n\x1a\n"
 VERSION = 2
-COPY_BYTES = 4096
 DATA_OFFSET = 2 * COPY_BYTES
 MAX_PAGES = 2**32 - 1
 MAX_INDEX = 2**60

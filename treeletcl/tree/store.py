@@ -10,12 +10,13 @@ import numpy as np
 
 from treeletcl.arrays.types import Array
 from treeletcl.errors import SceneFileError
-from treeletcl.files.addresses import Address, AnyLocation, Location, as_location
+from treeletcl.files.addresses import Location
 from treeletcl.files.gather import FileEnded, read_rows
 from treeletcl.files.writing import StrPath
 from treeletcl.system import is_at, open_file, read_at
-from treeletcl.tree.header import COPY_BYTES, DATA_OFFSET, BadHeader, Header, NewerHeader
+from treeletcl.tree.header import DATA_OFFSET, BadHeader, Header, NewerHeader
 from treeletcl.tree.layout import Link, checksums
+from treeletcl.tree.signature import COPY_BYTES
 
 
 class Store:
@@ -128,12 +129,3 @@ class Store:
         table = np.array(links, np.int64).reshape(-1, len(Link._fields))
         self.read(table[:, 0], table[:, 1], out)
         return out
-
-
-def open_store(where: AnyLocation) -> Store:
-    """Open a scene for reading, on a disk or on a server."""
-    if isinstance(location := as_location(where), Address):
-        from treeletcl.remote.store import RemoteStore
-
-        return RemoteStore(location)
-    return Store(location)

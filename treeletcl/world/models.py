@@ -17,11 +17,13 @@ from treeletcl.arrays.types import Array
 from treeletcl.cache.table import grown
 from treeletcl.data.sources import Mesh, Points, Voxels
 from treeletcl.errors import SceneError, SceneFileError
-from treeletcl.files.addresses import Address, AnyLocation, as_location, is_scene
+from treeletcl.files.addresses import Address, AnyLocation, as_location
 from treeletcl.files.writing import StrPath
 from treeletcl.scene import Scene
+from treeletcl.tree.opening import open_store
 from treeletcl.tree.schema import Schema
-from treeletcl.tree.store import Store, open_store
+from treeletcl.tree.signature import is_scene
+from treeletcl.tree.store import Store
 from treeletcl.world.attributes import Kinds, joined
 
 ModelSource = AnyLocation | Scene | Voxels | Points | Mesh

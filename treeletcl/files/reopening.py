@@ -3,21 +3,33 @@
 import gc
 import weakref
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from treeletcl.display.notebook import CellRun, current_run
 from treeletcl.errors import SceneFileError
 from treeletcl.files.writing import StrPath
 
-if TYPE_CHECKING:
-    from treeletcl.scene.scene import Scene
 
-_writers: "weakref.WeakKeyDictionary[Scene, tuple[Path, CellRun]]" = weakref.WeakKeyDictionary()
+class Writer(Protocol):
+    """A writable `Scene`."""
+
+    closed: bool
+
+    @property
+    def path(self) -> object: ...
+
+    @property
+    def modified(self) -> bool: ...
+
+    def close(self) -> None: ...
+
+
+_writers: weakref.WeakKeyDictionary[Writer, tuple[Path, CellRun]] = weakref.WeakKeyDictionary()
 _last_runs: dict[str, CellRun] = {}
 """By cell, its latest run that opened a scene."""
 
 
-def remember_writer(scene: "Scene") -> None:
+def remember_writer(scene: Writer) -> None:
     """Note the cell that has opened a writable scene."""
     if run := current_run():
         _writers[scene] = Path(str(scene.path)).resolve(), run
@@ -36,7 +48,7 @@ def before_opening(path: StrPath, writable: bool) -> None:
 
 
 def before_replacing(path: StrPath) -> None:
-    """Close the file's writer if the cell that opened it runs again, unless that would cost edits."""
+    """Close the file's writer if the cell that opened it runs again, or raise if it has unsaved edits."""
     run = current_run()
     for scene, opened in _writers_of(path):
         if run and run.repeats(opened):
@@ -48,7 +60,7 @@ def before_replacing(path: StrPath) -> None:
             scene.close()
 
 
-def _writers_of(path: StrPath) -> list[tuple["Scene", CellRun]]:
+def _writers_of(path: StrPath) -> list[tuple[Writer, CellRun]]:
     return [
         (scene, opened)
         for scene, (target, opened) in list(_writers.items())
