@@ -367,6 +367,7 @@ TCL_INLINE ulong tcl_float_as_double(float value)
 #define tcl_begin_march tcl_begin_world_march
 #define tcl_entered_voxel(march, hit) (hit)->entered
 #define tcl_next tcl_world_next
+#define tcl_next_in_leaf(task, march, need, hit) false
 #define tcl_trace(task, ray, need, hit) tcl_search_world(task, ray, TCL_NEAREST, false, need, hit)
 #define tcl_occluded tcl_world_occluded
 #define tcl_beam tcl_world_beam
