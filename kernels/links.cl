@@ -1,9 +1,29 @@
-/* The host's side of a scene's page table, which lies in the links of the resident treelets. */
+/* The kernels by which the host reads and changes a scene's page table: the links in the resident treelets.
+ *
+ * An address is slot << quad_shift | quad, and `base` is that of a slot's quad 0, the treelet's header. A link is
+ * one quad. Treelets are uploaded as the file has them, so every link to another treelet starts out missing.
+ *
+ *                 x, the target                           y                              z          w
+ *               31  30-24   23-0                        31-16        15-0
+ *     missing  | 1 | fill | votes                     | 0          | entry_count |   | distance | checksum |
+ *     linked   | 0 | own base ^ (child's base | 1)    | link stamp | entry_count |   | distance | checksum |
+ *     inline   | 0 | a quad of the same treelet       | link stamp | entry_count |   | 0        | 0        |
+ *
+ * A ray follows a link as `own base ^ x`. That one formula serves both kinds, and an inline link is right in any
+ * slot without being patched. With 512 quads a slot, a link in slot 2 to slot 5 holds 0x400 ^ 0xa01 = 0xe01.
+ *
+ * The link stamp is 0x8000 | the low 15 bits of the clock when a ray last passed. Only a ray that finds an older
+ * one stamps the child's slot (tcl_child in nodes.h). The child's page is the parent's page minus `distance`.
+ *
+ * The header's w is 0 in the file. Here it is the time at which the treelet was linked, which tells a waiting item
+ * that its slot has been reused (task.h).
+ */
 
 #include "scene.h"
 
-/* Complete each request from its link, and leave the link free to ask again. With a `stamp`, also count the
- * slots that have it. Any number of work-items share the work, so the host need not know the count. */
+/* Copy each requested link's votes, distance and checksum into its request, and clear the votes so that it can be
+ * requested again. If `stamp` isn't 0, also count the slots that have it. The loops stride by the global size, so
+ * the host can launch this without first reading the count. */
 kernel void collect_requests(uint stamp, global uint4 *quads, global tcl_feedback *feedback, uint capacity,
                              global const uint *stamps, uint slot_count)
 {
@@ -30,16 +50,17 @@ kernel void collect_requests(uint stamp, global uint4 *quads, global tcl_feedbac
 
 /* The kernels below give a work-group to each treelet. */
 
-/* Point a link at the first entry of a slot or, for TCL_UNLINK, at nothing. Link 0 is no link. For TCL_CHECK the
- * treelet must have its checksum (docs/format.md), or it is reported as damaged and not linked. */
+/* Point a link at a slot's first entry or, for TCL_UNLINK, mark it as missing. `change.link` is 0 for a root, which
+ * has no link. TCL_CHECK first sums the treelet's checksum (docs/format.md), eight words a step. If that is wrong,
+ * the slot is reported as damaged and not linked. */
 kernel void change_links(uint stamp, global uint4 *quads, global tcl_feedback *feedback,
                          global const tcl_change *changes, uint quad_shift, global const ulong *keys)
 {
     local ulong sums[MAX_GROUP_SIZE];
     tcl_change change = changes[get_group_id(0)];
-    uint header = change.slot << quad_shift, eights = change.action == TCL_CHECK ? 1u << quad_shift >> 1 : 0;
+    uint header = change.slot << quad_shift, step_count = change.action == TCL_CHECK ? 1u << quad_shift >> 1 : 0;
     ulong8 eight = 0;
-    for (uint i = get_local_id(0); i < eights; i += get_local_size(0))
+    for (uint i = get_local_id(0); i < step_count; i += get_local_size(0))
         eight += convert_ulong8(vload8(i, (global const uint *)(quads + header))) * vload8(i, keys + 1);
     ulong4 four = eight.lo + eight.hi;
     sums[get_local_id(0)] = four.x + four.y + four.z + four.w;
@@ -54,20 +75,19 @@ kernel void change_links(uint stamp, global uint4 *quads, global tcl_feedback *f
     }
     if (!change.link) return;
     global uint *link = (global uint *)(quads + change.link);
-    /* A target is stored XOR its own slot's address, which makes links within a treelet the same in any slot. */
     link[0] = change.action == TCL_UNLINK ? TCL_MISSING : (change.link >> quad_shift << quad_shift) ^ (header | 1);
-    link[1] &= 0xffff;
+    link[1] &= 0xffff; /* Clear the link stamp. */
     if (change.action != TCL_UNLINK) ((global uint *)(quads + header))[3] = stamp;
 }
 
-/* List the links out of some treelets as requests. The treelets need not have been checked. */
+/* List the links from some treelets to others, as requests. It is safe on treelets not yet checked. */
 kernel void list_children(uint linked_only, global const uint4 *quads, global tcl_feedback *feedback,
                           global const uint *slots, uint quad_shift, uint capacity)
 {
     uint base = slots[get_group_id(0)] << quad_shift;
     uint4 header = quads[base];
     uint first = 1 + (header.z & 0xffff), end = min(first + (header.z >> 16), 1u << quad_shift);
-    /* Links out of an inline run lead deeper than this, but here the level only guides eviction. */
+    /* Too high for the links of an inline run, which is harmless: this level only guides eviction. */
     uint level = clamp((int)(header.y & 0xffff) - 1, 0, TCL_MAX_DEPTH - 1);
     for (uint quad = first + get_local_id(0); quad < end; quad += get_local_size(0)) {
         uint4 link = quads[base | quad];

@@ -1,19 +1,26 @@
 /* The header for kernels that use the pages of a PageCache. docs/cache.md is its manual.
+ * * The page table has one word a page. Kernels add votes; the host makes all other changes, between kernels.
  *
- * Each page has one word. It is TCL_RESIDENT | slot while the page is resident, and otherwise counts the votes
- * for loading it. The host changes words only between kernels.
- */
+ *                bit 31   bits 30-0
+ *     resident   |  1  |  slot                                    |
+ *     missing    |  0  |  votes since the host last took requests |
+ *
+ *     requests   | count, highest bad page | page, votes | page, votes | ...
+ *
+ * The work-item whose vote raises a word from 0 appends the page to the requests, so each is listed once.
+ * collect_votes (pages.cl) later moves the votes there. treeletcl/cache/__init__.py has the states that follow.
+*/
 
 #include "streams.h" /* Made by the host for each cache: tcl_row_NAME(&cache, slot), and the constants below. */
 
-#define TCL_ENOUGH_VOTES 65536u /* More would only queue up atomics on one word. */
+#define TCL_ENOUGH_VOTES 65536u /* Voting stops here, to limit contention on one word. */
 #define TCL_STREAM_MEMBER(index) global uchar *stream_##index;
 #define TCL_STREAM_PARAM(index) , global uchar *tcl_stream_##index
 #define TCL_STREAM_VALUE(index) , tcl_stream_##index
 
 typedef struct {
     global uint *words;
-    global uint2 *requests; /* First the count and the highest page that doesn't exist; then page and votes. */
+    global uint2 *requests;
     uint page_count, request_capacity;
     global uint *stamps;
     uint now;
@@ -48,12 +55,12 @@ static inline void tcl_request_page(const tcl_cache *cache, uint page, uint vote
         atomic_max(counters + 1, page);
         return;
     }
-    /* A resident page's word is above the limit too. Only the first voter lists the page. */
+    /* A resident page's word exceeds TCL_ENOUGH_VOTES too. atomic_add returns 0 only to the first voter. */
     global uint *word = cache->words + page;
     if (*word >= TCL_ENOUGH_VOTES || atomic_add(word, clamp(votes, 1u, 256u))) return;
     uint index = atomic_inc(counters);
     if (index < cache->request_capacity) cache->requests[1 + index].x = page;
-    else atomic_xchg(word, 0u); /* The list is full, so leave the page free to be asked for again. */
+    else atomic_xchg(word, 0u); /* The list is full. Clear the votes, so that the page can be listed later. */
 }
 
 /* Return the slot of a page, or request the page and return -1. */

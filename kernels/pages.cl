@@ -1,4 +1,4 @@
-/* The host's side of a flat page table. pagecache.h describes its words. */
+/* The kernels by which the host reads and changes a flat page table. pagecache.h describes its words. */
 
 #include "streams.h"
 

@@ -1,11 +1,27 @@
-/* One item of work, and how it talks to the host: it stamps the treelets that it enters, requests those
- * that are missing, and waits for them.
+/* One item of work, such as a ray, and how it talks to the host: it stamps the treelets that it enters, requests
+ * those that are missing, and waits for them.
+ *
+ * A kernel cannot block, so waiting means returning and being run again (streaming/launcher.py):
+ *
+ *     pass 1, all items     item 7 meets a missing link: tcl_request_link votes for it, and tcl_wait
+ *          |                appends {item 7, stage, link, level, cursor} to `waiters`. The kernel returns.
+ *          v
+ *     host                  loads the deepest requests, links them, and passes `waiters` back as `woken`
+ *          |
+ *          v
+ *     pass 2, waiters only  tcl_begin restores item, stage and cursor from woken[global id].
+ *                           link still missing: vote again, stay in the list, and return at once
+ *                           otherwise:          run the kernel from its top with `resumed` set
+ *
+ * No stack is saved, since treelets may have changed slots meanwhile. `cursor` is the voxel where the search stopped:
+ * it descends from the root again, and skips all cells before that one. `stage` lets a kernel skip the searches that
+ * it has finished. The passes end when no item waits.
  */
 
 typedef struct {
     uint item;  /* Which item this is. It differs from the global id once items have waited. */
-    uint stage; /* The kernel's own: 0 at first, and kept while the item waits. */
-    bool resumed; /* Whether the item has waited, and the next trace goes on from `cursor`. */
+    uint stage; /* For the kernel's own use: 0 at first, and kept while the item waits. */
+    bool resumed; /* Whether the item has waited, and the next search resumes at `cursor`. */
     int3 cursor;
     uint weight; /* How much this item's requests count in a frame, from 1 to 16. */
     tcl_scene scene;
@@ -58,8 +74,8 @@ typedef struct {
 /* Everything is inlined, so that options fold away and the task stays in registers. */
 #define TCL_INLINE static inline __attribute__((always_inline))
 
-/* Note that this pass used the treelet in a slot. Its block is stamped too, so that counting the used slots
- * can skip the rest of the pool. */
+/* Record that this pass used a slot. Its block of slots is stamped too, so that collect_requests can skip the
+ * unused blocks when it counts. */
 TCL_INLINE void tcl_stamp(tcl_task *task, uint slot)
 {
 #ifndef TCL_WORLD
@@ -69,21 +85,21 @@ TCL_INLINE void tcl_stamp(tcl_task *task, uint slot)
     TCL_BLOCK_STAMPS(task->feedback, task->scene.request_capacity)[slot / TCL_BLOCK_SLOTS] = task->scene.stamp;
 }
 
-#define TCL_ENOUGH_VOTES 4096u /* More would only queue up atomics on one word. */
+#define TCL_ENOUGH_VOTES 4096u /* Voting stops here, to limit contention on one word. */
 
-/* Ask for the treelet of `level` behind a missing link. The link's own word counts the votes, so only
- * the first voter lists it. */
+/* Vote for the treelet of `level` behind the missing link at address `link`. The votes are counted in the link
+ * (links.cl), and only the first voter appends a request. */
 TCL_INLINE void tcl_request_link(tcl_task *task, uint link, uint level)
 {
     global uint *target = (global uint *)(task->quads + link);
     uint votes = *target & TCL_VOTES, reserve = task->scene.request_capacity + level;
-    if (votes >= (task->scene.approximate ? TCL_ENOUGH_VOTES : 1)) return; /* Only frames go by votes. */
-    if (!votes && task->requests[reserve].link) return;
+    if (votes >= (task->scene.approximate ? TCL_ENOUGH_VOTES : 1)) return; /* Exact calls need one vote. */
+    if (!votes && task->requests[reserve].link) return; /* The list is full, and this level's reserve too. */
     if (atomic_add(target, clamp(task->weight, 1u, 16u)) & TCL_VOTES) return;
     uint index = atomic_inc(&task->feedback->request_count);
     if (index >= task->scene.request_capacity) {
-        /* The list is full, so the link must be free to ask again. One request of each level always gets
-         * through, because progress depends on the deepest being served. */
+        /* The list is full. Clear the votes, so that the link can be listed later. Each level has one reserve
+         * request after the list, because progress depends on the deepest request being served. */
         atomic_and(target, ~TCL_VOTES);
         index = reserve;
     }
@@ -91,10 +107,10 @@ TCL_INLINE void tcl_request_link(tcl_task *task, uint link, uint level)
     atomic_xchg(&task->requests[index].level, level);
 }
 
-#define TCL_DONE UINT_MAX /* As a waiter's level. */
+#define TCL_DONE UINT_MAX /* In a waiter's `level`: the row is dead. */
 
-/* An item's row in the list of those that wait. Handing out new rows makes all items queue for one counter,
- * so most passes leave each where it is, and only tell the host that some remain. */
+/* Return the item's row of `waiters`. Appending compacts the list, but makes all items contend for one counter. So
+ * most passes of a long list are `in_place`: items keep their rows, and `waiter_count` is only a flag. */
 TCL_INLINE global tcl_waiter *tcl_waiter_row(tcl_task *task)
 {
     if (!task->scene.in_place)
@@ -103,7 +119,8 @@ TCL_INLINE global tcl_waiter *tcl_waiter_row(tcl_task *task)
     return task->waiters + get_global_id(0);
 }
 
-/* Have the host run this item again, once `link` is served. Link 0 is no link. */
+/* Have the host run this item again: once `link` is resident, or in the next pass if `link` is 0. `advanced` says
+ * that the item got further than last time; the host raises an error if none does for many passes. */
 TCL_INLINE void tcl_wait(tcl_task *task, int3 cursor, uint link, uint level, bool advanced)
 {
     tcl_waiter waiter;
@@ -116,12 +133,13 @@ TCL_INLINE void tcl_wait(tcl_task *task, int3 cursor, uint link, uint level, boo
     if (advanced && !task->feedback->advanced) atomic_or(&task->feedback->advanced, 1u);
 }
 
-/* Tell the host that this item's input is bad. It learns the lowest such item. */
+/* Tell the host that this item's input is bad. The maximum of the complements gives the lowest such item. */
 TCL_INLINE void tcl_reject(tcl_task *task)
 {
     atomic_max(&task->feedback->rejected, ~task->item);
 }
 
+/* Start or resume an item. Returns false if this work-item has nothing to do in this pass. */
 TCL_INLINE bool tcl_begin(tcl_task *task, global const tcl_waiter *woken)
 {
     uint id = get_global_id(0);
@@ -142,8 +160,8 @@ TCL_INLINE bool tcl_begin(tcl_task *task, global const tcl_waiter *woken)
     task->item = waiter.item;
     task->stage = waiter.stage;
     task->cursor = (int3)(waiter.cursor[0], waiter.cursor[1], waiter.cursor[2]);
-    /* Most items wait for several passes. They skip the descent while their link is missing, unless its
-     * slot has just been given to another treelet, which the slot's header tells. */
+    /* Most items wait for several passes, so skip the descent while the link is missing. But if the header's stamp
+     * says that the link's slot has just been given to another treelet, the saved address means nothing. */
     bool is_same_treelet = task->quads[waiter.link & ~task->scene.quad_mask].w != task->scene.stamp;
     if (!waiter.link || !is_same_treelet || !(task->quads[waiter.link].x & TCL_MISSING)) {
         if (task->scene.in_place) task->waiters[id].level = TCL_DONE; /* Unless it waits again. */

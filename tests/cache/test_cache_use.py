@@ -9,6 +9,7 @@ import pytest
 
 import treeletcl as tcl
 from treeletcl.cache import residents
+from treeletcl.display.sizes import parse_size
 from treeletcl.files import gather
 from treeletcl.pool import LowestFirst, merge_ranges
 
@@ -356,7 +357,7 @@ def test_more_requests_than_the_list_holds_are_asked_for_again(queue):
 def test_device_memory_bounds_the_pool_and_its_tables(source, queue, memory):
     with tcl.PageCache(source, PAGES, STREAMS, memory, queue) as cache:
         cache.require(range(cache.stats.slot_count))
-        limit = tcl.sizes.parse_size(memory)
+        limit = parse_size(memory)
         assert cache.stats.device_bytes <= limit
         assert cache.stats.slot_count == PAGES or cache.stats.device_bytes > limit - 2 * PAGE_BYTES
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Admission:
-    """Keeps a cache's pool, residents and page table in step. Ctrl-C cannot come between their changes."""
+    """Changes a cache's pool, residents and page table together, with Ctrl-C deferred, so they agree."""
 
     def __init__(self, cache: "PageCache", policy: EvictionPolicy, reader: Reader, backlog: Backlog) -> None:
         # A cycle would keep the pool of a cache that was never closed until the collector runs.
@@ -37,7 +37,7 @@ class Admission:
             self._cache.residents.holds[slots[slots != NONE]] += step
 
     def land(self, finished: list[Read], budget_bytes: int, spare: int = 0) -> int:
-        """Upload finished reads, begin a frame, and then raise the first read's error, if any has one."""
+        """Upload finished reads and begin a frame. Return the pages loaded, or raise a read's error."""
         cache = self._cache
         failed = [read for read in finished if read.error]
         reads = [read for read in finished if not read.error]
@@ -54,13 +54,13 @@ class Admission:
             raise error
         return count
 
-    def _upload(self, reads: list[Read], most: int, spare: int) -> int:
-        """Send the first `most` pages of finished reads that are still wanted and that find a slot."""
+    def _upload(self, reads: list[Read], limit: int, spare: int) -> int:
+        """Upload at most `limit` pages of finished reads: those that are still wanted and get a slot."""
         cache = self._cache
-        wanted, is_wanted = reads[0].wanted, reads[0].is_fresh
-        if len(reads) > 1:  # Given the dtype, NumPy doesn't spend long on finding a common one for structs.
+        wanted, is_wanted = reads[0].wanted, reads[0].is_valid
+        if len(reads) > 1:  # Naming the dtype skips NumPy's slow promotion of struct types.
             wanted = np.concatenate([read.wanted for read in reads], dtype=wanted.dtype, casting="no")
-            is_wanted = np.concatenate([read.is_fresh for read in reads])
+            is_wanted = np.concatenate([read.is_valid for read in reads])
         is_wanted = (
             is_wanted & cache.table.is_current(wanted) & (cache.residents.find(wanted["page"]) == NONE)
         )
@@ -69,7 +69,7 @@ class Admission:
         if reads[0].is_urgent.any():
             is_urgent = np.concatenate([read.is_urgent for read in reads])[rows]
             rows = np.concatenate([rows[is_urgent], rows[~is_urgent]])
-        rows = rows[:most]
+        rows = rows[:limit]
         with self.admitting(wanted.take(rows), NO_SLOTS, cache.frame_start, spare) as admitted:
             slots[rows[: len(admitted)]], end = admitted, 0
             for read in reads:
@@ -77,11 +77,11 @@ class Admission:
                 targets = slots[part][read.order]
                 sent = (targets != NONE).nonzero()[0]
                 if not len(sent) and is_wanted[part].any():
-                    continue  # It waits for room.
+                    continue  # None got a slot, so the read stays in flight until a later frame.
                 self._reader.end(read)
                 if len(sent) == len(targets):
                     cache.pool.send(targets, read.staged)
-                else:
+                else:  # Pages left without a slot are read again later.
                     cache.pool.send(targets[sent], read.staged, sent)
                     self._backlog.add(
                         read.wanted["page"][is_wanted[part] & (slots[part] == NONE)], first=True
@@ -89,20 +89,21 @@ class Admission:
         return len(admitted)
 
     @contextlib.contextmanager
-    def admitting(self, wanted: Wanted, keep: Slots, before: float, spare: int = 0) -> Iterator[Slots]:
-        """Yield slots for the first wanted pages that fit, evicting pages last used `before` some time.
+    def admitting(self, wanted: Wanted, keep: Slots, used_before: float, spare: int = 0) -> Iterator[Slots]:
+        """Yield slots for as many wanted pages as fit. The block uploads them; then they become resident.
 
-        If any must go, `spare` more go too. The block uploads the pages. If it raises, the victims
-        are gone and the new pages are not resident.
+        Victims are slots outside `keep` whose last use was before the time `used_before`, so 0 evicts nothing
+        and infinity anything. If any victim is needed, `spare` more are evicted too. If the block raises, the
+        victims stay evicted and the new pages are not resident.
         """
         cache = self._cache
         victims = slots = NO_SLOTS
         if cache.recorder:
-            cache.recorder.admitting(keep, before)
-        if (shortage := len(wanted) - cache.pool.free_count) > 0 and before:
+            cache.recorder.admitting(keep, used_before)
+        if (shortage := len(wanted) - cache.pool.free_count) > 0 and used_before:
             keep = np.concatenate([keep, cache.table.needs(wanted)])
             chosen = cache.residents.choose_victims(
-                shortage + spare, self._policy, cache.table, keep, cache.now, before
+                shortage + spare, self._policy, cache.table, keep, cache.now, used_before
             )
         else:
             chosen = NO_SLOTS
@@ -132,7 +133,7 @@ class Admission:
             raise
 
     def _allocate(self, count: int) -> Slots:
-        """An allocator that hands out only whole runs may refuse many slots, and still give two halves."""
+        """Allocate slots, in halves if need be: a user's allocator may give only contiguous runs."""
         try:
             return self._cache.pool.allocate(count)
         except PoolError:
@@ -152,6 +153,6 @@ class Admission:
             self._cache.residents.remove(slots)
 
     def count_loads(self, count: int) -> None:
-        """Add to the statistics."""
+        """Add loaded pages to the statistics."""
         self._cache.totals["loads"] += count
         self._cache.totals["bytes_uploaded"] += count * self._cache.page_bytes

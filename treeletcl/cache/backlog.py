@@ -1,11 +1,11 @@
-"""Pages that wait for their turn to be read."""
+"""Requested and prefetched pages whose reads have not started yet."""
 
 from collections import deque
 from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import NDArray
 
+from treeletcl.arrays.types import Bools
 from treeletcl.cache.table import Pages
 
 
@@ -33,7 +33,7 @@ class Backlog:
             if excess < len(last):
                 self._batches.append(last[:-excess])
 
-    def take(self, count: int, is_needed: Callable[[Pages], NDArray[np.bool_]]) -> Pages:
+    def take(self, count: int, is_needed: Callable[[Pages], Bools]) -> Pages:
         """Remove and return the first `count` distinct pages that are still needed."""
         taken: Pages = np.empty(0, np.int64)
         while self._batches and (missing := count - len(taken)) > 0:

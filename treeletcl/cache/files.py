@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
+from treeletcl.arrays.types import Array
 from treeletcl.cache.table import Pages
 from treeletcl.errors import SourceError
 from treeletcl.files.gather import FileEnded, read_rows
@@ -29,7 +29,7 @@ class PageFile:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def __call__(self, pages: Pages, rows: Mapping[str, NDArray[Any]]) -> None:
+    def __call__(self, pages: Pages, rows: Mapping[str, Array]) -> None:
         streams = [array.view(np.uint8).reshape(len(pages), -1) for array in rows.values()]
         start, page_bytes = self._offset, sum(stream.shape[1] for stream in streams)
         for stream in streams:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 import pyopencl as cl
-from numpy.typing import NDArray
 
+from treeletcl.arrays.types import Bools, Int64s
 from treeletcl.cache.launching import Mailbox
 from treeletcl.cache.residents import Residents
 from treeletcl.cache.table import NO_SLOTS, STAMP_BYTES, Pages, Slots, Wanted
@@ -24,13 +24,13 @@ _ZERO = np.zeros(1, np.uint32)
 
 
 def _buffer_sizes(page_count: int, slot_count: int) -> tuple[int, int, int]:
-    """The bytes of the words, the requests (two counters, then pages and votes), and the changes."""
+    """Return the bytes of the table, of the request list (pagecache.h), and of the list of changes."""
     request_capacity = min(page_count, max(4 * slot_count, 1024), 1 << 17)
     return 4 * page_count, _PAIR_BYTES * (1 + request_capacity), _PAIR_BYTES * min(2 * slot_count, 1 << 15)
 
 
 def slots_within(device_memory: int, page_count: int, page_bytes: int) -> int:
-    """Return how many slots a budget holds beside their tables, or refuse it with the least that works."""
+    """Return how many slots a budget holds beside their tables, or raise with the smallest budget."""
 
     def total(count: int) -> int:
         return count * (page_bytes + STAMP_BYTES) + sum(_buffer_sizes(page_count, count))
@@ -73,7 +73,7 @@ class FlatTable:
         for kernel in (self._collect, self._set):
             kernel.set_scalar_arg_dtypes([None, None, np.uint32])
         self._mapped_pages = np.zeros(residents.slot_count, np.uint32)
-        """The page whose word leads to each slot."""
+        """By slot: the page that the device's table maps to it."""
         self.clear()
 
     def arguments(self) -> list[Any]:
@@ -102,7 +102,7 @@ class FlatTable:
         keys.sort()
         return self.wanted(keys & 0xFFFFFFFF)
 
-    def is_current(self, wanted: Wanted) -> NDArray[np.bool_]:
+    def is_current(self, wanted: Wanted) -> Bools:
         return np.ones(len(wanted), bool)
 
     def needs(self, wanted: Wanted) -> Slots:
@@ -116,7 +116,7 @@ class FlatTable:
         for count in self._changes.send(pairs):
             self._launch(self._set, self._changes.buffer, count)
 
-    def levels(self, slots: Slots) -> NDArray[np.int64]:
+    def levels(self, slots: Slots) -> Int64s:
         return np.zeros(len(slots), np.int64)
 
     def boxes(self, slots: Slots) -> None:

@@ -1,7 +1,7 @@
 """Reading pages in the background, straight into the memory that the pool sends from.
 
-Each time that a thread needs the GIL it can hold up the frame by 50 microseconds or more. So reads are few
-and long, and the threads run next to no Python beyond the source itself.
+Each time that a thread takes the GIL it can delay the frame by 50 microseconds or more. So reads are few
+and long, and the threads run almost no Python beyond the source itself.
 """
 
 import contextlib
@@ -12,34 +12,38 @@ import time
 import weakref
 from collections.abc import Callable, Mapping
 from queue import Empty, SimpleQueue
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from treeletcl.arrays.types import Array, Bools
 from treeletcl.cache.table import Pages, Wanted, grown
 from treeletcl.pool import SlotPool, Staged
 from treeletcl.pool.staged import refuse_returned
 
-Source = Callable[[Pages, Mapping[str, NDArray[Any]]], object]
+Source = Callable[[Pages, Mapping[str, Array]], object]
 """``read(pages, rows)`` fills ``rows[stream]``, which has a row for each of `pages`."""
 
 _THREADS = 8
-"""More than a small machine has cores, since reads may wait for a disk or a server."""
-_LEAST_CALL_SECONDS = 0.0008
-"""A read is shared among threads only if each call of the source then takes this long."""
-_QUICK_THREADS = 4
-"""For reads from memory. With more, waiting for the GIL costs more than they gain."""
+"""More than a small machine's cores, since reads may block on a disk or a server."""
+_MIN_CALL_SECONDS = 0.0008
+"""A read is split among threads only if each call of the source would still take this long."""
+_FAST_SOURCE_THREADS = 4
+"""For a source that reads from memory. More threads lose more to the GIL than they gain."""
 _SLOW_SECONDS = 0.03
-"""Pages that would take one thread this long are cut into several reads, each uploaded as it ends."""
+"""A batch that would take one thread this long becomes several reads, each uploaded when it ends."""
 _RETRY_READS = 16
-_READING, _FAILED, _URGENT = 1, 2, 3
+"""The pages of a failed read are retried as this many reads."""
+_IDLE, _READING, _FAILED, _URGENT = range(4)
+"""A page's state. It is `_URGENT` only within `prefer`."""
 
 _Jobs = SimpleQueue[Callable[[], None] | None]
 
 
 class Read:
-    """Some pages in one loan of the pool. Row ``i`` holds page ``wanted[order[i]]``."""
+    """Pages that are read into one staging block, by `call_count` parallel calls of the source.
+
+    Row ``i`` of `staged` holds page ``wanted[order[i]]``.
+    """
 
     staged: Staged
 
@@ -47,11 +51,11 @@ class Read:
         self.wanted, self.call_count = wanted, call_count
         self.order = wanted["page"].argsort()  # A file is read fastest in its own order.
         self.pages: Pages = wanted["page"][self.order]
-        self.is_fresh = np.ones(len(wanted), bool)
+        self.is_valid = np.ones(len(wanted), bool)
         """False for a page that was invalidated after the read began."""
         self.is_urgent = np.zeros(len(wanted), bool)
         """True for a page that the latest frame requested."""
-        self.is_given_up = False
+        self.is_cancelled = False
         self.outcomes: list[BaseException | float] = []
         """For each call of the source that has ended, its error or its seconds."""
 
@@ -71,10 +75,9 @@ class Reader:
         self._source, self._pool = source, pool
         self._reads: list[Read] = []
         self.page_count = 0
-        """How many pages are in flight."""
         self._state = np.zeros(page_count, np.uint8)
         self._page_seconds = math.inf
-        """What a page took lately. Until that is known, reads count as slow."""
+        """The source's time for one page in the last read. Until there is one, reads count as slow."""
         self._threads: list[threading.Thread] = []
         self._jobs: _Jobs = SimpleQueue()
         self._ended: SimpleQueue[None] = SimpleQueue()
@@ -82,16 +85,16 @@ class Reader:
 
     @property
     def is_busy(self) -> bool:
-        """Whether every thread has a call of the source to make."""
+        """Whether there are as many unfinished calls of the source as threads."""
         return sum(read.call_count - len(read.outcomes) for read in self._reads) >= _THREADS
 
     def grow(self, page_count: int) -> None:
         """Make room for higher page numbers."""
         self._state = grown(self._state, page_count)
 
-    def is_reading(self, pages: Pages) -> NDArray[np.bool_]:
+    def is_reading(self, pages: Pages) -> Bools:
         """Return whether each page is in flight."""
-        reading: NDArray[np.bool_] = self._state[pages] == _READING
+        reading: Bools = self._state[pages] == _READING
         return reading
 
     def start(self, wanted: Wanted) -> None:
@@ -102,13 +105,13 @@ class Reader:
         reads = []
         if has_failed.any():
             # One bad page fails its whole read. Each retry splits those pages further, so the good ones load.
-            reads, wanted = self._cut(wanted[has_failed], _RETRY_READS, 1), wanted[~has_failed]
+            reads, wanted = self._split(wanted[has_failed], _RETRY_READS, 1), wanted[~has_failed]
         if len(wanted):
             seconds = len(wanted) * self._page_seconds
             if seconds > _SLOW_SECONDS:
-                reads += self._cut(wanted, _THREADS, _THREADS)
+                reads += self._split(wanted, _THREADS, _THREADS)
             else:
-                reads += self._cut(wanted, 1, min(int(seconds / _LEAST_CALL_SECONDS), _QUICK_THREADS))
+                reads += self._split(wanted, 1, min(int(seconds / _MIN_CALL_SECONDS), _FAST_SOURCE_THREADS))
         self._reads += reads
         self.page_count += sum(len(read.pages) for read in reads)
         while len(self._threads) < min(sum(read.call_count for read in self._reads), _THREADS):
@@ -128,9 +131,9 @@ class Reader:
         self._state[pages] = _READING
         self._reads.sort(key=lambda read: not read.is_urgent.any())
 
-    def finished(self, page_count: int, patience: float) -> list[Read]:
-        """Return the first reads that are done and cover `page_count` pages, waiting `patience` seconds."""
-        deadline = time.perf_counter() + patience
+    def finished(self, page_count: int, timeout: float) -> list[Read]:
+        """Wait up to `timeout` s for all reads. Return finished ones, enough for `page_count` pages."""
+        deadline = time.perf_counter() + timeout
         while not self._ended.empty():
             self._ended.get()
         with contextlib.suppress(Empty):
@@ -149,41 +152,42 @@ class Reader:
         """Take a read out of flight, so that its pages can be read again."""
         self._reads.remove(read)
         self.page_count -= len(read.pages)
-        self._state[read.wanted["page"][read.is_fresh]] = _FAILED if read.error else 0
+        self._state[read.wanted["page"][read.is_valid]] = _FAILED if read.error else _IDLE
         if read.is_done and not read.error:
             self._page_seconds = sum(s for s in read.outcomes if isinstance(s, float)) / len(read.pages)
 
     def invalidate(self, pages: Pages) -> None:
-        """Have the reads in flight not deliver these pages."""
+        """Discard these pages from the reads in flight."""
         if len(pages := pages[self.is_reading(pages)]):
-            self._state[pages] = 0
+            self._state[pages] = _IDLE
             for read in self._reads:
-                read.is_fresh &= self.is_reading(read.wanted["page"])
+                read.is_valid &= self.is_reading(read.wanted["page"])
 
     def clear(self) -> None:
-        """Give up all reads. Their memory is freed once no call of the source has it."""
+        """Cancel all reads. Their memory is freed when the running calls of the source return."""
         for read in self._reads.copy():
-            read.is_given_up = True
+            read.is_cancelled = True
             self.end(read)
 
     def close(self) -> None:
-        """Give up all reads, and wait for the calls of the source that have begun."""
+        """Cancel all reads, and wait for the calls of the source that have begun."""
         self.clear()
         self._stop()
         for thread in self._threads:
             thread.join()
 
-    def _cut(self, wanted: Wanted, read_count: int, call_count: int) -> list[Read]:
+    def _split(self, wanted: Wanted, read_count: int, call_count: int) -> list[Read]:
+        """Split pages into `read_count` reads, or more to fit staging blocks, with `call_count` calls."""
         read_count = min(max(read_count, -(-len(wanted) // self._pool.stage_capacity)), len(wanted))
         edges = [len(wanted) * index // read_count for index in range(read_count + 1)]
         calls_each = min(max(call_count // read_count, 1), len(wanted) // read_count)
         return [Read(wanted[edges[index] : edges[index + 1]], calls_each) for index in range(read_count)]
 
     def _call(self, read: Read, index: int) -> None:
-        """Read one share of the rows. The first call borrows them, which is slow, and starts the others."""
+        """Read part `index`. Part 0 first gets the staging block, which is slow, then queues the others."""
         outcome: BaseException | float = 0.0
         try:
-            if read.is_given_up:
+            if read.is_cancelled:
                 return
             if not index:
                 try:
@@ -206,14 +210,14 @@ class Reader:
             self._ended.put(None)
 
 
-def call_source(source: Source, pages: Pages, rows: Mapping[str, NDArray[Any]]) -> None:
+def call_source(source: Source, pages: Pages, rows: Mapping[str, Array]) -> None:
     """Call a source. Replacing or returning rows would upload stale memory, so both are errors."""
     pages.flags.writeable = False
     refuse_returned(source(pages, _Rows(rows)), rows)
 
 
-class _Rows(dict[str, NDArray[Any]]):
-    def __setitem__(self, name: str, array: NDArray[Any]) -> None:
+class _Rows(dict[str, Array]):
+    def __setitem__(self, name: str, array: Array) -> None:
         if array is not self.get(name):  # ``rows[name] += 1`` stores the same array.
             raise TypeError(f"read replaced rows[{name!r}]; store into it, as in rows[{name!r}][:] = ...")
 
@@ -222,4 +226,4 @@ def _work(jobs: _Jobs) -> None:
     while job := jobs.get():
         job()
         del job  # An idle thread must not keep the cache alive.
-    jobs.put(None)
+    jobs.put(None)  # Pass the stop signal on to the next thread.

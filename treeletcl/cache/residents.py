@@ -4,8 +4,8 @@ import itertools
 
 import numpy as np
 import pyopencl as cl
-from numpy.typing import NDArray
 
+from treeletcl.arrays.types import UInt32s
 from treeletcl.cache.eviction import Candidates, EvictionPolicy, lowest_ranked
 from treeletcl.cache.table import NO_SLOTS, STAMP_BYTES, Pages, PageTable, Slots, grown
 
@@ -17,7 +17,7 @@ _ZERO = np.zeros(1, np.uint32)
 
 
 class Residents:
-    """The host's record, in arrays indexed by slot, and the device's `stamps`.
+    """What each slot holds, in host arrays indexed by slot, and the device's `stamps`.
 
     A kernel that uses a slot stores the low 32 bits of the cache's clock in its stamp. The host reads stamps
     only to choose victims.
@@ -29,13 +29,14 @@ class Residents:
         cl.enqueue_fill_buffer(queue, self.stamps, _ZERO, 0, self.stamps.size)
         self.page = np.zeros(slot_count, np.int64)
         self.loaded_at = np.zeros(slot_count, np.int64)
-        """0 for a slot with no page."""
+        """The clock's time at the load, or 0 for an empty slot. So it also tells a slot's pages apart."""
         self.touched_at = np.zeros(slot_count, np.int64)
         """When the host last loaded or asked for the page."""
         self.holds = np.zeros(slot_count, np.int64)
         """Counts the reasons not to evict a page, such as a pin or resident children."""
         self._slot_plus_one = np.zeros(page_count, np.int32)
-        self._turns = itertools.count()
+        """By page. 0 means not resident, so that the untouched part of a huge array takes no memory."""
+        self._sample_numbers = itertools.count()
 
     def grow(self, page_count: int) -> None:
         """Make room for higher page numbers."""
@@ -60,23 +61,29 @@ class Residents:
         self.loaded_at[slots] = self.holds[slots] = 0
 
     def choose_victims(
-        self, count: int, policy: EvictionPolicy, table: PageTable, keep: Slots, now: int, before: float
+        self, count: int, policy: EvictionPolicy, table: PageTable, keep: Slots, now: int, used_before: float
     ) -> Slots:
-        """Return up to `count` slots, sorted, that have no hold and were last used `before` some time."""
+        """Return up to `count` sorted slots outside `keep`, with no hold and no use since `used_before`.
+
+        The candidates come from a sample of the pool, which is made four times as dense until it has twice
+        `count` of them. The policy then chooses among those.
+        """
         spacing = max(self.slot_count // max(SAMPLE_SLOTS, 4 * count), 1)
         self.holds[keep] += 1
         try:
             while True:
                 slots, stamps = self._sample(spacing)
-                ages = np.uint32(now & 0xFFFFFFFF) - stamps
+                ages = np.uint32(now & 0xFFFFFFFF) - stamps  # Right even after 32 bits wrap around.
                 last_used = np.maximum(now - ages.astype(np.int64), self.touched_at[slots])
-                may_go = (last_used < before) & (self.holds[slots] == 0) & (self.loaded_at[slots] > 0)
-                if spacing == 1 or np.count_nonzero(may_go) >= 2 * count:
+                is_evictable = (
+                    (last_used < used_before) & (self.holds[slots] == 0) & (self.loaded_at[slots] > 0)
+                )
+                if spacing == 1 or np.count_nonzero(is_evictable) >= 2 * count:
                     break
                 spacing = max(spacing // 4, 1)
         finally:
             self.holds[keep] -= 1
-        slots, last_used = slots[may_go], last_used[may_go]
+        slots, last_used = slots[is_evictable], last_used[is_evictable]
         if len(slots) <= count:
             return slots if count else NO_SLOTS
         candidates = Candidates(
@@ -89,13 +96,13 @@ class Residents:
         )
         return np.sort(slots[lowest_ranked(policy, candidates, count)])
 
-    def _sample(self, spacing: int) -> tuple[Slots, NDArray[np.uint32]]:
-        """Return every `spacing`-th run of slots, starting at another each time, and their stamps."""
+    def _sample(self, spacing: int) -> tuple[Slots, UInt32s]:
+        """Return every `spacing`-th run of slots, from a new offset each time, and their stamps."""
         if spacing == 1:
             stamps = np.empty(self.slot_count, np.uint32)
             cl.enqueue_copy(self._queue, stamps, self.stamps)
             return np.arange(self.slot_count), stamps
-        first, step = next(self._turns) % spacing * _RUN_SLOTS, spacing * _RUN_SLOTS
+        first, step = next(self._sample_numbers) % spacing * _RUN_SLOTS, spacing * _RUN_SLOTS
         starts = np.arange(self.slot_count // step) * step + first
         stamps, run_bytes = np.empty(len(starts) * _RUN_SLOTS, np.uint32), _RUN_SLOTS * STAMP_BYTES
         cl.enqueue_copy(  # type: ignore[call-overload]

@@ -1,18 +1,19 @@
 """What a cache needs from a page table, which is how kernels find pages and ask for missing ones."""
 
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
-Pages = NDArray[np.int64]
-Slots = NDArray[np.int64]
-Wanted = NDArray[Any]
-"""Distinct pages to load, the most wanted first: structs with a "page", and any fields of the table."""
+from treeletcl.arrays.types import Array, Bools, Float64s, Int64s
+
+Pages = Int64s
+Slots = Int64s
+Wanted = Array
+"""Distinct pages to load, most urgent first, as structs: "page", and any fields that the table adds."""
 
 STAMP_BYTES = 4
 NONE = -1
-"""In place of a slot."""
+"""As a slot: the page is not resident."""
 NO_SLOTS: Slots = np.empty(0, np.int64)
 
 
@@ -22,32 +23,45 @@ class PageTable(Protocol):
     device_bytes: int
 
     def wanted(self, pages: Pages) -> Wanted:
-        """Describe pages that the host asks for by number."""
+        """Wrap page numbers as `Wanted`, for loads that no kernel requested."""
 
     def take_requests(self) -> Wanted:
         """Wait for the kernels, and return the missing pages that they asked for."""
 
-    def is_current(self, wanted: Wanted) -> NDArray[np.bool_]:
-        """Return whether each page, asked for some time ago, can still be entered in the table."""
+    def is_current(self, wanted: Wanted) -> Bools:
+        """Return whether each request is still valid. In a tree it is not once its parent is evicted."""
 
     def needs(self, wanted: Wanted) -> Slots:
-        """Return the slots that must not be evicted to make room for these pages."""
+        """Return the slots that must not be evicted for these pages: in a tree, their parents."""
 
     def change(self, removed: Slots, wanted: Wanted, slots: Slots) -> None:
         """Tell kernels that the pages in `removed` are gone, and that the `wanted` ones are in `slots`."""
 
-    def levels(self, slots: Slots) -> NDArray[np.int64]:
+    def levels(self, slots: Slots) -> Int64s:
         """Return `Candidates.level`."""
 
-    def boxes(self, slots: Slots) -> NDArray[np.float64] | None:
+    def boxes(self, slots: Slots) -> Float64s | None:
         """Return `Candidates.boxes`."""
 
     def clear(self) -> None:
         """Forget all pages and requests."""
 
 
-def grown(array: NDArray[Any], length: int) -> NDArray[Any]:
-    """Return a mostly zero array with room for `length` elements. Its zeros take no memory until written."""
+class Recorder(Protocol):
+    """Observes a cache, for `treeletcl.stress.record`."""
+
+    def admitting(self, keep: Slots, used_before: float) -> None:
+        """The cache is about to load pages. It will evict only slots outside `keep` last used before then."""
+
+    def admitted(self, slots: Slots) -> None:
+        """Those pages are now in `slots`."""
+
+    def dropped(self, pages: Pages) -> None:
+        """These pages were freed as obsolete, which any policy would do."""
+
+
+def grown(array: Array, length: int) -> Array:
+    """Return `array`, or a longer copy if it is under `length`. Zeros aren't copied, so take no memory."""
     if length <= len(array):
         return array
     longer, used = np.zeros(2 * length, array.dtype), array.nonzero()

@@ -16,24 +16,24 @@ MAX_POOL_BYTES = MISSING * QUAD_BYTES
 
 @dataclass(frozen=True)
 class Budget:
-    """The sizes of every device buffer that a scene holds, but for those of rays and frames."""
+    """The sizes of every device buffer that a scene holds, except those of rays and frames."""
 
     slot_count: int
     treelet_bytes: int
 
     @property
     def quad_shift(self) -> int:
-        """A quad's address, shifted by this, is its slot."""
+        """``address >> quad_shift`` is the slot of a quad."""
         return (self.treelet_bytes // QUAD_BYTES).bit_length() - 1
 
     @property
     def quad_mask(self) -> int:
-        """These bits of a quad's address are its offset in its slot."""
+        """``address & quad_mask`` is the quad's index in its treelet."""
         return (1 << self.quad_shift) - 1
 
     @property
     def request_capacity(self) -> int:
-        """How many requests one pass can list: enough to fill the pool. Each level has a spare one."""
+        """How many requests one pass can list: at least one a slot. A reserve for each level follows."""
         return max(self.slot_count, min(self.slot_count * (self.treelet_bytes >> 11), 1 << 17))
 
     @property
@@ -62,7 +62,7 @@ def least_slots(depth: int) -> int:
 
 @functools.lru_cache
 def slots_within(device_memory: int, treelet_bytes: int, depth: int) -> int:
-    """Return how many slots a budget holds, or refuse it with the least that works."""
+    """Return how many slots a budget holds, or raise with the smallest budget that works."""
     least = Budget(least_slots(depth), treelet_bytes).total_bytes
     if device_memory < least:
         raise SceneError(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pyopencl as cl
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Bytes, Int64s
 from treeletcl.cache.launching import Mailbox
 from treeletcl.opencl.device import build_program, is_cpu, kernel_source, largest_group
 from treeletcl.streaming.budget import Budget
@@ -14,14 +14,16 @@ from treeletcl.tree.layout import CHECKSUM_KEYS, MAX_DEPTH
 from treeletcl.tree.schema import Schema
 
 _GROUP_SIZE = 64
-_LEAST_READ, _MOST_COLLECTORS = 256, 8192
+_MIN_READ = 256
+"""A read of the feedback takes at least this many requests: the call costs more than the bytes."""
+_MAX_COLLECTORS = 8192
 _ZERO = np.zeros(1, np.uint32)
 _PASS_BYTES = FEEDBACK.fields["damaged"][1] if FEEDBACK.fields else 0
-"""The counts before this one are those of one pass."""
+"""The fields before "damaged" are cleared after each pass. The others last until requests are taken."""
 
 
 class Counts(NamedTuple):
-    """A `FEEDBACK` on the host. `rejected` is an item and `damaged` a slot: the lowest, or None."""
+    """A `FEEDBACK` on the host. `rejected` is the lowest bad item and `damaged` the lowest bad slot."""
 
     waiter_count: int
     advanced: int
@@ -31,9 +33,9 @@ class Counts(NamedTuple):
     request_count: int
 
     @classmethod
-    def of(cls, data: Array) -> "Counts":
+    def of(cls, data: Bytes) -> "Counts":
         waiters, advanced, rejected, damaged, used, requests = data[: FEEDBACK.itemsize].view("u4").tolist()
-        # Kernels take the maximum of the complement, so that zero means none.
+        # Kernels store atomic_max(~index), which keeps the lowest index and leaves 0 for none.
         rejected, damaged = (~word & 0xFFFFFFFF if word else None for word in (rejected, damaged))
         return cls(waiters, advanced, rejected, damaged, used, requests)
 
@@ -82,26 +84,29 @@ class Feedback:
         return counts
 
     def take_requests(self, frame_stamp: int = 0) -> tuple[Counts, Array]:
-        """Wait for the kernels, and take their counts and requests. Count the slots with `frame_stamp`."""
-        work = max(self._expected_count, self._budget.block_count // 4 if frame_stamp else 0, _LEAST_READ)
+        """Wait for the kernels, and take their counts and requests.
+
+        With `frame_stamp`, `used_count` is the number of slots that have that stamp.
+        """
+        work = max(self._expected_count, self._budget.block_count // 4 if frame_stamp else 0, _MIN_READ)
         self._collect.set_arg(0, np.uint32(frame_stamp))
-        size = min(work + -work % _GROUP_SIZE, _MOST_COLLECTORS)
+        size = min(work + -work % _GROUP_SIZE, _MAX_COLLECTORS)
         cl.enqueue_nd_range_kernel(self._queue, self._collect, (size,), None)
         return self._take_list()
 
-    def children(self, slots: Array, *, linked_only: bool) -> tuple[Counts, Array]:
-        """List the links out of some slots as requests, as far as the list holds them. It must be empty."""
+    def children(self, slots: Int64s, *, linked_only: bool) -> tuple[Counts, Array]:
+        """Return the links from some slots as requests, up to the capacity. No request may be pending."""
         self._for_each_treelet(self._list, int(linked_only), slots.astype(np.uint32))
         return self._take_list()
 
     def change_links(self, changes: Array, stamp: int) -> None:
-        """Apply an array of `CHANGE` before the pass with this stamp."""
+        """Enqueue an array of `CHANGE`. `stamp` is the time of the next pass."""
         self._for_each_treelet(self._change, stamp, changes)
 
     def _take_list(self) -> tuple[Counts, Array]:
-        """One read brings the counts and, unless there are many more than last time, all the requests."""
+        """Read counts and requests in one transfer, or two if there are over twice as many as last time."""
         capacity = self._budget.request_capacity
-        guess = min(max(2 * self._expected_count, _LEAST_READ), capacity + MAX_DEPTH)
+        guess = min(max(2 * self._expected_count, _MIN_READ), capacity + MAX_DEPTH)
         counts = Counts.of(data := self._read(guess))
         has_overflowed = counts.request_count > capacity
         count = capacity + MAX_DEPTH if has_overflowed else counts.request_count
@@ -122,7 +127,7 @@ class Feedback:
     def _zero(self, offset: int, size: int) -> None:
         cl.enqueue_fill_buffer(self._queue, self.buffer, _ZERO, offset, size)
 
-    def _read(self, request_count: int) -> Array:
+    def _read(self, request_count: int) -> Bytes:
         data = np.empty(FEEDBACK.itemsize + request_count * REQUEST.itemsize, np.uint8)
         cl.enqueue_copy(self._queue, data, self.buffer)
         return data

@@ -17,6 +17,7 @@ STREAM = "treelets"
 """The one stream of a scene's pool."""
 FRACTION_BITS = 30
 BLOCK_SLOTS = 64
+"""Each block of this many slots has a stamp of its own, so that counting used slots can skip blocks."""
 
 
 def _words(*names: str) -> list[Any]:
@@ -45,12 +46,17 @@ SCENE = np.dtype(
     align=True,
 )
 FEEDBACK = np.dtype(_words("waiter_count", "advanced", "rejected", "damaged", "used_count", "request_count"))
-"""What kernels count. Its buffer goes on with the requests, a spare one a level, and a stamp a block."""
+"""What kernels count, at the start of the feedback buffer::
+
+    | FEEDBACK | REQUEST x request_capacity | a reserve REQUEST for each level | a stamp for each block |
+"""
 CHANGE = np.dtype(_words("action", "link", "slot", "checksum"))
-"""A change of the page table. Action 0 links the slot; the others are below."""
-CHECK, UNLINK = 1, 2
+"""A change of the link at address `link`, for ``change_links``."""
+LINK, CHECK, UNLINK = range(3)
+"""Actions: point it at `slot`; the same, if the treelet has `checksum`; mark it as missing."""
 REQUEST = np.dtype(_words("link", "level", "votes", "distance", "checksum"))
 WAITER = np.dtype([*_words("item", "stage", "link", "level"), ("cursor", np.int32, 3)])
+"""What an item keeps while it waits. See kernels/task.h."""
 
 
 def describe(header: Header, scene: Array) -> None:
@@ -64,7 +70,7 @@ def describe(header: Header, scene: Array) -> None:
 
 @functools.lru_cache(maxsize=16)
 def _grid_fields(origin: tuple[float, ...], voxel_size: float, index: Index) -> dict[str, Any]:
-    """Exact arithmetic is slow, and few edits move the root's corner."""
+    """The grid as kernels/world.h takes it. Cached: fractions are slow, and few edits move the corner."""
     scene: dict[str, Any] = {}
     fraction, exponent = math.frexp(voxel_size)
     significand, exponent = 2 * fraction, exponent - 1

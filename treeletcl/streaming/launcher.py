@@ -1,4 +1,4 @@
-"""Running a kernel until every item is done, serving its requests between passes."""
+"""Running a kernel until every item is done, serving its requests between passes. See kernels/task.h."""
 
 import contextlib
 import functools
@@ -21,19 +21,18 @@ from treeletcl.tree.layout import MAX_DEPTH
 from treeletcl.tree.store import Store
 
 _MAX_IDLE_PASSES = 4 * MAX_DEPTH
-_IN_PLACE_FROM = 1 << 12
-_COMPACT_EVERY = 8
-"""A long list of waiting items drops those that are done only every so many passes."""
+_IN_PLACE_FROM, _COMPACT_EVERY = 1 << 12, 8
+"""A list of at least 4,096 waiters is compacted only every eighth pass. In between, items keep their rows."""
 
 
 @functools.lru_cache(maxsize=8)
 def _crossings(context: cl.Context) -> cl.Buffer:
-    """A constant of the kernels, like their code: scenes share it, and no budget counts it."""
+    """The table of `lines`. Scenes share it, and no budget counts it, as none counts the kernels' code."""
     return cl.Buffer(context, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, hostbuf=crossing_table())
 
 
 class Launcher:
-    """Holds the kernels' first argument, `scene`, and two lists of waiting items that passes fill in turn."""
+    """Holds the kernels' first argument, `scene`, and two lists of waiters: one read, one written."""
 
     argument_count = 7
     """How many parameters ``TCL_PARAMS`` declares."""
@@ -57,25 +56,29 @@ class Launcher:
         scene["request_capacity"] = budget.request_capacity
 
     def start(self, kernel: cl.Kernel, count: int, arguments: Sequence[Any]) -> None:
-        """Enqueue one pass of a frame, and leave its counts to the frame's end."""
+        """Enqueue one approximate pass without waiting. The frame reads its counts when it ends."""
         if count:
             self._pass(kernel, count, arguments, True, None, self._lists.get(0, count * self.waiter_bytes))
 
     def run(self, kernel: cl.Kernel, count: int, arguments: Sequence[Any], approximate: bool) -> int | None:
-        """Run `count` items to their end. Stops early to return the lowest item that the kernel rejects."""
+        """Run passes until all `count` items are done. If the kernel rejects any, stop and return the lowest.
+
+        An `approximate` run is part of a frame, and loads nothing. Items still wait in it if they run out of
+        steps.
+        """
         cache = self._cache
         cache.now += not approximate
-        woken, passes, idle_passes, turns = None, 0, 0, itertools.cycle((0, 1))
+        woken, passes, idle_passes, sides = None, 0, 0, itertools.cycle((0, 1))
         while count:
             in_place = count >= _IN_PLACE_FROM and passes % _COMPACT_EVERY != 0
-            waiters = woken if in_place else self._lists.get(next(turns), count * self.waiter_bytes)
+            waiters = woken if in_place else self._lists.get(next(sides), count * self.waiter_bytes)
             self._pass(kernel, count, arguments, approximate, woken, waiters)
             counts = self._table.take_counts()
             cache.launches.ended()
             if counts.rejected is not None or (
                 counts.request_count and not (counts.waiter_count or approximate)
             ):
-                self._table.take_requests()  # Nothing waits for them.
+                self._table.take_requests()  # Discard them: nothing waits for them.
                 return counts.rejected
             waiting = count if in_place and counts.waiter_count else counts.waiter_count
             idle_passes = 0 if counts.advanced or waiting < count else idle_passes + 1
@@ -102,6 +105,7 @@ class Launcher:
         waiters: cl.Buffer | None,
     ) -> None:
         scene, now = self.scene, self._cache.now
+        # The link stamp has its top bit set, so that it never matches the 0 of a missing link.
         scene["stamp"], scene["link_stamp"] = now & 0xFFFFFFFF, now & 0x7FFF | 0x8000
         scene["item_count"], scene["approximate"] = count, approximate
         scene["resuming"], scene["in_place"] = woken is not None, woken is waiters

@@ -1,36 +1,38 @@
 """A scene's page table, which is the links inside its resident treelets.
 
-Resident treelets form one tree. Each holds its parent in the cache, so only leaves are evicted and a link
-never outlives its target. The table grows with the pool and not with the scene, and a load or an eviction
-changes one word on the device.
+Resident treelets form one tree. Each puts a hold on its parent's slot, so only treelets without resident
+children are evicted, and every resident one can be reached. The table grows with the pool and not with the
+scene, and a load or an eviction changes one link on the device. kernels/links.cl has a link's bits.
 """
 
 from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import NDArray
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Bools, Float64s, Int64s, UInt32s
 from treeletcl.cache.cache import PageCache
 from treeletcl.cache.table import NONE, Pages, Slots, Wanted
 from treeletcl.errors import SceneFileError
 from treeletcl.streaming.budget import Budget
 from treeletcl.streaming.feedback import Counts, Feedback
-from treeletcl.streaming.interface import CHANGE, CHECK, STREAM, UNLINK
+from treeletcl.streaming.interface import CHANGE, CHECK, LINK, STREAM, UNLINK
 from treeletcl.tree.store import Store
 
 WANTED = np.dtype(
     [(name, np.int64) for name in ("page", "checksum", "level", "link", "parent", "parent_loaded_at")]
 )
-"""A treelet to load, and the address of the link to it, in the slot `parent`. With no parent that is 0."""
+"""A treelet to load. `link` is the address of the link to it, in the slot `parent`; a root has 0 and `NONE`.
+
+`parent_loaded_at` is that slot's `loaded_at` at the request, which tells later if the slot has been reused.
+"""
 UNKNOWN = -1
-"""As a wanted treelet's checksum: it is checked when it is attached."""
+"""As a wanted treelet's checksum: its parent isn't read yet, so `LinkTable.check` must follow the load."""
 Home = Callable[[int], tuple[Store, int]]
-"""Gives the store that a page of the cache belongs to, and the cache's number for that store's page 0."""
+"""Maps a page of the cache to its store, and to the cache's number for that store's page 0."""
 
 
 class LinkTable:
-    """The `PageTable` of a scene. Its arrays are indexed by slot."""
+    """The `PageTable` of a scene. It keeps each treelet's `checksum`, `level` and `link`, by slot."""
 
     def __init__(self, cache: PageCache, home: Home, budget: Budget) -> None:
         self._cache, self._residents, self._home = cache, cache.residents, home
@@ -57,7 +59,7 @@ class LinkTable:
         return self._checked(self.feedback.take_counts())
 
     def take_requests(self) -> Wanted:
-        """The deepest come first, and of those the first in the file, where neighbours lie together.
+        """Order requests for exact calls: lowest level first, then by page, which keeps regions together.
 
         So the rays of one region finish before those of the next begin. The ray that made the deepest request
         either moves on or asks for something deeper still, so every few passes some ray advances, however
@@ -77,13 +79,13 @@ class LinkTable:
         return counts, self._missing(requests)
 
     def children(self, slots: Slots, *, linked_only: bool = False) -> Wanted:
-        """Return the treelets that some slots link to: as many as can be listed, or the resident ones."""
+        """Return the children of some slots, up to the list's capacity; `linked_only`, the resident ones."""
         counts, requests = self.feedback.children(slots, linked_only=linked_only)
         self._checked(counts)
-        return self._behind(requests)
+        return self._targets(requests)
 
-    def is_current(self, wanted: Wanted) -> NDArray[np.bool_]:
-        current: NDArray[np.bool_] = self._residents.loaded_at[wanted["parent"]] == wanted["parent_loaded_at"]
+    def is_current(self, wanted: Wanted) -> Bools:
+        current: Bools = self._residents.loaded_at[wanted["parent"]] == wanted["parent_loaded_at"]
         return current
 
     def needs(self, wanted: Wanted) -> Slots:
@@ -94,7 +96,7 @@ class LinkTable:
         links = self.link[removed]
         self.detach(removed)
         changes = self._changes(wanted, slots, extra=len(links))
-        changes["action"][: len(slots)] = np.where(wanted["checksum"] == UNKNOWN, 0, CHECK)
+        changes["action"][: len(slots)] = np.where(wanted["checksum"] == UNKNOWN, LINK, CHECK)
         changes["link"][len(slots) :], changes["action"][len(slots) :] = links, UNLINK
         self._apply(changes)
 
@@ -110,16 +112,16 @@ class LinkTable:
         self._apply(self._changes(wanted, slots))
 
     def detach(self, slots: Slots) -> None:
-        """Forget the parents of some slots. The device's links stay, so those parents must go or change."""
+        """Release some slots' holds on their parents. The caller must unlink them, or free the parents."""
         links = self.link[slots]
         np.subtract.at(self._residents.holds, links[links > 0] >> self.quad_shift, 1)
         self.link[slots] = 0
 
-    def levels(self, slots: Slots) -> NDArray[np.int64]:
+    def levels(self, slots: Slots) -> Int64s:
         return self.level[slots]
 
-    def boxes(self, slots: Slots) -> NDArray[np.float64]:
-        """A box takes reading the treelet's ancestors, so each is found when first asked for, and kept."""
+    def boxes(self, slots: Slots) -> Float64s:
+        """Finding a box means reading the treelet's ancestors, so boxes are found on demand and cached."""
         loaded_at, family = (
             self._residents.loaded_at,
             [slots[self._boxed_at[slots] != self._residents.loaded_at[slots]]],
@@ -156,7 +158,8 @@ class LinkTable:
             raise store.damaged(page - first)
         return counts
 
-    def _behind(self, requests: Array) -> Wanted:
+    def _targets(self, requests: Array) -> Wanted:
+        """Return the treelets that the links of an array of `REQUEST` lead to."""
         wanted = np.empty(len(requests), WANTED)
         if not len(requests):
             return wanted
@@ -168,14 +171,14 @@ class LinkTable:
         self._follow_links(wanted, self._residents.page[parents], requests["distance"])
         return wanted
 
-    def _follow_links(self, wanted: Wanted, parent_pages: Pages, distances: Array) -> None:
-        """Fill in the pages that links lead to. A link must lead back, or the tree could hold a cycle."""
+    def _follow_links(self, wanted: Wanted, parent_pages: Pages, distances: UInt32s) -> None:
+        """Fill in the pages that links lead to. Each must be below its parent's, which rules out cycles."""
         wanted["page"] = pages = parent_pages - distances
         if pages.min() < 0 or not distances.all():
             raise self.malformed(0, "a link leads outside the file")
 
     def _missing(self, requests: Array) -> Wanted:
-        wanted = self._behind(requests)
+        wanted = self._targets(requests)
         self.refuse_shared(wanted)
         return wanted
 
