@@ -6,6 +6,7 @@
 
 /* For sizes from 2**-126 to 2**126. */
 TCL_INLINE float tcl_reciprocal(float x) { return 1.0f / x; }
+TCL_INLINE float3 tcl_reciprocals(float3 v) { return 1.0f / v; }
 
 /* Keeps the compiler from putting off the work that gives `bits`. */
 TCL_INLINE ulong tcl_computed_here(ulong bits) { return bits; }
@@ -36,6 +37,11 @@ TCL_INLINE float tcl_reciprocal(float x)
 {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
+}
+
+TCL_INLINE float3 tcl_reciprocals(float3 v)
+{
+    return (float3)(tcl_reciprocal(v.x), tcl_reciprocal(v.y), tcl_reciprocal(v.z));
 }
 
 TCL_INLINE ulong tcl_computed_here(ulong bits)
@@ -84,11 +90,6 @@ TCL_INLINE ulong tcl_mirror_mask(ulong mask, uint flip)
 }
 
 #endif
-
-TCL_INLINE float3 tcl_reciprocals(float3 v)
-{
-    return (float3)(tcl_reciprocal(v.x), tcl_reciprocal(v.y), tcl_reciprocal(v.z));
-}
 
 TCL_INLINE uint3 tcl_shift_each_down(uint3 v, uint shift)
 {

@@ -3,6 +3,10 @@
  * Every address taken from a treelet is clamped, so a malformed tree can't lead out of the buffers.
  */
 
+/* The first and the last voxel of the scene's bounds. */
+TCL_INLINE int3 tcl_low(const tcl_task *task) { return (int3)(task->scene.low[0], task->scene.low[1], task->scene.low[2]); }
+TCL_INLINE int3 tcl_last(const tcl_task *task) { return (int3)(task->scene.last[0], task->scene.last[1], task->scene.last[2]); }
+
 TCL_INLINE ulong tcl_mask(uint4 node) { return upsample(node.y, node.x); }
 TCL_INLINE bool tcl_is_solid(uint4 node) { return node.z >> 16 == TCL_SOLID; }
 

@@ -11,32 +11,58 @@ typedef struct {
     number start, limit;
 } ray_clock;
 
+/* Initialisers, because Mesa's rusticl 25.0 drops a loop's stores of structs into an array. */
+#define REALS(to_real, row) {to_real(row[0]), to_real(row[1]), to_real(row[2])}
+
+/* Return a direction over 2**exponent, so that its longest component is about 1 to 2. That brings any direction into
+ * a float's range, and costs no accuracy. The exponent is TCL_NO_LOG2 or more in size if it is zero or not finite. */
+TCL_INLINE float3 load_direction(global const second_number *direction, int *exponent)
+{
+#if SECOND_BITS == 32 || !defined(TCL_NO_DOUBLES)
+    /* A short cut for usual lengths, where the floats' own bits give the exponent. */
+#if SECOND_BITS == 32
+    float3 rounded = vload3(0, direction);
+#else
+    float3 rounded = convert_float3(as_double3(vload3(0, direction)));
+#endif
+    int3 biased = as_int3(fabs(rounded)) >> 23;
+    *exponent = max(max(biased.x, biased.y), biased.z) - 127;
+    if (abs(*exponent) < 32) return rounded * as_float((127 - *exponent) << 23);
+#endif
+    tcl_real along[3] = REALS(second_real, direction);
+    *exponent = max(max(tcl_log2(along[0]), tcl_log2(along[1])), tcl_log2(along[2]));
+    return (float3)(tcl_to_float(along[0], -*exponent), tcl_to_float(along[1], -*exponent), tcl_to_float(along[2], -*exponent));
+}
+
 /* Read one ray, and widen its range of times by `slack`. Returns false if it is bad, or beyond TCL_MAX_DISTANCE. */
 TCL_INLINE bool load_ray(const tcl_task *task, global const first_number *origin, global const second_number *direction,
                          number t_min, number t_max, float slack, tcl_ray *ray, ray_clock *clock)
 {
-    /* Initialisers, because Mesa's rusticl 25.0 drops a loop's stores of structs into an array. */
-    tcl_real from[3] = {first_real(origin[0]), first_real(origin[1]), first_real(origin[2])};
-    tcl_real along[3] = {second_real(direction[0]), second_real(direction[1]), second_real(direction[2])};
-    int exponent = max(max(tcl_log2(along[0]), tcl_log2(along[1])), tcl_log2(along[2]));
-    /* Scaling by a power of two brings any direction into a float's range, and costs no accuracy. */
-    float3 scaled = (float3)(tcl_to_float(along[0], -exponent), tcl_to_float(along[1], -exponent),
-                             tcl_to_float(along[2], -exponent));
+    tcl_real from[3] = REALS(first_real, origin);
     tcl_point point;
-    bool is_valid = tcl_to_tree(task, from, &point) && abs(exponent) < TCL_NO_LOG2 && !is_nan(t_max) && !is_nan(t_min)
-                    && to_real(t_min).significand >= 0;
-    clock->skipped = is_valid ? tcl_approach(task, &point, scaled, along, -exponent) : 0;
+    int exponent;
+    float3 scaled = load_direction(direction, &exponent);
+    if (!tcl_to_tree(task, from, &point) || abs(exponent) >= TCL_NO_LOG2) return false;
+    clock->skipped = 0;
+    if (!tcl_is_near(task, point.voxel)) {
+        tcl_real along[3] = REALS(second_real, direction);
+        clock->skipped = tcl_approach(task, &point, scaled, along, -exponent);
+    }
     clock->scale = task->scene.voxel_exponent - exponent;
     clock->start = UNSIGNED(t_min);
     clock->limit = UNSIGNED(t_max);
     *ray = tcl_make_ray(point, scaled);
 #ifdef TCL_FINE_DIRECTIONS
+    tcl_real along[3] = REALS(second_real, direction);
     ray->residue = (float3)(tcl_residue(along[0]), tcl_residue(along[1]), tcl_residue(along[2]));
 #endif
     if (WITH_START) ray->t_min = in_voxels(task, t_min, clock->scale) * (1 - slack) - clock->skipped;
-    ray->t_max = in_voxels(task, t_max, clock->scale) * (1 + slack) - clock->skipped;
-    if (to_real(t_max).significand < 0) ray->t_max = -1; /* However small it is. */
-    return is_valid;
+    if (t_max != NEVER) {
+        if (is_nan(t_max)) return false;
+        ray->t_max = in_voxels(task, t_max, clock->scale) * (1 + slack) - clock->skipped;
+        if (to_real(t_max).significand < 0) ray->t_max = -1; /* However small it is. */
+    }
+    return !is_nan(t_min) && to_real(t_min).significand >= 0;
 }
 
 /* Declares `task`, `ray`, `clock` and `hit`. */
@@ -60,7 +86,7 @@ TCL_INLINE number world_time(const tcl_task *task, float t, ray_clock clock)
     ulong sum = ((ulong)clock.skipped << 32) + (ulong)(t * 0x1p32f);
     return tcl_integer_to_double(mul_hi(sum, task->scene.voxel_size << 11 | 1UL << 63), clock.scale - 31);
 #else
-    return ldexp((t + clock.skipped) * task->scene.voxel_significand, clock.scale);
+    return tcl_scale((t + clock.skipped) * task->scene.voxel_significand, clock.scale);
 #endif
 }
 

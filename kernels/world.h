@@ -23,6 +23,7 @@
 typedef struct {
     long significand;
     int exponent;
+    float rounded; /* The float nearest to the significand. */
     TCL_WITH_DOUBLES(double value;)
 } tcl_real;
 
@@ -40,6 +41,7 @@ TCL_INLINE tcl_real tcl_real_from_bits(ulong bits, int fraction_bits, int expone
 TCL_INLINE tcl_real tcl_from_double(ulong bits)
 {
     tcl_real real = tcl_real_from_bits(bits, 52, 11);
+    real.rounded = convert_float(real.significand);
     TCL_WITH_DOUBLES(real.value = as_double(bits);)
     return real;
 }
@@ -47,6 +49,7 @@ TCL_INLINE tcl_real tcl_from_double(ulong bits)
 TCL_INLINE tcl_real tcl_from_float(float value)
 {
     tcl_real real = tcl_real_from_bits(as_uint(value), 23, 8);
+    real.rounded = (int)real.significand;
     TCL_WITH_DOUBLES(real.value = value;)
     return real;
 }
@@ -59,19 +62,21 @@ TCL_INLINE int tcl_log2(tcl_real real)
     return real.significand ? real.exponent + 63 - (int)clz(abs(real.significand)) : -TCL_NO_LOG2;
 }
 
-/* The nearest float to real * 2**scale; what is too large becomes infinite, and what is too small 0. */
-TCL_INLINE float tcl_to_float(tcl_real real, int scale)
+/* As ldexp, which is a slow library call on CPUs. Exponents past +-252 count as +-252. */
+TCL_INLINE float tcl_scale(float value, int exponent)
 {
-    int exponent = clamp(real.exponent + scale, -252, 252), half_exponent = exponent >> 1;
-    return convert_float(real.significand) * as_float((half_exponent + 127) << 23)
-           * as_float((exponent - half_exponent + 127) << 23);
+    exponent = clamp(exponent, -252, 252);
+    int half_exponent = exponent >> 1;
+    return value * as_float((half_exponent + 127) << 23) * as_float((exponent - half_exponent + 127) << 23);
 }
+
+/* The nearest float to real * 2**scale; what is too large becomes infinite, and what is too small 0. */
+TCL_INLINE float tcl_to_float(tcl_real real, int scale) { return tcl_scale(real.rounded, real.exponent + scale); }
 
 /* What tcl_to_float rounds off, as a share of the number. */
 TCL_INLINE float tcl_residue(tcl_real real)
 {
-    float rounded = convert_float(real.significand);
-    return real.significand ? (real.significand - convert_long(rounded)) / rounded : 0.0f;
+    return real.significand ? (int)(real.significand - convert_long(real.rounded)) / real.rounded : 0.0f;
 }
 
 /* The bits of the float64 value * 2**scale, for a value that is 0, positive or infinite. */
@@ -91,39 +96,56 @@ TCL_INLINE ulong tcl_integer_to_double(ulong value, int scale)
     return exponent <= 0 ? 0 : (ulong)exponent << 52 | value << zeros << 1 >> 12;
 }
 
+#ifdef TCL_NO_DOUBLES
+
 /* One world coordinate in tree space, with TCL_FRACTION_BITS bits of fraction. LONG_MIN if it is far off. */
 TCL_INLINE long tcl_to_fixed(const tcl_task *task, tcl_real world, int axis)
 {
-#ifdef TCL_NO_DOUBLES
     /* The unit here is just under 2**-30 voxels. The number may wrap, and so may the corner; their difference is
      * still right if a rough one says that it is small. */
     int scale = TCL_FRACTION_BITS - task->scene.voxel_exponent, shift = world.exponent + scale;
     if (!(fabs(tcl_to_float(world, scale) - task->scene.rough_corner[axis]) < 0x1p60f)) return LONG_MIN;
     ulong fixed = shift >= 64 ? 0 : shift >= 0 ? (ulong)world.significand << shift : world.significand >> min(-shift, 63);
     return mul_hi((long)((fixed - task->scene.corner[axis]) << 2), task->scene.voxel_inverse);
-#else
-    double index = (world.value - as_double(task->scene.origin[axis])) / as_double(task->scene.voxel_size);
-    double whole = floor(index), voxel = whole - task->scene.index[axis];
-    if (!(fabs(voxel) < TCL_ONE)) return LONG_MIN;
-    return (long)voxel * TCL_ONE + min((int)((index - whole) * TCL_ONE), TCL_ONE - 1);
-#endif
 }
+
+/* A world point's voxel in tree space, and the TCL_FRACTION_BITS bits below it. Far-off axes give +-2**30. */
+TCL_INLINE int3 tcl_split(const tcl_task *task, const tcl_real world[3], int3 *fraction)
+{
+    long3 fixed = (long3)(tcl_to_fixed(task, world[0], 0), tcl_to_fixed(task, world[1], 1), tcl_to_fixed(task, world[2], 2));
+    *fraction = convert_int3(fixed & (TCL_ONE - 1));
+    return convert_int3(clamp(fixed >> TCL_FRACTION_BITS, (long3)-TCL_ONE, (long3)TCL_ONE));
+}
+
+#else
+
+TCL_INLINE int3 tcl_split(const tcl_task *task, const tcl_real world[3], int3 *fraction)
+{
+    const tcl_scene *scene = &task->scene;
+    double3 origin = as_double3((ulong3)(scene->origin[0], scene->origin[1], scene->origin[2]));
+    double3 index = ((double3)(world[0].value, world[1].value, world[2].value) - origin) / as_double(scene->voxel_size);
+    double3 whole = floor(index), voxel = whole - (double3)(scene->index[0], scene->index[1], scene->index[2]);
+    *fraction = min(convert_int3((index - whole) * TCL_ONE), TCL_ONE - 1);
+    return convert_int3(select((double3)TCL_ONE, voxel, fabs(voxel) < TCL_ONE));
+}
+
+TCL_INLINE long tcl_to_fixed(const tcl_task *task, tcl_real world, int axis)
+{
+    tcl_real point[3] = {world, world, world};
+    int3 fraction, voxel = tcl_split(task, point, &fraction);
+    int2 own = axis == 0 ? (int2)(voxel.x, fraction.x) : axis == 1 ? (int2)(voxel.y, fraction.y) : (int2)(voxel.z, fraction.z);
+    return own.x == TCL_ONE ? LONG_MIN : (long)own.x * TCL_ONE + own.y;
+}
+
+#endif
 
 /* Take a world point to tree space. Returns false if it isn't finite, or is beyond TCL_MAX_DISTANCE. */
 TCL_INLINE bool tcl_to_tree(const tcl_task *task, const tcl_real world[3], tcl_point *point)
 {
-    int voxel[3];
-    float offset[3];
-    bool is_near = true;
-    for (int axis = 0; axis < 3; axis++) {
-        long fixed = tcl_to_fixed(task, world[axis], axis), whole = fixed >> TCL_FRACTION_BITS;
-        is_near &= whole >= -TCL_MAX_DISTANCE && whole < (1 << 2 * task->scene.depth) + TCL_MAX_DISTANCE;
-        voxel[axis] = whole;
-        offset[axis] = min((int)(fixed & (TCL_ONE - 1)) * 0x1p-30f, 0x1.fffffep-1f);
-    }
-    point->voxel = (int3)(voxel[0], voxel[1], voxel[2]);
-    point->offset = (float3)(offset[0], offset[1], offset[2]);
-    return is_near;
+    int3 fraction;
+    point->voxel = tcl_split(task, world, &fraction);
+    point->offset = min(convert_float3(fraction) * 0x1p-30f, 0x1.fffffep-1f);
+    return all(as_uint3(point->voxel + TCL_MAX_DISTANCE) < (1u << 2 * task->scene.depth) + 2 * TCL_MAX_DISTANCE);
 }
 
 /* How far a ray moves along one axis in whole `time`, with 32 bits of fraction, at a speed of along * 2**scale < 2. */
@@ -134,10 +156,9 @@ TCL_INLINE long tcl_travel(tcl_real along, int scale, int time)
     return mul_hi(shift >= 0 ? (long)((ulong)along.significand << shift) : along.significand >> -shift, (long)time << 34);
 }
 
-TCL_INLINE bool tcl_is_near(int3 voxel, int3 low, int3 last)
+TCL_INLINE bool tcl_is_near(const tcl_task *task, int3 voxel)
 {
-    int3 gap = max(low - voxel, voxel - last);
-    return max(max(gap.x, gap.y), gap.z) <= TCL_NEAR;
+    return all(max(tcl_low(task) - voxel, voxel - tcl_last(task)) <= TCL_NEAR);
 }
 
 /* Move a distant origin along its ray to just before the scene's bounds, and return the time that this skips.
@@ -148,18 +169,15 @@ TCL_INLINE bool tcl_is_near(int3 voxel, int3 low, int3 last)
 TCL_INLINE int tcl_approach(const tcl_task *task, tcl_point *origin, float3 direction, const tcl_real along[3],
                             int scale)
 {
-    int3 low = (int3)(task->scene.low[0], task->scene.low[1], task->scene.low[2]);
-    int3 last = (int3)(task->scene.last[0], task->scene.last[1], task->scene.last[2]);
-    if (tcl_is_near(origin->voxel, low, last)) return 0;
     /* The time at which the ray is within 2 voxels of the bounds on all axes, less the rounding of that time. */
-    int3 gap = select(low - origin->voxel, origin->voxel - last, direction < 0) - 2;
+    int3 gap = select(tcl_low(task) - origin->voxel, origin->voxel - tcl_last(task), direction < 0) - 2;
     float entry = tcl_greatest(convert_float3(max(gap, (int3)0)) / max(fabs(direction), TCL_TINY)) * (1 - TCL_SLACK);
     int time = min(entry, 0x1.fffffep28f);
     long3 way = (long3)(tcl_travel(along[0], scale, time), tcl_travel(along[1], scale, time),
                         tcl_travel(along[2], scale, time));
     float3 fraction = convert_float3(convert_int3(way >> 8 & 0xffffff)) * 0x1p-24f;
     tcl_point moved = tcl_point_at(origin->voxel + convert_int3(way >> 32), origin->offset + fraction);
-    if (!tcl_is_near(moved.voxel, low, last)) return 0; /* It passes far from the scene. */
+    if (!tcl_is_near(task, moved.voxel)) return 0; /* It passes far from the scene. */
     *origin = moved;
     return time;
 }
@@ -175,7 +193,7 @@ TCL_INLINE bool tcl_load_point(const tcl_task *task, global const ulong *points,
 /* The side of a voxel in world units. */
 TCL_INLINE float tcl_voxel_size(const tcl_task *task)
 {
-    return ldexp(task->scene.voxel_significand, task->scene.voxel_exponent);
+    return tcl_scale(task->scene.voxel_significand, task->scene.voxel_exponent);
 }
 
 /* The index that `scene.voxels` gives for a voxel of tree space. */
