@@ -23,12 +23,11 @@ TCL_INLINE uint tcl_shift_down(ulong bits, uint shift) { return bits >> shift; }
 /* Move each bit of a node's mask from position i to i ^ flip. `flip` has both bits of an axis, or neither. */
 TCL_INLINE ulong tcl_mirror_mask(ulong mask, uint flip)
 {
-    uint2 halves = as_uint2(mask);
-#define TCL_SWAP(low, width) halves = (halves << width & ~low) | (halves >> width & low)
-    if (flip & 1) TCL_SWAP(0x55555555u, 1), TCL_SWAP(0x33333333u, 2);
-    if (flip & 4) TCL_SWAP(0x0f0f0f0fu, 4), TCL_SWAP(0x00ff00ffu, 8);
-    if (flip & 16) halves = rotate(halves.yx, (uint2)16);
-    return as_ulong(halves);
+#define TCL_SWAP(low, width) mask = (mask & low) << width | (mask >> width & low)
+    if (flip & 1) TCL_SWAP(0x5555555555555555UL, 1), TCL_SWAP(0x3333333333333333UL, 2);
+    if (flip & 4) TCL_SWAP(0x0f0f0f0f0f0f0f0fUL, 4), TCL_SWAP(0x00ff00ff00ff00ffUL, 8);
+    if (flip & 16) TCL_SWAP(0x0000ffff0000ffffUL, 16), TCL_SWAP(0x00000000ffffffffUL, 32);
+    return mask;
 }
 
 #else
@@ -91,9 +90,29 @@ TCL_INLINE ulong tcl_mirror_mask(ulong mask, uint flip)
 
 #endif
 
-TCL_INLINE uint3 tcl_shift_each_down(uint3 v, uint shift)
+/* Three numbers that change at each step of a walk. A CPU's compiler would keep a uint3 in a vector register, and
+ * moving its components in and out of that takes longer than the step's arithmetic. */
+typedef struct {
+    uint x, y, z;
+} tcl_triple;
+
+TCL_INLINE tcl_triple tcl_make_triple(uint x, uint y, uint z)
 {
-    return (uint3)(tcl_shift_down(v.x, shift), tcl_shift_down(v.y, shift), tcl_shift_down(v.z, shift));
+    tcl_triple triple = {x, y, z};
+    return triple;
+}
+
+TCL_INLINE tcl_triple tcl_to_triple(int3 v) { return tcl_make_triple(v.x, v.y, v.z); }
+TCL_INLINE int3 tcl_to_vector(tcl_triple v) { return (int3)(v.x, v.y, v.z); }
+
+TCL_INLINE tcl_triple tcl_shift_each_up(tcl_triple v, uint shift)
+{
+    return tcl_make_triple(v.x << shift, v.y << shift, v.z << shift);
+}
+
+TCL_INLINE tcl_triple tcl_shift_each_down(tcl_triple v, uint shift)
+{
+    return tcl_make_triple(tcl_shift_down(v.x, shift), tcl_shift_down(v.y, shift), tcl_shift_down(v.z, shift));
 }
 
 /* Remove the lowest bit that is set, and return its position. */

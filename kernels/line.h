@@ -110,25 +110,31 @@ typedef struct {
     tcl_shadow xy, xz, yz;
 } tcl_line;
 
-TCL_INLINE tcl_shadow tcl_project(uint plane, int2 origin, uint2 offset, float2 speed, float2 residue)
+/* The slopes u / (u + v) in the three planes. Each quotient's remainder gives the bits that a float lacks. */
+TCL_INLINE int3 tcl_slopes(const tcl_path *path)
 {
-    /* The slope is speed.x / (speed.x + speed.y). Its remainder gives the bits that a float lacks. */
-    float inverse = tcl_reciprocal(speed.x + speed.y), rough = speed.x * inverse;
+    float3 u = path->speed.xxy, v = path->speed.yzz, sum = u + v, inverse = tcl_reciprocals(sum), rough = u * inverse;
+    int3 whole = convert_int3(rough * TCL_ONE);
 #ifdef TCL_FINE_DIRECTIONS
-    /* Add what the sum rounds off, the residue, and what `(int)` cuts off a small slope: the slope is then the
+    /* Add what the sum rounds off, the residue, and what the conversion cuts off a small slope: the slope is then the
      * nearest one, and the line strays by at most 2**-31 of the way. */
-    float sum = speed.x + speed.y, lost = min(speed.x, speed.y) - (sum - max(speed.x, speed.y));
-    float remainder = fma(-rough, sum, speed.x) + rough * (speed.y * (residue.x - residue.y) - lost)
-                      + (rough * TCL_ONE - (int)(rough * TCL_ONE)) * sum * 0x1p-30f;
+    float3 lost = min(u, v) - (sum - max(u, v));
+    float3 remainder = fma(-rough, sum, u) + rough * (v * (path->residue.xxy - path->residue.yzz) - lost)
+                       + (rough * TCL_ONE - convert_float3(whole)) * sum * 0x1p-30f;
 #else
-    float remainder = fma(-rough, speed.y, fma(-rough, speed.x, speed.x));
+    float3 remainder = fma(-rough, v, fma(-rough, u, u));
 #endif
-    uint slope = clamp((int)(rough * TCL_ONE) + convert_int_rte(remainder * inverse * TCL_ONE), 0, TCL_ONE);
-    uint rest = TCL_ONE - slope;
+    /* Adding 1.5 * 2**23 rounds to a whole number, and leaves it in the low bits. */
+    int3 rest = as_int3(remainder * inverse * TCL_ONE + 0x1.8p23f) - as_int(0x1.8p23f);
+    return clamp(whole + rest, 0, TCL_ONE);
+}
+
+TCL_INLINE tcl_shadow tcl_project(uint plane, int2 origin, int2 offset, int slope)
+{
+    int rest = TCL_ONE - slope;
     tcl_shadow shadow;
     shadow.slope = slope;
-    shadow.at_zero = ((long)((ulong)offset.x * rest - (ulong)offset.y * slope) >> 30)
-                     + (long)origin.x * (int)rest - (long)origin.y * (int)slope;
+    shadow.at_zero = (((long)offset.x * rest - (long)offset.y * slope) >> 30) + (long)origin.x * rest - (long)origin.y * slope;
     shadow.row = tcl_row(plane, slope);
     return shadow;
 }
@@ -136,11 +142,11 @@ TCL_INLINE tcl_shadow tcl_project(uint plane, int2 origin, uint2 offset, float2 
 TCL_INLINE tcl_line tcl_line_of(const tcl_path *path)
 {
     /* Strictly inside its voxel, so that a ray along a face belongs to one side only. */
-    uint3 offset = convert_uint3(clamp(path->behind * TCL_ONE, 1.0f, TCL_ONE - 64.0f));
+    int3 offset = convert_int3(clamp(path->behind * TCL_ONE, 1.0f, TCL_ONE - 64.0f)), slopes = tcl_slopes(path);
     tcl_line line = {
-        tcl_project(0, path->origin.xy, offset.xy, path->speed.xy, path->residue.xy),
-        tcl_project(1, path->origin.xz, offset.xz, path->speed.xz, path->residue.xz),
-        tcl_project(2, path->origin.yz, offset.yz, path->speed.yz, path->residue.yz),
+        tcl_project(0, path->origin.xy, offset.xy, slopes.x),
+        tcl_project(1, path->origin.xz, offset.xz, slopes.y),
+        tcl_project(2, path->origin.yz, offset.yz, slopes.z),
     };
     return line;
 }
@@ -152,7 +158,7 @@ TCL_INLINE uint tcl_intercept(tcl_shadow shadow, uint u, uint v, uint shift)
 }
 
 /* The intercepts of a cube near the line: the one `at` so many cubes of 2**shift voxels from the corner. */
-TCL_INLINE uint3 tcl_intercepts(const tcl_line *line, uint3 at, uint shift)
+TCL_INLINE uint3 tcl_intercepts(const tcl_line *line, tcl_triple at, uint shift)
 {
     return (uint3)(tcl_intercept(line->xy, at.x, at.y, shift), tcl_intercept(line->xz, at.x, at.z, shift),
                    tcl_intercept(line->yz, at.y, at.z, shift));
@@ -163,6 +169,8 @@ TCL_INLINE bool tcl_crosses(uint3 intercepts) { return (intercepts.x | intercept
 /* For a node that the line crosses: all its cells that the line crosses, and a few that it narrowly misses. */
 TCL_INLINE ulong tcl_crossings(const tcl_task *task, const tcl_line *line, uint3 intercepts)
 {
-    uint3 rows = (uint3)(line->xy.row, line->xz.row, line->yz.row);
-    return tcl_table_cells(task, TCL_CROSSED, rows + (intercepts >> (30 - TCL_INTERCEPT_BITS)));
+    const uint shift = 30 - TCL_INTERCEPT_BITS;
+    uint3 index = (uint3)(line->xy.row + (intercepts.x >> shift), line->xz.row + (intercepts.y >> shift),
+                          line->yz.row + (intercepts.z >> shift));
+    return tcl_table_cells(task, TCL_CROSSED, index);
 }

@@ -32,7 +32,7 @@ TCL_INLINE tcl_status tcl_lookup(tcl_task *task, int3 voxel, global const tcl_fi
 TCL_INLINE ulong tcl_cells_in_box(const tcl_search *search)
 {
     int shift = search->walk.shift - 2;
-    int3 corner = as_int3(search->walk.at << 2);
+    int3 corner = tcl_to_vector(search->walk.at) << 2;
     /* Vectors on both sides, because Oclgrind 21.10 gets min and max of integers with a scalar wrong. */
     int3 low = max((search->low >> shift) - corner, (int3)0), last = min((search->last >> shift) - corner, (int3)3);
     uint row = 15u << low.x & 15u >> (3 - last.x), layer = row * 0x1111 & 0xffffu << 4 * low.y & 0xffffu >> 4 * (3 - last.y);

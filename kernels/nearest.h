@@ -60,7 +60,7 @@ typedef struct {
 
 TCL_INLINE tcl_distances tcl_measure_cells(const tcl_walk *walk, tcl_point point)
 {
-    int3 first = as_int3(walk->at >> 2 << 2 << walk->shift) - point.voxel;
+    int3 first = (tcl_to_vector(walk->at) >> 2 << 2 << walk->shift) - point.voxel;
     int4 steps = (int4)(0, 1, 2, 3) << walk->shift;
     float4 x = tcl_squared_gaps(first.x + steps, point.offset.xxxx, walk->shift);
     float4 y = tcl_squared_gaps(first.y + steps, point.offset.yyyy, walk->shift);
@@ -111,7 +111,8 @@ TCL_INLINE ulong tcl_cells_within(const tcl_walk *walk, tcl_point point, float s
 /* Way 1: take in hand the cell that holds the point, if it is left to visit. */
 TCL_INLINE bool tcl_take_own_cell(tcl_walk *walk, tcl_point point)
 {
-    uint3 at = as_uint3(point.voxel >> (int)walk->shift), apart = at ^ walk->at;
+    tcl_triple at = tcl_to_triple(point.voxel >> (int)walk->shift);
+    uint3 apart = (uint3)(at.x ^ walk->at.x, at.y ^ walk->at.y, at.z ^ walk->at.z);
     uint cell = tcl_cell_number(at);
     if ((apart.x | apart.y | apart.z) > 3 || !(walk->cells >> cell & 1)) return false;
     walk->cell = cell;
@@ -198,7 +199,7 @@ TCL_INLINE tcl_status tcl_nearest(tcl_task *task, tcl_point point, global const 
         }
         if (squared >= best->squared) continue;
         if (is_catching_up) {
-            if (any(tcl_shift_each_down(as_uint3(search.start), walk->shift) != walk->at)) continue;
+            if (any(search.start >> walk->shift != tcl_to_vector(walk->at))) continue;
             is_catching_up = walk->shift > best->shift;
         }
         if (!tcl_is_in_region(&search)) continue;

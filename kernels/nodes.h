@@ -7,8 +7,20 @@
 TCL_INLINE int3 tcl_low(const tcl_task *task) { return (int3)(task->scene.low[0], task->scene.low[1], task->scene.low[2]); }
 TCL_INLINE int3 tcl_last(const tcl_task *task) { return (int3)(task->scene.last[0], task->scene.last[1], task->scene.last[2]); }
 
-TCL_INLINE ulong tcl_mask(uint4 node) { return upsample(node.y, node.x); }
-TCL_INLINE bool tcl_is_solid(uint4 node) { return node.z >> 16 == TCL_SOLID; }
+typedef struct {
+    ulong mask;     /* Its occupied cells. */
+    uint pointer;   /* link << 16 | the rank before its first child. The link of a solid node is TCL_SOLID. */
+    uint is_packed; /* Not 0 for a leaf of a packed run, whose `pointer` holds its own rank in that run. */
+} tcl_node;
+
+TCL_INLINE tcl_node tcl_node_at(const tcl_task *task, uint address)
+{
+    ulong2 quad = ((global const ulong2 *)task->quads)[address];
+    tcl_node node = {quad.x, quad.y, quad.y >> 32};
+    return node;
+}
+
+TCL_INLINE bool tcl_is_solid(tcl_node node) { return node.pointer >> 16 == TCL_SOLID; }
 
 /* An entry of a treelet: the one numbered `rank`, from 1, in the run at `first`, to which `link` leads. */
 typedef struct {
@@ -20,12 +32,12 @@ typedef struct {
 
 /* Find the entry of an occupied cell of the node at `address`, and stamp its treelet. Returns false where that
  * treelet is missing. The node's children start `skipped` ranks after those that it points at. */
-TCL_INLINE bool tcl_child(tcl_task *task, uint address, uint4 node, uint skipped, uint cell, tcl_entry *entry)
+TCL_INLINE bool tcl_child(tcl_task *task, uint address, tcl_node node, uint skipped, uint cell, tcl_entry *entry)
 {
     uint quad_mask = task->scene.quad_mask, base = address & ~quad_mask;
-    ulong up_to_cell = tcl_mask(node) << (cell ^ 63);
-    entry->rank = (node.z & 0xffff) + skipped + popcount((uint)up_to_cell) + popcount((uint)(up_to_cell >> 32));
-    entry->link = tcl_blend(address, node.z >> 16, quad_mask);
+    ulong up_to_cell = node.mask << (cell ^ 63);
+    entry->rank = (node.pointer & 0xffff) + skipped + popcount((uint)up_to_cell) + popcount((uint)(up_to_cell >> 32));
+    entry->link = tcl_blend(address, node.pointer >> 16, quad_mask);
     entry->filled = 0;
     uint2 words = task->quads[entry->link].xy;
     /* A link has its last stamp above its count, so one test tells that it has this pass's and holds the rank.
@@ -92,38 +104,38 @@ TCL_INLINE uint tcl_table(tcl_treelet treelet, uint list, uint index)
 
 /* Read an entry that is a node, and give its address.
  *
- * A leaf of a packed run has no quad of its own. Its address is the run's quad, and it is returned as its mask, its
- * rank in the run, and a last word that is not zero. Rays seldom need more: see tcl_point_leaf.
+ * A leaf of a packed run has no quad of its own, so its address is the run's. Its mask is two halves from the run's
+ * table. Only a ray that needs a value goes on to read its pointer, with tcl_point_leaf.
  */
-TCL_INLINE uint4 tcl_read_node(const tcl_task *task, tcl_entry entry, bool is_leaf, uint *address, ulong *pending)
+TCL_INLINE tcl_node tcl_read_node(const tcl_task *task, tcl_entry entry, bool is_leaf, uint *address, ulong *pending)
 {
     /* One load serves both kinds, and the caller's `pending` loads overlap with it, before a warp's rays part. */
     *address = min(entry.first + (is_leaf ? 0 : entry.rank - 1), task->scene.last_quad);
-    uint4 node = task->quads[*address];
+    tcl_node node = tcl_node_at(task, *address);
     *pending = tcl_computed_here(*pending);
     if (is_leaf) {
-        if (node.w) {
+        if (node.is_packed) {
             tcl_treelet treelet = tcl_treelet_at(task, *address);
-            uint width = tcl_width(node.x), bit = (2 * entry.rank - 2) * width;
+            uint list = node.mask, width = tcl_width(list), bit = (2 * entry.rank - 2) * width;
             /* The table follows the indices, so they never reach a treelet's last word. */
-            global const uint *at = treelet.words + min((node.x + (bit >> 5)) & treelet.last, treelet.last - 1);
+            global const uint *at = treelet.words + min((list + (bit >> 5)) & treelet.last, treelet.last - 1);
             uint both = tcl_shift_down(upsample(at[1], at[0]), bit & 31);
-            node.y = tcl_table(treelet, node.x, tcl_low_bits(both >> width, width));
-            node.x = tcl_table(treelet, node.x, tcl_low_bits(both, width));
-            node.z = entry.rank;
+            node.mask = upsample(tcl_table(treelet, list, tcl_low_bits(both >> width, width)),
+                                 tcl_table(treelet, list, tcl_low_bits(both, width)));
+            node.pointer = entry.rank;
         } else {
             *address = min(entry.first + entry.rank - 1, task->scene.last_quad);
-            node = task->quads[*address];
+            node = tcl_node_at(task, *address);
         }
     }
     return node;
 }
 
 /* Make a packed leaf point at its block's first child, or solid, and return how many ranks on its own are. */
-TCL_INLINE uint tcl_point_leaf(const tcl_task *task, uint address, uint4 *leaf)
+TCL_INLINE uint tcl_point_leaf(const tcl_task *task, uint address, tcl_node *leaf)
 {
     tcl_treelet treelet = tcl_treelet_at(task, address);
-    uint list = task->quads[address].y, index = leaf->z - 1, offset = tcl_item(treelet, list, index);
-    leaf->z = offset ? tcl_table(treelet, list, index / TCL_BLOCK) : TCL_SOLID;
+    uint list = task->quads[address].y, index = leaf->pointer - 1, offset = tcl_item(treelet, list, index);
+    leaf->pointer = offset ? tcl_table(treelet, list, index / TCL_BLOCK) : TCL_SOLID;
     return offset - 1;
 }

@@ -42,13 +42,13 @@ TCL_INLINE tcl_limits tcl_limits_of(const tcl_path *path, const tcl_ray *ray, in
     return limits;
 }
 
-TCL_INLINE int tcl_distance_sum(const tcl_walk *walk) { return tcl_sum(as_int3(walk->at)) << walk->shift; }
+TCL_INLINE int tcl_distance_sum(const tcl_walk *walk) { return (walk->at.x + walk->at.y + walk->at.z) << walk->shift; }
 
 /* Whether the cell in hand is fine enough, or else the cube `above` so many bits of shift around it. */
 TCL_INLINE bool tcl_is_fine(const tcl_limits *limits, const tcl_walk *walk, uint above)
 {
     uint shift = walk->shift + above;
-    int distance_sum = tcl_sum(as_int3(walk->at >> above)) << shift;
+    int distance_sum = tcl_sum(tcl_to_vector(tcl_shift_each_down(walk->at, above))) << shift;
     return shift <= 2 * limits->level || (limits->spreads && (distance_sum - limits->origin_sum) >> shift >= limits->reach);
 }
 

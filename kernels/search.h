@@ -62,8 +62,8 @@ TCL_INLINE void tcl_begin_search(tcl_task *task, global const tcl_filter *where,
     search->is_exact = search->merges = true;
     search->is_plain = false;
     search->where = where;
-    search->low = (int3)(task->scene.low[0], task->scene.low[1], task->scene.low[2]);
-    search->last = (int3)(task->scene.last[0], task->scene.last[1], task->scene.last[2]);
+    search->low = tcl_low(task);
+    search->last = tcl_last(task);
     search->inside_shift = where ? 0 : TCL_ALL_INSIDE;
     search->leaf = 0;
 #ifdef TCL_WORLD
@@ -94,14 +94,14 @@ TCL_INLINE bool tcl_is_in_region(tcl_search *search)
 /* Where the children of the node in hand are: its `first` and `link`, and how many ranks on from there. */
 TCL_INLINE uint2 tcl_read_pointer(const tcl_task *task, const tcl_walk *walk)
 {
-    uint4 node = walk->node;
-    uint skipped = node.w ? tcl_point_leaf(task, walk->address, &node) : 0;
-    return (uint2)(node.z, skipped);
+    tcl_node node = walk->node;
+    uint skipped = node.is_packed ? tcl_point_leaf(task, walk->address, &node) : 0;
+    return (uint2)(node.pointer, skipped);
 }
 
 TCL_INLINE uint2 tcl_pointer(const tcl_task *task, const tcl_search *search)
 {
-    return search->walk.node.w && !search->is_plain ? search->leaf : tcl_read_pointer(task, &search->walk);
+    return search->walk.node.is_packed && !search->is_plain ? search->leaf : tcl_read_pointer(task, &search->walk);
 }
 
 TCL_INLINE bool tcl_in_solid(const tcl_task *task, const tcl_search *search)
@@ -112,7 +112,7 @@ TCL_INLINE bool tcl_in_solid(const tcl_task *task, const tcl_search *search)
 /* The entry of the node in hand itself. */
 TCL_INLINE tcl_entry tcl_own_entry(const tcl_walk *walk)
 {
-    tcl_entry entry = {walk->address, walk->node.w ? walk->node.z : 1, 0, 0};
+    tcl_entry entry = {walk->address, walk->node.is_packed ? walk->node.pointer : 1, 0, 0};
     return entry;
 }
 
@@ -126,7 +126,8 @@ TCL_INLINE bool tcl_entry_passes(const tcl_task *task, const tcl_search *search,
 /* Those cells of the cube in hand that don't come before the start. */
 TCL_INLINE ulong tcl_cells_from_start(const tcl_search *search)
 {
-    uint3 at = tcl_shift_each_down(as_uint3(search->start), search->walk.shift - 2), apart = at >> 2 ^ search->walk.at;
+    tcl_triple at = tcl_shift_each_down(tcl_to_triple(search->start), search->walk.shift - 2);
+    int3 apart = tcl_to_vector(at) >> 2 ^ tcl_to_vector(search->walk.at);
     return apart.x | apart.y | apart.z ? ULONG_MAX : ULONG_MAX << tcl_cell_number(at);
 }
 
@@ -136,7 +137,7 @@ TCL_INLINE void tcl_open(const tcl_task *task, tcl_search *search, tcl_entry ent
     tcl_walk *walk = &search->walk;
     tcl_go_down(task, walk, entry, wanted);
     if (search->is_plain || !tcl_has_bits(walk->cells)) return;
-    if (walk->node.w) search->leaf = tcl_read_pointer(task, walk);
+    if (walk->node.is_packed) search->leaf = tcl_read_pointer(task, walk);
     if (tcl_has_tests(search->where) && tcl_in_solid(task, search) && !tcl_entry_passes(task, search, tcl_own_entry(walk)))
         walk->cells = 0;
 }
@@ -151,10 +152,10 @@ TCL_INLINE bool tcl_is_solid_cell(const tcl_search *search)
 TCL_INLINE bool tcl_take_solid_node(const tcl_task *task, tcl_search *search)
 {
     tcl_walk *walk = &search->walk;
-    if (search->is_plain || !search->merges || !search->inside_shift || (walk->node.x & walk->node.y) != UINT_MAX) return false;
+    if (search->is_plain || !search->merges || !search->inside_shift || walk->node.mask != ULONG_MAX) return false;
     if (!tcl_has_bits(walk->cells) || !tcl_in_solid(task, search)) return false;
     walk->cells = 0;
-    walk->at >>= 2;
+    walk->at = tcl_shift_each_down(walk->at, 2);
     walk->shift += 2;
     return true;
 }
@@ -166,7 +167,7 @@ TCL_INLINE void tcl_fetch_value(tcl_task *task, const tcl_search *search, tcl_ne
     tcl_entry entry = tcl_own_entry(walk), child;
     if (TCL_VALUE_BYTES && !*missing_link) {
         uint2 pointer = tcl_pointer(task, search);
-        uint4 node = (uint4)(walk->node.xy, pointer.x, 0);
+        tcl_node node = {walk->node.mask, pointer.x, 0};
         if (!tcl_is_solid(node)) {
             if (tcl_child(task, walk->address, node, pointer.y, walk->cell ^ walk->cell_flip, &child)) entry = child;
             else if (need == TCL_VALUE) *missing_link = child.link;

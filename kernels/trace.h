@@ -26,7 +26,7 @@ TCL_INLINE void tcl_time_slow_axes(tcl_march *march)
     float fastest = tcl_greatest(path->speed);
     int3 is_slow = path->speed < fastest / 64;
     if (!any(is_slow)) return;
-    uint3 intercepts = tcl_intercepts(line, as_uint3(path->origin), 0);
+    uint3 intercepts = tcl_intercepts(line, tcl_to_triple(path->origin), 0);
     float2 x = 0.0f, y = 0.0f, z = 0.0f;
     if (path->speed.x == fastest) {
         y = tcl_time_by_line(path, line->xy, intercepts.x, false, path->behind.x);

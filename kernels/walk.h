@@ -5,11 +5,11 @@
 typedef struct {
     /* The cell in hand: its number in its node, and its position, `at` so many cubes of 2**shift voxels. */
     uint cell;
-    uint3 at;
+    tcl_triple at;
     uint shift;
     /* Its node, and that node's cells that are left to visit. */
     uint address;
-    uint4 node;
+    tcl_node node;
     ulong cells;
     /* The nodes above that have cells left: those cells, the address, the shift. */
     uint4 *unfinished;
@@ -21,7 +21,7 @@ typedef struct {
 /* Take the root's cube in hand. `unfinished` has room for TCL_MAX_DEPTH. */
 TCL_INLINE void tcl_begin_walk(const tcl_task *task, uint cell_flip, uint4 *unfinished, tcl_walk *walk)
 {
-    walk->at = 0;
+    walk->at = tcl_make_triple(0, 0, 0);
     walk->shift = 2 * task->scene.depth;
     walk->cells = 0;
     walk->unfinished = unfinished;
@@ -35,7 +35,7 @@ TCL_INLINE tcl_entry tcl_root(const tcl_task *task)
     return root;
 }
 
-TCL_INLINE int3 tcl_lowest_voxel(const tcl_walk *walk) { return as_int3(walk->at << walk->shift); }
+TCL_INLINE int3 tcl_lowest_voxel(const tcl_walk *walk) { return tcl_to_vector(tcl_shift_each_up(walk->at, walk->shift)); }
 
 /* Find the entry of the cell in hand, which is no voxel, as tcl_child does. */
 TCL_INLINE bool tcl_look_below(tcl_task *task, const tcl_walk *walk, tcl_entry *entry)
@@ -49,9 +49,9 @@ TCL_INLINE void tcl_go_down(const tcl_task *task, tcl_walk *walk, tcl_entry entr
     if (tcl_has_bits(walk->cells))
         walk->unfinished[walk->unfinished_count++] = (uint4)(as_uint2(walk->cells), walk->address, walk->shift);
     walk->node = tcl_read_node(task, entry, walk->shift == 2, &walk->address, &wanted);
-    ulong occupied = tcl_mirror_mask(tcl_mask(walk->node), walk->cell_flip) | upsample(entry.filled, entry.filled);
+    ulong occupied = tcl_mirror_mask(walk->node.mask, walk->cell_flip) | upsample(entry.filled, entry.filled);
     walk->cells = occupied & wanted;
-    walk->at <<= 2;
+    walk->at = tcl_shift_each_up(walk->at, 2);
     walk->shift -= 2;
     walk->steps++;
 }
@@ -62,9 +62,9 @@ TCL_INLINE bool tcl_is_over(const tcl_walk *walk) { return !tcl_has_bits(walk->c
 TCL_INLINE void tcl_go_up(const tcl_task *task, tcl_walk *walk)
 {
     uint4 above = walk->unfinished[--walk->unfinished_count];
-    walk->cells = tcl_mask(above);
+    walk->cells = upsample(above.y, above.x);
     walk->address = above.z;
-    walk->node = task->quads[above.z];
+    walk->node = tcl_node_at(task, above.z);
     walk->at = tcl_shift_each_down(walk->at, above.w - walk->shift);
     walk->shift = above.w;
 }
@@ -84,11 +84,11 @@ TCL_INLINE void tcl_take_next(const tcl_task *task, tcl_walk *walk)
     tcl_take_cell(walk, tcl_take_lowest(&walk->cells));
 }
 
-TCL_INLINE uint tcl_cell_number(uint3 at) { return tcl_blend(tcl_blend(at.z << 4, at.y << 2, 15), at.x, 3) & 63; }
+TCL_INLINE uint tcl_cell_number(tcl_triple at) { return tcl_blend(tcl_blend(at.z << 4, at.y << 2, 15), at.x, 3) & 63; }
 
 /* Take in hand the cell of this node that holds `voxel`, whether or not it is one to visit. */
 TCL_INLINE void tcl_take_cell_at(tcl_walk *walk, int3 voxel)
 {
-    walk->at = tcl_shift_each_down(as_uint3(voxel), walk->shift);
+    walk->at = tcl_shift_each_down(tcl_to_triple(voxel), walk->shift);
     walk->cell = tcl_cell_number(walk->at);
 }
