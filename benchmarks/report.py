@@ -39,8 +39,6 @@ class Table:
     rows: list[list[Cell]] = field(default_factory=list)
     omit: list[str] = field(default_factory=list)
     summary: dict[str, str] | None = None
-    plot: list[str] = field(default_factory=list)
-    unit: str = ""
 
     @staticmethod
     def text(cell: Cell) -> str:
