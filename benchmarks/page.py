@@ -7,6 +7,7 @@ named benchmarks, and then one table with a row for each of their summaries (see
 
 import re
 import textwrap
+import warnings
 from collections import defaultdict
 
 import numpy as np
@@ -118,6 +119,8 @@ def tables_part(results: list[Result]) -> str:
             blocks += [wrapped(f"**{table.title}** (`{name}`). {table.method}"), table.markdown()]
         labels = {column: label for each in tables.values() for column, label in (each.summary or {}).items()}
         for column, label in labels.items():
+            if all(column not in table.columns for table in tables.values()):
+                warnings.warn(f"`{name}` sums up the column {column!r}, which its table lacks", stacklevel=1)
             cells = [
                 column_range(tables[device], column) if device in tables else "" for device in ("GPU", "CPU")
             ]

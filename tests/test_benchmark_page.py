@@ -1,5 +1,7 @@
 """docs/performance.md is made from the stored results."""
 
+import pytest
+
 from benchmarks.__main__ import NAMES, PAGE
 from benchmarks.page import PART, rewritten
 from benchmarks.report import Result, Table
@@ -45,3 +47,9 @@ def test_a_summary_gives_the_whole_range():
     gpu = Table("T", "M.", ["Scene", "Ratio"], rows, summary=summary)
     cpu = Table("T", "M.", ["slots", "Ratio"], [[16, 1], [32, 2]], summary=summary)
     assert generated(gpu, cpu)[2:] == ["| Speed | 0.5 (b) to 9 (d) | 1 (16 slots); 2 (32 slots) | `rays` |"]
+
+
+def test_a_summary_of_a_renamed_column_is_not_dropped_silently():
+    table = Table("T", "M.", ["Scene", "Ratio"], [["a", 1]], summary={"Speed-up": "Speed"})
+    with pytest.warns(UserWarning, match="Speed-up"):
+        generated(table, table)
