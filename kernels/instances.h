@@ -42,8 +42,9 @@ TCL_INLINE tcl_task tcl_inner_task(const tcl_task *task, global const tcl_instan
 TCL_INLINE bool tcl_find_root(tcl_task *inner)
 {
     uint link = tcl_model_of(inner, inner->instance)->link;
+    tcl_node directory = {1, (link & inner->scene.quad_mask) << 16, 0};
     tcl_entry root;
-    if (!tcl_child(inner, link, (uint4)(1, 0, (link & inner->scene.quad_mask) << 16, 0), 0, 0, &root)) return false;
+    if (!tcl_child(inner, link, directory, 0, 0, &root)) return false;
     inner->scene.root = root.first;
     return true;
 }
