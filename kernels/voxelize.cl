@@ -11,6 +11,7 @@
 #define UNITS (1L << UNIT_BITS)
 #define WEIGHT_BITS 15
 #define HELD_RECORDS 32
+#define RECENT_RECORDS 4
 
 // Records go out in bunches, so that few atomics are needed. `total` also counts those beyond `capacity`.
 typedef struct {
@@ -26,6 +27,8 @@ void start_output(Output *out, global int *total, int capacity, global int *voxe
     out->voxels = voxels;
     out->values = values;
     out->count = 0;
+    for (int back = 1; back <= RECENT_RECORDS; back++)
+        out->held[HELD_RECORDS - back] = (int4)1; // No record of put_once equals this.
 }
 
 void flush(Output *out)
@@ -41,6 +44,20 @@ void flush(Output *out)
 void put(Output *out, long3 voxel, int value)
 {
     out->held[out->count++] = (int4)(convert_int3(voxel), value);
+    if (out->count == HELD_RECORDS)
+        flush(out);
+}
+
+// Put a voxel that has no value, unless one of the last few is the same. Neighbouring small triangles touch
+// the same voxels, and each repeat would have to be sorted.
+void put_once(Output *out, long3 voxel)
+{
+    int4 record = (int4)(convert_int3(voxel), 0);
+    bool is_repeat = false;
+    for (int back = 1; back <= RECENT_RECORDS; back++)
+        is_repeat |= all(out->held[(out->count - back) & (HELD_RECORDS - 1)] == record);
+    out->held[out->count] = record;
+    out->count += !is_repeat;
     if (out->count == HELD_RECORDS)
         flush(out);
 }
@@ -205,6 +222,9 @@ long3 plane_normal(long3 p, long3 q, long3 normal)
     return (line.x | line.y) ? (long3)(-line.y, line.x, 0) : (long3)(1, 0, 0);
 }
 
+// For sizes below 2**55. It goes by way of int, since Intel's runtime converts a long in a library call.
+float to_float(long n) { return (int)(n >> 24) * 0x1p24f + (int)(n & 0xffffff); }
+
 long3 rotated(long3 v, int turns) { return turns == 0 ? v : turns == 1 ? v.yzx : v.zxy; }
 
 // Eight linear functions of a voxel (i, j, k). Where none is negative, the voxel touches the triangle's
@@ -234,10 +254,18 @@ Tests tests_of(long3 u, long3 v, long3 w, long3 areas, long3 normal)
 void surface_rows(const Corner *corners, long3 alphas, int2 rows, const Texture *texture, Output *out)
 {
     long3 p0 = corners[0].s012, p1 = corners[1].s012, p2 = corners[2].s012;
+    long3 base = min(p0, min(p1, p2)) >> UNIT_BITS, last = (max(p0, max(p1, p2)) >> UNIT_BITS) - base;
+    // If the box is a single file of voxels, as for most triangles under a voxel, the triangle touches them
+    // all, and row i is voxel i.
+    bool is_in_file = last.x + last.y + last.z == greatest(last);
+    if (is_in_file && !texture->width) {
+        for (long i = rows.x; i < rows.y; i++)
+            put_once(out, base + min(last, (long3)i));
+        return;
+    }
     long3 areas = cross_product(p1 - p0, p2 - p0), normal = plane_normal(p1 - p0, p2 - p0, areas);
     long3 size = convert_long3(abs(normal));
     int turns = size.z == greatest(size) ? 0 : size.x == greatest(size) ? 1 : 2;
-    long3 base = min(p0, min(p1, p2)) >> UNIT_BITS;
     p0 = rotated(p0 - base * UNITS, turns);
     p1 = rotated(p1 - base * UNITS, turns);
     p2 = rotated(p2 - base * UNITS, turns);
@@ -245,11 +273,19 @@ void surface_rows(const Corner *corners, long3 alphas, int2 rows, const Texture 
     normal = rotated(normal, turns);
     long3 u = (long3)(p0.x, p1.x, p2.x), v = (long3)(p0.y, p1.y, p2.y), w = (long3)(p0.z, p1.z, p2.z);
     Edges outline = edges_of(u, v, areas.z);
-    Tests tests = tests_of(u, v, w, areas, normal);
+    if (is_in_file) {
+        for (long i = rows.x; i < rows.y; i++) {
+            long3 voxel = min(last, (long3)i), center = rotated(voxel, turns) * UNITS + UNITS / 2;
+            long3 weights = weights_nearest(outline, u, v, center.x, center.y);
+            put(out, base + voxel, as_int(color_at(corners, alphas, weights, texture)));
+        }
+        return;
+    }
 
+    Tests tests = tests_of(u, v, w, areas, normal);
     Edges wide = widened(outline);
     long last_layer = greatest(w) >> UNIT_BITS;
-    float2 slope = -(float2)((float)normal.x, (float)normal.y) / (float)normal.z;
+    float2 slope = -(float2)(to_float(normal.x), to_float(normal.y)) / to_float(normal.z);
     float spread = (fabs(slope.x) + fabs(slope.y)) / 2 + 1.0f / 64;
 
     for (long i = rows.x; i < rows.y && i <= greatest(u) >> UNIT_BITS; i++) {
@@ -257,7 +293,6 @@ void surface_rows(const Corner *corners, long3 alphas, int2 rows, const Texture 
         ulong8 in_row = tests.offset + tests.per_i * (ulong)i;
         for (long j = range.x; j <= range.y; j++) {
             // Floats only propose four layers to test; their error is far below the 1 / 64 in `spread`.
-            // They go by way of int, since Intel's runtime converts a long in a library call.
             long2 center = (long2)(i, j) * UNITS + UNITS / 2;
             float rise = slope.x * (int)(center.x - p0.x) + slope.y * (int)(center.y - p0.y);
             long first = max((int)(((int)p0.z + rise) / UNITS - spread), 0);
@@ -272,7 +307,11 @@ void surface_rows(const Corner *corners, long3 alphas, int2 rows, const Texture 
             }
             for (; touched; touched &= touched - 1) {
                 long3 cell = (long3)(i, j, first + 31 - clz(touched & -touched));
-                put(out, base + rotated(cell, (3 - turns) % 3), as_int(color));
+                cell = base + rotated(cell, (3 - turns) % 3);
+                if (texture->width)
+                    put(out, cell, as_int(color));
+                else
+                    put_once(out, cell);
             }
         }
     }

@@ -57,12 +57,17 @@ class Grid:
 
     def to_units(self, corners: Array) -> None:
         """Turn positions, a row an axis, into 1 / VOXEL_UNITS of a voxel, counted from `corner`."""
-        for axis, row in enumerate(corners):
-            row -= self.origin[axis]
-            row /= self.voxel_size
-            row -= self.corner[axis]
-            row *= VOXEL_UNITS
-            np.minimum(row, (self.high[axis] - self.corner[axis]) * VOXEL_UNITS - 1, out=row)
+        last = (self.high - self.corner) * VOXEL_UNITS - 1
+        _to_units(corners, np.array([self.origin, self.corner, last], np.float64), float(self.voxel_size))
+
+
+@compiled
+def _to_units(corners: Array, grid: Array, voxel_size: float) -> None:
+    """`grid` has the origin, the corner and the last unit."""
+    for axis in range(3):
+        origin, corner, last = grid[0, axis], grid[1, axis], grid[2, axis]
+        for i in range(corners.shape[1]):
+            corners[axis, i] = min(((corners[axis, i] - origin) / voxel_size - corner) * VOXEL_UNITS, last)
 
 
 @compiled

@@ -16,7 +16,7 @@ import numpy as np
 from treeletcl.arrays.types import Array
 from treeletcl.builder.aligning import SourceGrid
 from treeletcl.builder.grid import check_indices
-from treeletcl.builder.pieces import MeshPiece, Piece, ScenePiece
+from treeletcl.builder.pieces import MeshPiece, Piece, ScenePiece, gatherable
 from treeletcl.builder.scenes import scene_piece
 from treeletcl.builder.scratch import Scratch, Stored, discard
 from treeletcl.builder.survey import Part, check_not_degrees, common_depths, common_system, differs
@@ -337,7 +337,7 @@ class _Collector:
         self._content.pieces.append(Piece(kind, stored, base, attributes, bounds))
 
     def _add_mesh(self, mesh: Mesh, is_stable: bool) -> None:
-        keep = self._keep_once if is_stable else partial(self._keep, borrow=False)
+        keep = self._keep_once if is_stable else partial(self._keep_gatherable, borrow=False)
         self._content.pieces.append(mesh_piece(mesh, keep, keeps_lines=self._part.path is None))
         self._tick(len(mesh))
 
@@ -346,5 +346,9 @@ class _Collector:
         identity = repr(array.__array_interface__)
         if identity not in self._kept or self._kept[identity][0]() is None:
             owner = array.base if isinstance(array.base, np.ndarray) else array
-            self._kept[identity] = weakref.ref(owner), self._keep(array, self._may_borrow)
+            self._kept[identity] = weakref.ref(owner), self._keep_gatherable(array, self._may_borrow)
         return self._kept[identity][1]
+
+    def _keep_gatherable(self, array: Array, borrow: bool) -> Stored:
+        ready = gatherable(array)
+        return self._keep(array, borrow) if ready is array else self._options.scratch.keep(ready)

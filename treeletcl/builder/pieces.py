@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.compiled import as_index, compiled, helper, plain
+from treeletcl.arrays.types import Array, Float64s, Int64s
 from treeletcl.builder.scratch import Stored
 from treeletcl.tree.store import Store
 
@@ -67,22 +68,59 @@ class MeshPiece:
         return bool(self.arrays.keys() & {"color", "face_color", "texture"})
 
 
-def corners_of(per_vertex: Array, faces: Array) -> Array:
-    """Return what triangles' vertices hold as float64, by component, corner and triangle.
-
-    In that order NumPy works along long rows.
-    """
-    return np.ascontiguousarray(per_vertex.take(faces.T, axis=0).transpose(2, 0, 1), np.float64)
+def gatherable(array: Array) -> Array:
+    """Return a mesh's array as `corners_of` takes it: contiguous, and of a type that Numba has."""
+    is_odd_float = array.dtype.kind == "f" and array.itemsize != 4
+    return np.require(array, np.float64 if is_odd_float else array.dtype.newbyteorder("="), ["C", "A"])
 
 
-def sides_of(corners: Array) -> Array:
-    """Return the sides of the triangles' boxes, a row an axis."""
-    sides: Array = np.ptp(corners[:3], axis=1)
-    return sides
+def corners_of(per_vertex: Array, faces: Array, out: Float64s | None = None) -> Float64s:
+    """Return what triangles' vertices hold, by component, corner and triangle, so that loops vectorize."""
+    out = np.empty((per_vertex.shape[1], 3, len(faces))) if out is None else out
+    per_vertex = per_vertex.view()
+    per_vertex.flags.writeable = False  # As a mapped file is, so that one compiled version serves both.
+    _gather(per_vertex, plain(faces, np.int64), out)
+    return out
 
 
-def projected_areas(corners: Array) -> Array:
-    """Return the summed areas of each triangle's three axis projections: about the voxels that it covers."""
-    (ax, ay, az), (bx, by, bz) = (corners[:3, corner] - corners[:3, 0] for corner in (1, 2))
-    areas: Array = (abs(ay * bz - az * by) + abs(az * bx - ax * bz) + abs(ax * by - ay * bx)) / 2
-    return areas
+@compiled
+def _gather(per_vertex: Array, faces: Int64s, corners: Float64s) -> None:
+    for triangle in range(len(faces)):
+        a, b, c = as_index(faces[triangle, 0]), as_index(faces[triangle, 1]), as_index(faces[triangle, 2])
+        for component in range(len(corners)):
+            corners[component, 0, triangle] = per_vertex[a, component]
+            corners[component, 1, triangle] = per_vertex[b, component]
+            corners[component, 2, triangle] = per_vertex[c, component]
+
+
+class Extents(NamedTuple):
+    """The sizes of some triangles."""
+
+    areas: Float64s
+    """The sum of each one's three axis projections: about the voxels that it covers."""
+    longest_sides: Float64s
+    """Of each one's bounding box."""
+    summed_sides: Float64s
+
+
+def extents_of(corners: Float64s) -> Extents:
+    """Measure triangles whose first three components are x, y and z."""
+    sizes = np.empty((3, corners.shape[2]))
+    _measure(plain(corners[:3]), sizes)
+    return Extents(*sizes)
+
+
+@compiled
+def _measure(corners: Float64s, sizes: Float64s) -> None:
+    xs, ys, zs = corners[0], corners[1], corners[2]
+    for i in range(corners.shape[2]):
+        (ax, bx, x), (ay, by, y), (az, bz, z) = _edges(xs, i), _edges(ys, i), _edges(zs, i)
+        sizes[0, i] = (abs(ay * bz - az * by) + abs(az * bx - ax * bz) + abs(ax * by - ay * bx)) / 2
+        sizes[1, i], sizes[2, i] = max(x, y, z), x + y + z
+
+
+@helper
+def _edges(corners: Float64s, triangle: int) -> tuple[float, float, float]:
+    """Along one axis: the two edges from the first corner, and the side of the bounding box."""
+    a, b, c = corners[0, triangle], corners[1, triangle], corners[2, triangle]
+    return b - a, c - a, max(a, b, c) - min(a, b, c)

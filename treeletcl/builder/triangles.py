@@ -8,7 +8,7 @@ import numpy as np
 
 from treeletcl.arrays.types import Array
 from treeletcl.builder.grid import VOXEL_UNITS, Grid
-from treeletcl.builder.pieces import SLIVER_POWER, MeshPiece, corners_of, projected_areas, sides_of
+from treeletcl.builder.pieces import SLIVER_POWER, Extents, MeshPiece, corners_of, extents_of
 from treeletcl.builder.scratch import Stored, mapped
 from treeletcl.builder.shards import Shard
 from treeletcl.data.sources import Mesh, bounds_of
@@ -29,7 +29,7 @@ _UV_ROUNDING = 2.0**-23
 class Triangles:
     """Triangles that make about `record_count` records.
 
-    `corners` is int64, by component, corner and triangle. The components are x, y and z; with `has_color`,
+    `corners` is float64, by component, corner and triangle. The components are x, y and z; with `has_color`,
     u, v, red, green, blue and alpha; and last, for a solid build, the triangle's tag.
     """
 
@@ -47,40 +47,40 @@ def mesh_piece(mesh: Mesh, keep: Callable[[Array], Stored], keeps_lines: bool) -
     Without `keeps_lines`, a triangle with two corners in one position is left out, as viewers leave it.
     """
     arrays = {name: array for name, array in vars(mesh).items() if isinstance(array, np.ndarray)}
-    is_shown = _may_show(mesh)
+    vertices, is_shown = keep(arrays.pop("vertices")), _may_show(mesh)
     bounds, area, reach = [np.empty((0, 3))], 0.0, 0.0
     for start in range(0, len(mesh), _TRIANGLES_AT_ONCE):
-        corners = corners_of(mesh.vertices, mesh.faces[start : start + _TRIANGLES_AT_ONCE])
+        corners = corners_of(mapped(vertices), mesh.faces[start : start + _TRIANGLES_AT_ONCE])
         shown = is_shown[start : start + _TRIANGLES_AT_ONCE]
         with np.errstate(over="ignore", invalid="ignore"):
-            areas = projected_areas(corners)
+            areas, lengths, _ = extents_of(corners)
             if not keeps_lines and not areas.all():
                 flat = corners[..., areas == 0]
                 shown[areas == 0] &= (flat != flat[:, [1, 2, 0]]).any(axis=0).all(axis=0)
             if not shown.all():
-                corners, areas = corners.compress(shown, axis=2), areas[shown]
+                corners, areas, lengths = corners.compress(shown, axis=2), areas[shown], lengths[shown]
             area += float(areas.sum())
-            reach += float((sides_of(corners).max(axis=0) ** SLIVER_POWER).sum())
+            reach += float((lengths**SLIVER_POWER).sum())
         if len(areas):
             bounds.append(bounds_of(corners.reshape(3, -1).T))
     if not is_shown.all():
         arrays |= {name: arrays[name][is_shown] for name in arrays.keys() & {"faces", "face_color"}}
-    kept = {name: keep(array) for name, array in arrays.items()}
+    kept = {"vertices": vertices} | {name: keep(array) for name, array in arrays.items()}
     has_alpha = any(array.shape[-1] == 4 for array in arrays.values())
     return MeshPiece(kept, np.vstack(bounds), area, reach, mesh.wrap, mesh.alpha_cutoff * has_alpha)
 
 
 def _may_show(mesh: Mesh) -> Array:
     """Return False for each face whose alpha is surely below the cutoff all over."""
-    alpha = np.ones(len(mesh))
+    alpha: Array = np.ones(1)
     if mesh.color is not None and mesh.color.shape[1] == 4:
-        alpha *= mesh.color[:, 3].take(mesh.faces.T).max(axis=0) / 255
+        alpha = alpha * mesh.color[:, 3].take(mesh.faces.T).max(axis=0) / 255
     if mesh.face_color is not None and mesh.face_color.shape[1] == 4:
-        alpha *= mesh.face_color[:, 3] / 255
+        alpha = alpha * mesh.face_color[:, 3] / 255
     # Many parts may share a large texture, so it is scanned only if a sample of it is clear.
     if mesh.texture is not None and mesh.texture.shape[2] == 4 and not mesh.texture[::32, ::32, 3].any():
-        alpha *= mesh.texture[..., 3].max() / 255
-    return alpha >= mesh.alpha_cutoff
+        alpha = alpha * mesh.texture[..., 3].max() / 255
+    return np.broadcast_to(alpha >= mesh.alpha_cutoff, len(mesh)).copy()
 
 
 def triangle_jobs(
@@ -97,16 +97,13 @@ def triangle_jobs(
     for alike in groups.values():
         mesh = alike[0][0]
         look = mesh.has_color, mesh.arrays.get("texture"), mesh.wrap, mesh.alpha_cutoff
-        for corners in itertools.chain.from_iterable(map(_split, _blocks(alike, grid))):
+        for corners, extents in itertools.chain.from_iterable(map(_split, _blocks(alike, grid))):
             # This is how many voxels a triangle touches, on average over where it might lie.
-            counts = (
-                projected_areas(corners) / VOXEL_UNITS**2 + sides_of(corners).sum(axis=0) / VOXEL_UNITS + 1
-            )
+            counts = extents.areas / VOXEL_UNITS**2 + extents.summed_sides / VOXEL_UNITS + 1
             totals = counts.cumsum()
             steps = totals.searchsorted(np.linspace(0, totals[-1], int(totals[-1] / record_count) + 1, False))
             for start, stop in itertools.pairwise(np.unique([*steps, len(counts)])):
-                rounded = np.rint(corners[..., start:stop]).astype(np.int64, order="C")
-                yield Triangles(rounded, *look, int(counts[start:stop].sum()))
+                yield Triangles(corners[..., start:stop], *look, int(counts[start:stop].sum()))
 
 
 def body_colors(meshes: Sequence[MeshPiece], bodies: Array, grid: Grid) -> Array:
@@ -116,7 +113,7 @@ def body_colors(meshes: Sequence[MeshPiece], bodies: Array, grid: Grid) -> Array
         for start in range(0, len(mesh) * mesh.has_color, _TRIANGLES_AT_ONCE):
             corners = _corners(mesh, slice(start, start + _TRIANGLES_AT_ONCE), grid)
             middles = corners[3:8].mean(axis=1) / 2**FRACTION_BITS
-            colors, areas = middles[2:], projected_areas(corners[:3])
+            colors, areas = middles[2:], extents_of(corners).areas
             if "texture" in mesh.arrays:
                 texture = mapped(mesh.arrays["texture"])
                 u, v = (
@@ -164,7 +161,7 @@ def _blocks(meshes: Sequence[tuple[MeshPiece, Array | None]], grid: Grid) -> Ite
             corners = _corners(mesh, rows := slice(start, start + _TRIANGLES_AT_ONCE), grid)
             parts.append(corners if tags is None else np.vstack([corners, np.tile(tags[rows], (1, 3, 1))]))
             if (count := count + corners.shape[2]) >= _TRIANGLES_AT_ONCE:
-                yield np.concatenate(parts, axis=2)
+                yield np.concatenate(parts, axis=2) if len(parts) > 1 else parts[0]
                 parts, count = [], 0
     if parts:
         yield np.concatenate(parts, axis=2)
@@ -173,17 +170,15 @@ def _blocks(meshes: Sequence[tuple[MeshPiece, Array | None]], grid: Grid) -> Ite
 def _corners(mesh: MeshPiece, rows: slice, grid: Grid) -> Array:
     arrays = mesh.arrays
     faces = arrays["faces"][rows]
-    positions = corners_of(mapped(arrays["vertices"]), faces)
-    grid.to_units(positions)
+    corners = np.empty((9 if mesh.has_color else 3, 3, len(faces)))
+    grid.to_units(corners_of(mapped(arrays["vertices"]), faces, corners[:3]).reshape(3, -1))
     if not mesh.has_color:
-        return positions
-    corners = np.zeros((9, 3, len(faces)))
-    corners[:3] = positions
-    rgba = corners[5:]
-    rgba[:] = 255 << FRACTION_BITS
-    if "color" in arrays:
-        color = corners_of(mapped(arrays["color"]), faces)
-        np.multiply(color, 2**FRACTION_BITS, out=rgba[: len(color)])
+        return corners
+    rgba, channels = corners[5:], arrays["color"].shape[1] if "color" in arrays else 0
+    corners[3:5], rgba[channels:] = 0, 255 << FRACTION_BITS
+    if channels:
+        corners_of(mapped(arrays["color"]), faces, rgba[:channels])
+        rgba[:channels] *= 2**FRACTION_BITS
     if "face_color" in arrays:
         color = arrays["face_color"][rows].T[:, None]
         rgba[: len(color)] *= color / 255
@@ -197,17 +192,18 @@ def _corners(mesh: MeshPiece, rows: slice, grid: Grid) -> Array:
     return corners
 
 
-def _split(corners: Array) -> Iterator[Array]:
+def _split(corners: Array) -> Iterator[tuple[Array, Extents]]:
     """Halve edges until none is too long. Triangles that share an edge cut it alike, so no crack opens."""
     stack = [corners]
     while stack:
         corners = stack.pop()
-        is_large = sides_of(corners).max(axis=0) > _LONGEST_EDGE
+        extents = extents_of(corners)
+        is_large = extents.longest_sides > _LONGEST_EDGE
         if not is_large.any():
-            yield corners
+            yield corners, extents
             continue
         if not is_large.all():
-            yield corners.compress(~is_large, axis=2)
+            yield corners.compress(~is_large, axis=2), Extents(*(sizes[~is_large] for sizes in extents))
         large = corners.compress(is_large, axis=2)
         longest = abs(large[:3, [1, 2, 0]] - large[:3]).max(axis=0).argmax(axis=0)
         a, b, c = (large[:, (longest + step) % 3, np.arange(len(longest))] for step in range(3))

@@ -7,10 +7,10 @@ import threading
 import numpy as np
 import pyopencl as cl
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.compiled import compiled, plain
+from treeletcl.arrays.types import Array, Float64s, Int32s, Int64s
 from treeletcl.builder.grid import VOXEL_UNITS, Grid
 from treeletcl.builder.interior import column_keys
-from treeletcl.builder.pieces import sides_of
 from treeletcl.builder.scratch import Scratch, mapped
 from treeletcl.builder.shards import Shard, make_shard, pack_values
 from treeletcl.builder.triangles import FRACTION_BITS, Triangles
@@ -19,10 +19,12 @@ from treeletcl.opencl.device import (
     KeptBuffers,
     build_program,
     device_errors,
+    is_cpu,
     kernel_source,
     largest_group,
     resolve_queue,
 )
+from treeletcl.pool.aligned import ALIGNMENT
 from treeletcl.tree import keys as keying
 from treeletcl.tree.schema import Schema
 
@@ -47,7 +49,7 @@ def voxelize(
     """Return the voxels that triangles touch and, with `solid`, their crossings."""
     surface = crossings = None
     with device_errors("voxelizing a mesh"):
-        launcher = _Launcher(triangles.corners[:], triangles)
+        launcher = _Launcher(triangles)
         coords, values = launcher.run(crossings=False)
         if triangles.alpha_cutoff and not (is_shown := values[:, 3] != 0).all():
             if solid:
@@ -74,18 +76,44 @@ def _kernel(context: cl.Context) -> cl.Kernel:
     return cl.Kernel(program, "voxelize")
 
 
+def _rounded(corners: Float64s) -> Int64s:
+    """Round into aligned memory, which a CPU runtime uses in place. The heap saves page faults."""
+    block = np.empty(corners.size + ALIGNMENT // 8, np.int64)
+    rounded = block[-block.ctypes.data % ALIGNMENT // 8 :][: corners.size]
+    _round(plain(corners).ravel(), rounded)
+    return rounded.reshape(corners.shape)
+
+
+@compiled
+def _round(corners: Float64s, rounded: Int64s) -> None:
+    for index in range(len(corners)):
+        rounded[index] = np.rint(corners[index])
+
+
+@compiled
+def _count_rows(corners: Int64s, counts: Int32s) -> None:
+    """The kernel scans a triangle in rows of voxels along an axis of its choice, so allow for the longest."""
+    for triangle in range(len(counts)):
+        longest = 0
+        for axis in range(3):
+            a, b, c = corners[axis, 0, triangle], corners[axis, 1, triangle], corners[axis, 2, triangle]
+            longest = max(longest, (max(a, b, c) >> _UNIT_BITS) - (min(a, b, c) >> _UNIT_BITS))
+        counts[triangle] = longest + 1
+
+
 class _Launcher:
     """Runs the kernel over the rows of some triangles."""
 
-    def __init__(self, corners: Array, triangles: Triangles) -> None:
+    def __init__(self, triangles: Triangles) -> None:
         with _device_lock:
             self._queue = resolve_queue()
             self._kernel = _kernel(self._queue.context)
             self._group = largest_group(self._kernel, self._queue.device, _GROUP_ITEMS)
         self._outputs = KeptBuffers(self._queue.context)
-        # The kernel scans a triangle in rows of voxels along an axis of its choice, so allow for the longest.
+        corners = _rounded(triangles.corners[:])
         first_rows = np.zeros(corners.shape[2] + 1, np.int32)
-        np.cumsum(sides_of(corners[:3] >> _UNIT_BITS).max(axis=0) + 1, out=first_rows[1:])
+        _count_rows(corners, first_rows[1:])
+        first_rows.cumsum(out=first_rows)
         step = -(-int(first_rows[-1]) // _WORK_ITEMS)
         self._size = -(-int(first_rows[-1]) // (step * _GROUP_ITEMS)) * _GROUP_ITEMS
         first_triangles = first_rows.searchsorted(np.arange(self._size, dtype=np.int32) * step, "right") - 1
@@ -93,7 +121,7 @@ class _Launcher:
         height, width, channels = texture.shape
         self._capacity = triangles.record_count * 5 // 4
         self._inputs: tuple[cl.Buffer | np.int32 | Array, ...] = (
-            self._buffer(corners),
+            self._buffer(corners, shares=is_cpu(self._queue.device)),
             np.int32(len(corners)),
             np.int32(corners.shape[2]),
             self._buffer(first_rows),
@@ -124,6 +152,8 @@ class _Launcher:
         self._capacity = total.item()
         return self.run(crossings)
 
-    def _buffer(self, array: Array) -> cl.Buffer:
-        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
+    def _buffer(self, array: Array, shares: bool = False) -> cl.Buffer:
+        flags = cl.mem_flags.READ_WRITE | (
+            cl.mem_flags.USE_HOST_PTR if shares else cl.mem_flags.COPY_HOST_PTR
+        )
         return cl.Buffer(self._queue.context, flags, hostbuf=np.ascontiguousarray(array))
