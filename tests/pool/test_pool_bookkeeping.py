@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from treeletcl import PoolError
 from treeletcl.pool import aligned, copying, free, ranges, slots, structs
 from treeletcl.pool.allocator import Ledger
-from treeletcl.pool.dirty import DirtySet, DirtySlots, within_budget
+from treeletcl.pool.dirty import DirtySet, SlotBatch, within_budget
 
 some_slots = st.sets(st.integers(0, 29))
 
@@ -26,10 +26,11 @@ def test_the_examples_in_docstrings(module):
     assert (failed, bool(attempted)) == (0, True)
 
 
-@given(st.booleans(), st.lists(st.tuples(st.booleans(), some_slots, st.integers(0, 31))))
-def test_a_slot_set_is_a_sorted_set(full, steps):
-    members, model = slots.SlotSet(30, full=full, block_slots=4), set(range(30) if full else ())
-    for adding, chosen, count in steps:
+@given(st.lists(st.tuples(st.booleans(), some_slots, st.integers(0, 31))))
+def test_a_slot_set_is_a_sorted_set(steps):
+    members, model = slots.SlotSet(120_000), set()
+    for adding, few, count in steps:
+        chosen = {4000 * slot for slot in few}  # Spread over several blocks.
         (members.add if adding else members.discard)(array(chosen))
         model = model | chosen if adding else model - chosen
         assert members.lowest(count).tolist() == sorted(model)[:count]
@@ -57,7 +58,7 @@ def test_the_dirty_set_and_its_budget(steps, budget):
         return sorted((slot, name) for batch in batches for slot in batch.slots for name in batch.streams)
 
     for adding, chosen, names in steps:
-        batch = DirtySlots(array(chosen), tuple(names))
+        batch = SlotBatch(array(chosen), tuple(names))
         (dirty.add if adding else dirty.discard)(batch)
         model = model | set(pairs([batch])) if adding else model - set(pairs([batch]))
         assert pairs(dirty.batches()) == sorted(model)

@@ -1,4 +1,15 @@
-"""Fixed-size slots of device memory: allocation, dirty slots, and the fastest way to upload them."""
+"""Fixed-size slots of device memory: allocation, dirty slots, and the fastest way to upload them.
+
+Rows reach the device by one of two paths::
+
+    write, map --> host copy --> dirty set --> flush: strategy.upload ---------+
+                   (storage)     (dirty)       (flushing, strategies)          +--> Bus --> device buffers
+    fill, stage -> a block of pinned memory -> send: strategy.upload_packed ---+
+                   (packed, pinned)
+
+The second needs no host copy. Where host and device share memory, the host copy is the device's buffer, and
+`fill` produces rows straight into it. Every command goes through a `Bus`, which tests can replace.
+"""
 
 from treeletcl.pool.aligned import aligned_zeros
 from treeletcl.pool.allocator import Allocator, LowestFirst

@@ -8,21 +8,20 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
+from treeletcl.arrays.types import Array, Bytes
 from treeletcl.system import PRIVATE_MEMORY
 
 ALIGNMENT = 4096
 PADDING = 64
 
-Bytes = NDArray[np.uint8]
-
 
 class _AlignedMemory(mmap.mmap):
-    """Memory from `aligned_zeros`, whose padding is known to belong to nobody else."""
+    """Memory from `aligned_zeros`, whose padding is safe to share with a device."""
 
 
-def aligned_zeros(shape: int | Sequence[int], dtype: DTypeLike = np.uint8) -> NDArray[Any]:
+def aligned_zeros(shape: int | Sequence[int], dtype: DTypeLike = np.uint8) -> Array:
     """Return zeros that start at a multiple of 4096 bytes and are padded to a multiple of 64.
 
     Drivers share such memory with the device, and silently copy any other.
@@ -43,7 +42,7 @@ def aligned_zeros(shape: int | Sequence[int], dtype: DTypeLike = np.uint8) -> ND
     return np.ndarray(sides, item, block)
 
 
-def shareable_bytes(array: NDArray[Any], label: str) -> Bytes:
+def shareable_bytes(array: Array, label: str) -> Bytes:
     """Return the bytes of `array` with their padding, or say why a device cannot share them."""
     owner: Any = array
     while isinstance(owner, np.ndarray):

@@ -35,7 +35,7 @@ AllocatorFactory = Callable[[int], Allocator]
 
 
 class LowestFirst:
-    """Hands out the lowest free slots, which keeps a pool dense, and runs by best fit.
+    """Allocates the lowest free slots, which keeps a pool dense. Contiguous requests take the best fit.
 
     Freed slots stay in sorted arrays until a run is asked for, and only then join the free runs. So a caller
     who never asks for runs pays no Python step for each slot or run.
@@ -78,7 +78,7 @@ class LowestFirst:
 
 
 class Ledger:
-    """Knows which slots are allocated, and checks both caller and allocator. Errors change nothing."""
+    """Tracks allocated slots, and checks the caller and the allocator. Errors change nothing."""
 
     def __init__(self, slot_count: int, allocator: AllocatorFactory = LowestFirst) -> None:
         if not callable(allocator):
@@ -124,7 +124,7 @@ class Ledger:
         self.free_count += len(ordered)
 
     def recover(self) -> None:
-        """Bring all else in line with `allocated`, after an interrupt at any point."""
+        """Rebuild the count and the default allocator from `allocated`, after an interrupt."""
         free = np.flatnonzero(~self.allocated)
         self.free_count = len(free)
         if isinstance(self._allocator, LowestFirst):

@@ -1,33 +1,33 @@
-"""The commands that move a pool's bytes, as an interface that a device and a stand-in both implement."""
+"""The commands that move a pool's bytes, as an interface: `OpenCLBus`, or a fake for tests."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+from treeletcl.arrays.types import Bytes
 from treeletcl.display.sizes import format_size
 from treeletcl.errors import PoolError
-from treeletcl.pool.aligned import Bytes
 from treeletcl.pool.pinned import Block, PinnedMemory
 
 Buffer: TypeAlias = Any
-"""A `pyopencl.Buffer`, or the stand-in's likeness of one."""
+"""A `pyopencl.Buffer`, or the fake bus's equivalent."""
 Event: TypeAlias = Any
-"""A `pyopencl.Event`, or the stand-in's likeness of one."""
+"""A `pyopencl.Event`, or the fake bus's equivalent."""
 
 SKIP = 2**32 - 1
 """In the list that `Bus.copy_slots` takes, an entry that copies nothing."""
 
 
 class BufferOffset(NamedTuple):
-    """A byte of a buffer."""
+    """A position in a buffer, in bytes."""
 
     buffer: Buffer
     offset: int
 
 
 class SlotCopy(NamedTuple):
-    """Where the slots of one stream come from and go to."""
+    """The source and target of one stream, for `Bus.copy_slots`."""
 
     target: Buffer
     source: BufferOffset
@@ -36,7 +36,7 @@ class SlotCopy(NamedTuple):
 
 @dataclass(frozen=True)
 class Cost:
-    """The seconds that a strategy takes: once, for each range of each stream, and for each byte."""
+    """A strategy's time in seconds: ``fixed + per_range * ranges * streams + per_byte * bytes``."""
 
     fixed: float
     per_range: float
@@ -52,17 +52,17 @@ class Cost:
 
 
 class Bus(ABC):
-    """An in-order queue. No command waits; the bus keeps its event and its arrays until it has ended.
+    """An in-order queue. No call blocks; the bus keeps a command's event and arrays until it completes.
 
     Offsets and sizes are in bytes. Whatever the bus allocates lasts until `close`.
     """
 
     queue: Any = None
-    """The `pyopencl.CommandQueue`, for commands that the bus lacks. The stand-in has none."""
+    """The `pyopencl.CommandQueue`, for commands that the bus lacks. A fake bus has none."""
     unified: bool
     """Whether the device works in the host's memory."""
     pulls: bool
-    """Whether kernels read a `host_buffer` where it lies, with no copy by the driver."""
+    """Whether kernels read a `host_buffer` in place, with no copy by the driver."""
     max_buffer_bytes: int
     memory_bytes: int
     costs: dict[str, Cost]
@@ -105,11 +105,11 @@ class Bus(ABC):
 
     @abstractmethod
     def write(self, buffer: Buffer, offset: int, array: Any) -> Event:
-        """Send a contiguous array, as it is when the command runs. Leave it alone until then."""
+        """Enqueue a write. The array is read when the command runs, so don't change it until then."""
 
     @abstractmethod
     def read(self, buffer: Buffer, offset: int, array: Any) -> Event:
-        """Fill a contiguous array."""
+        """Enqueue a read into a contiguous array."""
 
     @abstractmethod
     def map(self, buffer: Buffer, offset: int, size: int, *, invalidate: bool = False) -> tuple[Bytes, Event]:
@@ -125,14 +125,14 @@ class Bus(ABC):
 
     @abstractmethod
     def unmap_block(self, block: Block) -> None:
-        """Let kernels use a block's buffer. Its array is void from here on."""
+        """Let kernels use a block's buffer. Its array becomes invalid."""
 
     @abstractmethod
     def map_block(self, block: Block) -> None:
-        """Give a block a new array with any contents, usable once a later `barrier` has ended."""
+        """Map a block again, with undefined contents. It is usable once a later `barrier` completes."""
 
     def give_back(self, block: Block) -> Event:
-        """Return a block to `pinned` when the commands so far have ended. The event tells of that."""
+        """Return a block to `pinned`, for reuse once the commands so far complete. Return that event."""
         if not block.is_mapped:
             self.map_block(block)
         event = self.barrier()
@@ -154,11 +154,11 @@ class Bus(ABC):
 
     @abstractmethod
     def submit(self) -> None:
-        """Start the commands given so far, and forget those that have ended."""
+        """Flush the queue, and drop the events of completed commands."""
 
     @abstractmethod
     def wait(self, event: Event, seconds: float | None = None) -> bool:
-        """Wait for an event, for ever or for so long, and return whether it has ended."""
+        """Wait for an event, at most `seconds` if given, and return whether it has completed."""
 
     @abstractmethod
     def close(self) -> None:

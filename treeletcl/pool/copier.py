@@ -18,7 +18,7 @@ _LAUNCH_BYTES = 1 << 30  # Windows resets a GPU that stays in one launch for two
 
 
 class SlotCopier:
-    """One launch copies two streams."""
+    """Runs `Bus.copy_slots`, two streams a launch, with the widest word that divides sizes and offsets."""
 
     def __init__(self, queue: cl.CommandQueue) -> None:
         self._queue = queue

@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from treeletcl.pool.aligned import Bytes
+from treeletcl.arrays.types import Bytes
 from treeletcl.pool.slots import Slots
 from treeletcl.process.threads import CORE_COUNT, run_all
 
 _MAX_THREADS = min(CORE_COUNT, 16)
-_LEAST_SHARED_BYTES = 3 << 20
-# Waking one more thread takes as long as copying this much, so n times as much is done soonest by sqrt(n).
+_MIN_PARALLEL_BYTES = 3 << 20
+# Waking a thread takes as long as copying this much. So k threads take k + n / k for n times these bytes,
+# which is least at k = sqrt(n).
 _WAKE_BYTES = 220_000
 
 Pairs = Sequence[tuple[Bytes, Bytes]]
@@ -20,17 +21,17 @@ _Copy = Callable[[Bytes, Slots, Bytes], object]
 
 def scatter(slots: Slots, pairs: Pairs) -> None:
     """Store packed rows in their slots."""
-    _share(_scatter, slots, pairs)
+    _in_parallel(_scatter, slots, pairs)
 
 
 def gather(slots: Slots, pairs: Pairs) -> None:
     """Pack the rows of some slots."""
-    _share(_gather, slots, pairs)
+    _in_parallel(_gather, slots, pairs)
 
 
 def thread_count(byte_count: int, wake_bytes: int = _WAKE_BYTES) -> int:
-    """Return how many threads copy so many bytes soonest."""
-    if byte_count < _LEAST_SHARED_BYTES:
+    """Return the fastest number of threads for a copy of this size."""
+    if byte_count < _MIN_PARALLEL_BYTES:
         return 1
     return min(_MAX_THREADS, round(math.sqrt(byte_count / wake_bytes)))
 
@@ -44,7 +45,7 @@ def _gather(whole: Bytes, slots: Slots, packed: Bytes) -> None:
     whole.take(slots, axis=0, out=packed, mode="clip")
 
 
-def _share(copy: _Copy, slots: Slots, pairs: Pairs) -> None:
+def _in_parallel(copy: _Copy, slots: Slots, pairs: Pairs) -> None:
     total = sum([packed.nbytes for _, packed in pairs])
     threads = thread_count(total)
     if threads == 1:

@@ -1,4 +1,4 @@
-"""Measuring what a strategy costs on a device, once a process."""
+"""Measuring what a strategy costs on a device, once in each process."""
 
 import threading
 import time
@@ -35,7 +35,7 @@ def cost_of(bus: Bus, name: str, strategy: StrategyFactory) -> Cost:
 
 def _measure(bus: Bus, factory: StrategyFactory) -> Cost:
     storage = MirroredStorage(bus, _SLOT_COUNT, {"scratch": _SLOT_BYTES})
-    streams = (UploadStream("scratch", _SLOT_BYTES, storage.buffers["scratch"], storage.lend),)
+    streams = (UploadStream("scratch", _SLOT_BYTES, storage.buffers["scratch"], storage.upload_rows),)
     strategy = factory()
 
     def seconds(slots: Slots) -> float:
@@ -44,14 +44,15 @@ def _measure(bus: Bus, factory: StrategyFactory) -> Cost:
         start = time.perf_counter()
         strategy.upload(upload)
         event = bus.barrier()
-        storage.rest(event)
+        storage.release(event)
         bus.wait(event)
         return time.perf_counter() - start
 
     few = np.arange(_RANGE_COUNT)
     seconds(few)  # Builds the kernel, if there is one.
     many = np.arange(_SLOT_COUNT if seconds(few) < _SECONDS else 2 * _RANGE_COUNT)
-    # The best of interleaved rounds, so that a slow spell, such as a GPU waking up, spoils no one figure.
+    # Time one large range, one small range, and the small one's bytes as 16 ranges. Differences give the
+    # costs. Take the best of interleaved rounds, since a GPU that is waking up is slow for a while.
     rounds: list[list[float]] = []
     while len(rounds) < 2 or np.sum(rounds) < _SECONDS:
         rounds.append([seconds(slots) for slots in (many, few, 2 * few)])

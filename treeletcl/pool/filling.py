@@ -5,39 +5,37 @@ import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from treeletcl.pool.aligned import Bytes
+from treeletcl.arrays.types import Array, Bytes
 from treeletcl.pool.copying import thread_count
-from treeletcl.pool.dirty import DirtySlots
+from treeletcl.pool.dirty import SlotBatch
 from treeletcl.pool.flushing import Flusher
 from treeletcl.pool.packed import BLOCK_BYTES, PackedRows, capacity
 from treeletcl.pool.ranges import count_ranges, runs_in_order
 from treeletcl.pool.slots import Slots
 from treeletcl.pool.staged import refuse_replaced, refuse_returned
-from treeletcl.pool.storage import PATIENCE_SECONDS, SharedStorage
+from treeletcl.pool.storage import WAIT_SECONDS, SharedStorage
 from treeletcl.pool.streams import Stream
 from treeletcl.pool.upload import FlushReport
 from treeletcl.process.threads import THREAD_COUNT, in_parallel
 
-Produce = Callable[[slice, dict[str, NDArray[Any]]], object]
+Produce = Callable[[slice, dict[str, Array]], object]
 """Fills the rows of each stream for a part of some slots."""
 
 _LONG_RUN_BYTES = 128 << 10  # Copying this much takes about as long as one more call of `produce`.
 _SCRATCH_BYTES = 1 << 20  # Stays in a core's cache between `produce` and the copy into the slots.
-# Each part costs about 0.1 ms in hand-overs of the GIL on a GPU's host, so parts are few and large.
+# Each part costs about 0.1 ms in GIL switches, so parts are few and large.
 _PART_BYTES = 8 << 20
 _WAKE_BYTES = 500_000
 _BLOCKS_IN_FLIGHT = 3
 
 
 class Fill:
-    """Rows are produced where the strategy sends from: in pinned blocks, or else in the host copy.
+    """Has `produce` write straight into the upload's source: pinned blocks, or else the host copy.
 
-    Workers do nothing but produce, and the calling thread gives all the commands. Each command releases the
+    Workers only call `produce`, and the calling thread enqueues all commands. Each command releases the
     GIL, so commands from several threads take several times as long.
     """
 
@@ -56,14 +54,14 @@ class Fill:
         """Whether this thread is inside `produce`."""
         return threading.get_ident() in self._producers
 
-    def run(self, batch: DirtySlots) -> FlushReport:
+    def run(self, batch: SlotBatch) -> FlushReport:
         flusher, storage, count = self._flusher, self._flusher.storage, len(self._slots)
         if not count:
             return flusher.upload([])
         if flusher.takes_packed and not isinstance(storage, SharedStorage):
             return self._through_blocks()
-        if not storage.open(batch, PATIENCE_SECONDS):
-            storage.rest()
+        if not storage.acquire(batch, WAIT_SECONDS):
+            storage.release()
             return self._through_blocks()
         is_long = self._byte_count >= (count_ranges(self._slots) - 1) * _LONG_RUN_BYTES
         work = self._in_place if is_long else self._through_scratch
@@ -72,12 +70,14 @@ class Fill:
         return flusher.upload([batch])
 
     def _in_place(self, part: slice) -> None:
+        """For long runs of slots: one call of `produce` for each run, into the host copy."""
         host, first = {name: self._flusher.storage.rows(name) for name in self._names}, part.start
         for start, stop in runs_in_order(self._slots[part]).tolist():
             self._call(slice(first, first + stop - start), {n: rows[start:stop] for n, rows in host.items()})
             first += stop - start
 
     def _through_scratch(self, share: slice) -> None:
+        """For scattered slots: produce into a small array, then scatter that into the host copy."""
         step = max(1, _SCRATCH_BYTES // self._row_bytes)
         size = min(step, share.stop - share.start)
         scratch = {stream.name: np.empty((size, stream.slot_bytes), np.uint8) for stream in self._streams}
@@ -88,6 +88,7 @@ class Fill:
                 self._flusher.storage.rows(name)[slots] = rows[: len(slots)]
 
     def _through_blocks(self) -> FlushReport:
+        """Produce into pinned blocks, and send each while the next is being filled."""
         bus, reports = self._flusher.storage.bus, list[FlushReport]()
         block_rows = capacity([stream.slot_bytes for stream in self._streams], BLOCK_BYTES)
         part_rows = max(1, min(self._share, _PART_BYTES // self._row_bytes))
@@ -97,7 +98,7 @@ class Fill:
             for whole in _cut(0, len(self._slots), block_rows):
                 # Bound the blocks in flight. If the queue stalls, the wait times out and one more is pinned.
                 if len(reports) >= _BLOCKS_IN_FLIGHT:
-                    bus.wait(reports[-_BLOCKS_IN_FLIGHT].event, PATIENCE_SECONDS)
+                    bus.wait(reports[-_BLOCKS_IN_FLIGHT].event, WAIT_SECONDS)
                 packed = PackedRows(bus.pinned, self._layout, whole.stop - whole.start)
                 packed.address(self._slots[whole])
                 memory = packed.rows()
@@ -113,7 +114,7 @@ class Fill:
         # Hand out two parts for each worker, so that they stay busy while this thread sends.
         with contextlib.closing(in_parallel(work, jobs(), 2 * self._thread_count)) as finished:
             for packed in filter(None, finished):
-                reports.append(self._flusher.send(DirtySlots(np.sort(packed.slots), self._names), packed))
+                reports.append(self._flusher.send(SlotBatch(np.sort(packed.slots), self._names), packed))
         return _total(reports)
 
     def _call(self, part: slice, memory: dict[str, Bytes]) -> None:
@@ -130,9 +131,9 @@ class Fill:
         refuse_returned(result, lent)
 
 
-def _cut(start: int, stop: int, most: int) -> list[slice]:
-    """Cut a range into the fewest slices of up to `most`, of equal length to within one."""
-    count = -(-(stop - start) // most)
+def _cut(start: int, stop: int, limit: int) -> list[slice]:
+    """Cut a range into the fewest slices of up to `limit`, of equal length to within one."""
+    count = -(-(stop - start) // limit)
     return [
         slice(*ends)
         for ends in itertools.pairwise(start + (stop - start) * i // count for i in range(count + 1))

@@ -1,4 +1,4 @@
-"""Turning dirty slots into uploads, and taking them back if an upload fails."""
+"""Turning dirty slots into uploads, and tracking the uploads in flight in case one fails."""
 
 import mmap
 import sys
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from treeletcl.pool.bus import Event
-from treeletcl.pool.dirty import DirtySet, DirtySlots, all_slots, within_budget
+from treeletcl.pool.dirty import DirtySet, SlotBatch, all_slots, within_budget
 from treeletcl.pool.packed import PackedRows
 from treeletcl.pool.ranges import count_ranges
 from treeletcl.pool.slots import Slots
@@ -19,7 +19,7 @@ from treeletcl.pool.strategies import Pull, covered
 from treeletcl.pool.upload import FlushReport, Upload, UploadStrategy, UploadStream, name_of
 from treeletcl.system import PRIVATE_MEMORY
 
-_SEND_PATIENCE_SECONDS = 0.001
+_SEND_WAIT_SECONDS = 0.001
 
 
 class Flusher:
@@ -33,11 +33,11 @@ class Flusher:
         self._layouts: dict[tuple[str, ...], tuple[tuple[UploadStream, ...], int]] = {}
         self._pull = Pull()
         # Each upload's event and slots, and whether the host copy keeps its rows.
-        self._in_flight: deque[tuple[Event, list[DirtySlots], bool]] = deque()
+        self._in_flight: deque[tuple[Event, list[SlotBatch], bool]] = deque()
 
-    def stored(self, batch: DirtySlots) -> None:
+    def stored(self, batch: SlotBatch) -> None:
         """Note that the host copy has new rows for the device."""
-        self.storage.note(batch, is_held=True)
+        self.storage.set_current(batch, is_current=True)
         self.dirty.add(batch)
 
     def flush(self, budget: int | None, wait_for: Sequence[Event]) -> tuple[FlushReport, Slots]:
@@ -54,18 +54,18 @@ class Flusher:
             report = replace(report, slots_left=len(all_slots(dirty)) - report.slot_count)
         return report, all_slots(batches)
 
-    def upload(self, batches: list[DirtySlots], spare_bytes: int = sys.maxsize) -> FlushReport:
+    def upload(self, batches: list[SlotBatch], spare_bytes: int = sys.maxsize) -> FlushReport:
         """Upload dirty slots from the host copy."""
         storage, bus, strategy = self.storage, self.storage.bus, self._strategy
-        if isinstance(storage, MirroredStorage) and storage.is_behind():
+        if isinstance(storage, MirroredStorage) and storage.has_queued_stores():
             # Some writes to the host copy are still queued. A kernel runs after them; the host would wait.
             strategy = self._pull
-        if not self._bridges or storage.has_gaps:
+        if not self._bridges or storage.was_bypassed:
             spare_bytes = 0
         commands_before = bus.command_count
         chosen, range_count, slot_bytes_sent, gap_bytes = {}, 0, 0, 0
         for batch in batches:
-            upload = self._work(batch, max(0, spare_bytes - gap_bytes))
+            upload = self._describe(batch, max(0, spare_bytes - gap_bytes))
             ranges = strategy.upload(upload)
             chosen[name_of(strategy)] = True
             slot_bytes_sent += len(batch.slots) * upload.slot_bytes
@@ -76,7 +76,7 @@ class Flusher:
                 gap_bytes += (covered(ranges) - len(batch.slots)) * upload.slot_bytes
         event = bus.barrier()
         command_count = bus.command_count - commands_before
-        storage.rest(event if batches else None)
+        storage.release(event if batches else None)
         self._in_flight.append((event, batches, True))
         for batch in batches:
             self.dirty.discard(batch)
@@ -84,19 +84,19 @@ class Flusher:
         slot_count = len(all_slots(batches))
         return FlushReport(name, slot_count, range_count, command_count, bytes_sent, gap_bytes, 0, event)
 
-    def send(self, batch: DirtySlots, packed: PackedRows) -> FlushReport:
-        """Upload packed rows in place of whatever their slots had waiting, and give their block back."""
+    def send(self, batch: SlotBatch, packed: PackedRows) -> FlushReport:
+        """Upload packed rows, superseding any dirty rows of their slots, and give their block back."""
         storage, bus = self.storage, self.storage.bus
         if not len(batch.slots):
             bus.pinned.give_back(packed.block)
             return self.upload([])
-        if not self.takes_packed and storage.open(batch, _SEND_PATIENCE_SECONDS):
+        if not self.takes_packed and storage.acquire(batch, _SEND_WAIT_SECONDS):
             storage.store(batch, packed.slots, packed.chosen_rows())
             bus.pinned.give_back(packed.block)
             self.stored(batch)
             return self.upload([batch])
-        commands_before, upload = bus.command_count, self._work(batch, 0)
-        storage.note(batch, is_held=False)
+        commands_before, upload = bus.command_count, self._describe(batch, 0)
+        storage.set_current(batch, is_current=False)
         if self.takes_packed:
             ranges = self._strategy.upload_packed(upload, packed)
         else:
@@ -110,7 +110,7 @@ class Flusher:
         command_count = bus.command_count - commands_before
         return FlushReport(name, count, range_count, command_count, count * upload.slot_bytes, 0, 0, event)
 
-    def failed_batches(self) -> list[tuple[DirtySlots, bool]]:
+    def failed_batches(self) -> list[tuple[SlotBatch, bool]]:
         """Forget the uploads that have ended. Return the failed ones, and whether their rows are kept."""
         failed = []
         while self._in_flight and (status := self._in_flight[0][0].command_execution_status) <= 0:
@@ -124,12 +124,12 @@ class Flusher:
         if names not in self._layouts:
             storage = self.storage
             streams = [
-                UploadStream(n, storage.slot_bytes[n], storage.buffers[n], storage.lend) for n in names
+                UploadStream(n, storage.slot_bytes[n], storage.buffers[n], storage.upload_rows) for n in names
             ]
             self._layouts[names] = tuple(streams), sum(stream.slot_bytes for stream in streams)
         return self._layouts[names]
 
-    def _work(self, batch: DirtySlots, spare_bytes: int) -> Upload:
+    def _describe(self, batch: SlotBatch, spare_bytes: int) -> Upload:
         (streams, slot_bytes), storage, slots = self.layout(batch.streams), self.storage, batch.slots
         range_count = count_ranges(slots)
         return Upload(
@@ -137,9 +137,9 @@ class Flusher:
         )
 
     def _sparse(self, packed: PackedRows) -> tuple[UploadStream, ...]:
-        """Return streams whose `host` holds only the packed rows, for when the device has the real host copy.
+        """Return streams with a temporary `host` of just the packed rows, for when the real one is busy.
 
-        The system gives memory only to the pages that are touched.
+        It spans the whole pool, but the system allocates only the memory pages that are touched.
         """
         hosts = {}
         for name, rows in packed.chosen_rows().items():
@@ -148,4 +148,4 @@ class Flusher:
                 shape, np.uint8, mmap.mmap(-1, shape[0] * shape[1], access=PRIVATE_MEMORY)
             )
             hosts[name][packed.slots] = rows
-        return tuple(stream._replace(lend=hosts.__getitem__) for stream in packed.streams)
+        return tuple(stream._replace(upload_rows=hosts.__getitem__) for stream in packed.streams)

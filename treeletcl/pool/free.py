@@ -7,7 +7,7 @@ from treeletcl.pool.slots import NO_SLOTS, Slots
 
 
 class FreeRuns:
-    """Runs of slots, sorted both by start and by length. Runs that touch are one. Each change is O(log runs).
+    """Runs of slots, sorted both by start and by length. Adjacent runs merge. Each change is O(log runs).
 
     >>> runs = FreeRuns()
     >>> for start, stop in [(0, 5), (20, 22), (10, 13), (22, 24)]:
@@ -68,7 +68,7 @@ class FreeRuns:
 class LooseSlots:
     """Slots in a few sorted arrays. An array is merged into the one before once it is half as long.
 
-    So there are O(log slots) arrays, and a call costs what its own slots do, whatever the pool's size.
+    So there are O(log slots) arrays, and a call's cost follows its own slots, not the pool's size.
     """
 
     def __init__(self) -> None:

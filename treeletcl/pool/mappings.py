@@ -1,29 +1,26 @@
 """Which slots the caller is changing in place."""
 
 from dataclasses import dataclass
-from typing import Any
 
-from numpy.typing import NDArray
-
+from treeletcl.arrays.types import Array, Bytes
 from treeletcl.errors import PoolError
-from treeletcl.pool.aligned import Bytes
-from treeletcl.pool.dirty import DirtySlots
+from treeletcl.pool.dirty import SlotBatch
 from treeletcl.pool.slots import Slots, common
 
 
 @dataclass(eq=False)
 class Mapping:
-    """Slots lent to the caller as `arrays`. Scattered slots are lent as a `copy`, with their order."""
+    """Slots lent to the caller as `arrays`. For scattered slots, `copy` has the slots and their rows."""
 
-    batch: DirtySlots
-    arrays: list[NDArray[Any]]
+    batch: SlotBatch
+    arrays: list[Array]
     copy: tuple[Slots, Bytes] | None = None
 
 
 class Mappings(list[Mapping]):
     """The open mappings of a pool."""
 
-    def refuse_overlap(self, batch: DirtySlots, doing: str) -> None:
+    def refuse_overlap(self, batch: SlotBatch, doing: str) -> None:
         for mapping in self:
             streams = [name for name in batch.streams if name in mapping.batch.streams]
             if streams and len(slots := common(batch.slots, mapping.batch.slots)):
@@ -39,7 +36,7 @@ class Mappings(list[Mapping]):
                 "with block, first"
             )
 
-    def find(self, array: NDArray[Any]) -> Mapping:
+    def find(self, array: Array) -> Mapping:
         for mapping in self:
             if any(array is lent for lent in mapping.arrays):
                 return mapping

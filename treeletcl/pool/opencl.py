@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
+from treeletcl.arrays.types import Bytes
 from treeletcl.errors import PoolError
 from treeletcl.opencl.device import map_bytes, unmap_bytes
-from treeletcl.pool.aligned import Bytes
 from treeletcl.pool.bus import Buffer, BufferOffset, Bus, Cost, Event, SlotCopy
 from treeletcl.pool.copier import SlotCopier
 from treeletcl.pool.nvidia import is_nvidia

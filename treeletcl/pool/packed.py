@@ -4,14 +4,14 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from treeletcl.pool.aligned import Bytes
+from treeletcl.arrays.types import Bytes
 from treeletcl.pool.bus import SKIP, Buffer, BufferOffset, Bus, SlotCopy
 from treeletcl.pool.pinned import PinnedMemory
 from treeletcl.pool.slots import NO_SLOTS, Slots
 from treeletcl.pool.upload import UploadStream
 
 BLOCK_BYTES = 16 << 20
-"""What long transfers are cut to. Each block costs about 0.1 ms of calls, and its transfer 0.3 ms."""
+"""The largest block of a transfer. Each block costs about 0.1 ms of calls, and its transfer 0.3 ms."""
 _ALIGNMENT = 128  # That of OpenCL's widest type.
 
 
@@ -26,7 +26,10 @@ def capacity(slot_bytes: Collection[int], block_bytes: int) -> int:
 
 
 class PackedRows:
-    """The block holds `count` rows of each stream in turn, and then each row's slot as uint32."""
+    """`count` rows of some streams in one block, each part aligned to 128 bytes::
+
+    | rows of stream 0 | rows of stream 1 | ... | each row's slot, or `SKIP`, as uint32 |
+    """
 
     def __init__(self, pinned: PinnedMemory, streams: Sequence[UploadStream], count: int) -> None:
         self.streams, self.count = streams, count
@@ -38,9 +41,9 @@ class PackedRows:
         self._list_offset, self.size = end, end + 4 * count
         self.block = pinned.take(self.size)
         self.slots = NO_SLOTS
-        """Where the rows go, in their order."""
+        """The target of each row that is sent."""
         self.chosen: Slots | None = None
-        """The indices of the rows that go, unless all do."""
+        """The indices of the rows that are sent, or None for all."""
 
     def rows(self) -> dict[str, Bytes]:
         """Return each stream's rows of bytes."""
@@ -56,7 +59,7 @@ class PackedRows:
         }
 
     def address(self, slots: Slots, chosen: Slots | None = None) -> None:
-        """Say which slots the rows, or the `chosen` ones, are for."""
+        """Set the target slots of all rows, or of the `chosen` ones."""
         self.slots, self.chosen = slots, chosen
         listed = np.ndarray(self.count, np.uint32, self.block.array, self._list_offset)
         if chosen is None:
@@ -66,7 +69,7 @@ class PackedRows:
             listed[chosen] = slots
 
     def is_in_order(self, ordered: Slots) -> bool:
-        """Whether all the rows go, and to these slots in this order."""
+        """Whether all rows are sent, and to these slots in this order."""
         return self.chosen is None and not np.count_nonzero(self.slots != ordered)
 
     def scatter(self, bus: Bus, source: Buffer) -> None:

@@ -1,6 +1,6 @@
 """The one owner of pinned host memory.
 
-Pinning takes some twenty times as long as a transfer, so a context's blocks are kept and lent to all in turn.
+Pinning takes some twenty times as long as a transfer, so each context keeps its blocks for reuse.
 """
 
 import functools
@@ -11,20 +11,20 @@ from typing import Any
 
 import pyopencl as cl
 
+from treeletcl.arrays.types import Bytes
 from treeletcl.opencl.device import map_bytes
-from treeletcl.pool.aligned import Bytes
 from treeletcl.pool.nvidia import create_host_buffer, is_nvidia
 
 KEPT_BYTES = 256 << 20
-"""The most that a context keeps of blocks that nobody uses."""
+"""The most bytes of idle blocks that a context keeps."""
 # Sizes are a power of two for rows, and 1/32 more for their list of slots.
-_LEAST_BYTES = 33 << 13  # Pinning less takes no less time: about 1 ms on NVIDIA.
+_MIN_BYTES = 33 << 13  # Pinning less takes no less time: about 1 ms on NVIDIA.
 _LARGE_BYTES = 33 << 20
 
 
 @dataclass(eq=False)
 class Block:
-    """A buffer in host memory. While it `is_mapped` the host uses it as `array`, and else kernels may."""
+    """A buffer in host memory. The host uses `array` while it `is_mapped`; else kernels use `buffer`."""
 
     buffer: Any
     array: Bytes
@@ -99,4 +99,4 @@ def _rounded(size: int) -> int:
     """Sizes double up to 33 MiB, and then are multiples of 1 MiB."""
     if size > _LARGE_BYTES:
         return size + -size % (1 << 20)
-    return _LEAST_BYTES << (max(size - 1, 0) // _LEAST_BYTES).bit_length()
+    return _MIN_BYTES << (max(size - 1, 0) // _MIN_BYTES).bit_length()

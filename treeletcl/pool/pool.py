@@ -7,20 +7,21 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Concatenate, ParamSpec, Self, TypeVar
 
 import numpy as np
 import pyopencl as cl
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
+from treeletcl.arrays.types import Array, Bytes
 from treeletcl.display.sizes import Size, parse_size
 from treeletcl.errors import DeviceError, PoolError
 from treeletcl.opencl.device import check_process, device_errors, resolve_queue
 from treeletcl.pool import mappings
-from treeletcl.pool.aligned import Bytes, aligned_zeros, shareable_bytes
+from treeletcl.pool.aligned import aligned_zeros, shareable_bytes
 from treeletcl.pool.allocator import AllocatorFactory, Ledger, LowestFirst
 from treeletcl.pool.bus import Bus, Event
-from treeletcl.pool.dirty import DirtySlots, all_slots
+from treeletcl.pool.dirty import SlotBatch, all_slots
 from treeletcl.pool.filling import Fill, Produce
 from treeletcl.pool.flushing import Flusher
 from treeletcl.pool.opencl import OpenCLBus
@@ -34,7 +35,7 @@ from treeletcl.pool.structs import c_declaration, check_layout
 from treeletcl.pool.upload import FlushReport, StrategyFactory, UploadStrategy
 
 _MAX_SLOTS = 2**32 - 1
-_LOAN_BYTES = 16 << 20
+_STAGE_BYTES = 16 << 20
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -43,7 +44,7 @@ Observer = Callable[[str, Slots, Sequence[str], int | None], None]
 
 
 def _guarded(method: Callable[Concatenate["SlotPool", P], R]) -> Callable[Concatenate["SlotPool", P], R]:
-    """Admit one thread at a time to an open pool, and keep the pool usable whatever is raised."""
+    """Run a method under the lock of an open pool, and restore a usable state after any exception."""
 
     @functools.wraps(method)
     def guarded(pool: "SlotPool", /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -68,7 +69,7 @@ def _guarded(method: Callable[Concatenate["SlotPool", P], R]) -> Callable[Concat
     return guarded
 
 
-def _release(bus: Bus) -> None:
+def _close_bus(bus: Bus) -> None:
     with contextlib.suppress(DeviceError):  # A forked child must leave its parent's queue alone.
         check_process()
         with device_errors("closing a pool"):
@@ -84,7 +85,7 @@ class SlotPool:
     lets flushes bridge gaps. `adopt` gives arrays from `aligned_zeros` to use as the streams' memory.
     The host copy is allocated when it is first needed, or at once with ``lazy=False``.
 
-    Threads may share a pool; its calls take turns.
+    Threads may share a pool; a lock serializes its calls.
     """
 
     def __init__(
@@ -97,7 +98,7 @@ class SlotPool:
         allocator: AllocatorFactory = LowestFirst,
         staging_bytes: Size = "16 MiB",
         kernels_store: bool = True,
-        adopt: Mapping[str, NDArray[Any]] | None = None,
+        adopt: Mapping[str, Array] | None = None,
         lazy: bool = True,
     ) -> None:
         self.slot_count = operator.index(slot_count)
@@ -125,7 +126,7 @@ class SlotPool:
         self._lock, self._mappings = threading.RLock(), mappings.Mappings()
         self._fill: Fill | None = None
         self.closed = False
-        self._close = weakref.finalize(self, _release, bus)
+        self._close = weakref.finalize(self, _close_bus, bus)
         with device_errors("allocating a pool"), contextlib.ExitStack() as on_failure:
             on_failure.callback(self._close)
             shared = self._shared_memory(adopt or {}) if isinstance(strategy, ZeroCopy) else None
@@ -137,9 +138,10 @@ class SlotPool:
             )
             on_failure.pop_all()
         self._flusher = Flusher(self._storage, strategy, staging, bridges=not kernels_store)
-        with_list = capacity(sizes.values(), _LOAN_BYTES + _LOAN_BYTES // 32)
-        self.stage_capacity = max(1, min(with_list, _LOAN_BYTES // sum(sizes.values())))
-        """The most rows that `stage` lends at a time: about 4 MiB, and one at least."""
+        # A pinned block has 1/32 extra for its list of slots, which very small rows would overrun.
+        with_list = capacity(sizes.values(), _STAGE_BYTES + _STAGE_BYTES // 32)
+        self.stage_capacity = max(1, min(with_list, _STAGE_BYTES // sum(sizes.values())))
+        """The most rows that `stage` lends at a time: about 16 MiB, and at least one."""
         self.shares_memory = bool(shared) and bus.unified
         """Whether host and device work in the same memory, with no second copy."""
 
@@ -178,7 +180,7 @@ class SlotPool:
     @_guarded
     def dirty_slots(self) -> Slots:
         """The slots that wait for a flush, sorted."""
-        self._settle()
+        self._handle_failed_uploads()
         return all_slots(self._flusher.dirty.batches()).copy()
 
     @_guarded
@@ -188,17 +190,17 @@ class SlotPool:
         `contiguous` ones are neighbours, from the shortest free run that has room.
         """
         slots = self._ledger.allocate(count, contiguous)
-        self._tell("allocate", slots, (), int(contiguous))
+        self._notify("allocate", slots, (), int(contiguous))
         return slots
 
     @_guarded
     def free(self, slots: ArrayLike) -> None:
-        """Give slots back. What they had not flushed is dropped."""
+        """Give slots back. Their unflushed rows are dropped."""
         given = as_slots(slots)
-        self._mappings.refuse_overlap(DirtySlots(given, self._names), "free")
+        self._mappings.refuse_overlap(SlotBatch(given, self._names), "free")
         self._ledger.free(given)
-        self._flusher.dirty.discard(DirtySlots(given, self._names))
-        self._tell("free", given)
+        self._flusher.dirty.discard(SlotBatch(given, self._names))
+        self._notify("free", given)
 
     @_guarded
     def write(self, slots: ArrayLike, /, **rows: ArrayLike) -> None:
@@ -212,11 +214,11 @@ class SlotPool:
             last = len(given) - 1 - np.unique(given[::-1], return_index=True)[1]
             given, packed = given[last], {name: array[last] for name, array in packed.items()}
         if len(given):
-            self._settle()
+            self._handle_failed_uploads()
             self._storage.store(batch, given, packed, wait=bool(self._mappings))
             self._flusher.stored(batch)
-            self._tell("write", given, batch.streams)
-            self._rest()
+            self._notify("write", given, batch.streams)
+            self._release_storage()
 
     @_guarded
     def fill(self, slots: ArrayLike, produce: Produce, *streams: str) -> FlushReport:
@@ -229,9 +231,9 @@ class SlotPool:
         self._mappings.refuse_any("fill")
         given = as_slots(slots)
         batch = self._distinct_batch(given, streams or self._names, "fill")
-        self._settle()
+        self._handle_failed_uploads()
         try:
-            self._tell("fill", given, batch.streams)
+            self._notify("fill", given, batch.streams)
             self._fill = Fill(self._flusher, [self._streams[name] for name in batch.streams], given, produce)
             return self._traced(self._fill.run(batch), batch.slots)
         except BaseException:
@@ -267,9 +269,9 @@ class SlotPool:
             raise TypeError(f"staged must be a loan from stage(), not {type(staged).__name__}")
         given = as_slots(slots)
         batch = self._distinct_batch(given, staged.streams, "send")
-        self._settle()
+        self._handle_failed_uploads()
         packed = staged.take(self._bus, given, rows)
-        self._tell("send", given, batch.streams)
+        self._notify("send", given, batch.streams)
         try:
             return self._traced(self._flusher.send(batch, packed), batch.slots)
         except BaseException:
@@ -287,11 +289,11 @@ class SlotPool:
         if self._adopted and len(batch.slots):
             self._mappings.refuse_any("mark an adopted array")
             for name in set(batch.streams) & set(self._adopted):
-                # A driver may cache the array. Writing it onto itself is how OpenCL is told of a change.
+                # A driver may cache the array. Writing it onto itself tells OpenCL that it changed.
                 self._storage.move_in_place(self._bus.write, name, batch.slots, self._storage.rows(name))
-        for held in self._storage.held(batch):
-            self._flusher.dirty.add(held)
-            self._tell("write", *held)
+        for current in self._storage.current_part(batch):
+            self._flusher.dirty.add(current)
+            self._notify("write", *current)
 
     @_guarded
     def flush(self, *, budget: Size | None = None, wait_for: Sequence[Event] | None = None) -> FlushReport:
@@ -301,7 +303,7 @@ class SlotPool:
         If the flush fails, all stay dirty.
         """
         self._mappings.refuse_any("flush")
-        self._settle()
+        self._handle_failed_uploads()
         limit = None if budget is None else parse_size(budget, "budget")
         if wait_for and not all(hasattr(event, "command_execution_status") for event in wait_for):
             raise TypeError(f"wait_for must be a list of pyopencl events, not {wait_for!r}")
@@ -310,11 +312,11 @@ class SlotPool:
         except BaseException:
             self._storage.recover()  # A strategy may raise anything, with anything mapped.
             raise
-        self._tell("flush", slots, (), limit)
+        self._notify("flush", slots, (), limit)
         return self._traced(report, slots)
 
     @_guarded
-    def read(self, slots: ArrayLike, stream: str, out: NDArray[Any] | None = None) -> NDArray[Any]:
+    def read(self, slots: ArrayLike, stream: str, out: Array | None = None) -> Array:
         """Return what the device holds once earlier work has ended, one row a slot, straight into `out`."""
         self._mappings.refuse_any("read")
         given = as_slots(slots)
@@ -328,7 +330,7 @@ class SlotPool:
         return out
 
     @_guarded
-    def map(self, slots: ArrayLike, stream: str) -> NDArray[Any]:
+    def map(self, slots: ArrayLike, stream: str) -> Array:
         """Return the latest contents of some slots, one row each, to change until `unmap`.
 
         Consecutive slots are the pool's own memory. Run no kernel on the pool until they are unmapped.
@@ -336,7 +338,7 @@ class SlotPool:
         given = as_slots(slots)
         batch = self._distinct_batch(given, (stream,), "map")
         host = self._host(batch)[stream]
-        if isinstance(self._storage, MirroredStorage) and (self.kernels_store or self._storage.has_gaps):
+        if isinstance(self._storage, MirroredStorage) and (self.kernels_store or self._storage.was_bypassed):
             dirty = all_slots([b for b in self._flusher.dirty.batches() if stream in b.streams])
             self._storage.move_in_place(self._bus.read, stream, np.setdiff1d(batch.slots, dirty, True), host)
         in_place = len(given) and np.all(np.diff(given) == 1)
@@ -346,12 +348,12 @@ class SlotPool:
         return array
 
     @_guarded
-    def unmap(self, array: NDArray[Any]) -> None:
+    def unmap(self, array: Array) -> None:
         """End a mapping and mark its slots dirty. The array becomes read-only."""
         self._end(self._mappings.find(array), dirty=True)
 
     @contextlib.contextmanager
-    def edit(self, slots: ArrayLike, stream: str) -> Iterator[NDArray[Any]]:
+    def edit(self, slots: ArrayLike, stream: str) -> Iterator[Array]:
         """`map` for the length of a with block."""
         array = self.map(slots, stream)
         try:
@@ -361,17 +363,17 @@ class SlotPool:
                 self.unmap(array)
 
     @contextlib.contextmanager
-    def overwrite(self, slots: ArrayLike, *streams: str) -> Iterator[dict[str, NDArray[Any]]]:
+    def overwrite(self, slots: ArrayLike, *streams: str) -> Iterator[dict[str, Array]]:
         """Lend the whole host copy of the given streams, or of all, to rewrite exactly `slots` in place.
 
         Nothing is read from the device, so fill each slot completely; any thread may. The slots are marked
         dirty unless the block raises, which leaves their contents undefined.
         """
-        # The mapping exists before it opens, so that Ctrl-C can never leave it open and out of reach.
-        mapping = mappings.Mapping(DirtySlots(as_slots(slots), streams or self._names), [])
+        # Create the mapping before opening it, so that `finally` can end it wherever Ctrl-C lands.
+        mapping = mappings.Mapping(SlotBatch(as_slots(slots), streams or self._names), [])
         done = False
         try:
-            yield self._lend(mapping)
+            yield self._begin_overwrite(mapping)
             done = True
         finally:
             if mapping in self._mappings:
@@ -387,15 +389,15 @@ class SlotPool:
         return text
 
     def observe(self, observer: Observer | None) -> None:
-        """Tell `observer` what is allocated and dirty, and then of each call. For `treeletcl.stress`."""
+        """Report the allocated and dirty slots to `observer`, then each call. For `treeletcl.stress`."""
         with self._lock:
             if observer and (self._observer or self.closed):
                 raise PoolError(f"The pool is {'closed' if self.closed else 'already being recorded'}")
             self._observer = observer
             if observer:
-                self._tell("allocate", np.flatnonzero(self._ledger.allocated))
+                self._notify("allocate", np.flatnonzero(self._ledger.allocated))
                 for batch in self._flusher.dirty.batches():
-                    self._tell("write", *batch)
+                    self._notify("write", *batch)
 
     def close(self) -> None:
         """End all mappings, wait for the queue, and free the memory. Closing again does nothing."""
@@ -408,7 +410,7 @@ class SlotPool:
                 del self._storage, self._flusher
 
     @_guarded
-    def _lend(self, mapping: mappings.Mapping) -> dict[str, NDArray[Any]]:
+    def _begin_overwrite(self, mapping: mappings.Mapping) -> dict[str, Array]:
         mapping.batch = self._batch(*mapping.batch, "overwrite")
         arrays = {name: self._streams[name].typed(rows) for name, rows in self._host(mapping.batch).items()}
         mapping.arrays += arrays.values()
@@ -423,19 +425,19 @@ class SlotPool:
                 self._storage.store(mapping.batch, slots, {mapping.batch.streams[0]: rows}, wait=True)
             if dirty:
                 self._flusher.stored(mapping.batch)
-                self._tell("write", *mapping.batch)
+                self._notify("write", *mapping.batch)
         finally:
             self._mappings.end(mapping)
-        self._rest()
+        self._release_storage()
 
-    def _batch(self, slots: Slots, streams: tuple[str, ...], doing: str) -> DirtySlots:
+    def _batch(self, slots: Slots, streams: tuple[str, ...], doing: str) -> SlotBatch:
         """Check that slots and streams exist and are not mapped."""
         streams = self._known(streams)
-        batch = DirtySlots(self._ledger.check(slots), streams)
+        batch = SlotBatch(self._ledger.check(slots), streams)
         self._mappings.refuse_overlap(batch, doing)
         return batch
 
-    def _distinct_batch(self, slots: Slots, streams: tuple[str, ...], doing: str) -> DirtySlots:
+    def _distinct_batch(self, slots: Slots, streams: tuple[str, ...], doing: str) -> SlotBatch:
         batch = self._batch(slots, streams, doing)
         if len(batch.slots) < len(slots):
             raise PoolError(
@@ -450,7 +452,9 @@ class SlotPool:
                 raise ValueError(f"The pool has no stream {unknown[0]!r}; it has {', '.join(self._names)}")
         return streams
 
-    def _tell(self, call: str, slots: Slots, streams: Sequence[str] = (), number: int | None = None) -> None:
+    def _notify(
+        self, call: str, slots: Slots, streams: Sequence[str] = (), number: int | None = None
+    ) -> None:
         if self._observer and len(slots):
             self._observer(call, slots, streams, number)
 
@@ -459,27 +463,27 @@ class SlotPool:
             self.trace.append(slots.copy())
         return report
 
-    def _host(self, batch: DirtySlots) -> dict[str, Bytes]:
-        self._settle()
-        self._storage.open(batch)
+    def _host(self, batch: SlotBatch) -> dict[str, Bytes]:
+        self._handle_failed_uploads()
+        self._storage.acquire(batch)
         return {name: self._storage.rows(name) for name in batch.streams}
 
-    def _rest(self) -> None:
+    def _release_storage(self) -> None:
         if not self._mappings:
-            self._storage.rest()
+            self._storage.release()
 
     def _recover(self) -> None:
         if not self._mappings:
             self._storage.recover()
 
-    def _settle(self) -> None:
-        """Mark the slots of uploads that failed on the device dirty again, or say that they are lost."""
+    def _handle_failed_uploads(self) -> None:
+        """Mark the slots of failed uploads dirty again. Raise if the host has no copy of their rows."""
         lost = []
         for (slots, streams), is_kept in self._flusher.failed_batches():
-            batch = DirtySlots(slots[self._ledger.allocated[slots]], streams)
+            batch = SlotBatch(slots[self._ledger.allocated[slots]], streams)
             if is_kept:
-                for held in self._storage.held(batch):
-                    self._flusher.dirty.add(held)
+                for current in self._storage.current_part(batch):
+                    self._flusher.dirty.add(current)
             else:
                 lost.append(batch)
             self._recover()
@@ -489,7 +493,7 @@ class SlotPool:
                 f"{slots[-1]}, and the pool has no copy of their rows; fill them again"
             )
 
-    def _shared_memory(self, adopt: Mapping[str, NDArray[Any]]) -> dict[str, Bytes]:
+    def _shared_memory(self, adopt: Mapping[str, Array]) -> dict[str, Bytes]:
         memory = {}
         for name, array in adopt.items():
             if name not in self._streams:

@@ -1,12 +1,12 @@
 """Merging slots into ranges."""
 
 import numpy as np
-from numpy.typing import NDArray
 
+from treeletcl.arrays.types import Bools, Int64s
 from treeletcl.pool.slots import Slots
 
-Ranges = NDArray[np.int64]
-"""One half-open range of slots, ``(start, stop)``, a row."""
+Ranges = Int64s
+"""Half-open ranges of slots, as (n, 2) rows of ``(start, stop)``."""
 
 
 def merge_ranges(slots: Slots, max_gap: int = 0) -> Ranges:
@@ -32,7 +32,7 @@ def count_ranges(slots: Slots) -> int:
     return len(slots) - int(np.count_nonzero(slots[1:] - slots[:-1] == 1))
 
 
-def _cut(slots: Slots, breaks: NDArray[np.bool_]) -> Ranges:
+def _cut(slots: Slots, breaks: Bools) -> Ranges:
     if not len(slots):
         return np.empty((0, 2), np.int64)
     lasts = breaks.nonzero()[0]

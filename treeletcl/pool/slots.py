@@ -1,15 +1,15 @@
 """Arrays and sorted sets of slot numbers."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from sortedcontainers import SortedSet
 
+from treeletcl.arrays.types import Int64s
 from treeletcl.errors import PoolError
 
-Slots = NDArray[np.int64]
+Slots = Int64s
 NO_SLOTS: Slots = np.empty(0, np.int64)
+_BLOCK_SLOTS = 1 << 14
 
 
 def as_slots(slots: ArrayLike, label: str = "slots") -> Slots:
@@ -57,11 +57,10 @@ class SlotSet:
     [7, 50]
     """
 
-    def __init__(self, slot_count: int, *, full: bool = False, block_slots: int = 1 << 14) -> None:
-        self._flags = np.full(slot_count, full)
-        self._block_slots = block_slots
-        self._block_starts = np.arange(0, slot_count + block_slots, block_slots)
-        self._blocks = SortedSet(range(len(self._block_starts) - 1) if full else ())
+    def __init__(self, slot_count: int) -> None:
+        self._flags = np.zeros(slot_count, bool)
+        self._block_starts = np.arange(0, slot_count + _BLOCK_SLOTS, _BLOCK_SLOTS)
+        self._blocks: SortedSet[int] = SortedSet()
 
     def __bool__(self) -> bool:
         return bool(self._blocks) and len(self.lowest(1)) > 0
@@ -79,13 +78,13 @@ class SlotSet:
     def lowest(self, count: int | None = None) -> Slots:
         """Return the lowest `count` members in order, or all of them."""
         missing = len(self._flags) if count is None else count
-        found: list[NDArray[Any]] = [NO_SLOTS]
+        found: list[Slots] = [NO_SLOTS]
         emptied = []
         for block in self._blocks:
             if not missing:
                 break
-            start = block * self._block_slots
-            members = self._flags[start : start + self._block_slots].nonzero()[0][:missing]
+            start = block * _BLOCK_SLOTS
+            members = self._flags[start : start + _BLOCK_SLOTS].nonzero()[0][:missing]
             if len(members):
                 found.append(members + start)
                 missing -= len(members)

@@ -2,11 +2,11 @@
 
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
+from treeletcl.arrays.types import Array
 from treeletcl.errors import PoolError
 from treeletcl.pool.bus import Bus
 from treeletcl.pool.packed import PackedRows
@@ -21,7 +21,7 @@ def refuse_replaced(rows: Mapping[str, object], lent: Mapping[str, object]) -> N
             raise TypeError(f"rows[{name!r}] was replaced; store into it, as in rows[{name!r}][:] = ...")
 
 
-def refuse_returned(result: object, lent: Mapping[str, NDArray[Any]]) -> None:
+def refuse_returned(result: object, lent: Mapping[str, Array]) -> None:
     """Catch a function that returns new rows, as an array or by stream, and so leaves the lent ones unset."""
     for name, rows in lent.items():
         array = result.get(name) if isinstance(result, Mapping) else result
@@ -31,11 +31,11 @@ def refuse_returned(result: object, lent: Mapping[str, NDArray[Any]]) -> None:
 
 
 class Staged:
-    """Rows from `SlotPool.stage`. ``rows[stream]`` holds anything at first, and is void after the loan."""
+    """Rows from `SlotPool.stage`. ``rows[stream]`` starts undefined, and is valid until sent or released."""
 
     def __init__(self, bus: Bus, packed: PackedRows, streams: Sequence[Stream]) -> None:
         memory = packed.rows()
-        self.rows: dict[str, NDArray[Any]] = {s.name: s.typed(memory[s.name]) for s in streams}
+        self.rows: dict[str, Array] = {s.name: s.typed(memory[s.name]) for s in streams}
         self.count, self.streams = packed.count, tuple(memory)
         self._bus, self._arrays, self._lock = bus, self.rows.copy(), threading.Lock()
         self._packed: PackedRows | None = packed

@@ -1,4 +1,13 @@
-"""A pool's memory: a device buffer for each stream, and the host's view of it."""
+"""A pool's memory: a device buffer for each stream, and the host's view of it.
+
+The host copy lies in OpenCL buffers, which either the host or the queue may use, never both::
+
+    ABSENT or UNMAPPED --- enqueue a map ---> MAPPING --- its event completes ---> MAPPED
+              ^                                  |                                   |
+              +------------- unmap --------------+-----------------------------------+
+
+A map waits for all earlier commands, which may take long. Then `store` enqueues writes instead of waiting.
+"""
 
 import enum
 import functools
@@ -6,35 +15,32 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 
 import numpy as np
-from numpy.typing import NDArray
 
-from treeletcl.pool.aligned import ALIGNMENT, Bytes
+from treeletcl.arrays.types import Bools, Bytes
+from treeletcl.pool.aligned import ALIGNMENT
 from treeletcl.pool.bus import Buffer, BufferOffset, Bus, Event
 from treeletcl.pool.copying import gather, scatter
-from treeletcl.pool.dirty import DirtySlots
+from treeletcl.pool.dirty import SlotBatch
 from treeletcl.pool.ranges import merge_ranges, runs_in_order
 from treeletcl.pool.slots import Slots
 
-PATIENCE_SECONDS = 0.1
+WAIT_SECONDS = 0.1
+"""How long a call waits for a busy queue before it takes a path that needs no wait."""
 
 
 class MapState(enum.Enum):
-    """Who may use the host copy. `open` leads to MAPPED, and `unmap` back to UNMAPPED."""
+    """Who may use the host copy: nobody, as it isn't allocated; commands; the host soon; the host."""
 
     ABSENT = enum.auto()
-    """Nobody: it is not allocated yet."""
     UNMAPPED = enum.auto()
-    """Commands."""
     MAPPING = enum.auto()
-    """The host, once the map that is in the queue has ended."""
     MAPPED = enum.auto()
-    """The host."""
 
 
 class Storage(ABC):
-    """What shared and mirrored memory have in common. The host copy lies in buffers, which the host maps."""
+    """What shared and mirrored memory have in common."""
 
-    has_gaps = False
+    was_bypassed = False
     """Whether rows have ever reached the device without passing through the host copy."""
 
     def __init__(
@@ -47,8 +53,8 @@ class Storage(ABC):
         self._queued_store: Event | None = None
 
     @abstractmethod
-    def open(self, batch: DirtySlots, seconds: float | None = None) -> bool:
-        """Let the host change some slots of `rows`, unless that takes longer than `seconds`."""
+    def acquire(self, batch: SlotBatch, seconds: float | None = None) -> bool:
+        """Make these slots of `rows` writable by the host. Return False if that takes over `seconds`."""
 
     @abstractmethod
     def rows(self, stream: str) -> Bytes:
@@ -56,25 +62,25 @@ class Storage(ABC):
 
     @abstractmethod
     def locate(self, stream: str) -> BufferOffset:
-        """Return where commands find the host copy of a stream."""
+        """Return the buffer and offset of a stream's host copy."""
 
     @abstractmethod
-    def rest(self, upload: Event | None = None) -> None:
-        """Leave the device's buffers to kernels. Block host stores until the event `upload` has ended."""
+    def release(self, upload: Event | None = None) -> None:
+        """Make the device's buffers usable by kernels. Block host writes until `upload` completes."""
 
-    def lend(self, stream: str) -> Bytes:
-        """Return `rows` for the commands of this flush to read."""
+    def upload_rows(self, stream: str) -> Bytes:
+        """Return `rows` as the source of this flush's commands. They stay unchanged until it completes."""
         return self.rows(stream)
 
-    def note(self, batch: DirtySlots, is_held: bool) -> None:  # noqa: B027
-        """Record whether the host copy holds the latest rows that were given for some slots."""
+    def set_current(self, batch: SlotBatch, is_current: bool) -> None:  # noqa: B027
+        """Record whether the host copy of some slots is current, or an upload has bypassed it."""
 
-    def held(self, batch: DirtySlots) -> list[DirtySlots]:
-        """Return the part of a batch whose latest rows the host copy holds."""
+    def current_part(self, batch: SlotBatch) -> list[SlotBatch]:
+        """Return the part of a batch whose host copy is current."""
         return [batch]
 
     def unmap(self) -> None:
-        """Leave the host copy to commands. Its arrays are void from here on."""
+        """Hand the host copy to the queue. Arrays from `rows` become invalid."""
         if self._maps:
             self.state = MapState.UNMAPPED
         while self._maps:
@@ -87,27 +93,25 @@ class Storage(ABC):
         self._maps, self._queued_store = [], None
         self.bus.unmap_all()
 
-    def is_behind(self) -> bool:
-        """Whether some stores have yet to reach the host copy."""
+    def has_queued_stores(self) -> bool:
+        """Whether writes that `store` enqueued have yet to reach the host copy."""
         return self._queued_store is not None and not self.bus.wait(self._queued_store, 0)
 
-    def store(
-        self, batch: DirtySlots, slots: Slots, rows: Mapping[str, Bytes], *, wait: bool = False
-    ) -> None:
-        """Put rows in the host copy. If the device holds on to it, copies of them wait in the queue."""
-        if self.open(batch, None if wait else 0 if self.is_behind() else PATIENCE_SECONDS):
+    def store(self, batch: SlotBatch, slots: Slots, rows: Mapping[str, Bytes], *, wait: bool = False) -> None:
+        """Put rows in the host copy. If it can't be mapped soon, enqueue writes from a copy of the rows."""
+        if self.acquire(batch, None if wait else 0 if self.has_queued_stores() else WAIT_SECONDS):
             scatter(slots, [(self.rows(name), packed) for name, packed in rows.items()])
             return
         self.unmap()
         for name, packed in rows.items():
             self._queued_store = _move_packed(self.bus.write, self.locate(name), slots, packed.copy())
 
-    def fetch(self, batch: DirtySlots, slots: Slots, packed: Bytes) -> None:
+    def fetch(self, batch: SlotBatch, slots: Slots, packed: Bytes) -> None:
         """Fill packed rows with what the device holds in the batch's one stream."""
         self.bus.wait(
             _move_packed(self.bus.read, BufferOffset(self.buffers[batch.streams[0]], 0), slots, packed)
         )
-        self.rest()
+        self.release()
 
     def move_in_place(self, command: Callable[..., Event], stream: str, slots: Slots, host: Bytes) -> None:
         """Read or write sorted slots between the device and the same slots of `host`, and wait."""
@@ -131,7 +135,7 @@ class Storage(ABC):
 
 
 class SharedStorage(Storage):
-    """The device's buffers are the host copy. At rest they are UNMAPPED.
+    """The device's buffers are the host copy. Between calls they are UNMAPPED.
 
     Some drivers copy what is mapped, so only the streams in use are mapped, from the first slot to the last.
     """
@@ -146,7 +150,7 @@ class SharedStorage(Storage):
         }
         self._spans: dict[str, tuple[int, int]] = {}
 
-    def open(self, batch: DirtySlots, seconds: float | None = None) -> bool:
+    def acquire(self, batch: SlotBatch, seconds: float | None = None) -> bool:
         if self.state is MapState.UNMAPPED:
             self._spans = {}
         for name in batch.streams if len(batch.slots) else ():
@@ -166,24 +170,24 @@ class SharedStorage(Storage):
     def locate(self, stream: str) -> BufferOffset:
         return BufferOffset(self.buffers[stream], 0)
 
-    def rest(self, upload: Event | None = None) -> None:
+    def release(self, upload: Event | None = None) -> None:
         self.unmap()
         self.bus.submit()
 
-    def fetch(self, batch: DirtySlots, slots: Slots, packed: Bytes) -> None:
+    def fetch(self, batch: SlotBatch, slots: Slots, packed: Bytes) -> None:
         if not self.bus.unified:
             super().fetch(batch, slots, packed)
             return
-        self.open(batch)
+        self.acquire(batch)
         gather(slots, [(self.rows(batch.streams[0]), packed)])
-        self.rest()
+        self.release()
 
 
 class MirroredStorage(Storage):
-    """The host copy is pinned memory apart from the device's buffers. At rest it is mapped, or ABSENT.
+    """The host copy is pinned memory apart from the device's buffers. Between calls it is mapped.
 
-    Its buffers hold as many streams each as they can, because a flush that unmaps them pays for each. They
-    also hold a list of slots for kernels, under the name None.
+    Streams are packed into as few buffers as possible, since a flush pays to unmap and map each one. The
+    region named None holds the list of slots for `Pull`.
     """
 
     def __init__(self, bus: Bus, slot_count: int, slot_bytes: dict[str, int], lazy: bool = False) -> None:
@@ -192,22 +196,22 @@ class MirroredStorage(Storage):
             bus, slot_count, slot_bytes, {n: bus.device_buffer(size) for n, size in sizes.items()}
         )
         self.state = MapState.ABSENT
-        self._homes, self._host_sizes = _pack([*sizes.items(), (None, 4 * slot_count)], bus.max_buffer_bytes)
+        self._locations, self._host_sizes = _pack(
+            [*sizes.items(), (None, 4 * slot_count)], bus.max_buffer_bytes
+        )
         self._upload: Event | None = None
-        self._is_lent = False
-        self._bypassed: dict[str, NDArray[np.bool_]] = {
-            name: np.zeros(slot_count, bool) for name in slot_bytes
-        }
+        self._is_read_by_upload = False
+        self._bypassed: dict[str, Bools] = {name: np.zeros(slot_count, bool) for name in slot_bytes}
         if not lazy:
             self.readable(0.001)  # Lets an idle queue finish the first map, without waiting for a busy one.
-            self.rest()
+            self.release()
 
     @functools.cached_property
     def _host_buffers(self) -> list[Buffer]:
         return [self.bus.host_buffer(size) for size in self._host_sizes]
 
     def readable(self, seconds: float | None = None) -> bool:
-        """Make `rows` usable, unless that takes longer than `seconds`."""
+        """Map the host copy. Return False if that takes over `seconds`."""
         if self.state in (MapState.ABSENT, MapState.UNMAPPED):
             self._map_all()
         return self._await_maps(seconds)
@@ -221,39 +225,37 @@ class MirroredStorage(Storage):
         self._upload = None
         return True
 
-    def open(self, batch: DirtySlots, seconds: float | None = None) -> bool:
+    def acquire(self, batch: SlotBatch, seconds: float | None = None) -> bool:
         return self.writable(seconds)
 
     def rows(self, stream: str) -> Bytes:
-        index, offset = self._homes[stream]
+        index, offset = self._locations[stream]
         return np.ndarray((self.slot_count, self.slot_bytes[stream]), np.uint8, self._maps[index], offset)
 
     def locate(self, stream: str | None) -> BufferOffset:
-        index, offset = self._homes[stream]
+        index, offset = self._locations[stream]
         return BufferOffset(self._host_buffers[index], offset)
 
-    def lend(self, stream: str) -> Bytes:
+    def upload_rows(self, stream: str) -> Bytes:
         self.readable()
-        self._is_lent = True
+        self._is_read_by_upload = True
         return self.rows(stream)
 
-    def note(self, batch: DirtySlots, is_held: bool) -> None:
-        self.has_gaps = self.has_gaps or not is_held
-        if self.has_gaps:
+    def set_current(self, batch: SlotBatch, is_current: bool) -> None:
+        self.was_bypassed = self.was_bypassed or not is_current
+        if self.was_bypassed:
             for name in batch.streams:
-                self._bypassed[name][batch.slots] = not is_held
+                self._bypassed[name][batch.slots] = not is_current
 
-    def held(self, batch: DirtySlots) -> list[DirtySlots]:
-        if not self.has_gaps:
+    def current_part(self, batch: SlotBatch) -> list[SlotBatch]:
+        if not self.was_bypassed:
             return [batch]
-        return [
-            DirtySlots(batch.slots[~self._bypassed[name][batch.slots]], (name,)) for name in batch.streams
-        ]
+        return [SlotBatch(batch.slots[~self._bypassed[name][batch.slots]], (name,)) for name in batch.streams]
 
     def list_slots(self, slots: Slots) -> BufferOffset:
-        """Put slots where kernels find them, as uint32, and `unmap`."""
+        """Write a uint32 list of slots for the copy kernel, `unmap`, and return where the list is."""
         if self._maps and self.writable(0):
-            index, offset = self._homes[None]
+            index, offset = self._locations[None]
             np.ndarray(len(slots), np.uint32, self._maps[index], offset)[:] = slots
             self.unmap()
         else:
@@ -261,11 +263,11 @@ class MirroredStorage(Storage):
             self.bus.write(*self.locate(None), slots.astype(np.uint32))
         return self.locate(None)
 
-    def rest(self, upload: Event | None = None) -> None:
+    def release(self, upload: Event | None = None) -> None:
         if self.state is MapState.UNMAPPED:
             self._map_all(upload)
-        elif upload is not None and self._is_lent:
-            self._upload, self._is_lent = upload, False
+        elif upload is not None and self._is_read_by_upload:
+            self._upload, self._is_read_by_upload = upload, False
         self.bus.submit()
 
     def recover(self) -> None:
@@ -274,7 +276,7 @@ class MirroredStorage(Storage):
 
     def _map_all(self, upload: Event | None = None) -> None:
         buffers = self._host_buffers
-        # NVIDIA's driver ends a map of host memory while earlier kernels are still reading that memory.
+        # NVIDIA's driver completes a map even while earlier kernels read that memory, so add a barrier.
         self._upload = upload or self.bus.barrier()
         for buffer in buffers:
             self._map(buffer, 0, buffer.size)
@@ -283,15 +285,15 @@ class MirroredStorage(Storage):
 def _pack(
     sizes: list[tuple[str | None, int]], limit: int
 ) -> tuple[dict[str | None, tuple[int, int]], list[int]]:
-    """Lay regions out in buffers of at most `limit` bytes. Return where each lies, and the sizes."""
-    homes, ends = {}, [0]
+    """Lay regions out in buffers of at most `limit` bytes. Return (buffer, offset) by name, and sizes."""
+    locations, ends = {}, [0]
     for name, size in sizes:
         offset = -(-ends[-1] // ALIGNMENT) * ALIGNMENT
         if offset and offset + size > limit:
             offset = 0
             ends.append(0)
-        homes[name], ends[-1] = (len(ends) - 1, offset), offset + size
-    return homes, ends
+        locations[name], ends[-1] = (len(ends) - 1, offset), offset + size
+    return locations, ends
 
 
 def _move_packed(

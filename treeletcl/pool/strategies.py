@@ -26,7 +26,7 @@ class PerSlot:
 
 
 class MergedRanges:
-    """A write for each range. Where the pool allows it, ranges bridge gaps that cost less than a write."""
+    """A write for each range. If the pool allows, a range spans clean slots where that saves time."""
 
     name = "ranges"
 
@@ -50,9 +50,9 @@ class MergedRanges:
 
 
 class Mapped:
-    """Stores through mapped regions. A region that bridges gaps is mapped with its contents, and keeps them.
+    """Copies into mapped regions. A region that spans clean slots is mapped with its contents intact.
 
-    A map would have to wait for a busy queue, so there the ranges are written instead.
+    A map must wait for the queue, so on a busy queue this falls back to `MergedRanges`.
     """
 
     name = "mapped"
@@ -93,7 +93,7 @@ class Mapped:
 class Direct:
     """Rows lie packed in pinned blocks, and a kernel reads them from there into their slots.
 
-    Rows for one range go by one write a stream instead. `fill` and `send` need no host copy this way.
+    Rows that form one range take one write a stream instead. `fill` and `send` bypass the host copy.
     """
 
     name = "direct"
@@ -179,17 +179,17 @@ class ZeroCopy(Direct):
 
 
 class Auto:
-    """Takes, for each flush, the strategy that was measured to be the fastest for its ranges and bytes."""
+    """Chooses for each flush between writing ranges and a copy kernel, by their measured costs."""
 
     name = "auto"
 
     def __init__(self) -> None:
         self._ranges, self._direct, self._staged = MergedRanges(), Direct(), Staging()
-        self._rival: tuple[Pull | Staging, Cost, Cost] | None = None
+        self._costs: tuple[Pull | Staging, Cost, Cost] | None = None
 
     def upload(self, upload: Upload) -> Ranges | None:
-        self._rival = self._rival or self._measure(upload.bus)
-        kernel, kernel_cost, ranges_cost = self._rival
+        self._costs = self._costs or self._measure(upload.bus)
+        kernel, kernel_cost, ranges_cost = self._costs
         byte_count = len(upload.slots) * upload.slot_bytes
         range_count, covered_bytes = upload.range_count, byte_count
         if upload.spare_bytes:
@@ -197,7 +197,7 @@ class Auto:
             range_count, covered_bytes = len(ranges), covered(ranges) * upload.slot_bytes
         by_ranges = ranges_cost.seconds(range_count * len(upload.streams), covered_bytes)
         use_ranges = by_ranges < kernel_cost.seconds(0, byte_count)
-        # After a pull the host copy is out of reach until the queue catches up; another pull need not wait.
+        # After a pull the host copy is unmapped until the queue catches up. Writes would wait; a pull won't.
         if use_ranges and isinstance(kernel, Pull):
             use_ranges = upload.mirror.readable(0)
         chosen = self._ranges if use_ranges else kernel

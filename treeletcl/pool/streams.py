@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike
 
+from treeletcl.arrays.types import Array, Bytes
 from treeletcl.display.sizes import Size, parse_size
-from treeletcl.pool.aligned import Bytes
 
 StreamSpec = Size | DTypeLike
 """The bytes of a slot, or its NumPy dtype."""
@@ -49,7 +49,7 @@ class Stream:
             raise ValueError("streams is empty; a pool needs at least one, such as {'nodes': 1024}")
         return {name: cls.parse(name, spec) for name, spec in streams.items()}
 
-    def typed(self, rows: Bytes) -> NDArray[Any]:
+    def typed(self, rows: Bytes) -> Array:
         """View rows of bytes as slots."""
         return rows.view(self.dtype).reshape(len(rows), *self.shape)
 
@@ -62,7 +62,7 @@ class Stream:
             return self._view(np.frombuffer(data, np.uint8), count)
         return self._view(np.ascontiguousarray(data if self.raw else self._converted(data)), count)
 
-    def destination(self, array: NDArray[Any], count: int) -> Bytes:
+    def destination(self, array: Array, count: int) -> Bytes:
         """View an array that is to be filled in place as `count` rows of bytes."""
         if not isinstance(array, np.ndarray):
             raise TypeError(f"stream {self.name!r} needs a NumPy array to fill, not {type(array).__name__}")
@@ -72,7 +72,7 @@ class Stream:
             raise TypeError(f"stream {self.name!r} holds {self.dtype}, but the array holds {array.dtype}")
         return self._view(array, count)
 
-    def _view(self, array: NDArray[Any], count: int) -> Bytes:
+    def _view(self, array: Array, count: int) -> Bytes:
         """View a contiguous array as `count` rows of bytes."""
         if array.dtype.hasobject:
             raise TypeError(f"stream {self.name!r} takes an array of numbers, not of Python objects")
@@ -84,8 +84,8 @@ class Stream:
             )
         return array.reshape(-1).view(np.uint8).reshape(count, self.slot_bytes)
 
-    def _converted(self, data: Any) -> NDArray[Any]:
-        """Numbers may be rounded to the stream's floats. Any other change of a value is refused."""
+    def _converted(self, data: Any) -> Array:
+        """Convert to the stream's dtype. Floats may round, but any other change of a value is an error."""
         wanted = self.dtype
         # Only a dtype tells NumPy that the tuples of a list are structs.
         given = np.asarray(data, _boxed(wanted) if wanted.names and isinstance(data, list | tuple) else None)
@@ -98,13 +98,13 @@ class Stream:
 
 
 def _boxed(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """Return a struct like `dtype` whose members are Python objects, so that reading into it changes none."""
+    """Return a struct like `dtype` whose members are Python objects, so that no value is cast yet."""
     if dtype.names is None:
         return np.dtype(object)
     return np.dtype([(name, _boxed(dtype[name].base), dtype[name].shape) for name in dtype.names])
 
 
-def _convert(given: NDArray[Any], out: NDArray[Any]) -> bool:
+def _convert(given: Array, out: Array) -> bool:
     """Store `given` in `out`, and return whether its values survived."""
     if given.dtype.names != out.dtype.names or given.shape != out.shape:
         return False

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from treeletcl.pool.aligned import Bytes
+from treeletcl.arrays.types import Bytes
 from treeletcl.pool.bus import Buffer, Bus, Event
 from treeletcl.pool.ranges import Ranges
 from treeletcl.pool.slots import Slots
@@ -17,12 +17,12 @@ class UploadStream(NamedTuple):
     name: str
     slot_bytes: int
     buffer: Buffer
-    lend: Callable[[str], Bytes]
+    upload_rows: Callable[[str], Bytes]
 
     @property
     def host(self) -> Bytes:
         """The host copy, one row of bytes a slot. The pool leaves it alone until the flush has ended."""
-        return self.lend(self.name)
+        return self.upload_rows(self.name)
 
 
 class Upload(NamedTuple):

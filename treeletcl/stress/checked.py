@@ -8,9 +8,9 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
+from treeletcl.arrays.types import Bytes
 from treeletcl.opencl.device import build_program, kernel_source
 from treeletcl.pool import FlushReport, SlotPool
-from treeletcl.pool.aligned import Bytes
 from treeletcl.pool.slots import Slots
 from treeletcl.pool.upload import StrategyFactory
 from treeletcl.stress.trace import PoolCall, Trace

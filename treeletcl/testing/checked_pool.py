@@ -10,10 +10,10 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import ArrayLike, NDArray
 
+from treeletcl.arrays.types import Bytes
 from treeletcl.errors import PoolError
 from treeletcl.opencl.device import resolve_queue
 from treeletcl.pool import LowestFirst, SlotPool, Staged
-from treeletcl.pool.aligned import Bytes
 from treeletcl.pool.allocator import AllocatorFactory
 from treeletcl.pool.bus import BufferOffset, Bus, Event, SlotCopy
 from treeletcl.pool.opencl import OpenCLBus

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from treeletcl.arrays.types import Bytes
 from treeletcl.errors import DeviceError
-from treeletcl.pool.aligned import Bytes
 from treeletcl.pool.bus import SKIP, BufferOffset, Bus, Cost, SlotCopy
 from treeletcl.pool.pinned import Block, PinnedMemory
 from treeletcl.pool.slots import Slots
