@@ -8,8 +8,8 @@ import numpy as np
 import treeletcl as tcl
 from treeletcl.tree.header import DATA_OFFSET
 from treeletcl.tree.layout import LINK, checksums, remote_links
+from treeletcl.tree.levels import read_level
 from treeletcl.tree.runs import root_links
-from treeletcl.tree.spans import read_level
 from treeletcl.tree.store import Store
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 import treeletcl as tcl
-from treeletcl.tree.spans import read_root
+from treeletcl.tree.levels import read_root
 from treeletcl.tree.store import Store
 from treeletcl.tree.walk import walk
 

@@ -14,7 +14,7 @@ from built import as_dict, box, header, root_values, voxels
 
 import treeletcl as tcl
 from treeletcl.builder import assembly, intake, pipeline, shards
-from treeletcl.tree.spans import read_level, read_root
+from treeletcl.tree.levels import read_level, read_root
 from treeletcl.tree.store import Store
 
 

@@ -7,8 +7,8 @@ import treeletcl as tcl
 from treeletcl.tree import morton
 from treeletcl.tree.header import Header
 from treeletcl.tree.keys import encode
+from treeletcl.tree.levels import Tally
 from treeletcl.tree.runs import root_links
-from treeletcl.tree.spans import Tally
 from treeletcl.tree.store import Store
 from treeletcl.tree.walk import walk
 

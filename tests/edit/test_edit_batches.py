@@ -37,9 +37,9 @@ def random_edit(random, calls):
 @pytest.mark.parametrize("is_cramped", [False, True])
 def test_a_batch_gives_what_its_edits_give_in_turn(path, model, calls, is_cramped, monkeypatch):
     if is_cramped:
-        monkeypatch.setattr(batch, "_MOST_WAITING", 17)
-        monkeypatch.setattr(batch, "_MOST_MIXED_WIDTH", 12)
-        monkeypatch.setattr(rewriting, "BATCH_BYTES", 1 << 16)
+        monkeypatch.setattr(batch, "_MAX_DEFERRED", 17)
+        monkeypatch.setattr(batch, "_MAX_MIXED_WIDTH", 12)
+        monkeypatch.setattr(rewriting, "MAX_LEVEL_BYTES", 1 << 16)
     random, after = np.random.default_rng(is_cramped), model
     with tcl.open(path, writable=True) as scene:
         with scene.batch():

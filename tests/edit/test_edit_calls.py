@@ -55,11 +55,11 @@ def random_edit(random):
     return call.split()[0], where, {} if call in ("carve", "erase") else attributes
 
 
-@pytest.mark.parametrize("batch_bytes", [rewriting.BATCH_BYTES, 1 << 16], ids=["whole", "in parts"])
+@pytest.mark.parametrize("batch_bytes", [rewriting.MAX_LEVEL_BYTES, 1 << 16], ids=["whole", "in parts"])
 @pytest.mark.parametrize("seed", range(3))
 def test_random_edits_give_the_tree_of_a_fresh_build(scene, model, seed, batch_bytes, monkeypatch):
-    monkeypatch.setattr(rewriting, "BATCH_BYTES", batch_bytes)
-    monkeypatch.setattr("treeletcl.edit.brushes._MOST_VOXELS", batch_bytes >> 10)
+    monkeypatch.setattr(rewriting, "MAX_LEVEL_BYTES", batch_bytes)
+    monkeypatch.setattr("treeletcl.edit.brushes._MAX_VOXELS", batch_bytes >> 10)
     monkeypatch.setattr("treeletcl.edit.writing._PART_WORK", 100 << 5 * seed)
     random = np.random.default_rng([seed, batch_bytes])
     for step in range(60):

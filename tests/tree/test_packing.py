@@ -8,7 +8,7 @@ from trees import write_scene
 import treeletcl as tcl
 from benchmarks.scenes import colors, spheres, terrain
 from treeletcl.display.sizes import format_size, parse_size
-from treeletcl.tree import spans, walk
+from treeletcl.tree import levels, walk
 from treeletcl.tree.header import DATA_OFFSET
 from treeletcl.tree.layout import HEADER, LINK, NODE, PACKED, checksums
 
@@ -55,7 +55,7 @@ def test_small_batches_give_the_same_voxels_in_the_same_order(tmp_path, monkeypa
         whole = scene.voxels(box)
         monkeypatch.setattr(walk, "_BATCH_BYTES", 2048)
         monkeypatch.setattr(walk, "_BATCH_ENTRIES", 100)
-        monkeypatch.setattr(spans, "_BATCH_BYTES", 2048)
+        monkeypatch.setattr(levels, "_BATCH_BYTES", 2048)
         found = scene.voxels(box)
         assert tcl.verify(scene.path).voxel_count == len(coords)
     assert np.array_equal(found.coords, whole.coords)

@@ -20,7 +20,6 @@ from treeletcl.builder.shards import Shard, load, slices_between
 from treeletcl.tree import keys as keying
 from treeletcl.tree import morton
 from treeletcl.tree.cells import BITS
-from treeletcl.tree.morton import group_masks
 from treeletcl.tree.runs import Run, concatenate, parents, solid_cubes
 from treeletcl.tree.schema import Schema
 
@@ -63,12 +62,11 @@ class Interior:
 
     def filled_parents(self, run: Run, keys: Array, schema: Schema) -> tuple[Run, Array]:
         """Return the entries' parents with their inside cells added, which have no say in their values."""
-        starts = group_starts(keys >> 6)
-        parent_keys = keys[starts] >> 6
+        parent_keys, masks, starts = keying.siblings(keys)
         corners = column_keys(keying.decode(parent_keys)) << 2 * run.level + 2
         # No border lies between empty cells, so the lowest of each stack of them stands for all.
-        empty = ~group_masks(keys, starts)
-        lowest, filled = empty & ~(empty << 16), np.zeros(len(empty), np.uint64)
+        empty = ~masks
+        lowest, filled = empty & ~(empty << np.uint64(16)), np.zeros(len(empty), np.uint64)
         for start in range(0, len(empty), _NODES_AT_ONCE):
             parent, cell = morton.occupied_cells(lowest[start : start + _NODES_AT_ONCE])
             parent += start
@@ -97,7 +95,7 @@ class Interior:
                 colors = colors[
                     mapped(self.owners)[mapped(self.changes).searchsorted(positions, "right") - 1]
                 ]
-            color.columns(values)[:] = colors
+            color.components(values)[:] = colors
         return values
 
     def _contains(self, corners: Array, level: int) -> Array:

@@ -108,7 +108,7 @@ def _merge_samples(slices: Sequence[Slice], schema: Schema, limit: int) -> tuple
         having = [part for part in slices if attribute.name in part.shard.names]
         if 0 < len(having) < len(slices):
             own_keys, own_values = _merge(having, schema, limit)
-            attribute.columns(values)[keys.searchsorted(own_keys)] = attribute.columns(own_values)
+            attribute.components(values)[keys.searchsorted(own_keys)] = attribute.components(own_values)
     return keys, values
 
 

@@ -5,18 +5,22 @@ from dataclasses import replace
 import numpy as np
 
 from treeletcl.arrays.groups import group_starts
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Int64s
 from treeletcl.tree import cells
 from treeletcl.tree.header import MAX_INDEX, Header, Index
 from treeletcl.tree.layout import MAX_DEPTH
+from treeletcl.tree.levels import read_level
 from treeletcl.tree.morton import occupied_cells
 from treeletcl.tree.runs import Run, link_ranks, parents, root_links
-from treeletcl.tree.spans import read_level
 from treeletcl.tree.store import Store
 
 
 def enclosing(root: Run, header: Header, low: Index, high: Index) -> tuple[Run, list[int]]:
-    """Return a root that holds the scene and a box, and its corner. No level below the old root changes."""
+    """Return a root that holds the scene and a box, and its corner. No level below the old root changes.
+
+    It adds levels until the voxels span at most 4 of the root's cells an axis, and then slides the root over
+    them.
+    """
     corner = list(header.corner) if header.voxel_count else [coord & -4 for coord in low]
     first, last = list(low), [coord - 1 for coord in high]
     if header.voxel_count:
@@ -27,7 +31,8 @@ def enclosing(root: Run, header: Header, low: Index, high: Index) -> tuple[Run, 
         spans = [((a - c) // size, (b - c) // size) for a, b, c in zip(first, last, corner, strict=True)]
         if all(b - a < 4 for a, b in spans):
             break
-        # Nodes go on round numbers where they can, so that boxes on round numbers take few.
+        # Choose the old root's cell so that the new corner is a rounder number: aligned boxes take fewer
+        # nodes.
         coords = [coord >> 2 * root.level & 3 for coord in corner]
         corner = [c - coord * 4 * size for c, coord in zip(corner, coords, strict=True)]
         if header.voxel_count:
@@ -59,35 +64,37 @@ def fits_one_cell(header: Header) -> bool:
     )
 
 
-def margin(store: Store, axis: int, upper: bool, least: int) -> int:
-    """Return how far the voxels stay from one face of the root, given that it is `least` or more.
+def margin(store: Store, axis: int, upper: bool, at_least: int) -> int:
+    """Return the distance from one face of the root to the nearest voxel, which is known to be `at_least`.
 
-    Only nodes that could hold the outermost voxel are read, and the search ends at the first at `least`.
+    It descends only into the outermost occupied layer of cells, and stops once it finds a voxel at
+    `at_least`.
     """
     header = store.header
-    slabs = cells.SLABS[axis][:: -1 if upper else 1].tolist()
+    layers = cells.LAYERS[axis][:: -1 if upper else 1].tolist()
     best: int = 4**header.depth
 
-    def search(link: Array, level: int, rows: Array, distance: int) -> None:
+    def search(link: Array, level: int, rows: Int64s, distance: int) -> None:
+        """Search some `rows` of the run behind a link. Those nodes lie `distance` from the face."""
         nonlocal best
         run = read_level(store, link, level, with_values=False).run
         masks = run.masks.take(rows)
         occupied = int(np.bitwise_or.reduce(masks))
-        layer = next((layer for layer, slab in enumerate(slabs) if occupied & slab), 4)
+        layer = next((layer for layer, cells_of_layer in enumerate(layers) if occupied & cells_of_layer), 4)
         distance += layer << 2 * (level - 1)
         if distance >= best or layer == 4:
             return
-        outermost = masks & np.uint64(slabs[layer])
+        outermost = masks & np.uint64(layers[layer])
         if level == 1 or outermost[run.solid.take(rows)].any():
             best = distance
             return
         node, cell = occupied_cells(outermost)
         ranks = run.first_children().take(rows.take(node)) + cells.ranks(masks.take(node), cell)
-        edges = link_ranks(links := run.below.links)
-        for group in np.split(ranks, group_starts(edges.searchsorted(ranks, "right"))[1:]):
-            if best > max(distance, least):
-                index = edges.searchsorted(group[0], "right") - 1
-                search(links[index : index + 1], level - 1, group - edges[index], distance)
+        starts = link_ranks(links := run.below.links)
+        for group in np.split(ranks, group_starts(starts.searchsorted(ranks, "right"))[1:]):
+            if best > max(distance, at_least):
+                index = starts.searchsorted(group[0], "right") - 1
+                search(links[index : index + 1], level - 1, group - starts[index], distance)
 
     search(root_links(header.root), header.depth, np.zeros(1, np.int64), 0)
     return best

@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Int64s
 from treeletcl.edit.pages import MOVE, NOWHERE, FilePages
 from treeletcl.errors import SceneFileError
 from treeletcl.files.writing import StrPath, atomic_write
@@ -20,7 +20,7 @@ from treeletcl.tree.store import Store
 _BATCH_BYTES = 1 << 20
 
 Progress = Callable[[int, int], None] | None
-"""Is told how many treelets have been copied, and of how many."""
+"""Takes the number of treelets copied so far, and their total."""
 
 
 def copy_treelets(
@@ -81,7 +81,7 @@ class _Copier:
     progress: Progress
     read_count: int = 0
 
-    def ensure_written(self, pages: Array, sums: Array, depth: int) -> tuple[Array, Array]:
+    def ensure_written(self, pages: Int64s, sums: Array, depth: int) -> tuple[Int64s, Array]:
         """Return the pages and checksums that treelets have in the file, copying those that it lacks."""
         file_pages, new_sums = self.written.links_to(pages, sums)
         missing, step = (file_pages == NOWHERE).nonzero()[0], _BATCH_BYTES // self.store.header.treelet_bytes
@@ -90,7 +90,7 @@ class _Copier:
             file_pages[batch], new_sums[batch] = self._copy(pages[batch], sums[batch], depth)
         return file_pages, new_sums
 
-    def _copy(self, pages: Array, expected: Array, depth: int) -> tuple[Array, Array]:
+    def _copy(self, pages: Int64s, expected: Array, depth: int) -> tuple[Int64s, Array]:
         """Copy treelets, each after all that it links to. Return their new pages and checksums."""
         header = self.store.header
         self.read_count += len(pages)

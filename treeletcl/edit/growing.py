@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Float32s
 from treeletcl.builder.deriving import repack, temporary_parent, voxels_on_grid
 from treeletcl.builder.intake import Source
 from treeletcl.display.progress import ProgressOption, progress_bar
@@ -33,7 +33,7 @@ def set_source(store: Draft, source: Source, rows: Mapping[str, Array]) -> None:
     store.commit(draft.header)
 
 
-def add_attribute(store: Draft, name: str, row: Array, merge: str | None) -> None:
+def add_attribute(store: Draft, name: str, row: Float32s, merge: str | None) -> None:
     """Give every voxel an attribute with the value of one row."""
     draft, old = store.draft(), store.header
     added = Schema.of({name: row}, {} if merge is None else {name: merge})
@@ -43,7 +43,7 @@ def add_attribute(store: Draft, name: str, row: Array, merge: str | None) -> Non
         choose_treelet_bytes(old.treelet_bytes, schema.value_bytes)
     except ValueError as error:
         raise ValueError(f"{error}; build a scene with those from this one, and add {name!r} there") from None
-    replace(old, schema=schema).metadata_text()
+    replace(old, schema=schema).metadata_text()  # Raises if the names are too long.
     with tempfile.TemporaryFile(dir=temporary_parent(store)) as file, progress_bar() as progress:
         new, size = repack(store, file, schema, {name: row}, progress), old.treelet_bytes
         # Links are distances, so the treelets can move as a block.
@@ -57,7 +57,7 @@ def add_attribute(store: Draft, name: str, row: Array, merge: str | None) -> Non
 
 
 def upgrade(path: StrPath, *, progress: ProgressOption = None) -> None:
-    """Pack a scene anew in the newest format, even if it has that one: edits keep older treelets.
+    """Repack a scene in the newest format, even if its header has that one: edits keep older treelets.
 
     The new file takes the place of the old one whole or not at all. Needs no device.
     """

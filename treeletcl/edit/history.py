@@ -7,7 +7,7 @@ from treeletcl.edit.states import State
 
 
 class _Step(NamedTuple):
-    """The state on the other side of a step, the bytes that undoing it needs, and the group that made it."""
+    """The state that a step leads to, the bytes that keeping it costs, and the group that made it."""
 
     state: State
     byte_count: int
@@ -15,15 +15,15 @@ class _Step(NamedTuple):
 
 
 class History:
-    """Beyond `most_bytes` it forgets the oldest steps, but never the newest. With 0 it keeps none."""
+    """Beyond `max_bytes` it forgets the oldest steps, but never the newest. With 0 it keeps none."""
 
-    def __init__(self, most_bytes: int) -> None:
-        self._most_bytes, self.byte_count = most_bytes, 0
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes, self.byte_count = max_bytes, 0
         self._undo, self._redo = deque[_Step](), deque[_Step]()
 
     def add(self, before: State, byte_count: int, group: object) -> None:
         """Record a step. It joins the one before if both have the same `group`, other than None."""
-        if not self._most_bytes:
+        if not self._max_bytes:
             return
         self._redo.clear()
         self.byte_count += byte_count
@@ -31,7 +31,7 @@ class History:
             before, earlier_bytes, _ = self._undo.pop()
             byte_count += earlier_bytes
         self._undo.append(_Step(before, byte_count, group))
-        while self.byte_count > self._most_bytes and len(self._undo) > 1:
+        while self.byte_count > self._max_bytes and len(self._undo) > 1:
             self.byte_count -= self._undo.popleft().byte_count
 
     def step(self, present: State, *, back: bool) -> State | None:

@@ -1,124 +1,153 @@
-"""Taking treelets out of a scene to pack them again: those that an edit touches, and underfull neighbours."""
+"""Opening links for an edit: reading their entries into memory, to be changed and packed again.
+
+An opened treelet leaves the scene. Repacking a full one that has gained a voxel would give two that are half
+empty, so an edit also opens the nearest underfull neighbour on each side, and any between, to take up the
+overflow::
+
+    fill      99%    60%    99%    99%    99%    99%    50%
+    fate      keep   open   open   OPEN   keep   keep   keep      OPEN holds children of a touched node
+"""
 
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from treeletcl.arrays.compiled import compiled
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.compiled import compiled, helper
+from treeletcl.arrays.types import Array, Bools, Int64s
 from treeletcl.tree.layout import FILL_STEPS
-from treeletcl.tree.runs import Run, link_ranks, root_links, splice
-from treeletcl.tree.spans import Tally
+from treeletcl.tree.levels import Tally
+from treeletcl.tree.runs import Replacements, Run, root_links, rows_of, splice
 from treeletcl.tree.store import Store
 
 KEEP, OPEN, DROP = range(3)
-"""What becomes of a link. A dropped one leaves with all below it, and is read only to be counted."""
+"""The fates of a link. A dropped one leaves the scene with all below it, and is read only to be counted."""
+_NEIGHBOUR = -1
+"""To be opened, though no touched node needs it. So it opens no neighbours of its own."""
 
-_REACH = 2
+_NEIGHBOUR_REACH = 2
 _UNDERFULL = FILL_STEPS * 2 // 3
-"""An edit takes in the nearest treelet this empty, within `_REACH` on each side, to hold what overflows."""
 
 
 @dataclass
 class Opener:
-    """Opens links. `gone` counts the treelets that leave the scene, and the voxels of dropped ones."""
+    """Opens links. `removed` counts the treelets that so leave the scene, and the voxels of dropped ones."""
 
     store: Store
-    gone: Tally = field(default_factory=Tally)
+    removed: Tally = field(default_factory=Tally)
 
     def root(self) -> Run:
-        """Return the scene's root."""
+        """Open the scene's root."""
         header = self.store.header
-        return self.gone.read(self.store, root_links(header.root), header.depth).run
+        return self.removed.read(self.store, root_links(header.root), header.depth).run
 
-    def open(self, run: Run, flags: Array) -> Run:
+    def open(self, run: Run, flags: Bools) -> Run:
         """Return a run with the flagged links read into memory. Their children stay links."""
         links = run.links.compress(flags)
         if not len(links):
             return run
-        found, owners, _ = self.gone.read(self.store, links, run.level)
+        opened, parent_links, _ = self.removed.read(self.store, links, run.level)
         if run.entry_count and run.level:
-            below, new = run.below, found.below.links
-            # Among the children that were there, the new ones go before those of the next node.
-            ranks = run.first_children().take(links["row"]).take(owners)
-            before = link_ranks(below.links).searchsorted(ranks)
-            new["row"] = ranks - np.append(0, below.links["entry_count"].cumsum()).take(before)
-            below.links = np.insert(below.links, before, new)
-            found.children = below
-        return _fill_in(run, flags, found)
+            # Insert each new child link among the run's children, before those of the next node in memory.
+            below, new_links = run.below, opened.below.links
+            ranks = run.first_children().take(links["row"]).take(parent_links)
+            new_links["row"], links_before = rows_of(below.links, ranks)
+            below.links = np.insert(below.links, links_before, new_links)
+            opened.children = below
+        return _replace_links(run, flags, opened)
 
-    def drop(self, run: Run, flags: Array) -> Run:
-        """Return a run with empty entries in the place of the flagged links."""
+    def drop(self, run: Run, flags: Bools) -> Run:
+        """Return a run with empty entries in the place of the flagged links, so that ranks stay the same."""
         links = run.links.compress(flags)
-        self.gone.add(self.store, links, run.level)
+        self.removed.add_subtrees(self.store, links, run.level)
         count = int(links["entry_count"].sum())
         empty = Run(run.level, self.store.header.schema.pack({}, count), children=run.children)
         if run.level:
             empty.masks, empty.solid = np.zeros(count, np.uint64), np.ones(count, bool)
-        return _fill_in(run, flags, empty)
+        return _replace_links(run, flags, empty)
 
-    def open_inline(self, run: Run, flags: Array | bool = False) -> Run:
-        """Open the flagged links and, on every level, the runs that lay inline in an opened treelet."""
+    def open_with_inline(self, run: Run, flags: Bools | bool = False) -> Run:
+        """Open the flagged links, and on every level the inline ones, whose treelets have left the scene."""
         run = self.open(run, flags | (run.links["quad"] > 1))
         if run.children:
-            run.children = self.open_inline(run.children)
+            run.children = self.open_with_inline(run.children)
         return run
 
 
-def _fill_in(run: Run, flags: Array, entries: Run) -> Run:
-    """Put entries in the place of the flagged links, with the children that they bring for the whole run."""
+def _replace_links(run: Run, flags: Bools, entries: Run) -> Run:
+    """Put `entries` in the place of the flagged links. `entries.children` are those of the whole result."""
     counts, kept = run.links["entry_count"] * flags, ~flags
     if not run.entry_count:
         entries.links = run.links.compress(kept)
         entries.links["row"] = counts.cumsum().compress(kept)
         return entries
-    changes = np.array([run.links["row"], 0 * counts, counts.cumsum() - counts, counts])
+    # Each link inserts its entries at its row. One that is kept inserts none.
+    insertions = Replacements(run.links["row"].copy(), 0 * counts, counts.cumsum() - counts, counts)
     rest = Run(run.level, run.values, run.masks, run.solid, entries.children, run.links.compress(kept))
-    return splice(rest, entries, changes, kept.nonzero()[0])
+    return splice(rest, entries, insertions, kept.nonzero()[0])
 
 
 @compiled
-def choose_links(
-    links: Array, first: Array, counts: Array, all_go: Array, fates: Array, before: Array, rows: Array
+def choose_fates(
+    links: Array,
+    first_child: Int64s,
+    child_counts: Int64s,
+    is_childless: Bools,
+    fates: Int64s,
+    nodes_before: Int64s,
+    first_rows: Int64s,
 ) -> tuple[int, int, int]:
-    """Decide what becomes of each link, for nodes with `counts` children from the ranks `first` on.
+    """Fill in the fate of each link of a level, given the touched nodes of the level above.
 
-    `before` gets how many of the nodes come before each link, and `rows` the row of each node's first child
-    once the links are opened. Return how many links the nodes need, their entries, and the links dropped.
+    Node i has `child_counts[i]` children from the rank `first_child[i]` on, and loses them all if
+    `is_childless[i]`. `nodes_before` gets, for each link, the nodes whose children all come before it.
+    `first_rows` gets the row of each node's first child once the links are opened or dropped.
+
+    Return how many links the nodes need, the entries behind those, and how many of them are dropped.
     """
-    node = rank = needed = entry_count = dropped = 0
+    # A link is needed if it overlaps a node's children, or a new node's go inside it.
+    node = start = needed_count = entry_count = dropped_count = 0
     for index in range(len(links)):
         link = links[index]
-        rank += link.row - (links[index - 1].row if index else 0)
-        stop = rank + link.entry_count
-        while node < len(first) and first[node] + counts[node] <= rank:
+        start += link.row - (links[index - 1].row if index else 0)  # The entries in memory since the last.
+        stop = start + link.entry_count
+        while node < len(first_child) and first_child[node] + child_counts[node] <= start:
             node += 1
-        before[index], fates[index], going, last = node, KEEP, 0, node
-        while last < len(first) and first[last] < stop:
-            going += all_go[last] * (min(first[last] + counts[last], stop) - max(first[last], rank))
-            last += 1
-        if last > node:
-            fates[index] = DROP if going == link.entry_count else OPEN
-            needed, entry_count = needed + 1, entry_count + link.entry_count
-            dropped += fates[index] == DROP
-        rank = stop
+        nodes_before[index], fates[index], leaving_count, other = node, KEEP, 0, node
+        while other < len(first_child) and first_child[other] < stop:
+            overlap = min(first_child[other] + child_counts[other], stop) - max(first_child[other], start)
+            leaving_count, other = leaving_count + is_childless[other] * overlap, other + 1
+        if other > node:
+            fates[index] = DROP if leaving_count == link.entry_count else OPEN
+            needed_count, entry_count = needed_count + 1, entry_count + link.entry_count
+            dropped_count += fates[index] == DROP
+        start = stop
 
-    # Neighbours are flagged by a negative fate at first, so that they take in no neighbours of their own.
+    _mark_neighbours(links, fates)
+
+    # A row is a rank less the entries behind the links that are kept.
+    node = linked_count = 0
+    for index in range(len(links) + 1):
+        while node < (nodes_before[index] if index < len(links) else len(first_child)):
+            first_rows[node], node = first_child[node] - linked_count, node + 1
+        if index < len(links):
+            is_inline = links[index].quad > 1  # Its treelet was opened on the level above.
+            if fates[index] == _NEIGHBOUR or (fates[index] == KEEP and is_inline):
+                fates[index] = OPEN
+            linked_count += links[index].entry_count if fates[index] == KEEP else 0
+    return needed_count, entry_count, dropped_count
+
+
+@helper
+def _mark_neighbours(links: Array, fates: Int64s) -> None:
+    """On each side of each needed link, mark the nearest underfull treelet in reach, and any between."""
     for index in range(len(links)):
-        for step in range(-1, 2 if fates[index] > 0 else -1, 2):
+        if fates[index] <= KEEP:
+            continue
+        for step in range(-1, 2, 2):
             other = index + step
-            while 0 <= other < len(links) and abs(other - index) <= _REACH and fates[other] <= 0:
+            while 0 <= other < len(links) and abs(other - index) <= _NEIGHBOUR_REACH and fates[other] <= KEEP:
                 if links[other].fill < _UNDERFULL and links[other].quad == 1:
                     for between in range(index + step, other + step, step):
-                        fates[between] = -OPEN
+                        fates[between] = _NEIGHBOUR
                     break
                 other += step
-
-    node = closed = 0
-    for index in range(len(links) + 1):
-        while node < (before[index] if index < len(links) else len(first)):
-            rows[node], node = first[node] - closed, node + 1
-        if index < len(links):
-            fates[index] = max(abs(fates[index]), OPEN if links[index].quad > 1 else KEEP)
-            closed += links[index].entry_count if fates[index] == KEEP else 0
-    return needed, entry_count, dropped

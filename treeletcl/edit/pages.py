@@ -7,7 +7,10 @@ called *file pages*::
     page      0 1 2 3 | 4 5 6 7 8 9     0-3 came with the file; edits made 4-9, and the state uses 6 and 9
     file page 0 1 2 3 |     4     5     a save appends those two, and rewrites their links to match
 
-Reading a page from another file page than its number puts its links back as they were.
+A link holds a distance and a checksum, so a page's bytes in the file depend on where its children went.
+Reading such a moved page puts its links back as they were.
+
+Pages that aren't in the file, being unsaved or kept only for undo, lie in a temporary *spill file*.
 """
 
 import tempfile
@@ -20,7 +23,7 @@ from typing import BinaryIO, Self
 import numpy as np
 
 from treeletcl import system
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Bytes, Int64s
 from treeletcl.errors import SceneFileError
 from treeletcl.process.turns import give_way
 from treeletcl.tree.layout import LINK, remote_links
@@ -34,20 +37,20 @@ _BATCH_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class _Index:
-    """Finds pages in a list. It holds them sorted, after an entry that no search passes."""
+    """Maps pages to their rows in a list. `pages` is sorted, and starts with a sentinel below all pages."""
 
-    pages: Array = field(default_factory=lambda: np.array([NOWHERE]))
-    rows: Array = field(default_factory=lambda: np.array([NOWHERE]))
+    pages: Int64s = field(default_factory=lambda: np.array([NOWHERE]))
+    rows: Int64s = field(default_factory=lambda: np.array([NOWHERE]))
 
     def __len__(self) -> int:
         return len(self.pages) - 1
 
-    def find(self, pages: Array) -> Array:
+    def find(self, pages: Int64s) -> Int64s:
         """Return each page's row in the list, or `NOWHERE`."""
         found = self.pages.searchsorted(pages, "right") - 1
         return np.where(self.pages[found] == pages, self.rows[found], NOWHERE)
 
-    def extended(self, pages: Array) -> Self:
+    def extended(self, pages: Int64s) -> Self:
         order = pages.argsort()
         before = self.pages.searchsorted(pages[order], "right")
         return type(self)(
@@ -57,19 +60,19 @@ class _Index:
 
 @dataclass(frozen=True)
 class FilePages:
-    """The pages in the scene file. Those below `unmoved` are at their own numbers, and `moves` follow."""
+    """The scene file. Page p < `unmoved` is file page p, and `moves[i]` is file page `unmoved + i`."""
 
     store: Store
     unmoved: int = 0
     moves: Array = field(default_factory=lambda: np.empty(0, MOVE))
     index: _Index = field(default_factory=_Index)
 
-    def file_pages(self, pages: Array) -> Array:
+    def file_pages(self, pages: Int64s) -> Int64s:
         """Return each page's file page, or `NOWHERE`."""
         rows = self.index.find(pages)
         return np.where(pages < self.unmoved, pages, np.where(rows == NOWHERE, NOWHERE, rows + self.unmoved))
 
-    def links_to(self, pages: Array, checksums: Array) -> tuple[Array, Array]:
+    def links_to(self, pages: Int64s, checksums: Array) -> tuple[Int64s, Array]:
         """Return the file pages of pages, and their checksums there."""
         file_pages, checksums = self.file_pages(pages), checksums.copy()
         is_moved = file_pages >= self.unmoved
@@ -84,8 +87,8 @@ class FilePages:
         moved = np.concatenate([self.moves, new], dtype=MOVE, casting="no")
         return type(self)(store, self.unmoved, moved, self.index.extended(new["page"]))
 
-    def read(self, pages: Array, out: Array) -> None:
-        """Read pages. One that the file lacks is zeros: only a read for a state that is gone asks for it."""
+    def read(self, pages: Int64s, out: Bytes) -> None:
+        """Read pages. One that the file lacks reads as zeros; only a discarded state can ask for it."""
         file_pages = self.file_pages(pages)
         self.store.read_unchecked(np.maximum(file_pages, 0), out)
         out[file_pages == NOWHERE] = 0
@@ -104,7 +107,7 @@ class FilePages:
 
 @dataclass(frozen=True)
 class PageMap:
-    """The spill file holds the pages that `kept` lists, and then all from `first_new` on."""
+    """Where each page lies. The spill file has those that `kept` lists, and then all from `first_new` on."""
 
     file: FilePages
     spill: BinaryIO
@@ -115,7 +118,7 @@ class PageMap:
         """Return the row of a page from `first_new` on."""
         return len(self.kept) + page - self.first_new
 
-    def read(self, pages: Array, out: Array) -> None:
+    def read(self, pages: Int64s, out: Bytes) -> None:
         """Fill the rows of `out` with some pages."""
         store = self.file.store
         if not len(pages) or pages.max() < self.file.unmoved:
@@ -145,16 +148,16 @@ class Pages:
     def __init__(self, store: Store, target: Path) -> None:
         self.path, self.target, self._page_bytes = store.path, target, store.header.treelet_bytes
         self.count = store.header.page_count
-        """No state that was ever shown has a page from this number on."""
+        """The first page number that no finished state has used."""
         self.layout = PageMap(FilePages(store, self.count), self._new_spill(), self.count)
         self.moving = threading.Lock()
-        """Held from before the file is replaced until `layout` tells of it."""
+        """Held from before the file is replaced until `layout` refers to the new one."""
 
     @property
     def spill_bytes(self) -> int:
         return self.layout.spill_row(self.count) * self._page_bytes
 
-    def read(self, pages: Array, out: Array) -> None:
+    def read(self, pages: Int64s, out: Bytes) -> None:
         """Fill the rows of `out`. A read that overlaps a change of files is repeated, so it needs no lock."""
         while True:
             layout = self.layout
@@ -168,24 +171,24 @@ class Pages:
             if layout.spill is self.layout.spill and layout.file.store.file is self.layout.file.store.file:
                 return
 
-    def write(self, first_page: int, treelets: Array) -> None:
-        """Keep new pages."""
+    def write(self, first_page: int, treelets: Bytes) -> None:
+        """Put new pages in the spill file."""
         system.write_at(self.layout.spill, self.layout.spill_row(first_page) * self._page_bytes, treelets)
 
     def move_to(self, layout: PageMap) -> None:
-        """Go on with another layout, and close the files that only the old one has."""
+        """Switch to another page map, and close the files that only the old one has."""
         old, self.layout = self.layout, layout
         self.discard(old)
 
     def discard(self, layout: PageMap) -> None:
-        """Close the files of a layout that the present one doesn't have."""
+        """Close those files of a page map that the current one doesn't use."""
         if layout.spill is not self.layout.spill:
             layout.spill.close()
         if layout.file.store.file is not self.layout.file.store.file:
             layout.file.store.close()
 
-    def collected(self, file: FilePages, roots: Array) -> PageMap:
-        """Return a layout with a new spill file, which has just the pages below `roots` that `file` lacks."""
+    def collected(self, file: FilePages, roots: Int64s) -> PageMap:
+        """Return a page map with a new spill file, of only what `roots` lead to and `file` lacks."""
         spill, kept = self._new_spill(), _Index()
         try:
             while len(
@@ -201,8 +204,8 @@ class Pages:
             raise
         return PageMap(file, spill, self.count, kept)
 
-    def for_new_file(self, file: FilePages, roots: Array) -> PageMap:
-        """Return a layout in which all below `roots` can still be read once `file` has replaced the old one.
+    def for_new_file(self, file: FilePages, roots: Int64s) -> PageMap:
+        """Return a page map that still has all that `roots` lead to once `file` replaces the old one.
 
         It either adds all pages that only the old file has to the spill file, or collects a new spill file,
         whichever copies less.
@@ -218,7 +221,8 @@ class Pages:
         kept = old.kept.extended(np.concatenate([np.arange(old.first_new, self.count), lost]))
         return replace(old, file=file, first_new=self.count, kept=kept)
 
-    def _copy(self, pages: Array, spill: BinaryIO, first_row: int) -> Iterator[tuple[Array, Array]]:
+    def _copy(self, pages: Int64s, spill: BinaryIO, first_row: int) -> Iterator[tuple[Int64s, Bytes]]:
+        """Copy pages into a spill file from `first_row` on, and yield each batch of them with its bytes."""
         step = _BATCH_BYTES // self._page_bytes
         for start in range(0, len(pages), step):
             give_way()

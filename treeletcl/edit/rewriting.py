@@ -1,37 +1,54 @@
 """Applying a brush to the tree: down through the nodes that it touches, a level at a time, and back up.
 
-Each level takes a fixed number of compiled loops, whatever the brush's size. Only treelets that hold the
-children of touched nodes are opened; all others stay links.
+All the touched nodes of a level go through each step together, so a level takes a fixed number of calls
+whatever the brush's size. Only the treelets that hold their children are opened; all others stay links.
+This is one row of one node's cells, from the edit that docs/packing.md follows in full:
 
-1. `_plan` finds from the masks alone which cells of each node are written, and which are visited further.
-2. `_list_children` copies out those nodes' children, old and new, and the brush writes to them.
-3. The children to visit are rewritten in the same way.
-4. `_keep_children` drops those that ended up empty, the nodes take their new values, and the children are
-   spliced back among their neighbours.
+    before        a    b    c    .      a, b and c are stored children, and the last cell is empty
+    brush         .    /    #    #      a fill, which crosses (/) or covers (#) a cell
+
+    1. plan            V    V    W      from the masks alone: the cells to visit (V), and to write (W)
+    2. open       a    b    c           read the treelets that hold the children
+    3. gather     a    b    c    d      copy the children out, with new ones for cells that had none
+    4. edit       a    b'   c'   d'     write d; b and c are the touched nodes of the level below
+    5. prune                            drop the children that are now empty, as after a carve
+    6. summarize                        merge the children's values; if the node is now solid, drop them all
+    7. splice     a    b'   c'   d'     put these in the place of a, b and c, among the rest of the level
+
+A covered subtree such as c has to be visited too: to paint it, or to count the voxels and treelets that
+leave the scene. That ends at links whose entries all leave, which step 2 only counts (`Opener.drop`).
 """
 
 import enum
 from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from treeletcl.arrays.compiled import as_index, compiled, copy_row, count_bits
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.compiled import as_index, compiled, copy_row, count_bits, helper
+from treeletcl.arrays.types import Array, Bools, Bytes, Int64s
 from treeletcl.edit.brushes import Brush
-from treeletcl.edit.opening import DROP, KEEP, Opener, choose_links
+from treeletcl.edit.opening import DROP, KEEP, Opener, choose_fates
 from treeletcl.process.turns import give_way
-from treeletcl.tree.runs import Run, arrays, blank, splice, summarize, take
+from treeletcl.tree.runs import FlatRun, Replacements, Run, blank, splice, summarize, take
 
-BATCH_BYTES = 1 << 25
-"""About the most bytes of entries that one pass holds on a level."""
-_CHILD_BYTES, _VISIT_BYTES = 32, 256
-"""The memory that a listed child takes besides its value, and one that is visited further."""
+MAX_LEVEL_BYTES = 1 << 25
+"""About the most memory that a rewrite may take on one level."""
+_GATHERED_BYTES, _VISITED_BYTES = 32, 256
+"""What a gathered child takes besides its value, and what visiting it adds."""
 
-_PLAN = np.dtype([(name, np.int64) for name in ("before", "stored", "listed", "written", "deeper", "remade")])
-"""A touched node's cells: occupied before the edit; with a stored child; whose child is copied out; written
-whole; visited further; and with a child afterwards, unless that turns out empty."""
+_PLAN_FIELDS = (
+    "occupied",  # Before the edit.
+    "stored",  # With a child entry before the edit: all those occupied, unless the node is solid.
+    "gathered",  # With a child that is copied out.
+    "written",  # Gathered, and given the brush's value throughout.
+    "visited",  # Gathered, and edited on the level below.
+    "kept",  # Gathered, and with a child entry after the edit, unless that turns out empty.
+)
+_PLAN = np.dtype([(name, np.int64) for name in _PLAN_FIELDS])
+"""Masks of a touched node's cells."""
 
-_Arrays = tuple[Array, Array, Array]
+_ALL_BYTES = np.empty(0, bool)
 
 
 class Mode(enum.Enum):
@@ -42,256 +59,303 @@ class Mode(enum.Enum):
     PAINT = enum.auto()
 
 
+_FILL, _CARVE = Mode.FILL.value, Mode.CARVE.value
+
+
 class TooLarge(Exception):
-    """The brush needs `ratio` times the memory that one pass may take. Apply it in parts."""
+    """The brush needs `ratio` times MAX_LEVEL_BYTES. Apply it in parts."""
 
     def __init__(self, ratio: float) -> None:
         super().__init__(ratio)
         self.ratio = ratio
 
 
-_FILL, _CARVE = Mode.FILL.value, Mode.CARVE.value
+class _Chosen(NamedTuple):
+    """Some of the gathered children: those to write, or those to visit."""
+
+    rows: Int64s
+    """Among the gathered children."""
+    parents: Int64s
+    """Indices among the touched nodes."""
+    cells: Int64s
+    old_rows: Int64s
+    """In the level as it was opened. A new child has the row of the first old one after it."""
+
+    @classmethod
+    def blank(cls, count: int) -> Self:
+        rows = np.empty((4, count), np.int64)
+        return cls(rows[0], rows[1], rows[2], rows[3])
 
 
 @dataclass
 class Rewriter:
-    """One pass of a brush. `columns` flags the bytes of a value that it writes."""
+    """Applies a brush once. `byte_flags` marks the bytes of a value that it writes."""
 
     opener: Opener
     brush: Brush
     mode: Mode
-    columns: Array
+    byte_flags: Bools
     voxel_change: int = 0
+    """After `rewrite`, the voxels that the scene has gained."""
 
     def rewrite(self, root: Run) -> Run:
         """Return the root after the edit, with links to all that it left alone."""
         zero = np.zeros(1, np.int64)
-        root.children = self._rewrite(root, zero, zero, root.below, self.brush.root())
-        self.voxel_change -= self.opener.gone.voxel_count
+        root.children = self._rewrite_level(root, zero, self.brush.root(), root.below, zero)
+        self.voxel_change -= self.opener.removed.voxel_count
         return root
 
-    def _rewrite(self, nodes: Run, touched: Array, first: Array, below: Run, handles: Array) -> Run:
-        """Edit the `touched` rows of `nodes` in place, and return the level below as it then is.
+    def _rewrite_level(
+        self, nodes: Run, touched: Int64s, handles: Int64s, below: Run, first_child: Int64s
+    ) -> Run:
+        """Edit the `touched` rows of `nodes` in place, and return the whole level `below` after the edit.
 
-        `first` is the rank of each one's first child in `below`. A node that doesn't exist, before or after,
-        has an empty mask.
+        For each touched node, `handles` has the brush's name for it, and `first_child` the rank of its first
+        child in `below`. A node that is new, or that the edit empties, has a mask of 0.
         """
         give_way()
-        level, count, schema = nodes.level, len(touched), self.opener.store.header.schema
-        width, new_values = schema.value_bytes, self.brush.values
-        covered, crossed = (masks.view(np.int64) for masks in self.brush.masks(level, handles))
-        plans, changes, settled = (
-            np.empty(count, _PLAN),
-            np.empty((4, count), np.int64),
-            np.empty(count, bool),
-        )
-        change, listed_count, written_count, deeper_count = _plan(
-            *(arrays(nodes), touched, level, covered, crossed, self.mode.value),
-            *(new_values, self.columns, plans, changes[1], settled),
-        )
-        self.voxel_change += change << 6 * (level - 1)
-        _check_size(listed_count * (width + _CHILD_BYTES) + deeper_count * _VISIT_BYTES)
-        old, links_after = self._open(below, first, changes, settled)
+        brush, schema, level, count = self.brush, self.opener.store.header.schema, nodes.level, len(touched)
+        flat_nodes, value_bytes = nodes.flat(), schema.value_bytes
+        plans, is_childless = np.empty(count, _PLAN), np.empty(count, bool)
+        rows = np.empty((4, count), np.int64)
+        replacements = Replacements(rows[0], rows[1], rows[2], rows[3])  # Of each node's children.
 
-        children = blank(level - 1, listed_count, width)
-        written, deeper = np.empty((4, written_count), np.int64), np.empty((4, deeper_count), np.int64)
-        _list_children(
-            arrays(nodes), touched, plans, arrays(old), changes[0], width, arrays(children), written, deeper
+        # 1. Plan.
+        covered, crossed = (masks.view(np.int64) for masks in brush.masks(level, handles))
+        cell_change, gathered_count, written_count, visited_count = _plan(
+            *(flat_nodes, touched, level, covered, crossed, self.mode.value, brush.values, self.byte_flags),
+            *(plans, replacements.old_counts, is_childless),
         )
+        self.voxel_change += cell_change * 64 ** (level - 1)
+        _check_size(gathered_count * (value_bytes + _GATHERED_BYTES) + visited_count * _VISITED_BYTES)
+
+        # 2. Open.
+        old, before_links = self._open(below, first_child, is_childless, replacements)
+
+        # 3. Gather.
+        children = blank(level - 1, gathered_count, value_bytes)
+        flat_children = children.flat()
+        written, visited = _Chosen.blank(written_count), _Chosen.blank(visited_count)
+        _gather(
+            *(flat_nodes, touched, plans, old.flat(), replacements.old_starts, value_bytes),
+            *(flat_children, written, visited),
+        )
+
+        # 4. Edit.
         if written_count:
-            row, node, cell, _ = written
-            is_shared = len(new_values) == 1
-            sources = row[:0] if is_shared else self.brush.sources(level, handles, node, cell)
-            _write(children.values, row, new_values, sources, self.columns)
-        if deeper_count:
-            row, node, cell, old_row = deeper
-            handles = self.brush.children(level, handles.take(node, axis=0), cell)
-            old.children = self._rewrite(
-                children, row, old.first_children().take(old_row), old.below, handles
+            has_one_value = len(brush.values) == 1
+            sources = (
+                touched[:0]
+                if has_one_value
+                else brush.value_rows(level, handles, written.parents, written.cells)
             )
+            _assign(children.values, written.rows, brush.values, sources, self.byte_flags)
+        if visited_count:
+            child_handles = brush.children(level, handles.take(visited.parents, axis=0), visited.cells)
+            ranks = old.first_children().take(visited.old_rows)
+            old.children = self._rewrite_level(children, visited.rows, child_handles, old.below, ranks)
 
+        # 5. Prune.
         give_way()
-        kept_count = _keep_children(arrays(nodes), touched, plans, settled, arrays(children), width, changes)
-        if kept_count:
-            parents = changes[3].nonzero()[0]
-            values, solid = summarize(take(children, slice(kept_count)), changes[2].take(parents), schema)
-            _write(nodes.values, rows := touched.take(parents), values, np.arange(len(rows)), _ALL)
-            nodes.solid[rows] = solid
-            changes[3, parents[solid]] = 0
-        return splice(old, children, changes, links_after)
-
-    def _open(self, below: Run, first: Array, changes: Array, settled: Array) -> tuple[Run, Array]:
-        """Open the links that hold touched nodes' children, and put those children's rows in `changes`.
-
-        Also return how many of the nodes come before each link that stays.
-        """
-        fates, before = np.empty((2, len(below.links)), np.int64)
-        needed, entry_count, dropped = choose_links(
-            below.links, first, changes[1], settled, fates, before, changes[0]
+        kept_count = _prune(
+            flat_nodes, touched, plans, is_childless, flat_children, value_bytes, replacements
         )
-        if needed > 2:
-            # A node stands for about 16 entries of the next level, which would be refused only later.
-            width = below.values.shape[1]
-            _check_size(entry_count * (16 * width + 24 if below.level else width))
-        links_after = before.compress(fates == KEEP)
-        if dropped:
+
+        # 6. Summarize.
+        if kept_count:
+            parents = replacements.new_counts.nonzero()[0]
+            starts, parent_rows = replacements.new_starts.take(parents), touched.take(parents)
+            values, solid = summarize(take(children, slice(kept_count)), starts, schema)
+            _assign(nodes.values, parent_rows, values, np.arange(len(parents)), _ALL_BYTES)
+            nodes.solid[parent_rows] = solid
+            replacements.new_counts[parents[solid]] = 0
+
+        # 7. Splice.
+        return splice(old, children, replacements, before_links)
+
+    def _open(
+        self, below: Run, first_child: Int64s, is_childless: Bools, replacements: Replacements
+    ) -> tuple[Run, Int64s]:
+        """Return `below` with the touched nodes' children in memory, and fill in their `old_starts`.
+
+        Also return, for each link that remains, how many of the touched nodes have their children before it.
+        """
+        fates, before_links = np.empty((2, len(below.links)), np.int64)
+        needed_count, entry_count, dropped_count = choose_fates(
+            *(below.links, first_child, replacements.old_counts, is_childless),
+            *(fates, before_links, replacements.old_starts),
+        )
+        if needed_count > 2:  # Even a single voxel, which can't be applied in parts, may need two.
+            # Fail before reading, if the next level would. On a surface a node has about 16 children.
+            value_bytes = below.values.shape[1]
+            _check_size(entry_count * (16 * value_bytes + 24 if below.level else value_bytes))
+        before_links = before_links.compress(fates == KEEP)
+        if dropped_count:
             below, fates = self.opener.drop(below, fates == DROP), fates.compress(fates != DROP)
-        return self.opener.open(below, fates != KEEP), links_after
-
-
-_ALL = np.empty(0, bool)
+        return self.opener.open(below, fates != KEEP), before_links
 
 
 def _check_size(byte_count: int) -> None:
-    if byte_count > BATCH_BYTES:
-        raise TooLarge(byte_count / BATCH_BYTES)
-
-
-@compiled
-def _write(values: Array, rows: Array, new: Array, sources: Array, columns: Array) -> None:
-    """Do ``values[rows] = new[sources]`` in the flagged columns. No sources mean row 0, and no flags all."""
-    for index in range(len(rows)):
-        row, source = rows[index], sources[index] if len(sources) else 0
-        for byte in range(values.shape[1]):
-            if not len(columns) or columns[byte]:
-                values[as_index(row), byte] = new[as_index(source), byte]
+    if byte_count > MAX_LEVEL_BYTES:
+        raise TooLarge(byte_count / MAX_LEVEL_BYTES)
 
 
 @compiled
 def _plan(
-    nodes: _Arrays,
-    touched: Array,
+    nodes: FlatRun,
+    touched: Int64s,
     level: int,
-    covered_cells: Array,
-    crossed_cells: Array,
+    covered_cells: Int64s,
+    crossed_cells: Int64s,
     mode: int,
-    new_values: Array,
-    columns: Array,
+    brush_values: Bytes,
+    byte_flags: Bools,
     plans: Array,
-    stored_counts: Array,
-    settled: Array,
+    stored_counts: Int64s,
+    is_childless: Bools,
 ) -> tuple[int, int, int, int]:
-    """Fill in `plans`, and give the nodes their masks. Those that end up solid or empty are `settled` here.
+    """Give the touched nodes their new masks, and fill in the last three arrays.
 
-    Return the cells that become filled less those emptied, and the children listed, written and visited.
+    A node `is_childless` if the masks alone show that it ends up solid or empty. It gets its new value here.
+
+    Return the cells filled less those emptied, and the numbers of children to gather, to write and to visit.
+    Visited cells count on the level below.
     """
     values, masks, solid = nodes
-    width, change, listed_count, written_count, deeper_count = len(columns), 0, 0, 0, 0
-    writes_all = True
-    for byte in range(width):
-        writes_all &= columns[byte]
+    value_bytes, cell_change, gathered_count, written_count, visited_count = len(byte_flags), 0, 0, 0, 0
+    writes_all_bytes = True
+    for byte in range(value_bytes):
+        writes_all_bytes &= byte_flags[byte]
     for index in range(len(touched)):
-        row, plan = touched[index], plans[index]
-        mask, covered, crossed = masks[row], covered_cells[index], crossed_cells[index]
+        row = touched[index]
+        occupied, covered, crossed = masks[row], covered_cells[index], crossed_cells[index]
         if mode != _FILL:
-            covered, crossed = covered & mask, crossed & mask
-        stored = 0 if solid[row] else mask
-        # A covered subtree is visited too: to paint it, or to count what goes, until whole links can go.
-        deeper = crossed | covered & stored if level > 1 else crossed
-        written, is_replaced = covered & ~deeper, mask & ~covered == 0
+            covered, crossed = covered & occupied, crossed & occupied
+        stored = 0 if solid[row] else occupied
+        visited = crossed | covered & stored if level > 1 else crossed
+        written, is_all_covered = covered & ~visited, occupied & ~covered == 0
+
         if mode == _FILL:
-            change, masks[row] = change + count_bits(written & ~mask), mask | covered | crossed
-            matches = solid[row]
-            for byte in range(width):
-                matches &= values[row * width + byte] == new_values[0, byte]
-            is_settled = crossed == 0 and (is_replaced or matches)
+            cell_change += count_bits(written & ~occupied)
+            masks[row] = occupied | covered | crossed
+            has_brush_value = solid[row]
+            for byte in range(value_bytes):
+                has_brush_value &= values[row * value_bytes + byte] == brush_values[0, byte]
+            childless = crossed == 0 and (is_all_covered or has_brush_value)
         elif mode == _CARVE:
-            change, masks[row], written = change - count_bits(written), mask & ~covered, 0
-            is_settled = crossed == 0 and (is_replaced or solid[row])
+            cell_change -= count_bits(written)
+            masks[row], written = occupied & ~covered, 0
+            childless = crossed == 0 and (is_all_covered or solid[row])
         else:
-            is_settled = is_replaced and (solid[row] or (level == 1 and writes_all))
-        settled[index] = is_settled = is_settled and len(new_values) == 1
-        for byte in range(width if is_settled and mode != _CARVE else 0):
-            if columns[byte]:
-                values[row * width + byte] = new_values[0, byte]
-        # The voxels of a settled leaf go without being looked at.
-        remade = 0 if is_settled else masks[row]
-        listed = remade | stored if level > 1 else remade
-        plan.before, plan.stored, plan.listed, plan.remade = mask, stored, listed, remade
-        plan.written, plan.deeper, stored_counts[index] = (
-            written & listed,
-            deeper & listed,
-            count_bits(stored),
-        )
-        listed_count += count_bits(listed)
-        written_count += count_bits(written & listed)
-        deeper_count += count_bits(deeper & listed)
-    return change, listed_count, written_count, deeper_count
+            childless = is_all_covered and (solid[row] or (level == 1 and writes_all_bytes))
+        is_childless[index] = childless = childless and len(brush_values) == 1
+        if childless and mode != _CARVE:
+            for byte in range(value_bytes):
+                if byte_flags[byte]:
+                    values[row * value_bytes + byte] = brush_values[0, byte]
+
+        # A stored node that leaves is gathered to be visited. A voxel has nothing below it, so it just
+        # leaves.
+        kept = 0 if childless else masks[row]
+        gathered = kept | stored if level > 1 else kept
+        plan = plans[index]
+        plan.occupied, plan.stored, plan.gathered, plan.kept = occupied, stored, gathered, kept
+        plan.written, plan.visited = written & gathered, visited & gathered
+        stored_counts[index] = count_bits(stored)
+        gathered_count += count_bits(gathered)
+        written_count += count_bits(written & gathered)
+        visited_count += count_bits(visited & gathered)
+    return cell_change, gathered_count, written_count, visited_count
 
 
 @compiled
-def _list_children(
-    nodes: _Arrays,
-    touched: Array,
+def _gather(
+    nodes: FlatRun,
+    touched: Int64s,
     plans: Array,
-    old: _Arrays,
-    old_rows: Array,
-    width: int,
-    children: _Arrays,
-    written: Array,
-    deeper: Array,
+    old: FlatRun,
+    old_starts: Int64s,
+    value_bytes: int,
+    children: FlatRun,
+    written: _Chosen,
+    visited: _Chosen,
 ) -> None:
-    """Copy out the listed children. One that isn't stored starts as a cube of its parent's value.
+    """Copy the children to gather from `old` into `children`, and list those to write and to visit.
 
-    For those written and those visited, note the row, the node, the cell, and the row that it has in `old`
-    or would go in at.
+    A child that isn't stored starts solid, with its parent's value. It is full if its cell was occupied,
+    which splits a solid parent, or is about to be written. Otherwise it is empty.
     """
-    row = written_count = deeper_count = 0
+    row = written_count = visited_count = 0
     for index in range(len(touched)):
         plan = plans[index]
-        cells = plan.listed
+        cells = plan.gathered
         while cells:
             bit = cells & -cells
-            cells, old_row = cells ^ bit, old_rows[index] + count_bits(plan.stored & bit - 1)
-            source, start = (old, old_row) if plan.stored & bit else (nodes, touched[index])
-            copy_row(source[0], start, children[0], row, width)
-            if len(children[1]):
-                is_filled = plan.before & bit or plan.written & bit
-                children[1][row] = old[1][old_row] if plan.stored & bit else -1 if is_filled else 0
-                children[2][row] = old[2][old_row] if plan.stored & bit else True
-            if (plan.written | plan.deeper) & bit:
-                out, column = (written, written_count) if plan.written & bit else (deeper, deeper_count)
-                out[0, column], out[1, column], out[2, column], out[3, column] = (
-                    row,
-                    index,
-                    count_bits(bit - 1),
-                    old_row,
-                )
-                written_count += plan.written & bit != 0
-                deeper_count += plan.deeper & bit != 0
+            cells ^= bit
+            is_stored, old_row = plan.stored & bit, old_starts[index] + count_bits(plan.stored & bit - 1)
+            source, source_row = (old.values, old_row) if is_stored else (nodes.values, touched[index])
+            copy_row(source, source_row, children.values, row, value_bytes)
+            if len(children.masks):  # They are nodes, not voxels.
+                new_mask = -1 if (plan.occupied | plan.written) & bit else 0
+                children.masks[row] = old.masks[old_row] if is_stored else new_mask
+                children.solid[row] = old.solid[old_row] if is_stored else True
+            if plan.written & bit:
+                written_count = _append(written, written_count, row, index, count_bits(bit - 1), old_row)
+            elif plan.visited & bit:
+                visited_count = _append(visited, visited_count, row, index, count_bits(bit - 1), old_row)
             row += 1
 
 
-@compiled
-def _keep_children(
-    nodes: _Arrays,
-    touched: Array,
-    plans: Array,
-    settled: Array,
-    children: _Arrays,
-    width: int,
-    changes: Array,
-) -> int:
-    """Move the children that remain to the front, put their stretches in `changes`, and return their number.
+@helper
+def _append(chosen: _Chosen, count: int, row: int, parent: int, cell: int, old_row: int) -> int:
+    chosen.rows[count], chosen.parents[count] = row, parent
+    chosen.cells[count], chosen.old_rows[count] = cell, old_row
+    return count + 1
 
-    The nodes lose the cells of the others, and are solid until they are summarized.
+
+@compiled
+def _assign(values: Bytes, rows: Int64s, new: Bytes, sources: Int64s, byte_flags: Bools) -> None:
+    """Do ``values[rows] = new[sources]`` in the flagged bytes. Empty arrays mean row 0, and all bytes."""
+    for index in range(len(rows)):
+        row, source = rows[index], sources[index] if len(sources) else 0
+        for byte in range(values.shape[1]):
+            if not len(byte_flags) or byte_flags[byte]:
+                values[as_index(row), byte] = new[as_index(source), byte]
+
+
+@compiled
+def _prune(
+    nodes: FlatRun,
+    touched: Int64s,
+    plans: Array,
+    is_childless: Bools,
+    children: FlatRun,
+    value_bytes: int,
+    replacements: Replacements,
+) -> int:
+    """Move the children that remain to the front, note each node's in `replacements`, and count them.
+
+    A node loses the cells of children that are now empty. All nodes are marked solid, which is right for
+    those left with no children; summarizing corrects the rest.
     """
     values, masks, solid = children
-    row = kept = 0
+    row = kept_count = 0
     for index in range(len(touched)):
-        plan, changes[2, index] = plans[index], kept
-        cells, alive = plan.listed if len(masks) else 0, plan.remade
-        while cells:
-            bit = cells & -cells
-            if alive & bit and masks[row]:
-                copy_row(values, row, values, kept, width)
-                masks[kept], solid[kept], kept = masks[row], solid[row], kept + 1
-            else:
-                alive &= ~bit
-            cells, row = cells ^ bit, row + 1
-        if not len(masks):
-            kept += count_bits(alive)
-        if not settled[index]:
-            nodes[1][touched[index]] = alive
-        nodes[2][touched[index]], changes[3, index] = True, kept - changes[2, index]
-    return kept
+        start, cells, kept = kept_count, plans[index].gathered, plans[index].kept
+        if len(masks):
+            while cells:
+                bit = cells & -cells
+                if kept & bit and masks[row]:
+                    copy_row(values, row, values, kept_count, value_bytes)
+                    masks[kept_count], solid[kept_count] = masks[row], solid[row]
+                    kept_count += 1
+                else:
+                    kept &= ~bit
+                cells, row = cells ^ bit, row + 1
+        else:  # Every gathered voxel is kept.
+            kept_count += count_bits(kept)
+        if not is_childless[index]:
+            nodes.masks[touched[index]] = kept
+        nodes.solid[touched[index]] = True
+        replacements.new_starts[index], replacements.new_counts[index] = start, kept_count - start
+    return kept_count

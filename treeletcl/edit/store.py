@@ -13,7 +13,7 @@ from typing import BinaryIO, Self
 import numpy as np
 
 from treeletcl import system
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Int64s
 from treeletcl.edit.copying import Progress, copy_treelets, write_annex, write_compact
 from treeletcl.edit.history import History
 from treeletcl.edit.pages import FilePages, PageMap, Pages
@@ -30,12 +30,12 @@ MIN_RECLAIMED_BYTES = 1 << 20
 """A save compacts the file when more than half of it, and at least this much, is dead."""
 SPILL_SLACK_BYTES = 16 << 20
 """The spill file is replaced when it exceeds twice what is still needed of it by this much."""
-_HEADER_BYTES = 1024
+_STEP_BYTES = 1024
 """About what a step of the history takes in memory."""
 
 
 def _content(header: Header) -> object:
-    """Return what every edit that changes anything changes."""
+    """Return the part of a header that differs after any edit that had an effect."""
     return header.root, header.notes
 
 
@@ -65,8 +65,8 @@ class WritableStore:
         self.state = self._saved = self.finished(disk.header)
         self._failed: Header | None = None
         """A header that may have reached the file, though its save then failed."""
-        self._unexplained_bytes = 0
-        """What the spill file last needed beyond `_needed_bytes`, as for steps to redo."""
+        self._extra_spill_bytes = 0
+        """What the spill file held beyond `_needed_bytes` when last collected, such as steps to redo."""
 
     def __enter__(self) -> Self:
         return self
@@ -111,12 +111,12 @@ class WritableStore:
         return Draft(self._pages, self.with_all_pages(self.state.header))
 
     def with_all_pages(self, header: Header) -> Header:
-        """Return a header to go on from. The number of a page that was ever shown is never used again."""
+        """Return a header whose new pages follow those of all finished states, so no number is reused."""
         count = self._pages.count
         return header if header.page_count >= count else replace(header, page_count=count)
 
     def finished(self, header: Header, edit_count: int = 0) -> State:
-        """Return a state that can be shown."""
+        """Return an immutable state for a header, which queries and the history can use."""
         self._pages.count = max(self._pages.count, header.page_count)
         state = State(self._pages, self.with_all_pages(header), next(self._revisions), edit_count)
         self._in_use.add(state)
@@ -142,9 +142,10 @@ class WritableStore:
         return state is not None
 
     def _step_to(self, state: State, replaced_count: int, group: object = None) -> None:
+        """Make `state` the current one. Undoing that needs the `replaced_count` treelets that it replaced."""
         give_way()
         old = self.state.header
-        byte_count = min(replaced_count, old.treelet_count) * old.treelet_bytes + _HEADER_BYTES
+        byte_count = min(replaced_count, old.treelet_count) * old.treelet_bytes + _STEP_BYTES
         if old.notes != state.header.notes:
             byte_count += len(old.metadata_text())
         with uninterrupted():
@@ -157,16 +158,18 @@ class WritableStore:
         return min(self._pages.count - self._saved.header.page_count, self.state.header.treelet_count)
 
     def _needed_bytes(self) -> int:
+        """Estimate the bytes of the spill file that the history and the unsaved edits use."""
         return self._history.byte_count + self._unsaved_page_count() * self.state.header.treelet_bytes
 
     def _trim_spill(self) -> None:
+        """Collect the spill file if most of it is garbage."""
         pages, needed = self._pages, self._needed_bytes()
-        if pages.spill_bytes > 2 * (needed + self._unexplained_bytes) + SPILL_SLACK_BYTES:
-            with contextlib.suppress(OSError, SceneFileError):  # Without room, the old one serves on.
+        if pages.spill_bytes > 2 * (needed + self._extra_spill_bytes) + SPILL_SLACK_BYTES:
+            with contextlib.suppress(OSError, SceneFileError):  # On a full disk, keep the old one.
                 pages.move_to(pages.collected(pages.layout.file, self._roots()))
-            self._unexplained_bytes = max(pages.spill_bytes - needed, 0)
+            self._extra_spill_bytes = max(pages.spill_bytes - needed, 0)
 
-    def _roots(self) -> Array:
+    def _roots(self) -> Int64s:
         return np.array([state.header.root.page for state in self._in_use])
 
     # Saving.
@@ -185,8 +188,8 @@ class WritableStore:
         header = self.disk.header
         dead = header.page_count - header.live_page_count
         if dead > header.live_page_count and dead * header.treelet_bytes >= MIN_RECLAIMED_BYTES:
-            # The save is done. Without room for a second file, or the right to keep its owner, the next one
-            # will try again. A new file would leave the scene's other hard links behind.
+            # The save has succeeded, so ignore a failure to compact, as on a full disk or where the file's
+            # owner can't be kept. Skip a file with other hard links, which would keep the old content.
             with contextlib.suppress(SceneFileError):
                 if os.fstat(self.disk.file.fileno()).st_nlink == 1:
                     self.compact()
@@ -221,6 +224,7 @@ class WritableStore:
             )
 
     def _append(self) -> FilePages:
+        """Add the unsaved pages to the file, then overwrite the header's copies, as docs/format.md says."""
         file, written, latest = self.disk.file, self._pages.layout.file, self._failed or self.disk.header
         if self.disk.size() < latest.file_bytes:
             raise SceneFileError(f"{self.path} was truncated while open, and cannot be saved")
@@ -236,7 +240,7 @@ class WritableStore:
             raise
         give_way()
         self._failed = header = replace(header, generation=latest.generation + 1)
-        # The best copy is overwritten last, when the other one is safely new.
+        # Overwrite the newest intact copy last, once the other is on disk.
         ages = [each.generation if isinstance(each, Header) else -1 for each in self.disk.header_copies()]
         give_way()
         encoded = header.encode()
@@ -253,7 +257,7 @@ class WritableStore:
 
     @contextlib.contextmanager
     def _replacing(self, done: str) -> Iterator[tuple[BinaryIO, contextlib.ExitStack]]:
-        """Yield the new file, and a stack that unwinds once it has, or has failed to get, the name."""
+        """Yield a file that replaces the scene's after the block, and a stack that unwinds after that."""
         self._check_in_place()
         try:
             with contextlib.ExitStack() as after_rename, rewrite(self.target, self.disk.file) as new:
@@ -262,7 +266,7 @@ class WritableStore:
             raise SceneFileError(f"{self.path} cannot be {done}: {error.strerror or error}") from error
 
     def _move_to(self, layout: PageMap) -> None:
-        """Go on in the new file if it has taken the old one's place, even where syncing the folder failed."""
+        """Switch to the new file if the rename happened, even if syncing the folder then failed."""
         file = layout.file.store.file
         if file is not self.disk.file and system.is_at(file, self.target):
             self._adopt(layout)

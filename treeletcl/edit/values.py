@@ -1,10 +1,10 @@
-"""The attributes that an edit names, checked against the scene's and packed as it stores them."""
+"""The attributes that an edit names, checked against the scene's and joined into its values."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Bools, Bytes
 from treeletcl.data.sources import with_color
 from treeletcl.tree.header import Header
 from treeletcl.tree.layout import choose_treelet_bytes
@@ -20,8 +20,8 @@ def extended(header: Header, arrays: Mapping[str, Array]) -> Schema:
     return schema
 
 
-def packed(schema: Schema, arrays: Mapping[str, Array], count: int) -> Array:
-    """Return `count` packed values, or one where each array only repeats a row. No value is cut to fit."""
+def packed(schema: Schema, arrays: Mapping[str, Array], count: int) -> Bytes:
+    """Return `count` values, or one if every array is broadcast. Raise if a number doesn't fit its type."""
     attributes = {attribute.name: attribute for attribute in schema.attributes}
     if unknown := [name for name in arrays if name not in attributes]:
         raise ValueError(
@@ -34,8 +34,8 @@ def packed(schema: Schema, arrays: Mapping[str, Array], count: int) -> Array:
     return schema.pack(with_color(cast, count), count)
 
 
-def columns(schema: Schema, arrays: Mapping[str, Array] | None) -> Array:
-    """Flag the bytes of a packed value that `arrays` gives; with None, all."""
+def byte_flags(schema: Schema, arrays: Mapping[str, Array] | None) -> Bools:
+    """Flag the bytes of a value that `arrays` gives; with None, all."""
     flags = [arrays is None or a.name in arrays for a in schema.attributes for _ in range(a.dtype.itemsize)]
     return np.array(flags, bool)
 

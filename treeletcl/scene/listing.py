@@ -102,7 +102,7 @@ def dense(
     if value.any():
         array[...] = value
     for coords, values in walk(store, *_index_range(header, box), where):
-        own = attribute.columns(values).reshape(len(values), *dtype.shape) if attribute else True
+        own = attribute.components(values).reshape(len(values), *dtype.shape) if attribute else True
         array[tuple((coords - bounds[0]).T)] = own
     return array
 

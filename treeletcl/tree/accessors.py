@@ -3,15 +3,15 @@
 from treeletcl.tree import layout
 from treeletcl.tree.schema import Attribute, Schema
 
-_MOST_UNROLLED = 8
-"""The most attributes for which a query has code of its own for each."""
+_MAX_UNROLLED = 8
+"""Up to this many attributes, queries have unrolled code for each. With more, they loop over a table."""
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
 _AS_FLOAT = {
     2: "vload_half(0, (const half *)&bits)",
     4: "as_float(bits)",
     8: "tcl_is_nan(bits) ? NAN : tcl_to_float(tcl_from_double(bits), 0)",
 }
-"""How a float's bits become a float, by their bytes. Not every device has halves and doubles."""
+"""The expression that turns `bits` into a float, by the type's size. Not every device has half and double."""
 
 
 def definitions(schema: Schema) -> str:
@@ -43,7 +43,7 @@ def getters(schema: Schema) -> str:
 
 def _column_table(schema: Schema) -> str:
     """Return ``tcl_columns``, by which queries read many attributes in one loop. For a few, return ""."""
-    if len(schema.attributes) <= _MOST_UNROLLED:
+    if len(schema.attributes) <= _MAX_UNROLLED:
         return ""
     words = [(a, byte) for a in schema.attributes for byte in range(0, a.dtype.itemsize, 4)]
     rows = ", ".join(
@@ -57,7 +57,7 @@ constant tcl_column tcl_columns[] = {{{rows}}};
 
 
 def word_reader(schema: Schema, attribute: Attribute, has_color: bool = True) -> str:
-    """Return the expression for an attribute's four bytes at `word`. A hit that `has_color` has read that."""
+    """Return the expression for an attribute's `word`-th four bytes. A hit that `has_color` holds its own."""
     columns = layout.columns(schema)
     column = columns[first := columns["offset"].searchsorted(attribute.offset)]
     if column["is_color"] and has_color:
@@ -69,7 +69,10 @@ def word_reader(schema: Schema, attribute: Attribute, has_color: bool = True) ->
 
 
 def getter(label: str, attribute: Attribute, read_word: str) -> str:
-    """``tcl_word_N`` gives four of an attribute's bytes, and the others take a component from them."""
+    """Return an attribute's functions: ``tcl_word_N`` reads four bytes, and ``tcl_get_N`` one component.
+
+    ``tcl_get_bits_N`` gives that component as it is stored, without converting a float.
+    """
     base, size = attribute.dtype.base, attribute.dtype.itemsize
     stored = f"{'' if base.kind == 'i' else 'u'}{_INTEGERS[base.itemsize]}"
     if base.itemsize == 8:
@@ -88,7 +91,7 @@ TCL_INLINE {"float" if base.kind == "f" else stored} tcl_get_{label}(const tcl_h
 
 
 def names(index: int, attribute: Attribute, has_it: str = "true") -> str:
-    """Return ``tcl_has_N``, which tells whether a hit's scene has the attribute, and its names."""
+    """Return ``tcl_has_N``, which tells whether a hit's scene has the attribute, and macros by its name."""
     lines, name = (
         [f"TCL_INLINE bool tcl_has_{index}(const tcl_hit *hit) {{ return {has_it}; }}"],
         attribute.name,

@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Bools, Int64s
 from treeletcl.display.progress import ProgressOption, progress_bar
 from treeletcl.errors import SceneFileError
 from treeletcl.files.addresses import AnyLocation
 from treeletcl.process.heap import keep_freed_memory
 from treeletcl.tree.header import BadHeader
+from treeletcl.tree.levels import Tally, malformed
 from treeletcl.tree.opening import open_store
 from treeletcl.tree.runs import root_links
-from treeletcl.tree.spans import Tally, malformed
 from treeletcl.tree.store import Store
 
 
@@ -45,7 +45,7 @@ def verify(path: AnyLocation, *, progress: ProgressOption = None) -> VerifyRepor
             _check_parents(store, links["page"][links["quad"] == 1], is_seen)
             report("verifying", tally.treelet_count, header.treelet_count)
 
-        tally.add(store, root_links(header.root), header.depth, check)
+        tally.add_subtrees(store, root_links(header.root), header.depth, check)
         for name, total in vars(tally).items():
             if total != getattr(header, name):
                 raise SceneFileError(
@@ -56,7 +56,8 @@ def verify(path: AnyLocation, *, progress: ProgressOption = None) -> VerifyRepor
     return VerifyReport(header.voxel_count, header.treelet_count, unused_bytes)
 
 
-def _check_parents(store: Store, pages: Array, is_seen: Array) -> None:
+def _check_parents(store: Store, pages: Int64s, is_seen: Bools) -> None:
+    """Raise if two links lead to one page, among these or with one that `is_seen` before."""
     is_first = np.zeros(len(pages), bool)
     is_first[np.unique(pages, return_index=True)[1]] = True
     if (is_shared := ~is_first | is_seen.take(pages)).any():

@@ -25,9 +25,10 @@ MAX_ANNEX_BYTES = 1 << 22
 _PREFIX = struct.Struct("<8sII")
 _CRC = struct.Struct("<I")
 
-_FIGURE_BYTES = 700
-"""The most that the header's other keys take in its text."""
-_INLINE_BYTES = COPY_BYTES - _PREFIX.size - _CRC.size - _FIGURE_BYTES
+_FIXED_KEY_BYTES = 700
+"""The most that the keys other than `schema`, `crs` and `notes` take in the text."""
+_INLINE_BYTES = COPY_BYTES - _PREFIX.size - _CRC.size - _FIXED_KEY_BYTES
+"""Longer metadata goes in the annex."""
 
 Index = tuple[int, int, int]
 Notes = tuple[tuple[str, str], ...]
@@ -76,7 +77,7 @@ class Header:
     crs: str | None = None
     notes: Notes = ()
     annex: Annex | None = None
-    """That of the state last saved. `with_annex` brings it up to date."""
+    """The annex of the last saved state. `with_annex` brings it up to date."""
 
     @property
     def file_bytes(self) -> int:
@@ -109,7 +110,7 @@ class Header:
     def with_annex(self, old: "Header | None" = None) -> tuple[Self, bytes]:
         """Return the header to store, and the pages to add after this one's last.
 
-        `old` is an earlier state in the same file, whose annex serves again if it says the same.
+        `old` is an earlier state in the same file, whose annex is reused if its text is the same.
         """
         text = self.metadata_text()
         if len(text) <= _INLINE_BYTES:
@@ -125,7 +126,7 @@ class Header:
 
     def encode(self) -> bytes:
         """Return one copy of a header that `with_annex` gave, as stored."""
-        content = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in _SET_APART}
+        content = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in _STORED_SEPARATELY}
         text = _as_text(content | ({"annex": self.annex} if self.annex else self._metadata()))
         body = (_PREFIX.pack(MAGIC, self.version, len(text)) + text).ljust(COPY_BYTES - _CRC.size, b"\0")
         assert len(body) + _CRC.size == COPY_BYTES, "long metadata goes in the annex"
@@ -181,7 +182,7 @@ class Header:
             raise ValueError("its figures are out of range")
 
 
-_SET_APART = ("version", "schema", "crs", "notes", "annex")
+_STORED_SEPARATELY = ("version", "schema", "crs", "notes", "annex")
 
 
 def as_notes(notes: Mapping[str, str]) -> Notes:
@@ -218,6 +219,7 @@ def _read_annex(content: dict[str, Any], read: Callable[[int, int], bytes]) -> d
 
 
 def _typed(content: Any) -> dict[str, Any]:
+    """Convert parsed JSON to the arguments of `Header`."""
     if not isinstance(content.get("crs"), str | None):
         raise TypeError("its coordinate system is no text")
     special = {

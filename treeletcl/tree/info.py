@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Float64s, Int64s
 from treeletcl.tree.header import Header
 
 
@@ -20,9 +20,9 @@ class SceneInfo:
 
     voxel_count: int
     voxel_size: float
-    origin: Array
-    bounds: Array
-    voxel_bounds: Array
+    origin: Float64s
+    bounds: Float64s
+    voxel_bounds: Int64s
     up: str
     attributes: dict[str, np.dtype[Any]]
     merge: dict[str, str]
@@ -30,7 +30,7 @@ class SceneInfo:
     treelet_bytes: int
     fill: float
     depth: int
-    corner: Array
+    corner: Int64s
     file_bytes: int
     format_version: int
     crs: str | None

@@ -1,40 +1,62 @@
-"""A tree, or a part of one, in memory: arrays for each level, with links where treelets stay on disk."""
+"""A tree, or a part of one, in memory: arrays for each level, with links for what stays in the file.
+
+This level has 3 entries in memory and two links, to 4 and to 2 more::
+
+    rank     0   1 2 3 4   5  6   7 8        counts all entries
+             a  [ link  ]  b  c  [link]
+    row      0             1  2              counts those in memory; the links have rows 1 and 3
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from treeletcl.arrays.compiled import as_index, compiled, copy_items, count_bits
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Bools, Bytes, Int64s, UInt64s
 from treeletcl.tree.keys import siblings
 from treeletcl.tree.layout import FULL_MASK, Link
 from treeletcl.tree.schema import Schema
 
-SPAN = np.dtype([(name, np.int64) for name in (*Link._fields, "quad", "links_before", "row")])
-"""A link to stored entries, and its rank in a `Run`: before the entry at `row`.
+RUN_LINK = np.dtype([(name, np.int64) for name in (*Link._fields, "quad", "links_before", "row")])
+"""A link in a `Run`, where it comes before the entry at `row`.
 
-The entries start at `quad` of their treelet, after the runs that own its first `links_before` links. Only a
-treelet's first run, at quad 1, can be linked from another treelet; the others are called inline.
+Its entries start at `quad` of their treelet, and their own links follow that treelet's first `links_before`.
+For a treelet's first run those are 1 and 0. Any later run is *inline*: it lies in its parent's treelet.
 """
-_NO_MASKS, _NO_FLAGS, _NO_LINKS = np.empty(0, np.uint64), np.empty(0, bool), np.empty(0, SPAN)
+_NO_MASKS, _NO_FLAGS, _NO_LINKS = np.empty(0, np.uint64), np.empty(0, bool), np.empty(0, RUN_LINK)
+
+
+class FlatRun(NamedTuple):
+    """Views of a run's arrays as compiled code takes them: `values` is flat, and a full mask is -1."""
+
+    values: Bytes
+    masks: Int64s
+    solid: Bools
+
+
+class Replacements(NamedTuple):
+    """In order, stretches of rows of an old run, and the stretch of a new run that replaces each."""
+
+    old_starts: Int64s
+    old_counts: Int64s
+    new_starts: Int64s
+    new_counts: Int64s
 
 
 @dataclass(slots=True, eq=False)
 class Run:
     """Consecutive entries of one level, in Morton order, with all that lies below them.
 
-    The arrays hold the entries that are in memory, and `links` stand for the others between them. Voxels
-    (level 0) have only `values`. Each occupied cell of each node in memory that isn't solid has an entry one
-    level down, and `children` holds exactly those. An entry's *rank* counts the linked entries too; its
-    *row* doesn't.
+    The arrays have a row for each entry in memory, and voxels (level 0) have only `values`. `children` has an
+    entry, in memory or behind a link, for each occupied cell of each node in memory that isn't solid.
     """
 
     level: int
-    values: Array
-    masks: Array = field(default_factory=lambda: _NO_MASKS)
-    solid: Array = field(default_factory=lambda: _NO_FLAGS)
+    values: Bytes
+    masks: UInt64s = field(default_factory=lambda: _NO_MASKS)
+    solid: Bools = field(default_factory=lambda: _NO_FLAGS)
     children: "Run | None" = None
     links: Array = field(default_factory=lambda: _NO_LINKS)
 
@@ -50,8 +72,11 @@ class Run:
 
     @property
     def below(self) -> "Run":
-        """The children, as a run even where there are none."""
+        """`children`, or an empty run in place of None."""
         return self.children or Run.linked(self.level - 1, self.values.shape[1])
+
+    def flat(self) -> FlatRun:
+        return FlatRun(self.values.reshape(-1), self.masks.view(np.int64), self.solid)
 
     def levels(self) -> Iterator["Run"]:
         """Yield this run and those below it."""
@@ -60,14 +85,14 @@ class Run:
             yield run
             run = run.children
 
-    def first_children(self) -> Array:
-        """Return the rank of each node's first child; then the number of children."""
+    def first_children(self) -> Int64s:
+        """Return the rank of each node's first child, followed by the number of children."""
         first = np.empty(len(self.masks) + 1, np.int64)
         _count_children(self.masks.view(np.int64), self.solid, first)
         return first
 
     def own_voxel_count(self) -> int:
-        """Count the voxels of this run's leaves and solid nodes, so that each is counted on one level."""
+        """Count the voxels in this level's leaves and solid nodes. Over all levels, each is counted once."""
         if self.level == 0:
             return 0
         masks = self.masks if self.level == 1 else self.masks[self.solid]
@@ -79,7 +104,7 @@ class Run:
 
 
 @compiled
-def _count_children(masks: Array, solid: Array, first: Array) -> None:
+def _count_children(masks: Int64s, solid: Bools, first: Int64s) -> None:
     first[0] = total = 0
     for node in range(len(masks)):
         total += 0 if solid[node] else count_bits(masks[node])
@@ -87,25 +112,32 @@ def _count_children(masks: Array, solid: Array, first: Array) -> None:
 
 
 def root_links(root: Link) -> Array:
-    """Return a header's root as `SPAN`s."""
-    return np.array([(*root, 1, 0, 0)], SPAN)
+    """Return a header's root as an array of one `RUN_LINK`."""
+    return np.array([(*root, 1, 0, 0)], RUN_LINK)
 
 
 def only_link(links: Array) -> Link:
-    """Return one `SPAN` as a header's root."""
+    """Return an array of one `RUN_LINK` as a header's root."""
     return Link(*links.item()[: len(Link._fields)])
 
 
-def link_ranks(links: Array) -> Array:
+def link_ranks(links: Array) -> Int64s:
     """Return the rank of each link's first entry."""
     counts = links["entry_count"]
-    ranks: Array = counts.cumsum() - counts + links["row"]
+    ranks: Int64s = counts.cumsum() - counts + links["row"]
     return ranks
+
+
+def rows_of(links: Array, ranks: Int64s) -> tuple[Int64s, Int64s]:
+    """Return the row at each of some ranks, none of them inside a link, and the number of links before it."""
+    links_before = link_ranks(links).searchsorted(ranks)
+    return ranks - np.append(0, links["entry_count"].cumsum()).take(links_before), links_before
 
 
 def join_links(runs: Sequence[Run]) -> Array:
     """Return the links of runs, with rows that count on from one run to the next."""
-    links = np.frombuffer(bytearray().join([run.links.data for run in runs]), SPAN)
+    # This is several times as fast as np.concatenate, which compares the dtypes field by field.
+    links = np.frombuffer(bytearray().join([run.links.data for run in runs]), RUN_LINK)
     rows = np.array([run.entry_count for run in runs])
     links["row"] += (rows.cumsum() - rows).repeat([len(run.links) for run in runs])
     return links
@@ -126,7 +158,7 @@ def concatenate(runs: Sequence[Run]) -> Run:
     )
 
 
-def solid_cubes(level: int, values: Array) -> Run:
+def solid_cubes(level: int, values: Bytes) -> Run:
     """Return entries that are filled throughout, each with its value."""
     if level == 0:
         return Run(0, values)
@@ -134,88 +166,83 @@ def solid_cubes(level: int, values: Array) -> Run:
 
 
 def blank(level: int, count: int, value_bytes: int) -> Run:
-    """Return entries that are yet to be written."""
+    """Return uninitialized entries."""
     nodes = count if level else 0
     values = np.empty((count, value_bytes), np.uint8)
     return Run(level, values, np.empty(nodes, np.uint64), np.empty(nodes, bool))
 
 
-def take(run: Run, rows: Array | slice) -> Run:
-    """Return some entries, without their children."""
+def take(run: Run, rows: Int64s | slice) -> Run:
+    """Return some entries, without children or links."""
     values = run.values[rows] if isinstance(rows, slice) else run.values.take(rows, axis=0)
     return Run(run.level, values, run.masks[rows], run.solid[rows]) if run.level else Run(0, values)
 
 
-def arrays(run: Run) -> tuple[Array, Array, Array]:
-    """Return a run's bytes of values, its masks and its flags, as compiled code takes them."""
-    return run.values.reshape(-1), run.masks.view(np.int64), run.solid
+def splice(old: Run, new: Run, replacements: Replacements, before_links: Int64s) -> Run:
+    """Return `old` with some stretches replaced by stretches of `new`. It keeps the old children and links.
 
-
-def splice(old: Run, new: Run, changes: Array, links_after: Array) -> Run:
-    """Replace stretches of `old`, which keeps its children, with stretches of `new`.
-
-    `changes` has four rows: where each stretch starts in `old` and its length, and the same in `new`.
-    `links_after` tells for each of the old run's links how many stretches come before it.
+    `before_links` has, for each link, the number of replacements that come before it.
     """
-    width, growth = old.values.shape[1], np.empty(changes.shape[1] + 1, np.int64)
-    run = blank(old.level, old.entry_count + int((changes[3] - changes[1]).sum()), width)
-    _splice(arrays(old), arrays(new), arrays(run), old.entry_count, width, changes, growth)
+    value_bytes, growth = old.values.shape[1], np.empty(len(replacements.old_starts) + 1, np.int64)
+    added = int((replacements.new_counts - replacements.old_counts).sum())
+    run = blank(old.level, old.entry_count + added, value_bytes)
+    _splice(old.flat(), new.flat(), run.flat(), old.entry_count, value_bytes, replacements, growth)
     run.children, run.links = old.children, old.links.copy()
-    run.links["row"] += growth.take(links_after)
+    run.links["row"] += growth.take(before_links)
     return run
 
 
 @compiled
 def _splice(
-    old: tuple[Array, Array, Array],
-    new: tuple[Array, Array, Array],
-    out: tuple[Array, Array, Array],
+    old: FlatRun,
+    new: FlatRun,
+    out: FlatRun,
     old_count: int,
-    width: int,
-    changes: Array,
-    growth: Array,
+    value_bytes: int,
+    replacements: Replacements,
+    growth: Int64s,
 ) -> None:
-    done = row = growth[0] = 0
-    for step in range(2 * changes.shape[1] + 1):
-        change = step >> 1
+    """Copy from `old` and `new` in turn. `growth[i]` gets the rows that the first i replacements add."""
+    old_starts, old_counts, new_starts, new_counts = replacements
+    old_row = row = growth[0] = 0
+    for step in range(2 * len(old_starts) + 1):
+        index = step >> 1
         if step & 1:
-            source, start, count = new, changes[2, change], changes[3, change]
-            done = changes[0, change] + changes[1, change]
-            growth[change + 1] = row + count - done
+            source, start, count = new, new_starts[index], new_counts[index]
+            old_row = old_starts[index] + old_counts[index]
+            growth[index + 1] = row + count - old_row
         else:
-            stop = changes[0, change] if change < changes.shape[1] else old_count
-            source, start, count = old, done, stop - done
-        copy_items(source[0], start * width, out[0], row * width, count * width)
-        if len(out[1]):
-            copy_items(source[1], start, out[1], row, count)
-            copy_items(source[2], start, out[2], row, count)
+            stop = old_starts[index] if index < len(old_starts) else old_count
+            source, start, count = old, old_row, stop - old_row
+        copy_items(source.values, start * value_bytes, out.values, row * value_bytes, count * value_bytes)
+        if len(out.masks):
+            copy_items(source.masks, start, out.masks, row, count)
+            copy_items(source.solid, start, out.solid, row, count)
         row += count
 
 
-def summarize(children: Run, starts: Array, schema: Schema) -> tuple[Array, Array]:
-    """Return the value of each group of siblings' parent, and whether that parent is solid."""
+def summarize(children: Run, starts: Int64s, schema: Schema) -> tuple[Bytes, Bools]:
+    """Return each parent's value and whether it is solid, for groups of siblings that begin at `starts`."""
     solid = np.empty(len(starts), bool)
-    solid_count = _find_solid(arrays(children), children.entry_count, schema.value_bytes, starts, solid)
+    solid_count = _find_solid(children.flat(), children.entry_count, schema.value_bytes, starts, solid)
     if solid_count == len(starts):
         return children.values.take(starts, axis=0), solid
     values = schema.merge(children.values, starts)
     if solid_count and any(attribute.dtype.base.kind == "f" for attribute in schema.attributes):
-        # A mean of equal floats may round, and here the value stands for the voxels themselves.
+        # A mean of equal floats may round, but a solid node's value must be exactly that of its voxels.
         values[solid] = children.values[starts[solid]]
     return values, solid
 
 
 @compiled
-def _find_solid(
-    children: tuple[Array, Array, Array], count: int, width: int, starts: Array, out: Array
-) -> int:
-    """Flag and count the groups whose entries are all filled throughout with one value."""
+def _find_solid(children: FlatRun, count: int, value_bytes: int, starts: Int64s, out: Bools) -> int:
+    """Flag and count the groups whose entries have one value, and are all voxels or full solid nodes."""
     values, masks, solid = children
     total = 0
     for group in range(len(starts)):
         start, stop = starts[group], starts[group + 1] if group + 1 < len(starts) else count
-        byte, end = start * width, (stop - 1) * width
-        while byte < end and values[as_index(byte)] == values[as_index(byte + width)]:
+        byte, end = start * value_bytes, (stop - 1) * value_bytes
+        while byte < end and values[as_index(byte)] == values[as_index(byte + value_bytes)]:
             byte += 1
         row = start if len(masks) else stop
         while row < stop and solid[row] and masks[row] == -1:
@@ -225,7 +252,7 @@ def _find_solid(
     return total
 
 
-def parents(children: Run, keys: Array, schema: Schema) -> tuple[Run, Array]:
+def parents(children: Run, keys: Int64s, schema: Schema) -> tuple[Run, Int64s]:
     """Return the nodes one level up, and their keys, for entries with the given sorted, distinct keys."""
     parent_keys, masks, starts = siblings(keys)
     values, solid = summarize(children, starts, schema)
@@ -233,10 +260,9 @@ def parents(children: Run, keys: Array, schema: Schema) -> tuple[Run, Array]:
     rows = solid.nonzero()[0]
     if len(rows) == len(solid):
         return Run(level, values, masks, solid), parent_keys
-    if len(rows):
-        changes = np.zeros((4, len(rows)), np.int64)
-        changes[0], changes[1] = starts.take(rows), np.bitwise_count(masks.take(rows))
-        children = splice(children, children, changes, rows[:0])
+    if len(rows):  # Remove the children of the solid ones.
+        counts, zeros = np.bitwise_count(masks.take(rows)).astype(np.int64), np.zeros(len(rows), np.int64)
+        children = splice(children, children, Replacements(starts.take(rows), counts, zeros, zeros), rows[:0])
     return Run(level, values, masks, solid, children), parent_keys
 
 

@@ -1,4 +1,4 @@
-"""A scene's attributes: how they pack into one value a voxel."""
+"""A scene's attributes, and its *values*: all attributes of a voxel or a node in one row of bytes."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -7,11 +7,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Bytes, Int64s
 from treeletcl.data.merge_rules import FEW_COMPONENTS, MANY_GROUPS, MERGE_RULES, RunningMerge, default_rule
 
 _GROUPS_AT_ONCE = 1 << 17
-"""So few that the arrays between steps stay small, and so many that threads seldom wait for the GIL."""
+"""Few enough to keep temporary arrays small, and enough that threads seldom wait for the GIL."""
 
 
 @dataclass(frozen=True)
@@ -23,16 +23,16 @@ class Attribute:
     merge: str
     offset: int
     weak: tuple[int, ...] = ()
-    """Labels that have no say in a "mode" beside any other label."""
+    """Labels that "mode" ignores unless a group has no other."""
 
-    def columns(self, values: Array) -> Array:
-        """View this attribute in packed values, as (n, components)."""
+    def components(self, values: Bytes) -> Array:
+        """View this attribute within values, as (n, components)."""
         return values[:, self.offset : self.offset + self.dtype.itemsize].view(self.dtype.base)
 
 
 @dataclass(frozen=True)
 class Schema:
-    """The attributes of a scene. Packed values are (n, value_bytes) uint8 arrays, with no padding."""
+    """The attributes of a scene. Values are (n, value_bytes) uint8 arrays, with no padding."""
 
     attributes: tuple[Attribute, ...] = ()
 
@@ -61,7 +61,7 @@ class Schema:
         attributes: list[Attribute] = []
         offset = 0
         for field in fields:
-            # By way of its text the type becomes the native one, which memoryview and the like insist on.
+            # Going through `.str` turns "<" into native order ("="), which memoryview requires.
             name, base = str(field["name"]), np.dtype(np.dtype(str(field["dtype"])).newbyteorder("<").str)
             dtype = np.dtype((base, tuple(field["shape"])))
             if base.kind not in "biuf" or base.itemsize > 8 or not dtype.itemsize:
@@ -85,27 +85,27 @@ class Schema:
 
     @cached_property
     def value_bytes(self) -> int:
-        """The bytes of one packed value."""
+        """The bytes of one value."""
         return sum(attribute.dtype.itemsize for attribute in self.attributes)
 
-    def pack(self, arrays: Mapping[str, Array], count: int) -> Array:
-        """Return `count` packed values. An attribute that `arrays` lacks is zero."""
+    def pack(self, arrays: Mapping[str, Array], count: int) -> Bytes:
+        """Join an array for each attribute into `count` values. An attribute that `arrays` lacks is zero."""
         values = np.zeros((count, self.value_bytes), np.uint8)
         for attribute in self.attributes:
             if attribute.name in arrays:
-                columns = attribute.columns(values)
-                _copy(arrays[attribute.name].reshape(columns.shape), columns)
+                components = attribute.components(values)
+                _copy(arrays[attribute.name].reshape(components.shape), components)
         return values
 
-    def unpack(self, values: Array) -> dict[str, Array]:
-        """Return a contiguous array for each attribute of packed values."""
+    def unpack(self, values: Bytes) -> dict[str, Array]:
+        """Split values into a contiguous array for each attribute."""
         return {
-            a.name: np.ascontiguousarray(a.columns(values)).reshape(len(values), *a.dtype.shape)
+            a.name: np.ascontiguousarray(a.components(values)).reshape(len(values), *a.dtype.shape)
             for a in self.attributes
         }
 
-    def merge(self, values: Array, starts: Array) -> Array:
-        """Return one packed value for each group, by each attribute's rule. No group may be empty."""
+    def merge(self, values: Bytes, starts: Int64s) -> Bytes:
+        """Return one value for each group, by each attribute's rule. No group may be empty."""
         if len(starts) == len(values):
             return values.copy()
         merged = np.empty((len(starts), self.value_bytes), np.uint8)
@@ -114,18 +114,20 @@ class Schema:
             rows = values[starts[first] : starts[last] if last < len(starts) else None]
             offsets, out = starts[first:last] - starts[first], merged[first:last]
             for a in self.attributes:
-                _copy(MERGE_RULES[a.merge](a.columns(rows), offsets, a.weak), a.columns(out))
+                _copy(MERGE_RULES[a.merge](a.components(rows), offsets, a.weak), a.components(out))
         return merged
 
-    def merge_blocks(self, blocks: Iterable[Array]) -> Array:
-        """Return the one packed value of a group too large for memory, which comes in one block or more.
+    def merge_blocks(self, blocks: Iterable[Bytes]) -> Bytes:
+        """Return the merged value of one group that is too large for memory, and so comes in blocks.
 
-        Only the most common 1 MiB of distinct labels are counted on from one block to the next.
+        A "mode" carries only its most common labels, 1 MiB of them, from one block to the next.
         """
         merges: dict[Attribute, RunningMerge] = {}
         for block in blocks:
             for a in self.attributes:
-                merges.setdefault(a, RunningMerge(a.merge, a.weak, a.columns(block))).add(a.columns(block))
+                merges.setdefault(a, RunningMerge(a.merge, a.weak, a.components(block))).add(
+                    a.components(block)
+                )
         return self.pack({a.name: merge.rows[:1] for a, merge in merges.items()}, 1)
 
 

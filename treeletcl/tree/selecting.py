@@ -1,4 +1,7 @@
-"""A filter placed on one scene, as integer tests. The host applies them here, and kernels in filter.h."""
+"""A filter in one scene's terms, as integer tests. The host applies them here, and kernels in filter.h.
+
+Both use only integers, so they agree on every voxel.
+"""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -8,7 +11,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Bools, Bytes, Float64s, Int64s, UInt64s
 from treeletcl.data.filters import Between, Except, Filter, checked_filter
 from treeletcl.data.shapes import Box, HalfSpace, Sphere
 from treeletcl.tree import cells, layout
@@ -17,32 +20,41 @@ from treeletcl.tree.schema import Attribute
 
 _BITS = 30
 """Normals and scaled radii stay below 2**30, so that all sums fit 64 bits."""
-_MOST_RADIUS = 2**28
+_MAX_RADIUS = 2**28
 _LAYERS = np.arange(4)[:, None]
 
 
 class _Shape(NamedTuple):
-    """In tree space: dot(vector, v) <= bound or, given a scale, |v * scale - vector|^2 <= bound."""
+    """The voxels v, counted from the root's corner, of a half-space or a sphere.
+
+    With a `scale` of 0 they have ``dot(vector, v) <= bound``, and otherwise ``|v * scale - vector|^2 <=
+    bound``.
+    """
 
     vector: tuple[int, ...]
     bound: int
     scale: int = 0
 
-    def masks(self, corners: Array, side: int) -> tuple[Array, Array]:
-        """Return the cells, `side` voxels wide, of some nodes: those all inside, and those at all."""
-        vector = np.array(self.vector)[:, None, None]
-        low = corners.T[:, None] + _LAYERS * side  # By axis, layer and node.
-        last = low + (side - 1)
-        if self.scale:
-            low, last = low * self.scale - vector, vector - last * self.scale
-            ends = -np.minimum(low, last), np.maximum(low, last).clip(0)
-            most, least = (np.minimum(end, 1 << _BITS) ** 2 for end in ends)
-        else:
-            most, least = np.maximum(low * vector, last * vector), np.minimum(low * vector, last * vector)
-        inside = self._within(most)
-        return inside, inside if side == 1 else self._within(least)
+    def masks(self, corners: Int64s, side: int) -> tuple[UInt64s, UInt64s]:
+        """Return the cells, `side` voxels wide, of some nodes: those wholly inside, and those partly so.
 
-    def _within(self, terms: Array) -> Array:
+        Both formulas sum a term for each axis. A cell is wholly inside if its largest terms pass, and partly
+        if its smallest do.
+        """
+        vector = np.array(self.vector)[:, None, None]
+        first = corners.T[:, None] + _LAYERS * side  # A cell's voxels, by axis, layer and node.
+        last = first + (side - 1)
+        if self.scale:
+            beyond, before = first * self.scale - vector, vector - last * self.scale
+            distances = -np.minimum(beyond, before), np.maximum(beyond, before).clip(0)
+            largest, smallest = (np.minimum(distance, 1 << _BITS) ** 2 for distance in distances)
+        else:
+            ends = first * vector, last * vector
+            largest, smallest = np.maximum(*ends), np.minimum(*ends)
+        inside = self._passing(largest)
+        return inside, inside if side == 1 else self._passing(smallest)
+
+    def _passing(self, terms: Int64s) -> UInt64s:
         x, y, z = terms
         return cells.to_masks(((z[:, None] + y)[:, :, None] + x <= self.bound).reshape(64, -1).T)
 
@@ -51,18 +63,19 @@ class _Shape(NamedTuple):
 class Selection:
     """The voxels from index `low` up to `high` that lie in all the shapes and pass all the tests.
 
-    A test is an attribute and sorted edges. A number passes if an odd count of them is at most its bits.
+    A test is an attribute and sorted *edges*. With a number's bits read as an unsigned integer, it passes
+    from the first edge up to the second, from the third up to the fourth, and so on. That serves every type.
     """
 
     header: Header
-    low: Array
-    high: Array
+    low: Int64s
+    high: Int64s
     shapes: list[_Shape]
-    tests: list[tuple[Attribute, Array]]
+    tests: list[tuple[Attribute, UInt64s]]
 
     @classmethod
     def of(cls, where: Filter | None, header: Header, *box: Index) -> Self:
-        """Place a filter on a scene, or on a box of its indices. Raise if it doesn't fit the attributes."""
+        """Apply a filter to a scene, or to a box of its indices. Raise if it doesn't fit the attributes."""
         where = checked_filter(where) or Filter()
         low, high = np.clip(box or (header.low, header.high), header.low, header.high)
         shapes = []
@@ -71,7 +84,7 @@ class Selection:
                 shapes.append(_half_space(region, header))
                 continue
             if isinstance(region, Sphere):
-                region, ball = _ball(region, header)
+                region, ball = _sphere(region, header)
                 shapes += [ball] if ball else []
             low, high = region.indices(header.origin, header.voxel_size).clip(low, high)
         attributes = [(attribute_named(header, name), test) for name, test in where.tests]
@@ -83,7 +96,7 @@ class Selection:
         header = self.header
         return not self.shapes and (*self.low, *self.high) == (*header.low, *header.high)
 
-    def masks(self, corners: Array, level: int) -> tuple[Array, Array]:
+    def masks(self, corners: Int64s, level: int) -> tuple[UInt64s, UInt64s]:
         """Return the cells of some nodes that lie all in the shapes, and those that may meet the region."""
         touched = cells.touching(corners, level, self.low, self.high)
         covered = touched.copy()
@@ -93,15 +106,15 @@ class Selection:
             touched &= near
         return covered, touched
 
-    def passes(self, values: Array) -> Array:
-        """Return whether each packed value passes the tests."""
+    def passes(self, values: Bytes) -> Bools:
+        """Return whether each value passes the tests."""
         passing = np.ones(len(values), bool)
         for attribute, edges in self.tests:
-            bits = attribute.columns(values)[:, 0].view(f"u{attribute.dtype.itemsize}")
+            bits = attribute.components(values)[:, 0].view(f"u{attribute.dtype.itemsize}")
             passing &= edges.searchsorted(bits, "right") % 2 == 1
         return passing
 
-    def words(self) -> Array:
+    def words(self) -> Int64s:
         """Return the ``tcl_filter`` that kernels take."""
         corner, offsets = self.header.corner, layout.columns(self.header.schema)["offset"]
         words = [*self.low - corner, *self.high - 1 - corner, len(self.shapes), len(self.tests)]
@@ -122,8 +135,8 @@ def attribute_named(header: Header, name: str) -> Attribute:
     return attributes[name]
 
 
-def _from_first_voxel(point: Array, header: Header) -> list[Fraction]:
-    """Return a world point in voxels from the centre of tree space's first voxel, as edits round it."""
+def _from_first_voxel(point: Float64s, header: Header) -> list[Fraction]:
+    """Return a world point in voxels from the centre of the root's lowest voxel, rounded as in edits."""
     with np.errstate(over="ignore"):
         indices = ((point - header.origin) / header.voxel_size).clip(-1e300, 1e300)
     return [Fraction(i) - Fraction(1, 2) - int(c) for i, c in zip(indices, header.corner, strict=True)]
@@ -133,7 +146,8 @@ def _half_space(region: HalfSpace, header: Header) -> _Shape:
     # Scaling by a power of two keeps a normal of small whole numbers exact.
     exponent = _BITS - math.frexp(np.abs(region.normal).max())[1]
     normal = tuple(round(math.ldexp(part, exponent)) for part in region.normal)
-    # The rounded plane meets the true one where that is nearest to the scene.
+    # Rounding tilts the plane. Pivot it about its point nearest the scene's middle, so that it errs least
+    # there.
     point, true = _from_first_voxel(region.point, header), list(map(Fraction, region.normal))
     middle = [(a + b) // 2 - c for a, b, c in zip(header.low, header.high, header.corner, strict=True)]
     along = _dot(true, (p - m for p, m in zip(point, middle, strict=True))) / _dot(true, true)
@@ -141,15 +155,15 @@ def _half_space(region: HalfSpace, header: Header) -> _Shape:
     return _Shape(normal, max(-(2**62), min(bound, 2**62)))
 
 
-def _ball(region: Sphere, header: Header) -> tuple[Box, _Shape | None]:
-    """Return a box around a sphere, and its shape unless the box says all."""
+def _sphere(region: Sphere, header: Header) -> tuple[Box, _Shape | None]:
+    """Return a box around a sphere, and its shape. It needs none if it holds or misses the whole root."""
     center, radius = _from_first_voxel(region.center, header), min(region.radius / header.voxel_size, 1e300)
     side = 4**header.depth
     if sum(max(c, side - c) ** 2 for c in center) <= Fraction(radius) ** 2:
         return Box([-np.inf] * 3, [np.inf] * 3), None
     if sum(max(-c, c - side, 0) ** 2 for c in center) > Fraction(radius) ** 2:
         return Box(region.center, region.center), None
-    if radius > _MOST_RADIUS:
+    if radius > _MAX_RADIUS:
         raise ValueError(
             f"a sphere that cuts the scene may have a radius of 2**28 voxels at most, not {radius:.3g}; "
             "use a HalfSpace"
@@ -163,7 +177,7 @@ def _dot(a: Iterable[Fraction | int], b: Iterable[Fraction | int]) -> Fraction:
     return Fraction(sum(x * y for x, y in zip(a, b, strict=True)))
 
 
-def _edges(attribute: Attribute, test: tuple[Between, ...] | Except) -> Array:
+def _edges(attribute: Attribute, test: tuple[Between, ...] | Except) -> UInt64s:
     """Return the bit patterns, as unsigned numbers, at which a test starts and stops passing."""
     if math.prod(attribute.dtype.shape) != 1:
         raise ValueError(
@@ -180,7 +194,7 @@ def _edges(attribute: Attribute, test: tuple[Between, ...] | Except) -> Array:
 
 
 def _bit_spans(between: Between, dtype: np.dtype[Any]) -> Iterator[tuple[int, int]]:
-    """Yield the first and last bit pattern of the range's negative numbers, and of its others."""
+    """Yield a range's negative numbers, and its others, each as its first and last bit pattern."""
     sign = 1 << 8 * dtype.itemsize - 1
     if dtype.kind == "f":
         with np.errstate(over="ignore"):  # The ends round to the attribute's type, as in NumPy.

@@ -2,20 +2,19 @@
 
 import functools
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO, Self
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Bytes, Int64s
 from treeletcl.errors import SceneFileError
 from treeletcl.files.addresses import Location
 from treeletcl.files.gather import FileEnded, read_rows
 from treeletcl.files.writing import StrPath
 from treeletcl.system import is_at, open_file, read_at
 from treeletcl.tree.header import DATA_OFFSET, BadHeader, Header, NewerHeader
-from treeletcl.tree.layout import Link, checksums
+from treeletcl.tree.layout import checksums
 from treeletcl.tree.signature import COPY_BYTES
 
 
@@ -27,7 +26,7 @@ class Store:
 
     path: Location
     read_bytes = 1 << 21
-    """Long reads go in pieces, so that each is still in the cache when its checksums are taken."""
+    """Long reads are split, so that each part is still in the CPU's cache when its checksums are taken."""
 
     def __init__(self, path: StrPath) -> None:
         self.path = Path(path)
@@ -93,7 +92,7 @@ class Store:
             raise SceneFileError(f"{self.path} is truncated: it has {size:,} of its {needed:,} bytes")
         return header
 
-    def read(self, pages: Array, expected: Array, out: Array) -> None:
+    def read(self, pages: Int64s, expected: Array, out: Bytes) -> None:
         """Read `pages` into the rows of `out`, and check them against their `expected` checksums."""
         if len(pages) and (pages.min() < 0 or pages.max() >= self.header.page_count):
             raise SceneFileError(f"{self.path} is malformed: a link leads outside the file")
@@ -104,7 +103,7 @@ class Store:
             if (wrong := checksums(out[part]) != expected[part]).any():
                 raise self.damaged(pages[first + wrong.argmax()])
 
-    def read_unchecked(self, pages: Array, out: Array) -> None:
+    def read_unchecked(self, pages: Int64s, out: Bytes) -> None:
         """Fill the rows of `out` with some pages. Sorted pages are read fastest."""
         self._read_from(self.file, DATA_OFFSET, pages, out)
 
@@ -112,8 +111,8 @@ class Store:
         """Return the error for a treelet that fails its checksum."""
         return SceneFileError(f"{self.path} is damaged: treelet {page} fails its checksum")
 
-    def _read_from(self, file: BinaryIO, offset: int, pages: Array, out: Array) -> None:
-        """Read from a file that has, or would have, page 0 at `offset`."""
+    def _read_from(self, file: BinaryIO, offset: int, pages: Int64s, out: Bytes) -> None:
+        """Read pages from a file in which page p starts at ``offset + p * treelet_bytes``."""
         try:
             read_rows(file, offset, out.shape[1], pages, out)
         except FileEnded as end:
@@ -122,10 +121,3 @@ class Store:
             raise SceneFileError(
                 f"{self.path} cannot be read: {getattr(error, 'strerror', error)}"
             ) from error
-
-    def treelets(self, links: Sequence[Link]) -> Array:
-        """Return the checked bytes behind links, one row each."""
-        out = np.empty((len(links), self.header.treelet_bytes), np.uint8)
-        table = np.array(links, np.int64).reshape(-1, len(Link._fields))
-        self.read(table[:, 0], table[:, 1], out)
-        return out

@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Bools, Bytes, Int64s, UInt64s
 from treeletcl.data.filters import Filter
 from treeletcl.process.heap import keep_freed_memory
 from treeletcl.tree import cells
 from treeletcl.tree.header import Index
 from treeletcl.tree.layout import FULL_MASK
+from treeletcl.tree.levels import batch_starts, read_level, read_root
 from treeletcl.tree.morton import CELL_OFFSETS, occupied_cells
 from treeletcl.tree.runs import Run, concatenate, link_ranks, solid_cubes, take
 from treeletcl.tree.selecting import Selection
-from treeletcl.tree.spans import batch_starts, read_level, read_root
 from treeletcl.tree.store import Store
 
 _BATCH_BYTES = 1 << 22
@@ -24,16 +24,20 @@ _BATCH_ENTRIES = 1 << 16
 
 
 class _Entries(NamedTuple):
-    """Entries of one level, their lowest voxels, and the ranks of their first children among `below`."""
+    """A batch of entries of one level."""
 
     run: Run
-    coords: Array
-    first: Array
-    below: Array
+    corners: Int64s
+    """The index of each one's lowest voxel."""
+    first_child: Int64s
+    """The rank of each node's first child, among the entries behind `child_links`."""
+    child_links: Array
 
 
-def walk(store: Store, low: Index, high: Index, where: Filter | None = None) -> Iterator[tuple[Array, Array]]:
-    """Yield the indices and packed values of the voxels from `low` up to `high`, 2**18 at most at a time."""
+def walk(
+    store: Store, low: Index, high: Index, where: Filter | None = None
+) -> Iterator[tuple[Int64s, Bytes]]:
+    """Yield the indices and values of the voxels from `low` up to `high`, 2**18 at most at a time."""
     selection = Selection.of(where, store.header, low, high)
     for (run, coords, _, _), _, _ in _descend(store, selection):
         if not run.level:
@@ -41,19 +45,22 @@ def walk(store: Store, low: Index, high: Index, where: Filter | None = None) -> 
             yield coords[kept], run.values[kept]
 
 
-def walk_cubes(store: Store, is_whole: Callable[[Array, int], Array]) -> Iterator[tuple[int, Array, Array]]:
-    """Yield a level, and the lowest voxels and values of filled cubes on it, until all voxels are covered.
+def walk_cubes(
+    store: Store, keep_whole: Callable[[Int64s, int], Bools]
+) -> Iterator[tuple[int, Int64s, Bytes]]:
+    """Yield all voxels as cubes: a level, and the corners and values of some cubes of that level.
 
-    `is_whole` is given the lowest voxels and the level of solid cubes, and flags those not to take apart.
+    `keep_whole` is given the corners and the level of full solid nodes, and flags those to yield as they are.
+    The others are split, down to voxels if need be.
     """
-    for (run, coords, _, _), wanted, _ in _descend(store, Selection.of(None, store.header)):
+    for (run, corners, _, _), wanted, _ in _descend(store, Selection.of(None, store.header)):
         if not run.level:
-            yield 0, coords, run.values
+            yield 0, corners, run.values
         elif len(rows := (run.solid & (run.masks == FULL_MASK)).nonzero()[0]):
-            rows = rows[is_whole(coords[rows], run.level)]
+            rows = rows[keep_whole(corners[rows], run.level)]
             wanted[rows] = 0
             if len(rows):
-                yield run.level, coords[rows], run.values[rows]
+                yield run.level, corners[rows], run.values[rows]
 
 
 def count_voxels(
@@ -65,6 +72,7 @@ def count_voxels(
         if not run.level:
             total += int(selection.passes(run.values).sum())
         elif run.level == 1:
+            # With tests, only a solid leaf's voxels can be counted without reading them.
             counted = wanted * run.solid if selection.tests else wanted
             total += cells.count(counted)
             wanted ^= counted
@@ -81,34 +89,36 @@ def count_voxels(
     return total
 
 
-def _descend(store: Store, selection: Selection) -> Iterator[tuple[_Entries, Array, Array]]:
-    """Yield batches of entries, depth first, with their cells that may count and those all in the shapes.
+def _descend(store: Store, selection: Selection) -> Iterator[tuple[_Entries, UInt64s, UInt64s]]:
+    """Yield batches of entries, depth first, with two masks for each node: `wanted` and `covered`.
 
-    It skips cells that the caller clears from the former. Voxels are left for the caller to test.
+    The wanted cells may hold selected voxels, and are visited next, unless the caller clears them first. The
+    covered ones lie wholly in the selection's shapes. Voxels' values are left for the caller to test.
     """
     keep_freed_memory()
     header, is_whole = store.header, selection.is_whole_region
-    most_entries = min(_BATCH_ENTRIES, _BATCH_BYTES // max(header.schema.value_bytes, 1))
+    max_entries = min(_BATCH_ENTRIES, _BATCH_BYTES // max(header.schema.value_bytes, 1))
 
-    def visit(entries: _Entries) -> Iterator[tuple[_Entries, Array, Array]]:
-        run, coords, first, below = entries
+    def visit(entries: _Entries) -> Iterator[tuple[_Entries, UInt64s, UInt64s]]:
+        run, corners, first_child, links = entries
         wanted, covered = run.masks.copy(), run.masks
         if run.level and not is_whole:
-            covered, touched = selection.masks(coords, run.level)
+            covered, touched = selection.masks(corners, run.level)
             wanted &= touched
         if run.level and selection.tests:
             wanted[run.solid] *= selection.passes(run.values[run.solid])
         yield entries, wanted, covered
         if not run.level:
             return
+        # Split the nodes so that both their wanted children and the treelets of those fit a batch.
         totals = np.bitwise_count(wanted).cumsum(dtype=np.int64)
         cuts = {
-            *totals.searchsorted(np.arange(0, totals[-1], most_entries), "right").tolist(),
-            *first.searchsorted(link_ranks(below).take(batch_starts(store, below))).tolist(),
+            *totals.searchsorted(np.arange(0, totals[-1], max_entries), "right").tolist(),
+            *first_child.searchsorted(link_ranks(links).take(batch_starts(store, links))).tolist(),
         }
         for part in itertools.starmap(slice, itertools.pairwise(sorted({*cuts, len(totals)}))):
             if wanted[part].any():
-                nodes = _Entries(take(run, part), coords[part], first[part], below)
+                nodes = _Entries(take(run, part), corners[part], first_child[part], links)
                 yield from visit(_children(store, nodes, wanted[part]))
 
     if (selection.low >= selection.high).any():
@@ -117,28 +127,29 @@ def _descend(store: Store, selection: Selection) -> Iterator[tuple[_Entries, Arr
     yield from visit(_Entries(root, np.array([header.corner]), np.zeros(1, np.int64), root.below.links))
 
 
-def _children(store: Store, nodes: _Entries, wanted: Array) -> _Entries:
-    """Read the entries of the wanted cells. Those of a solid node are cubes of its own value."""
-    run, first, spans = nodes.run, nodes.first, nodes.below
-    stored, stops = run.masks * ~run.solid, spans["entry_count"].cumsum()
-    starts = stops - spans["entry_count"]
-    is_needed = first.searchsorted(stops) > (first + np.bitwise_count(stored)).searchsorted(starts, "right")
-    found = read_level(store, spans.compress(is_needed), run.level - 1).run
-    # Where each node's children start among those that were read.
-    skipped = np.zeros(len(first) + 1, np.int64)
-    np.add.at(skipped, first.searchsorted(stops), spans["entry_count"] * ~is_needed)
-    bases = first - skipped[:-1].cumsum()
+def _children(store: Store, nodes: _Entries, wanted: UInt64s) -> _Entries:
+    """Return the entries of the wanted cells. Those of a solid node are full cubes of its own value."""
+    run, _, first_child, links = nodes
+    # Read the links that overlap some node's children: more nodes start before such a link's end than end
+    # by its start.
+    stored, stops = run.masks * ~run.solid, links["entry_count"].cumsum()
+    ends, starts = first_child + np.bitwise_count(stored), stops - links["entry_count"]
+    is_needed = first_child.searchsorted(stops) > ends.searchsorted(starts, "right")
+    read = read_level(store, links.compress(is_needed), run.level - 1).run
+    # The row of a node's first child is its rank, less the entries of the skipped links before it.
+    skipped = np.zeros(len(first_child) + 1, np.int64)
+    np.add.at(skipped, first_child.searchsorted(stops), links["entry_count"] * ~is_needed)
+    first_rows = first_child - skipped[:-1].cumsum()
 
     parent, cell = occupied_cells(wanted)
-    coords = nodes.coords.take(parent, axis=0)
-    coords += (CELL_OFFSETS << 2 * (run.level - 1)).take(cell, axis=0)
-    ranks, source, rows = cells.ranks(stored.take(parent), cell), found, bases
+    corners = nodes.corners.take(parent, axis=0)
+    corners += (CELL_OFFSETS << 2 * (run.level - 1)).take(cell, axis=0)
+    offsets, source, source_rows = cells.ranks(stored.take(parent), cell), read, first_rows
     if len(solid := run.solid.nonzero()[0]):
-        source = concatenate(
-            [take(source, slice(None)), solid_cubes(source.level, run.values.take(solid, axis=0))]
-        )
-        rows = bases.copy()
-        rows[solid] = np.arange(found.entry_count, source.entry_count)
+        # Append one cube for each solid node, which all its cells share, since their offsets are 0.
+        cubes = solid_cubes(read.level, run.values.take(solid, axis=0))
+        source, source_rows = concatenate([take(read, slice(None)), cubes]), first_rows.copy()
+        source_rows[solid] = np.arange(read.entry_count, source.entry_count)
     if source.level:
-        first = found.first_children().take(bases.take(parent) + ranks)
-    return _Entries(take(source, rows.take(parent) + ranks), coords, first, found.below.links)
+        first_child = read.first_children().take(first_rows.take(parent) + offsets)
+    return _Entries(take(source, source_rows.take(parent) + offsets), corners, first_child, read.below.links)
