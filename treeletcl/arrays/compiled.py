@@ -26,7 +26,7 @@ _VERSION = zlib.crc32(b"".join(Path(__file__).parents[1].joinpath(name).read_byt
 
 def compiled(function: _Function) -> _Function:
     """Compile a function at its first call from Python, and keep the code on disk."""
-    # Numba watches only the function's own file, and names its cache after the function.
+    # Numba invalidates its cache only if the function's own file changes, so put `_SHARED`'s hash in the key.
     function.__qualname__ += f"_{_VERSION:x}"
     try:
         return cast(_Function, numba.njit(cache=True, **_OPTIONS)(function))
@@ -41,7 +41,7 @@ def helper(function: _Function) -> _Function:
 
 
 def plain(array: Array, dtype: DTypeLike | None = None) -> Array:
-    """Return an array contiguous, aligned and writable. Numba would compile anew for each other kind."""
+    """Return an array contiguous, aligned and writable. Numba would recompile for any other kind."""
     return np.require(array, dtype, ["C", "A", "W"])
 
 
@@ -57,9 +57,9 @@ bit_length = _instruction(
     lambda builder, x: builder.sub(x.type(64), builder.ctlz(x, builder.icmp_signed("!=", x, x).type(0)))
 )
 as_int: Callable[[Any], int] = cast(Any, np.int64)
-"""Widens a stored number. A constant passed through it doesn't make Numba compile a helper once more."""
+"""Widen to int64. It also hides a literal, for which Numba would compile a helper a second time."""
 as_index: Callable[[Any], int] = cast(Any, np.uint64)
-"""An unsigned index skips the test for a negative one, which keeps a loop from being vectorized."""
+"""Make an index unsigned. Numba tests signed ones for wraparound, which blocks vectorization."""
 
 
 @helper

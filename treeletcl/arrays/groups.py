@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Int64s
 
 
-def group_starts(keys: Array) -> Array:
+def group_starts(keys: Array) -> Int64s:
     """Return where each run of equal keys starts."""
     is_first = np.empty(len(keys), bool)
     is_first[:1] = True
@@ -13,7 +13,7 @@ def group_starts(keys: Array) -> Array:
     return is_first.nonzero()[0]
 
 
-def group_sizes(starts: Array, count: int) -> Array:
+def group_sizes(starts: Int64s, count: int) -> Int64s:
     """Return the length of each group, from where the groups start among `count` items."""
     sizes = np.empty(len(starts), np.int64)
     np.subtract(starts[1:], starts[:-1], out=sizes[:-1])
@@ -21,8 +21,8 @@ def group_sizes(starts: Array, count: int) -> Array:
     return sizes
 
 
-def ranges(starts: Array, sizes: Array, step: int = 1) -> Array:
+def ranges(starts: Array, sizes: Array, step: int = 1) -> Int64s:
     """Return ``start, start + step, ...`` for each start and size, one range after another."""
-    numbers: Array = (starts - step * (sizes.cumsum() - sizes)).repeat(sizes)
+    numbers: Int64s = (starts - step * (sizes.cumsum() - sizes)).repeat(sizes)
     numbers += np.arange(0, step * len(numbers), step)
     return numbers

@@ -3,13 +3,13 @@
 import numpy as np
 
 from treeletcl.arrays.compiled import as_index, as_int, compiled, helper, plain
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Int64s
 
 _WINDOW = 512
 """The rows whose running totals are kept at a time."""
 
 
-def integer_means(values: Array, starts: Array) -> Array:
+def integer_means(values: Array, starts: Int64s) -> Array:
     """Return the mean of each group of rows of (n, components) values, rounded half up."""
     means = np.empty((len(starts), values.shape[1]), values.dtype)
     totals = np.empty((_WINDOW + 1, 3), np.int64)
@@ -18,8 +18,11 @@ def integer_means(values: Array, starts: Array) -> Array:
 
 
 @compiled
-def _means(values: Array, starts: Array, totals: Array, means: Array) -> None:
-    """A sum is the difference of two running totals: a loop over each group would mispredict its end."""
+def _means(values: Array, starts: Int64s, totals: Int64s, means: Array) -> None:
+    """Take sums as differences of prefix sums, three components at a time.
+
+    A loop over each group's rows would mispredict its exit.
+    """
     last = values.shape[1] - 1
     for x in range(0, last + 1, 3):
         y, z = as_index(min(x + 1, last)), as_index(min(x + 2, last))
@@ -43,5 +46,6 @@ def _means(values: Array, starts: Array, totals: Array, means: Array) -> None:
 def _rounded(total: int, size: int) -> int:
     if size >> 16:
         return (total + (size >> 1)) // size
-    # The half keeps the quotient 2**-17 or more from a whole number, and rounding moves it under 2**-19.
+    # Multiplying by the reciprocal is exact here: adding 0.5 keeps the quotient at least 2**-17 from any
+    # integer, and the rounding error is below 2**-19.
     return as_int(np.floor((total + (size >> 1) + 0.5) * (1 / size)))

@@ -36,26 +36,26 @@ def join_grids(
                 f"{source} has voxels of size {grid.voxel_size} in a coordinate system, and voxels are never "
                 "resampled; leave voxel_size out, or export them to .laz and build from that"
             )
-    placed = {
+    on_grids = {
         index: (replace(grid, up=up) if up else grid, source)
         for index, (grid, source, _) in voxels.items()
         if grid
     }
-    if voxel_size and all(replace(grid, up=None) == VoxelGrid() for grid, _ in placed.values()):
-        placed = {}  # Bare indices, such as those of a .vox file, take any size.
-    if not placed:
+    if voxel_size and all(replace(grid, up=None) == VoxelGrid() for grid, _ in on_grids.values()):
+        on_grids = {}  # Bare indices, such as those of a .vox file, take any size.
+    if not on_grids:
         return VoxelGrid(voxel_size=voxel_size or 1.0) if voxel_size or voxels or not filled else None
-    first, first_source = next(iter(placed.values()))
-    first = replace(first, up=next((grid.up for grid, _ in placed.values() if grid.up), None))
+    first, first_source = next(iter(on_grids.values()))
+    first = replace(first, up=next((grid.up for grid, _ in on_grids.values() if grid.up), None))
     remedy = "build them from their own sources with one voxel_size, or name the up axis if only that differs"
     if voxel_size and filled - set(voxels):
         first, first_source = VoxelGrid(voxel_size=voxel_size, up=first.up), "the grid of voxel_size"
         remedy = "leave voxel_size out, and points and meshes go on the voxels' grid"
-    for index, (grid, source) in placed.items():
+    for index, (grid, source) in on_grids.items():
         piece = pieces[index]
         if grid == first or index not in filled:
             continue
-        assert isinstance(piece, Piece)
+        assert isinstance(piece, Piece) and piece.base is not None
         if (shift := grid.shift_to(first, piece.bounds)) is None:
             raise ValueError(
                 f"{first_source} has {first}, but {source} has {grid}; they don't line up: {remedy}"

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Float64s
 from treeletcl.errors import SourceError
 
 LON_LAT = "OGC:CRS84"
@@ -32,9 +32,9 @@ class System(NamedTuple):
     crs: str | None = None
     """WKT, or a code such as ``"EPSG:25832"``."""
     units: tuple[float | None, float | None, float | None] = (None, None, None)
-    """The metres in a unit of x, y and z. These go before the units of `crs`."""
+    """The metres in a unit of x, y and z. These override the units of `crs`."""
     unknown: bytes | None = None
-    """What describes a projection that could not be understood. It joins only sources that say the same."""
+    """The raw description of an unrecognized projection. Sources can be joined only if theirs are equal."""
 
     def assuming(self, crs: str | None) -> "System":
         """Return this system with `crs`, unless it names one of its own."""
@@ -80,8 +80,8 @@ def is_same_map(first: str, second: str) -> bool:
 def scene_system(source: System, point: Array | None) -> System:
     """Return the system in which voxels are cubes: the source's own, with the unit of x on every axis.
 
-    Longitude and latitude become metres in the UTM zone of `point`. The result's `crs` is WKT, and says all
-    that its `units` do.
+    Longitude and latitude become metres in the UTM zone of `point`. The result's `crs` is WKT, and agrees
+    with its `units`.
     """
     if not source.crs:
         unit = next(filter(None, source.units), None)
@@ -94,12 +94,12 @@ def scene_system(source: System, point: Array | None) -> System:
 
         vertical = _in_unit(vertical, unit)
         flat = CompoundCRS(f"{flat.name} + {vertical.name}", [flat, vertical])
-    # Parsing replaces old names of datums, so only the second text stays the same from scene to scene.
+    # Parsing updates old datum names, so go through it twice to get a text that is stable.
     return System(_parse(flat.to_wkt()).to_wkt(), (unit, unit, unit))
 
 
 @functools.lru_cache(64)
-def conversion(source: System, target: System) -> Callable[[Array], Array] | None:
+def conversion(source: System, target: System) -> Callable[[Array], Float64s] | None:
     """Return the function from finite (n, 3) positions in `source` to `target`, or None if they are the same.
 
     What either leaves unknown is taken to be as in the other. A ValueError names both systems if there is no
@@ -121,7 +121,7 @@ def conversion(source: System, target: System) -> Callable[[Array], Array] | Non
 
 def _reprojection(
     source: str, target: str, before: list[float | None], after: list[float | None], height_scale: float
-) -> Callable[[Array], Array]:
+) -> Callable[[Array], Float64s]:
     import pyproj
 
     start, end = _parts(source)[0], _parts(target)[0]
@@ -139,7 +139,7 @@ def _reprojection(
     )
     is_utm = "UTM zone" in end.name and end.axis_info[0].unit_name == "metre"
 
-    def convert(positions: Array) -> Array:
+    def convert(positions: Array) -> Float64s:
         result = np.array(positions.T, np.float64, order="C")
         result *= np.array([into[0], into[1], height_scale])[:, None]
         transformer.transform(result[0], result[1], inplace=True)

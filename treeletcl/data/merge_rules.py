@@ -1,6 +1,6 @@
 """How the values of an attribute merge: the rules, and the table that gives each attribute its default.
 
-NaN marks a missing value. It has no say under any rule, and is the result only where nothing else is.
+NaN marks a missing value. Every rule ignores it, unless all of a group's values are NaN.
 """
 
 import re
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from treeletcl.arrays.groups import group_sizes, group_starts
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Float64s, Int64s
 
 MANY_GROUPS = 1 << 8
 FEW_COMPONENTS = 4
@@ -42,7 +42,7 @@ _BY_NAME = {name: (rule, weak) for names, rule, weak in _DEFAULTS for name in na
 
 
 def default_rule(name: str, dtype: np.dtype[Any]) -> tuple[str, tuple[int, ...]]:
-    """Return an attribute's rule, and its weak labels: those that have no say beside any other label.
+    """Return an attribute's rule, and its weak labels: those that lose to any other label.
 
     The last words of the name decide, so ``scalar_PointSourceID`` is a label and ``class_probability`` is
     a quantity. Case, digits, a unit and a plural make no difference.
@@ -63,14 +63,14 @@ def _divide(sums: Array, sizes: Array | int, dtype: np.dtype[Any]) -> Array:
     return means.astype(dtype)
 
 
-def _float_sums(values: Array, starts: Array) -> tuple[Array, Array]:
+def _float_sums(values: Array, starts: Int64s) -> tuple[Float64s, Int64s]:
     """Return the sum and the number of each group's values that are not missing."""
     missing = np.isnan(values)
     sums = np.add.reduceat(np.where(missing, 0, values), starts, dtype=np.float64)
     return sums, np.add.reduceat(~missing, starts, dtype=np.int64)
 
 
-def _half_sums(values: Array, starts: Array) -> tuple[Array, Array]:
+def _half_sums(values: Array, starts: Int64s) -> tuple[Int64s, Int64s]:
     """Return the sums of the high and of the low 32 bits of integers. Neither overflows or rounds."""
     wide = values if values.itemsize == 8 else values.astype(np.int64)
     high, low = (
@@ -79,7 +79,7 @@ def _half_sums(values: Array, starts: Array) -> tuple[Array, Array]:
     return high, low
 
 
-def _mean(values: Array, starts: Array) -> Array:
+def _mean(values: Array, starts: Int64s) -> Array:
     is_float = values.dtype.kind == "f"
     if not is_float and values.itemsize < 8:
         from treeletcl.arrays.means import integer_means  # It imports Numba, which opening a scene must not.
@@ -101,8 +101,8 @@ def _mean(values: Array, starts: Array) -> Array:
     return _divide(np.add.reduceat(values, starts, dtype=np.float64), sizes[:, None], values.dtype)
 
 
-def _mean_by_size(values: Array, starts: Array, sizes: Array) -> Array:
-    """Groups of one size add up whole rows at a time, which pays where rows are wide."""
+def _mean_by_size(values: Array, starts: Int64s, sizes: Int64s) -> Array:
+    """Sum all groups of equal size in one array operation. For wide rows that beats ``reduceat``."""
     means, order = np.empty((len(starts), values.shape[1]), values.dtype), sizes.argsort()
     for groups in np.split(order, group_starts(sizes.take(order))[1:]):
         rows = values.take(starts.take(groups) + np.arange(sizes[groups[0]])[:, None], axis=0)
@@ -111,7 +111,10 @@ def _mean_by_size(values: Array, starts: Array, sizes: Array) -> Array:
 
 
 def _codes(values: Array) -> tuple[Array, Array | None]:
-    """Number the rows in the order of their bytes, below 2**32. For wide rows, also find one of each."""
+    """Map each row to a code below 2**32, ordered as its bytes are when read as a little-endian number.
+
+    A short row is its own code. Wide rows are numbered, and the second result has a row index for each code.
+    """
     rows = np.ascontiguousarray(values).view(np.uint8)
     if rows.shape[1] in (1, 2, 4):
         return rows.view(f"<u{rows.shape[1]}")[:, 0], None
@@ -124,17 +127,17 @@ def _codes(values: Array) -> tuple[Array, Array | None]:
     return codes, examples
 
 
-def _say(rows: Array, weak: tuple[int, ...]) -> Array:
+def _priority(rows: Array, weak: tuple[int, ...]) -> Int64s:
     """Return 0 for each row that is missing, 1 for a weak label, and 2 for any other."""
-    say = np.full(len(rows), 2)
+    priority = np.full(len(rows), 2)
     for label in weak:
-        say -= (rows == label).all(axis=1)
-    say[np.isnan(rows).any(axis=1)] = 0
-    return say
+        priority -= (rows == label).all(axis=1)
+    priority[np.isnan(rows).any(axis=1)] = 0
+    return priority
 
 
-def _most_common(values: Array, starts: Array, weak: tuple[int, ...]) -> Array:
-    """A row counts as a whole. Of equally common rows, the one whose bytes make the lowest number wins."""
+def _most_common(values: Array, starts: Int64s, weak: tuple[int, ...]) -> Array:
+    """Return each group's mode, comparing whole rows. In a tie the lowest code wins."""
     codes, examples = _codes(values)
 
     def rows_of(chosen: Array) -> Array:
@@ -146,11 +149,11 @@ def _most_common(values: Array, starts: Array, weak: tuple[int, ...]) -> Array:
     keys.sort()
     runs = group_starts(keys)
     keys = keys.take(runs)
-    # The greatest rank wins: the say from bit 61 on, the count from bit 32 on, and the inverted code.
-    ranks = group_sizes(runs, len(values)) << 32 | ~keys & _LOW_HALF
+    # In each group the highest `priority << 61 | count << 32 | ~code` wins.
+    scores = group_sizes(runs, len(values)) << 32 | ~keys & _LOW_HALF
     if weak or values.dtype.kind == "f":
-        ranks |= _say(rows_of(keys & _LOW_HALF), weak) << 61
-    return rows_of(~np.maximum.reduceat(ranks, group_starts(keys >> 32)) & _LOW_HALF)
+        scores |= _priority(rows_of(keys & _LOW_HALF), weak) << 61
+    return rows_of(~np.maximum.reduceat(scores, group_starts(keys >> 32)) & _LOW_HALF)
 
 
 MERGE_RULES: dict[str, Callable[[Array, Array, tuple[int, ...]], Array]] = {
@@ -159,11 +162,11 @@ MERGE_RULES: dict[str, Callable[[Array, Array, tuple[int, ...]], Array]] = {
     "min": lambda values, starts, _: np.fmin.reduceat(values, starts),
     "mode": _most_common,
 }
-"""Each takes (n, components) values, their groups' starts and the weak labels, and gives a row a group."""
+"""Each takes (n, components) values, their groups' starts and the weak labels, and returns a row each."""
 
 
 class RunningMerge:
-    """One attribute's merge of a group that arrives in blocks. `rows` starts with the result so far."""
+    """One attribute's merge of a group that arrives in blocks. ``rows[0]`` is the result so far."""
 
     def __init__(self, rule: str, weak: tuple[int, ...], first: Array) -> None:
         self.rule, self.weak = rule, weak
@@ -184,10 +187,12 @@ class RunningMerge:
             return
         _, examples, groups = np.unique(_codes(rows)[0], return_index=True, return_inverse=True)
         rows, counts = rows[examples], np.bincount(groups, np.append(self.counts, np.ones(len(values))))
-        best = np.lexsort((-counts, -_say(rows, self.weak)))[: max(_MOST_LABEL_BYTES // rows[0].nbytes, 1024)]
+        best = np.lexsort((-counts, -_priority(rows, self.weak)))[
+            : max(_MOST_LABEL_BYTES // rows[0].nbytes, 1024)
+        ]
         self.rows, self.counts = rows[best], counts[best]
 
-    def _add_to_mean(self, values: Array, whole: Array) -> None:
+    def _add_to_mean(self, values: Array, whole: Int64s) -> None:
         if values.dtype.kind == "f":
             sums, sizes = _float_sums(values, whole)
             self.sums, self.sizes = self.sums + sums, self.sizes + sizes

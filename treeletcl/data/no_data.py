@@ -1,18 +1,18 @@
-"""The numbers that programs write where they have no value, without saying so."""
+"""Undeclared no-data values: the sentinels that programs write for a missing measurement."""
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Bools
 
 LEAST_FILL_VALUE = 9.9e36
 """netCDF fills with 9.97e36, Surfer with 1.7e38, and most others with the ends of float32 or float64."""
 _MARKERS = (-9999, -32767, -32768, -99999, -999999)
 
 
-def is_absent(values: Array) -> Array:
+def is_absent(values: Array) -> Bools:
     """Return which floats are NaN, infinite or a fill value."""
     sizes = np.abs(values, dtype=np.float64)
-    absent: Array = ~(sizes < 1.79e308) | ((sizes > LEAST_FILL_VALUE) & (sizes < 3.41e38))
+    absent: Bools = ~(sizes < 1.79e308) | ((sizes > LEAST_FILL_VALUE) & (sizes < 3.41e38))
     return absent
 
 

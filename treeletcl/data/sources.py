@@ -9,19 +9,20 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Bools, Bytes, Float64s, Int64s
 
 WRAPS = ("repeat", "clamp", "mirror")
 LEAST_ALPHA = 0.02
 """A surface fainter than this cannot be seen. It is above zero because lossy images have noise."""
 
 _FOLD = 512
+"""`bounds_of` views this many triples as one row."""
 _MISALIGNMENT = 1e-3
 """Two grids line up if no voxel moves by more than this share of its side from one to the other."""
 
 
 def unmasked(values: ArrayLike, missing: float = math.nan) -> Array:
-    """Return an array with `missing` in the place of masked entries, which `np.asarray` would uncover."""
+    """Return an array with masked entries replaced by `missing`. `np.asarray` would drop the mask."""
     if not (isinstance(values, np.ndarray) and hasattr(values, "mask") and values.mask.any()):
         return np.asarray(values)
     return np.where(values.mask, missing, np.asarray(values))
@@ -49,7 +50,7 @@ def as_indices(values: ArrayLike, name: str) -> Array:
     return array.astype(np.int64)
 
 
-def as_color(values: ArrayLike, name: str = "color", channels: int = 3) -> Array:
+def as_color(values: ArrayLike, name: str = "color", channels: int = 3) -> Bytes:
     """Return RGB as uint8, from integers in 0..255 or floats in 0..1. Alpha is kept if `channels` is 4."""
     array = np.asanyarray(values)
     if array.dtype.kind not in "iuf" or array.shape[-1:] not in ((3,), (4,)):
@@ -66,7 +67,7 @@ def as_color(values: ArrayLike, name: str = "color", channels: int = 3) -> Array
 
 
 def as_attributes(attributes: dict[str, ArrayLike | None], count: int) -> dict[str, Array]:
-    """Return one row an item for each attribute. A scalar, or a single colour, stands for every item."""
+    """Return each attribute with `count` rows. A scalar, or a single colour, is broadcast."""
     arrays = {}
     for name, values in attributes.items():
         if values is None:
@@ -101,9 +102,9 @@ def bounds_of(triples: Array) -> Array:
     return np.array(bounds, np.float64 if triples.dtype.kind == "f" else np.int64)
 
 
-def is_filled(elements: Array) -> Array:
+def is_filled(elements: Array) -> Bools:
     """Return which elements of a dense grid hold a voxel."""
-    filled: Array = np.abs(elements) > 0 if elements.dtype.kind == "f" else elements.astype(bool, copy=False)
+    filled: Bools = np.abs(elements) > 0 if elements.dtype.kind == "f" else elements.astype(bool, copy=False)
     return filled
 
 
@@ -133,8 +134,8 @@ class VoxelGrid:
     def __str__(self) -> str:
         return f"origin {self.origin}, voxel size {self.voxel_size}" + (f", {self.up} up" if self.up else "")
 
-    def shift_to(self, other: "VoxelGrid", bounds: Array) -> Array | None:
-        """Return what to add to indices within `bounds`, two corners, for the same voxels on another grid.
+    def shift_to(self, other: "VoxelGrid", bounds: Array) -> Int64s | None:
+        """Return the offset from this grid's indices to `other`'s, valid between the corners `bounds`.
 
         Return None if the grids don't line up: their faces don't coincide, or their up axes differ.
         """
@@ -152,8 +153,8 @@ class VoxelGrid:
 class Voxels:
     """Voxels by integer index, with any named attributes. Of repeated voxels the last wins.
 
-    With a `grid` they have a place in the world, which builds and edits keep. Those from a scene have its
-    grid. Without one, their indices count on the grid of whatever scene they join.
+    With a `grid` they have a position in the world, which builds and edits keep. Those from a scene have its
+    grid. Without one, their indices refer to the grid of whatever scene they join.
     """
 
     coords: Array
@@ -205,7 +206,7 @@ class Voxels:
 
 
 def _refuse_grid_as_attributes(grid: object, attributes: Mapping[str, object]) -> None:
-    """Every keyword names an attribute, so a grid given by keywords would silently be none."""
+    """Every keyword names an attribute, so a grid given by keywords would be silently misread."""
     usage = "Voxels(coords, VoxelGrid(origin, voxel_size, up), **attributes)"
     if not isinstance(grid, VoxelGrid | None):
         raise TypeError(f"the second argument is a {type(grid).__name__}; write {usage}")
@@ -242,10 +243,10 @@ class Mesh:
 
     vertices: Array
     faces: Array
-    color: Array | None
-    face_color: Array | None
-    uv: Array | None
-    texture: Array | None
+    color: Bytes | None
+    face_color: Bytes | None
+    uv: Float64s | None
+    texture: Bytes | None
     wrap: tuple[str, str]
     alpha_cutoff: float
 
@@ -298,8 +299,8 @@ class Mesh:
         return len(self.faces)
 
 
-def _color_rows(values: ArrayLike | None, name: str, count: int) -> Array | None:
-    """Return `count` colours, with alpha only if it is in use. A single colour stands for all."""
+def _color_rows(values: ArrayLike | None, name: str, count: int) -> Bytes | None:
+    """Return `count` colours, with alpha only if it is in use. A single colour is broadcast."""
     if values is None:
         return None
     colors = as_color(values, name, 4)

@@ -21,7 +21,7 @@ ProgressOption = Report | Literal[False] | None
 
 _DELAY_SECONDS, _REFRESH_SECONDS = 1.0, 0.2
 _one_bar = threading.Lock()
-"""Held by the call that has the bar. Calls inside it or beside it show none."""
+"""Held by the call that has the bar. Nested and concurrent calls show none."""
 
 
 @contextmanager
@@ -56,7 +56,7 @@ class _Bar(threading.Thread):
         super().__init__(name="treeletcl-progress", daemon=True)
         self._latest: tuple[str, int, int | None] = stage, 0, None
         self._finished = threading.Event()
-        self._caller = contextvars.copy_context()  # It tells a kernel which cell the output belongs to.
+        self._caller = contextvars.copy_context()  # Tells Jupyter which cell owns the output.
 
     def report(self, stage: str, done: int, total: int | None) -> None:
         self._latest = stage, done, total
@@ -102,7 +102,7 @@ def _on_terminal(bar: "rich.progress.Progress") -> Iterator[Callable[[], None]]:
 
 @contextmanager
 def _in_cell(bar: "rich.progress.Progress") -> Iterator[Callable[[], None]]:
-    """Rich's own live display would need ipywidgets. An output that is updated needs nothing."""
+    """Rich's own live display would need ipywidgets. Updating a plain output does not."""
     blank = {"text/plain": ""}
     output = importlib.import_module("IPython.display").display(blank, raw=True, display_id=True)
     try:

@@ -13,12 +13,12 @@ import sys
 from typing import BinaryIO
 
 import numpy as np
-from numpy.typing import NDArray
 
+from treeletcl.arrays.types import Bytes, Int64s
 from treeletcl.system import read_at
 
 _BATCH_ROWS = 500
-"""NumPy gives up the GIL for longer arrays, and getting it back takes longer than the arithmetic."""
+"""Above 500 elements NumPy releases the GIL, and retaking it costs more than the arithmetic."""
 _MOST_RUNS = 3
 """Rows that form no more runs than this take a ``pread`` for each run."""
 _NO_WAIT = 8
@@ -39,9 +39,7 @@ class FileEnded(Exception):
         self.row = row
 
 
-def read_rows(
-    file: BinaryIO, start: int, stride: int, rows: NDArray[np.int64], out: NDArray[np.uint8]
-) -> None:
+def read_rows(file: BinaryIO, start: int, stride: int, rows: Int64s, out: Bytes) -> None:
     """Fill each row of the C-contiguous `out` from byte ``start + row * stride`` of a file, on any thread.
 
     Raises `FileEnded` or `OSError`.
@@ -60,7 +58,7 @@ def read_rows(
                 raise FileEnded(int(rows[first + whole]))
 
 
-def _read_batch(descriptor: int, offsets: NDArray[np.int64], out: NDArray[np.uint8]) -> bool:
+def _read_batch(descriptor: int, offsets: Int64s, out: Bytes) -> bool:
     """Try to read all rows. If that fails for any reason, plain reads will succeed or find the cause."""
     idle = _idle_contexts(os.getpid())
     try:
@@ -79,17 +77,19 @@ def _idle_contexts(process: int) -> list["_Context"]:
 
 
 class _Context:
-    """The system's queue of reads, and the arrays of ``struct iocb`` and ``struct io_event`` for it."""
+    """A Linux AIO context, and the arrays of ``struct iocb`` and ``struct io_event`` for it."""
 
     def __init__(self) -> None:
         self._id = ctypes.c_ulong()
         if _CALLS is None:
             return
-        # The results are there when the reads return, so the call that takes them can keep the GIL.
+        # Buffered reads are complete when io_submit returns, so io_getevents need not release the GIL.
         self._call, self._quick_call = ctypes.CDLL(None).syscall, ctypes.PyDLL(None).syscall
         self._call(_CALLS[0], ctypes.c_long(_BATCH_ROWS), ctypes.byref(self._id))
         self._indices = np.arange(_BATCH_ROWS)
         reads, results = np.zeros((_BATCH_ROWS, 8), np.int64), np.zeros((_BATCH_ROWS, 4), np.int64)
+        # A read, as int64: | index | key, flags | opcode (0: read), fd | address | size | offset | 0 | 0 |
+        # A result:         | index | the read's address | bytes read | 0 |
         reads[:, 0], self._addresses, self._sizes, self._offsets = self._indices, *reads.T[3:6]
         self._flags, self._descriptors = reads.view(np.int32).T[3:6:2]
         self._result_indices, self._result_sizes = results.T[0:3:2]
@@ -98,7 +98,7 @@ class _Context:
             ctypes.c_void_p(a.ctypes.data) for a in (self._pointers, results)
         )
 
-    def read(self, descriptor: int, offsets: NDArray[np.int64], out: NDArray[np.uint8]) -> bool:
+    def read(self, descriptor: int, offsets: Int64s, out: Bytes) -> bool:
         if not self._id:
             return False
         count, size = out.shape
@@ -112,7 +112,7 @@ class _Context:
             left = self._run(ctypes.c_void_p(pointers.ctypes.data), left, size)
         return not len(left)
 
-    def _run(self, pointers: ctypes.c_void_p, indices: NDArray[np.int64], size: int) -> NDArray[np.int64]:
+    def _run(self, pointers: ctypes.c_void_p, indices: Int64s, size: int) -> Int64s:
         """Run the reads with some indices, and return those that failed or came short."""
         assert _CALLS
         count = self._call(_CALLS[1], self._id, ctypes.c_long(len(indices)), pointers)
@@ -123,5 +123,5 @@ class _Context:
             left, is_whole = left - max(taken, 0), is_whole and taken == left
         if not is_whole:
             return indices
-        failed: NDArray[np.int64] = self._result_indices[:count][self._result_sizes[:count] != size]
+        failed: Int64s = self._result_indices[:count][self._result_sizes[:count] != size]
         return failed

@@ -19,12 +19,12 @@ from treeletcl import system
 _HOST = f"{zlib.crc32(os.fsencode(platform.node())):08x}"
 _NAME = re.compile(r"\.treeletcl-([0-9a-f]{8})[0-9a-f]{16}\.(tmp|old)")
 _OTHER_HOST_SECONDS = 24 * 3600
-"""A share may not show another machine's locks, so its files must also have lain untouched for this long."""
+"""A network share may hide another machine's locks, so its files are removed only at this age."""
 _LOCK_NAME = "lock"
 
 
 def temporary_name() -> str:
-    """Return a new name, which says what machine made it."""
+    """Return a new name, which includes a hash of this machine's name."""
     return f".treeletcl-{_HOST}{os.urandom(8).hex()}.tmp"
 
 
@@ -64,15 +64,15 @@ def temporary_folder(path: Path) -> Iterator[None]:
 
 
 def _hold(file: BinaryIO, path: Path) -> bool:
-    """Lock a new file. Return False if another process has just taken it for abandoned."""
+    """Lock a new file. Return False if another process has just removed it as abandoned."""
     try:
         return system.lock(file) and system.is_at(file, path)
     except OSError:
-        return True  # Without locks, nothing is ever taken for abandoned.
+        return True  # Without locks, nothing is ever removed as abandoned.
 
 
 def _remove_folder(path: Path) -> None:
-    # Once the folder has moved, a task that still runs can add nothing to it.
+    # Rename it first, so that a task that is still running cannot add files.
     with suppress(OSError):
         path = path.rename(path.with_suffix(".old"))
     shutil.rmtree(path, ignore_errors=True)

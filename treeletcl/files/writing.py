@@ -90,7 +90,7 @@ def atomic_write(path: StrPath, may_replace: Kind) -> Iterator[BinaryIO]:
         with _replacement(path, target, keep_owner=False) as (file, rename):
             yield file
             system.sync(file)
-            locked = guard()  # Another file may have come meanwhile.
+            locked = guard()  # Check again: another file may have appeared.
             try:
                 rename(locked)
             finally:
@@ -131,9 +131,9 @@ def open_locked(path: Path) -> BinaryIO:
 def _replacement(
     path: StrPath, target: Path, keep_owner: bool
 ) -> Iterator[tuple[BinaryIO, Callable[[BinaryIO | None], None]]]:
-    """Yield a temporary file beside `target`, and the call that puts it in its place."""
+    """Yield a temporary file beside `target`, and a function that renames it to `target`."""
     with ExitStack() as stack:
-        with _naming(path):
+        with _errors_naming(path):
             file = stack.enter_context(temporary_file(target.parent, 0o600 if target.exists() else 0o666))
 
         def copy_access() -> None:
@@ -141,7 +141,7 @@ def _replacement(
                 raise PermissionError(errno.EPERM, "it would lose its owner or group; ask its owner to do it")
 
         def rename(locked: BinaryIO | None) -> None:
-            with _naming(path):
+            with _errors_naming(path):
                 copy_access()
                 system.replace(file, target, locked)
 
@@ -150,8 +150,8 @@ def _replacement(
 
 
 @contextmanager
-def _naming(path: StrPath) -> Iterator[None]:
-    """Have an error name the user's file, not the temporary one."""
+def _errors_naming(path: StrPath) -> Iterator[None]:
+    """Make an `OSError` name the user's file, not the temporary one."""
     try:
         yield
     except OSError as error:

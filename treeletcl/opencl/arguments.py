@@ -26,7 +26,7 @@ class KernelArguments:
     """Turns the arguments of a call into what `kernel.set_args` takes, or raises and names the wrong one.
 
     `kernel` comes from `build_program`. Its first `skip` parameters are not the caller's. `source` is
-    searched for typedefs; structs, and typedefs that it doesn't settle, are passed on unchecked.
+    searched for typedefs; structs, and ambiguous typedefs, are passed on unchecked.
     """
 
     def __init__(self, kernel: cl.Kernel, skip: int = 0, source: str = "") -> None:
@@ -62,7 +62,7 @@ class _Parameter:
         qualifiers: Any = kernel.get_arg_info(index, cl.kernel_arg_info.TYPE_QUALIFIER)
         self._is_const = bool(qualifiers & cl.kernel_arg_type_qualifier.CONST)
         self._type = _resolve(declared.rstrip("* "), typedefs)
-        self._fitting: set[tuple[np.dtype[Any], tuple[int, ...]]] = set()
+        self._accepted: set[tuple[np.dtype[Any], tuple[int, ...]]] = set()
         self.taken_as_given: set[type] = set()
         if self._is_pointer:
             self.taken_as_given = {cl.Buffer, type(None)}
@@ -78,9 +78,9 @@ class _Parameter:
         if self._type and not self._is_pointer:
             return self._number(value, *self._type)
         if isinstance(value, DeviceArray):
-            if self._type and (key := (value.dtype, value.shape[1:][-1:])) not in self._fitting:
+            if self._type and (key := (value.dtype, value.shape[1:][-1:])) not in self._accepted:
                 self._check_elements(*key, *self._type)
-                self._fitting.add(key)
+                self._accepted.add(key)
             return buffer_of(value, self._label)
         if isinstance(value, int | float) and not isinstance(value, np.generic):
             raise TypeError(f"{self._label} takes no Python number; give a type, as in np.float32({value})")
@@ -102,7 +102,7 @@ class _Parameter:
         return np.array((*numbers, 0)[: len(vector)], vector)[()]
 
     def _exactly(self, value: Any, dtype: np.dtype[Any]) -> object:
-        """As in NumPy, a Python float has no type of its own, and rounds to the parameter's."""
+        """Convert a number, or raise if that changes it. As in NumPy, only a Python float may round."""
         number = value.item() if isinstance(value, np.generic) else value
         try:
             with np.errstate(over="raise"):
@@ -120,9 +120,9 @@ class _Parameter:
         if given.kind == "c":
             given, row = np.finfo(given).dtype, (2,)
         if given.kind == "V" or dtype.itemsize == 1:
-            return  # The kernel takes structs or bytes apart in its own way.
+            return  # The kernel may reinterpret structs and bytes as it likes.
         if given.kind in "iu" and dtype.kind == "f" and width > 1 and not (row or self._is_const):
-            return  # Flat integers are no vectors, but they serve as scratch memory for some.
+            return  # A flat integer array may be scratch memory for writable float vectors.
         are_integers = given.kind in "iu" and dtype.kind in "iu"
         if (
             not given.isnative
@@ -131,7 +131,7 @@ class _Parameter:
                 or (are_integers and given.itemsize == dtype.itemsize)
                 or (are_integers and row == (dtype.itemsize / given.itemsize,))  # Such as RGBA in one uint.
                 or (given.str[1:], dtype.str[1:])
-                in (("f8", "u8"), ("f2", "u2"))  # Not every device has these.
+                in (("f8", "u8"), ("f2", "u2"))  # Raw bits, for devices without double or half.
             )
         ):
             raise TypeError(

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 import pyopencl as cl
-from numpy.typing import NDArray
 
+from treeletcl.arrays.types import Bytes
 from treeletcl.errors import DeviceError
 from treeletcl.opencl.runtimes import install_advice, load_failures, platforms
 
@@ -37,7 +37,7 @@ def check_process() -> None:
 
 
 def all_devices() -> list[cl.Device]:
-    """Return every device of every platform, the most promising first."""
+    """Return every device of every platform, the fastest kind first."""
     check_process()
     return sorted(selectors(), key=_rank)
 
@@ -79,7 +79,7 @@ def is_cpu(device: cl.Device) -> bool:
 
 def map_bytes(
     queue: cl.CommandQueue, buffer: cl.Buffer, offset: int, size: int, *, invalidate: bool = False
-) -> tuple[NDArray[np.uint8], cl.Event]:
+) -> tuple[Bytes, cl.Event]:
     """Map a region, usable once the event has ended, until `unmap_bytes` or until the array is dropped."""
     flags = cl.map_flags.WRITE_INVALIDATE_REGION if invalidate else cl.map_flags.READ | cl.map_flags.WRITE
     array, event = _enqueue_map(queue, buffer, flags, offset, (size,), _BYTE, is_blocking=False)
@@ -111,14 +111,14 @@ class KeptBuffers:
         self._buffers: dict[int | str, cl.Buffer] = {}
 
     def get(self, name: int | str, size: int) -> cl.Buffer:
-        """Return a buffer of at least `size` bytes, with any content."""
+        """Return a buffer of at least `size` bytes, with undefined contents."""
         if name not in self._buffers or self._buffers[name].size < size:
-            self._buffers.pop(name, None)  # The device may have no room for both.
+            self._buffers.pop(name, None)  # Free the old one first: both may not fit.
             self._buffers[name] = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size)
         return self._buffers[name]
 
     def clear(self) -> None:
-        """Free them all."""
+        """Free all buffers."""
         self._buffers.clear()
 
 
@@ -130,7 +130,7 @@ def kernel_source(name: str) -> str:
 def build_program(
     context: cl.Context, source: str, headers: Mapping[str, str] | None = None, options: tuple[str, ...] = ()
 ) -> cl.Program:
-    """Build OpenCL C 1.2, once a context.
+    """Build OpenCL C 1.2. Programs are cached for each context.
 
     ``#include "name"`` takes `headers[name]` or a file of ``kernels/``, each once. They are pasted in here
     because drivers disagree on include paths and their caches miss changes to included files.
@@ -190,7 +190,7 @@ def _build(context: cl.Context, source: str, options: tuple[str, ...] = ()) -> c
 
 
 def _describes_parameters(program: cl.Program) -> bool:
-    """A driver need not keep the types of parameters in the binaries that PyOpenCL caches."""
+    """Whether parameter types can be queried. Some drivers drop them from PyOpenCL's cached binaries."""
     try:
         for kernel in program.all_kernels():
             if kernel.num_args:
@@ -215,7 +215,7 @@ def context_of(device: cl.Device) -> cl.Context:
 
 @functools.cache
 def build_problem(device: cl.Device) -> str | None:
-    """Return why a device cannot run a program at all, if so."""
+    """Return why a device cannot run a program at all, or None if it can."""
     if not device.endian_little:
         return "it is big-endian"
     try:

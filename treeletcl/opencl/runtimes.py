@@ -76,10 +76,10 @@ def _remedy(library: str, cause: str) -> str:
 def _load_intel(path: str) -> ctypes.CDLL:
     """Load Intel's runtime, even after a package such as Open3D has loaded an older TBB.
 
-    The older one then stands in for the runtime's own, which has the same name, and lacks symbols. Symbols
-    are first looked up among the global libraries, so making the right TBB global binds the runtime to it
-    alone. What was loaded earlier is already bound, and keeps its own. If the older TBB is itself global, the
-    runtime would get a part of each, so it is left to fail.
+    Both TBBs have the same soname, so the runtime would bind to the older one, which lacks symbols. But the
+    linker searches global libraries first, so loading the newer one with RTLD_GLOBAL binds the runtime to it.
+    Libraries loaded earlier are already bound, and keep the older. If the older is itself global, the runtime
+    would get a mix of both, so the error is raised instead.
     """
     try:
         return ctypes.CDLL(path)
@@ -92,7 +92,7 @@ def _load_intel(path: str) -> ctypes.CDLL:
 
 
 def _platforms_of(runtime: ctypes.CDLL) -> list[cl.Platform]:
-    """Ask a runtime itself, as the loader does (``cl_khr_icd``). Its objects carry their own functions.
+    """Get a runtime's platform without the ICD loader. Its objects carry their own dispatch table.
 
     The loader misses the extra if it had started earlier, and on Windows in any process with an
     administrator's rights, where it reads only the registry.

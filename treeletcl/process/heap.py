@@ -5,9 +5,9 @@ import functools
 
 @functools.cache
 def keep_freed_memory() -> None:
-    """Have glibc keep up to 62 MiB that was freed, rather than return it and fault it in again.
+    """Make glibc keep up to 62 MiB of freed memory, instead of returning it and faulting it in again.
 
-    It keeps twice the largest block under 32 MiB that was ever freed. Without one, those faults can take
-    half of a batch's time. This block is never touched, so it costs nothing with any allocator.
+    Those faults can take half of a batch's time. glibc raises its trim threshold to twice the largest block
+    under 32 MiB that was ever freed, so this frees one. The block is never touched, so it takes no memory.
     """
     bytes(31 << 20)

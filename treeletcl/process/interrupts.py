@@ -1,4 +1,4 @@
-"""Holding back Ctrl-C for a moment."""
+"""Deferring Ctrl-C, by swapping the SIGINT handler for the length of a block."""
 
 import signal
 import threading

@@ -1,7 +1,7 @@
 """Spreading NumPy and file work, which releases the GIL, over the cores.
 
-One set of threads serves the whole process. A bare queue hands out the work: futures add half again to the
-time of a copy of 8 MiB.
+One set of threads serves the whole process. A bare queue hands out the work: futures make a copy of 8 MiB
+take 50% longer.
 """
 
 import functools
@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 CORE_COUNT = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 THREAD_COUNT = min(CORE_COUNT, 8)
-"""For work that comes back to Python often, where more threads would only queue for the GIL."""
+"""For work that takes the GIL often, where more threads would only queue for the GIL."""
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -59,7 +59,7 @@ def in_parallel(
 
     No call is still running once the iterator has ended, raised or been closed.
     """
-    tasks, workers = _crew(os.getpid())
+    tasks, workers = _thread_pool(os.getpid())
     pending: deque[_Task] = deque()
     try:
         for index, item in enumerate(items):
@@ -109,8 +109,8 @@ def in_parts(work: Callable[[slice], object], count: int, least: int) -> None:
 
 
 @functools.cache
-def _crew(process: int) -> tuple[SimpleQueue[_Task], list[threading.Thread]]:
-    """A forked child has none of its parent's threads."""
+def _thread_pool(process: int) -> tuple[SimpleQueue[_Task], list[threading.Thread]]:
+    """Return the task queue and the workers. Keyed by process, since threads don't survive a fork."""
     return SimpleQueue(), []
 
 

@@ -1,7 +1,7 @@
 """Keeping an editing thread off the GIL while a frame needs it.
 
-A frame lets go of the GIL at each OpenCL call. Any thread that takes it then delays the frame by 50 us or
-more. So a frame claims the host while it runs Python, and edits pause at their next `give_way` until the
+A frame releases the GIL at each OpenCL call. Any thread that takes it then delays the frame by 50 us or
+more. So a frame takes a *claim* while it runs Python, and edits pause at their next `give_way` until the
 frame waits for the device or ends.
 """
 
@@ -12,7 +12,7 @@ _MOST_WAIT_SECONDS = 0.005
 """An edit ignores a claim that lasts longer, so a slow frame delays it by no more than this."""
 
 _claim: "tuple[int, threading.Lock] | None" = None
-"""The thread that has claimed the host, and a lock that is held until it lets go."""
+"""The thread that has the claim, and a lock that it holds until `let_go`."""
 
 
 def claim() -> None:
@@ -25,7 +25,7 @@ def claim() -> None:
 
 
 def has_claimed() -> bool:
-    """Whether this thread is in a frame that has claimed the host."""
+    """Whether this thread is in a frame that has the claim."""
     return (claimed := _claim) is not None and claimed[0] == threading.get_ident()
 
 
@@ -38,7 +38,7 @@ def let_go() -> None:
 
 
 def give_way() -> None:
-    """Wait while another thread's frame has claimed the host."""
+    """Wait while another thread's frame has the claim."""
     global _claim
     if _claim is None:
         return

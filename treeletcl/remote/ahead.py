@@ -1,15 +1,14 @@
 """Fetching pages before they are asked for. A scene's neighbours in the file are neighbours in space."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-Pages = NDArray[np.int64]
+from treeletcl.arrays.types import Bytes, Int64s
 
 _STEPS = np.r_[-12:0, 1:13]
 """How far from a wanted page another may be fetched with it."""
 _SPARE_BYTES = 32 << 20
 _ALLOWANCE = 0.4
-"""Pages that were fetched ahead and never used stay within this share of those that were."""
+"""Each requested page earns this much credit, each extra page costs 1, and one that is used refunds it."""
 
 
 class FetchAhead:
@@ -23,7 +22,7 @@ class FetchAhead:
         # The upper treelets lie just before the root, and fetching them with it saves a round trip a level.
         self._credit = float(min(len(_STEPS) // 2, page_count // 32))
 
-    def take(self, pages: Pages, out: NDArray[np.uint8]) -> NDArray[np.intp]:
+    def take(self, pages: Int64s, out: Bytes) -> Int64s:
         """Fill the rows of the pages that are here already. Return the indices of the others."""
         rows = self._row_of[pages]
         is_here = self._ring_pages[rows] == pages
@@ -31,8 +30,8 @@ class FetchAhead:
         self._credit += _ALLOWANCE * len(pages) + np.count_nonzero(is_here)
         return np.flatnonzero(~is_here)
 
-    def choose(self, pages: Pages) -> Pages:
-        """Return extra pages to fetch with these. Short gaps between them go first, which merges ranges."""
+    def choose(self, pages: Int64s) -> Int64s:
+        """Return extra pages, the nearest to these first. That fills short gaps, which merges ranges."""
         self._was_fetched[pages] = True
         near = (pages[:, None] + _STEPS).ravel()
         is_new = (near >= 0) & (near < len(self._was_fetched)) & ~self._was_fetched.take(near, mode="clip")
@@ -43,8 +42,8 @@ class FetchAhead:
         self._credit -= len(extra)
         return extra
 
-    def keep(self, pages: Pages, data: NDArray[np.uint8]) -> None:
-        """Keep extra pages, in the place of the oldest."""
+    def keep(self, pages: Int64s, data: Bytes) -> None:
+        """Keep extra pages, replacing the oldest."""
         rows = (self._next_row + np.arange(len(pages))) % len(self._ring)
         self._ring[rows], self._ring_pages[rows], self._row_of[pages] = data, pages, rows
         self._next_row += len(pages)

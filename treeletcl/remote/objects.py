@@ -15,7 +15,7 @@ from treeletcl.errors import SceneFileError
 from treeletcl.files.addresses import Address
 
 _THREADS, _RANGES_A_CALL = 12, 10
-"""obstore keeps ten ranges of a call in flight, so this is 120 in all."""
+"""obstore keeps ten ranges of a call in flight, so at most 120 are."""
 _RETRY: Any = {
     "max_retries": 6,
     "retry_timeout": timedelta(seconds=30),
@@ -44,7 +44,7 @@ _Result = TypeVar("_Result")
 
 
 class Version(NamedTuple):
-    """What tells one content of the file from another."""
+    """Changes whenever the file on the server does."""
 
     size: int
     tag: str | None

@@ -42,6 +42,7 @@ class Editor:
         self._batch: Transaction | None = None
         self._process = os.getpid()
         self._older_error = _uncaught_error()
+        """An uncaught error from before the last edit, which so cannot have interrupted the edits."""
 
     @property
     def modified(self) -> bool:
@@ -73,7 +74,7 @@ class Editor:
 
     def set(self, source: Any, attributes: Attributes) -> None:
         if not _needs_builder(source):
-            self._edit(Mode.FILL, *self._placed(source, attributes, "set"))
+            self._edit(Mode.FILL, *self._indexed(source, attributes, "set"))
             return
         from treeletcl.edit.growing import set_source
 
@@ -105,7 +106,7 @@ class Editor:
             draft.commit(header)
 
     def erase(self, coords: Voxels | ArrayLike) -> None:
-        self._edit(Mode.CARVE, self._placed(coords, {}, "erase")[0], {})
+        self._edit(Mode.CARVE, self._indexed(coords, {}, "erase")[0], {})
 
     def fill(self, shape: Box | Sphere, attributes: Attributes) -> None:
         self._edit(Mode.FILL, _as_shape(shape, "fill"), _one_row(attributes))
@@ -118,13 +119,13 @@ class Editor:
         if isinstance(where, Box | Sphere):
             region, rows = where, _one_row(attributes)
         else:
-            region, rows = self._placed(where, attributes, "paint")
+            region, rows = self._indexed(where, attributes, "paint")
         if not rows:
             raise ValueError("paint needs an attribute, as in paint(shape, color=(200, 30, 30))")
         self._edit(Mode.PAINT, region, rows)
 
     def finish(self, error: BaseException | None) -> None:
-        """Save the edits, unless `error` may have cut their sequence short; then say how many are lost."""
+        """Save the edits, unless `error` may have cut their sequence short; then warn of the loss."""
         if not self._has_edits():
             return
         if error is None or _is_normal_exit(error):
@@ -138,9 +139,9 @@ class Editor:
 
     def abandon(self) -> None:
         """Finish and close for a scene that is collected, or is still open when the program ends."""
-        has_turn = self._has_edits() and self.lock.acquire(timeout=_EXIT_WAIT_SECONDS)
+        is_locked = self._has_edits() and self.lock.acquire(timeout=_EXIT_WAIT_SECONDS)
         try:
-            if has_turn:
+            if is_locked:
                 error = _uncaught_error()
                 self.finish(None if error is self._older_error else error)
             elif self._has_edits():
@@ -151,7 +152,7 @@ class Editor:
             )
         finally:
             self.store.close()
-            if has_turn:
+            if is_locked:
                 self.lock.release()
 
     def _own_batch(self) -> Transaction | None:
@@ -179,7 +180,7 @@ class Editor:
         if batch is not self._batch:
             batch.commit()
 
-    def _placed(
+    def _indexed(
         self, voxels: Voxels | ArrayLike, attributes: Attributes, call: str
     ) -> tuple[Array, dict[str, Array]]:
         """Return voxels' indices in this scene, and a row of each attribute for each."""
@@ -206,7 +207,7 @@ def _needs_builder(source: object) -> bool:
 
 
 def _is_normal_exit(error: BaseException) -> bool:
-    """Whether an exception only steers the program: a closed generator, or an exit with status 0."""
+    """Whether an exception is only control flow: a closed generator, or an exit with status 0."""
     if isinstance(error, SystemExit):
         return error.code in (None, 0)
     return isinstance(error, GeneratorExit) or getattr(error, "exit_code", None) == 0  # As Click exits.

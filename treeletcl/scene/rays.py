@@ -1,23 +1,23 @@
-"""Rays that a kernel has rejected: naming a bad one, and moving distant ones up to the scene."""
+"""Rays that a kernel has rejected: raising for invalid ones, and moving distant origins nearer."""
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Bools, Float64s
 from treeletcl.scene.batches import QueryItems
 from treeletcl.tree.info import SceneInfo
 
 _NEAR_VOXELS = 2**27
-"""Within this distance of a scene's bounds, TCL_MAX_DISTANCE holds."""
+"""An origin within this many voxels of a scene's bounds is within the kernels' TCL_MAX_DISTANCE."""
 
 
-def is_far(points: Array, info: SceneInfo) -> Array:
+def is_far(points: Array, info: SceneInfo) -> Bools:
     """Return which points may lie beyond a kernel's reach."""
     reach = _NEAR_VOXELS * info.voxel_size
-    far: Array = ~((points > info.bounds[0] - reach) & (points < info.bounds[1] + reach)).all(axis=1)
+    far: Bools = ~((points > info.bounds[0] - reach) & (points < info.bounds[1] + reach)).all(axis=1)
     return far
 
 
-def brought_near(rays: QueryItems, info: SceneInfo) -> tuple[QueryItems, Array]:
+def brought_near(rays: QueryItems, info: SceneInfo) -> tuple[QueryItems, Float64s]:
     """Return host rays that start within a kernel's reach, and the time that each has skipped.
 
     A kernel has rejected one of the rays. If that is for a bad value, this raises and names it.

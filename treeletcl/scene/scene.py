@@ -57,7 +57,7 @@ class Scene(Traced, HasStore):
         self._lock, self._process = threading.RLock(), os.getpid()
         self.closed = False
         self._readings: set[threading.RLock] = set()
-        """A held lock for each listing or copy in progress."""
+        """Each listing or copy in progress holds one of these, so that `close` can wait for it."""
         if editor:
             weakref.finalize(self, editor.abandon)
             reopening.remember_writer(self)
@@ -143,9 +143,9 @@ class Scene(Traced, HasStore):
 
     @property
     def stats(self) -> SceneStats:
-        """What streaming has done, and what it holds now that it has followed any edits."""
+        """What streaming has done, and what the device holds after any edits."""
         if self._editor and not self.closed and self._process == os.getpid() and self._lock.acquire(False):
-            self._lock.release()  # If another thread has the device, that one follows them.
+            self._lock.release()  # If another thread holds the lock, it applies the edits.
             with self._using():
                 pass
         return self._device.stats
@@ -184,7 +184,7 @@ class Scene(Traced, HasStore):
 
         Points, meshes and files become voxels on the scene's grid, and files are converted to its system.
 
-        A colour left out is white, and any other attribute zero. `Voxels` with a grid keep their place in
+        A colour left out is white, and any other attribute zero. `Voxels` with a grid keep their position in
         the world; if that grid doesn't line up with the scene's, it is a `ValueError`.
         """
         with self._editing() as editor:
@@ -206,7 +206,7 @@ class Scene(Traced, HasStore):
             editor.carve(shape)
 
     def paint(self, where: Box | Sphere | Voxels | ArrayLike, /, **attributes: ArrayLike) -> None:
-        """Change some attributes of the voxels in a shape or at some indices. No voxel comes or goes."""
+        """Change some attributes of the voxels in a shape or at some indices. None is added or removed."""
         with self._editing() as editor:
             editor.paint(where, attributes)
 
@@ -241,7 +241,7 @@ class Scene(Traced, HasStore):
             return editor.store_to("undo").step(back=True)
 
     def redo(self) -> bool:
-        """Make again the last step that was undone. Return False if there is none."""
+        """Repeat the last step that was undone. Return False if there is none."""
         with self._editing() as editor:
             return editor.store_to("redo").step(back=False)
 
@@ -259,16 +259,16 @@ class Scene(Traced, HasStore):
             editor.store_to("save").save()
 
     def compact(self, *, progress: ProgressOption = None) -> None:
-        """Save into a new file without the treelets that edits have replaced, in the place of the old one."""
+        """Save by rewriting the file, without the treelets that edits have replaced."""
         with self._editing() as editor, progress_bar(progress, "Compacting") as report:
             editor.store_to("compact").compact(lambda done, total: report("Compacting", done, total))
 
     @property
     def _store(self) -> Store:
-        """The state that this thread sees: during its turn with the device, the one on the device."""
-        return self._device.store if self._editor is None or self._has_turn() else self._editor.state()
+        """The latest state or, while this thread holds the device's lock, the state on the device."""
+        return self._device.store if self._editor is None or self._holds_device() else self._editor.state()
 
-    def _has_turn(self) -> bool:
+    def _holds_device(self) -> bool:
         return bool(self._lock._is_owned())  # type: ignore[attr-defined]
 
     def _snapshot(self) -> Store:
@@ -296,9 +296,9 @@ class Scene(Traced, HasStore):
 
     @contextmanager
     def _using(self) -> Iterator[SceneDevice]:
-        """Take this thread's turn with the device, which keeps one state until the outermost turn ends."""
+        """Lock the device, and bring it to the latest state. Nested uses keep the outermost one's state."""
         self._check_open()
-        editor = None if self._editor is None or self._has_turn() else self._editor
+        editor = None if self._editor is None or self._holds_device() else self._editor
         with self._lock:
             if self.closed:
                 self._check_open()
@@ -308,11 +308,11 @@ class Scene(Traced, HasStore):
 
     @contextmanager
     def _editing(self) -> Iterator["Editor"]:
-        """Take this thread's turn with the editor."""
+        """Lock the editor."""
         self._check_open()
         if self._editor is None:
             raise SceneError(f"{self.path} is read-only here; open it with writable=True to edit it")
-        if self._has_turn():
+        if self._holds_device():
             self._device.refuse_in_frame("change the scene")
         give_way()
         with self._editor.lock:

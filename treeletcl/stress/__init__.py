@@ -1,4 +1,8 @@
-"""Recording workloads, and comparing upload strategies, eviction policies and allocators on them."""
+"""Recording workloads, and comparing upload strategies, eviction policies and allocators on them.
+
+`recording` makes a `trace`, and `workloads` makes traces from patterns. `runs` has each strategy `replay`
+them into a pool whose bytes are `checked`. `estimates` and `verdicts` turn the times into `results`.
+"""
 
 from treeletcl.stress.allocators import AllocatorResult, compare_allocators
 from treeletcl.stress.cases import Case, Soak

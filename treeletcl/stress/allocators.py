@@ -15,7 +15,7 @@ from treeletcl.stress.trace import UPLOADS, Trace, as_trace
 
 @dataclass(frozen=True)
 class AllocatorResult:
-    """One allocator on a trace: means over the uploads, and the worst `SlotPool.fragmentation` at any.
+    """One allocator on a trace: means over the uploads, and the worst `SlotPool.fragmentation`.
 
     If it refused a request or broke a rule, `failure` says so, and the figures cover the calls before that.
     """
@@ -37,16 +37,16 @@ def compare_allocators(
 
 def _replay(trace: Trace, name: str, allocator: AllocatorFactory) -> AllocatorResult:
     ledger, failure = Ledger(trace.slot_count, allocator), None
-    placed = np.zeros(trace.slot_count, np.int64)  # This allocator's slot for each recorded one.
+    own_slots = np.zeros(trace.slot_count, np.int64)  # This allocator's slot for each recorded one.
     figures = []
     for index, call in enumerate(trace.calls):
         try:
             if call.name == "allocate":
-                placed[call.slots] = ledger.allocate(len(call.slots), bool(call.number))
+                own_slots[call.slots] = ledger.allocate(len(call.slots), bool(call.number))
             elif call.name == "free":
-                ledger.free(placed[call.slots])
+                ledger.free(own_slots[call.slots])
             elif call.name in UPLOADS:
-                figures.append((count_ranges(np.sort(placed[call.slots])), ledger.fragmentation))
+                figures.append((count_ranges(np.sort(own_slots[call.slots])), ledger.fragmentation))
         except PoolError as error:
             failure = f"at call {index:,} of {len(trace.calls):,}: {error}"
             break

@@ -28,9 +28,9 @@ class Case:
     p99: Estimate
     worst: Estimate
     over_bus: Estimate
-    """The undisturbed total over that of copying as many bytes into pinned memory and sending them."""
+    """The total time divided by that of `BareBus` for as many bytes. See `undisturbed_ratio`."""
     kernel_slowdown: Estimate | None
-    """The time of the kernel beside the uploads, over its time alone."""
+    """The kernel's time beside the uploads, divided by its time alone."""
     repeat_seconds: tuple[float, ...] = field(repr=False)
     """Each repeat's total."""
     upload_seconds: tuple[float, ...] = field(repr=False)
@@ -48,7 +48,7 @@ class Case:
     """The bytes of clean slots that a repeat sent to bridge gaps."""
     wrong_bytes: int
     wrong_uploads: tuple[int, ...]
-    """The uploads, from 0, by whose end they were found. One past the last is the final check of the pool."""
+    """Indices of the uploads after which wrong bytes were found. The upload count means the final check."""
 
     @property
     def layout(self) -> str:

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 import pyopencl as cl
-from numpy.typing import NDArray
 
-from treeletcl.arrays.types import Bytes
+from treeletcl.arrays.types import Bytes, UInt32s
 from treeletcl.opencl.device import build_program, kernel_source
 from treeletcl.pool import FlushReport, SlotPool
 from treeletcl.pool.slots import Slots
@@ -24,17 +23,17 @@ def stress_program(context: cl.Context) -> cl.Program:
 
 
 class Rows:
-    """Makes rows from random seeds. Pools share one, so that each finds its rows in the same memory."""
+    """Makes rows from random seeds. All pools share one, so memory placement favours none."""
 
     def __init__(self) -> None:
         self._random = np.random.default_rng(0)
-        self._memory: dict[str, NDArray[np.uint32]] = {}
+        self._memory: dict[str, UInt32s] = {}
 
-    def seeds(self, count: int) -> NDArray[np.uint32]:
+    def seeds(self, count: int) -> UInt32s:
         return self._random.integers(0, 2**32, count, np.uint32)
 
-    def make(self, stream: str, slot_bytes: int, seeds: NDArray[np.uint32]) -> Bytes:
-        """The rows last until the next call for this stream."""
+    def make(self, stream: str, slot_bytes: int, seeds: UInt32s) -> Bytes:
+        """The rows are valid until the next call for this stream."""
         steps = np.arange(-(-slot_bytes // 4), dtype=np.uint32) * np.uint32(_SEED_STEP)
         size = len(seeds) * len(steps)
         if len(self._memory.get(stream, ())) < size:
@@ -46,8 +45,8 @@ class Rows:
 class SeededPool:
     """A pool like that of a trace, all allocated. Each slot of each stream holds words from its seed.
 
-    Where kernels may store, one stores the first words. So the host copy is stale, and sending a clean slot
-    makes wrong bytes too.
+    If kernels may store, a kernel writes the initial contents. The host copy is then stale, so a strategy
+    that sends a clean slot is caught too.
     """
 
     def __init__(
@@ -97,11 +96,11 @@ class SeededPool:
         self.pool.write(slots, **rows)
         seconds = time.perf_counter() - start
         for array in rows.values():
-            array[:, 0] ^= 255  # The rows are the caller's again.
+            array[:, 0] ^= 255  # Catches a pool that still reads the caller's array.
         return seconds
 
     def flush(self, slots: Slots, budget: int | None = None, wait: bool = True) -> tuple[FlushReport, float]:
-        """Flush, and take those of `slots` that were sent as known. Return the seconds until they arrive."""
+        """Flush, and update the model for those of `slots` that were sent. Also return the seconds."""
         start = self._start_clock()
         report = self.pool.flush(budget=budget)
         if wait:
@@ -132,7 +131,7 @@ class SeededPool:
         return report, time.perf_counter() - start
 
     def free(self, slots: Slots) -> None:
-        """Drop what some slots have not flushed. They are the only free ones, so they come back at once."""
+        """Free slots, which drops their dirty rows, and allocate them again: no others are free."""
         self.pool.free(slots)
         self.pool.allocate(len(slots))
         for is_dirty in self._is_dirty.values():
@@ -146,7 +145,7 @@ class SeededPool:
                 self._launch(self._store, name, clean)
 
     def wrong_bytes(self, slots: Slots) -> int:
-        """Count the wrong bytes of some slots on the device. Dirty slots have none, and each counts once."""
+        """Count wrong bytes on the device. Dirty slots are skipped, and no byte is counted twice."""
         total = 0
         for name in self.streams:
             if not len(known := slots[self._is_known[name][slots]]):

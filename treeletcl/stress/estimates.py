@@ -7,14 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
+
+from treeletcl.arrays.types import Float64s, Int64s
 
 _DRAWS = 200
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A positive figure and its 95% interval. Under six repeats give none: 0 to infinity."""
+    """A positive figure and its 95% interval. With under six repeats that is 0 to infinity."""
 
     value: float
     low: float
@@ -52,7 +54,7 @@ def _rank(count: int) -> int:
     return sum(40 * total <= 2**count for total in ways)
 
 
-def undisturbed_ratio(seconds: NDArray[np.float64], reference: NDArray[np.float64]) -> Estimate:
+def undisturbed_ratio(seconds: Float64s, reference: Float64s) -> Estimate:
     """Compare two totals of (repeat, upload) times, taking each upload's lower quartile over the repeats.
 
     Other programs only ever add time, so this moves far less between runs than a median. The interval is a
@@ -61,7 +63,7 @@ def undisturbed_ratio(seconds: NDArray[np.float64], reference: NDArray[np.float6
     count = len(seconds)
     draws = np.random.default_rng(0).integers(count, size=(_DRAWS, count))
 
-    def ratio(rows: NDArray[np.int64]) -> float:
+    def ratio(rows: Int64s) -> float:
         ours, theirs = (np.sort(each[rows], axis=0)[count // 4].sum() for each in (seconds, reference))
         return float(ours / theirs)
 

@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def named(things: Iterable[T], name_of: Callable[[T], str] = name_of) -> dict[str, T]:
-    """Give each its name, once. Others of that name, such as subclasses, get primes."""
+    """Key distinct things by name. A repeated name, as of a subclass, gets a prime added."""
     found: dict[str, T] = {}
     for thing in things:
         if thing not in found.values():

@@ -1,4 +1,4 @@
-"""Which slots are dirty."""
+"""Synthetic patterns of dirty slots."""
 
 from collections.abc import Callable
 
@@ -14,7 +14,7 @@ def _contiguous(random: np.random.Generator, slot_count: int, count: int) -> Slo
 
 
 def _clustered(random: np.random.Generator, slot_count: int, count: int) -> Slots:
-    """Runs of eight, anywhere. Run i starts after the i runs before it and its own number of clean slots."""
+    """Runs of eight that don't overlap: run i starts at 8 i plus the i-th of some sorted random gaps."""
     clean_before = np.sort(random.integers(0, slot_count - count + 1, -(-count // _CLUSTER_SLOTS)))
     return np.arange(count) + clean_before.repeat(_CLUSTER_SLOTS)[:count]
 

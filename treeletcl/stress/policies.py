@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 import pyopencl as cl
-from numpy.typing import NDArray
 
+from treeletcl.arrays.types import Bools, Float64s, Int64s
 from treeletcl.cache.cache import PageCache
 from treeletcl.cache.eviction import EvictionPolicy, LeastRecentlyUsed
 from treeletcl.cache.table import NO_SLOTS, NONE, Pages, Slots, Wanted
@@ -133,7 +133,7 @@ class _RecordedTable:
     def take_requests(self) -> Wanted:
         return self.wanted(NO_SLOTS)
 
-    def is_current(self, wanted: Wanted) -> NDArray[np.bool_]:
+    def is_current(self, wanted: Wanted) -> Bools:
         return np.ones(len(wanted), bool)
 
     def needs(self, wanted: Wanted) -> Slots:
@@ -142,10 +142,10 @@ class _RecordedTable:
     def change(self, removed: Slots, wanted: Wanted, slots: Slots) -> None:
         self._set_parents(removed, NONE)
 
-    def levels(self, slots: Slots) -> NDArray[np.int64]:
+    def levels(self, slots: Slots) -> Int64s:
         return self._levels[slots]
 
-    def boxes(self, slots: Slots) -> NDArray[np.float64] | None:
+    def boxes(self, slots: Slots) -> Float64s | None:
         rows = self._trace.boxed_pages.searchsorted(self._residents.page[slots])
         return self._trace.boxes.take(rows, axis=0, mode="clip") if len(self._trace.boxes) else None
 

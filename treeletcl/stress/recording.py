@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pyopencl as cl
-from numpy.typing import NDArray
 
+from treeletcl.arrays.types import Float64s, Int64s
 from treeletcl.cache.cache import PageCache
 from treeletcl.cache.table import NO_SLOTS, NONE, Pages, Slots
 from treeletcl.files.writing import StrPath, check_replaceable
@@ -73,7 +73,7 @@ class Recording:
 
 
 class PageRecorder:
-    """Turns what a cache does into steps: sets of pages that had to be resident together.
+    """A cache's `Recorder`. It makes steps: sets of pages that had to be resident together.
 
     A step is the pages whose stamps changed in a pass, or the requested ones that loaded. It also has those
     that no policy could have evicted: ancestors, pins, and for a frame's loads all that the frame used. So
@@ -85,7 +85,7 @@ class PageRecorder:
         self._steps: list[Step] = []
         self._stamps, self._touched_at = np.zeros(slot_count, np.uint32), np.zeros(slot_count, np.int64)
         self._boxed_at = np.zeros(slot_count, np.int64)
-        self._boxes: list[tuple[Pages, NDArray[np.float64]]] = [(NO_SLOTS, np.empty((0, 2, 3)))]
+        self._boxes: list[tuple[Pages, Float64s]] = [(NO_SLOTS, np.empty((0, 2, 3)))]
         self._needed = self._protected = NO_SLOTS
         self._loads_before = cache.totals["loads"]
         self._load_count: float = 0
@@ -93,21 +93,18 @@ class PageRecorder:
         self._steps = self._steps or [Step(cache.now, np.empty(0, USE))]
         cache.recorder, cache.launches.on_end = self, self._pass_ended
 
-    def admitting(self, keep: Slots, before: float) -> None:
-        """The cache is about to load pages. It will evict neither `keep` nor what was used since `before`."""
-        self._look()
+    def admitting(self, keep: Slots, used_before: float) -> None:
+        self._record_uses()
         self._needed = keep
-        self._protected = np.flatnonzero(self._last_used() >= before) if before else NO_SLOTS
+        self._protected = np.flatnonzero(self._last_used() >= used_before) if used_before else NO_SLOTS
 
     def admitted(self, slots: Slots) -> None:
-        """Those pages are in `slots`."""
         if len(slots):
             self._touched_at[slots] = self._cache.now
             self._add_step(np.concatenate([slots, self._needed]), self._protected)
 
     def dropped(self, pages: Pages) -> None:
-        """Pages are of no more use, under any policy."""
-        self._look()
+        self._record_uses()
         uses = np.zeros(len(pages), USE)
         uses["page"], uses["parent"] = pages, NONE
         self._steps.append(Step(self._cache.now, uses, is_drop=True))
@@ -134,14 +131,14 @@ class PageRecorder:
 
     def _pass_ended(self) -> None:
         """Boxes are taken only here: in the middle of an edit, treelets may lack their parents."""
-        self._look()
+        self._record_uses()
         residents = self._cache.residents
         new = np.flatnonzero(residents.loaded_at > self._boxed_at)
         if len(new) and not self._cache.closed and (boxes := self._cache.table.boxes(new)) is not None:
             self._boxes.append((residents.page[new], boxes))
         self._boxed_at[new] = residents.loaded_at[new]
 
-    def _look(self) -> None:
+    def _record_uses(self) -> None:
         """Add a step for the pages that kernels have stamped, or the host has asked for, since the last."""
         residents, stamps = self._cache.residents, np.empty_like(self._stamps)
         cl.enqueue_copy(self._cache.queue, stamps, residents.stamps)
@@ -150,7 +147,7 @@ class PageRecorder:
         if len(used := np.flatnonzero(is_used & (residents.loaded_at > 0))):
             self._add_step(used, NO_SLOTS)
 
-    def _last_used(self) -> NDArray[np.int64]:
+    def _last_used(self) -> Int64s:
         now = self._cache.now
         ages = np.uint32(now & 0xFFFFFFFF) - self._stamps
         return np.maximum(now - ages.astype(np.int64), self._touched_at)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyopencl as cl
-from numpy.typing import NDArray
 
+from treeletcl.arrays.types import Float64s, Int64s
 from treeletcl.pool import FlushReport
 from treeletcl.pool.opencl import OpenCLBus
 from treeletcl.stress.beside import BusyKernel
@@ -18,12 +18,12 @@ _MOST_BUS_BYTES = 64 << 20
 
 @dataclass
 class Pass:
-    """`seconds` has a row for each upload: the time on the host before it, and its own until it has arrived.
+    """`seconds` has a row for each upload: the host's time before it, and its time until complete.
 
-    `wrong_bytes` is by upload; what is found after the last has that one's index plus one.
+    `wrong_bytes` is by upload; the final check of the whole pool comes last.
     """
 
-    seconds: NDArray[np.float64]
+    seconds: Float64s
     kernel_seconds: float
     reports: list[FlushReport]
     wrong_bytes: dict[int, int]
@@ -38,7 +38,7 @@ def replay(checked: SeededPool, trace: Trace, kernel: BusyKernel | None, is_thor
     seconds: list[tuple[float, float]] = []
     done, writing, is_running = Pass(np.empty(0), 0, [], {}), 0.0, False
 
-    def check(slots: NDArray[np.int64]) -> None:
+    def check(slots: Int64s) -> None:
         if count := checked.wrong_bytes(slots):
             done.wrong_bytes[len(seconds)] = done.wrong_bytes.get(len(seconds), 0) + count
 
@@ -87,7 +87,7 @@ class BareBus:
         self._bus.close()
 
     def replay(self, kernel: BusyKernel | None) -> Pass:
-        """The kernel runs alone here, to tell what uploads cost it."""
+        """The kernel runs alone here, as the baseline of its slowdown."""
         seconds = np.empty((len(self._byte_counts), 2))
         for row, byte_count in zip(seconds, self._byte_counts, strict=True):
             pinned = self._array[:byte_count]
@@ -96,7 +96,7 @@ class BareBus:
             pinned[:] = source
             copied = time.perf_counter()
             self._bus.write(self._buffer, 0, pinned)
-            sent = self._bus.barrier()  # As a flush ends: a blocking write may skip the driver's threads.
+            sent = self._bus.barrier()  # Wait as a flush does: a blocking write may take a shortcut.
             self._bus.submit()
             sent.wait()
             row[:] = np.array([copied - start, time.perf_counter() - copied]) * byte_count / len(pinned)

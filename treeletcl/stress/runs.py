@@ -41,7 +41,7 @@ DIRTY_COUNTS = (16, 128, 1024)
 _MOST_DIRTY = 1 << 24
 _LEAST_REPEATS, _MOST_REPEATS = 7, 200
 _MEMORY_SHARE = 0.5
-"""Of the device, for all the pools and any host copies in it. Beyond that, each turn has a new pool."""
+"""The share of device memory that all pools may take. If they need more, each turn makes a new pool."""
 _SECONDS_A_STRATEGY = 1.0
 """By default, repeats go on until a run has taken this long for each strategy."""
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from treeletcl.arrays.types import Array, Float64s, Int64s
 from treeletcl.cache.table import NONE, Pages
 from treeletcl.files.writing import StrPath, atomic_write, marked
 from treeletcl.pool.slots import NO_SLOTS, Slots, distinct
@@ -18,7 +18,7 @@ from treeletcl.pool.slots import NO_SLOTS, Slots, distinct
 CALLS = ("allocate", "free", "write", "flush", "fill", "send")
 UPLOADS = ("flush", "fill", "send")
 USE = np.dtype([(name, "<i8") for name in ("page", "parent", "level", "time")])
-"""A page in a step. `parent` is a page of the same step or -1. `time` is 0 if it only had to stay."""
+"""A page in a step. `parent` is a page of the same step or -1. `time` is 0 if it was only kept."""
 _HEADER, _FORMAT = "treeletcl_trace", 1
 _MAX_BYTES = 4 << 30
 _MAX_NUMBER = 2**32 - 1
@@ -38,7 +38,7 @@ class Step(NamedTuple):
     """Pages that a cache needed resident together at some `time` of its clock, or that it dropped."""
 
     time: int
-    uses: NDArray[Any]
+    uses: Array
     is_drop: bool = False
 
 
@@ -58,7 +58,7 @@ class Trace:
     steps: tuple[Step, ...] = field(default=(), repr=False)
     load_count: int = 0
     boxed_pages: Pages = field(default_factory=NO_SLOTS.copy, repr=False)
-    boxes: NDArray[np.float64] = field(default_factory=lambda: np.empty((0, 2, 3)), repr=False)
+    boxes: Float64s = field(default_factory=lambda: np.empty((0, 2, 3)), repr=False)
 
     @property
     def uploads(self) -> list[PoolCall]:
@@ -124,8 +124,8 @@ def _read(file: BinaryIO) -> Trace:
         header = json.loads(archive[_HEADER].tobytes())
         _require(header["format"] == _FORMAT, f"it has format {header['format']!r}; upgrade treeletcl")
 
-        def array(name: str, dtype: Any, *shape: int) -> NDArray[Any]:
-            found: NDArray[Any] = archive[name]
+        def array(name: str, dtype: Any, *shape: int) -> Array:
+            found: Array = archive[name]
             fits = found.dtype == dtype and found.ndim and found.shape[1:] == shape
             _require(fits, f"its {name} are {found.dtype} of shape {found.shape}")
             return found
@@ -150,8 +150,8 @@ def _read(file: BinaryIO) -> Trace:
         )
 
 
-def _parts(rows: NDArray[np.int64], values: NDArray[Any]) -> Iterable[tuple[list[int], NDArray[Any]]]:
-    """Pair each row with as many of `values` as its last column says."""
+def _parts(rows: Int64s, values: Array) -> Iterable[tuple[list[int], Array]]:
+    """Split `values` among the rows, whose last column is a count."""
     counts = rows[:, -1]
     _require(_within(counts, len(values)) and counts.sum() == len(values), "its counts don't add up")
     return zip(rows.tolist(), np.split(values, counts.cumsum())[:-1], strict=True)
@@ -189,7 +189,7 @@ def _check_steps(trace: Trace) -> None:
     _require(is_sorted and len(trace.boxes) == len(trace.boxed_pages), "its boxes don't match their pages")
 
 
-def _within(numbers: NDArray[np.int64], most: int) -> bool:
+def _within(numbers: Int64s, most: int) -> bool:
     return bool(((numbers >= 0) & (numbers <= most)).all())
 
 

@@ -9,16 +9,16 @@ from treeletcl.stress.cases import Case, by_workload
 from treeletcl.stress.estimates import Estimate, geometric_mean, median_of, product
 
 MARGIN = 1.05
-"""Two pools of one strategy differ by a few percent for as long as they live, by where their memory lies."""
+"""A smaller ratio is a tie: memory placement alone makes two equal pools differ by a few percent."""
 SLOWDOWN = 1.12
-"""Midway between no change and 25% slower, so that noise between runs is as unlikely to hide as to fake."""
+"""The limit for the mean. Midway to 25% slower, so noise is as unlikely to hide that as to fake it."""
 SLOWDOWN_OF_ONE = 1.5
-"""For any single workload. Among dozens, some pass a lower limit by chance."""
+"""The limit for any one workload. Among dozens, some would exceed a lower one by chance."""
 
 
 @dataclass(frozen=True)
 class Recommendation:
-    """`leaders` are the fastest strategy, then any that cannot be told from it. `ratios` are over its time.
+    """`leaders` are the fastest strategy, then those tied with it. `ratios` are relative to its time.
 
     Strategies that sent wrong bytes are left out.
     """
@@ -29,7 +29,7 @@ class Recommendation:
 
 @dataclass(frozen=True)
 class Comparison:
-    """A strategy's `Case.over_bus` over that of a baseline: the geometric mean, and the worst workload."""
+    """A strategy's `Case.over_bus` relative to a baseline: the geometric mean, and the worst workload."""
 
     strategy: str
     workload_count: int
@@ -54,7 +54,7 @@ def recommend(cases: Sequence[Case]) -> Recommendation:
 
     if not names:
         return Recommendation((), {})
-    # Medians of ratios need not be transitive, so the fastest is the one whose worst defeat is the mildest.
+    # Medians of ratios need not be transitive, so take the strategy whose worst ratio is the lowest.
     best = min(names, key=lambda name: max(ratio(name, other).value for other in names))
     others = {name: ratio(name, best) for name in names if name != best}
     ratios = {best: Estimate(1, 1, 1)} | dict(sorted(others.items(), key=lambda item: item[1].value))

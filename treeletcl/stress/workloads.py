@@ -25,7 +25,7 @@ class Workload:
 
     @property
     def fingerprint(self) -> int:
-        """Differs for different calls. Patterns go by their name, since NumPy may change their slots."""
+        """A hash of the calls. A pattern is identified by name, since NumPy's random numbers may change."""
         checksum = 0
         for call in self.trace.calls if self.pattern == "trace" else ():
             checksum = zlib.crc32(call.name.encode() + call.slots.tobytes(), checksum)

@@ -23,7 +23,7 @@ _MOST_BYTES = 1 << 30
 _UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
 
 PRIVATE_MEMORY = mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY
-"""For an anonymous `mmap` that no forked child shares. Windows has no fork, and charges a copy twice."""
+"""For an anonymous `mmap` that no forked child shares. Windows has no fork, and commits a copy twice."""
 
 open_file = native.open_file
 can_create_in = native.can_create_in
@@ -56,7 +56,7 @@ def read_at(file: BinaryIO, offset: int, out: "Array") -> int:
 
 
 def write_at(file: BinaryIO, offset: int, data: "bytes | Array") -> None:
-    """Write all of `data`. A disk that fills up takes a part, and names its fault only at the next call."""
+    """Write all of `data`. A full disk gives a short write first, and its error at the next one."""
     rest = _bytes_of(data)
     while rest:
         count = native.write(file, rest[:_MOST_BYTES], offset)

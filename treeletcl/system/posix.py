@@ -95,7 +95,7 @@ def copy_access(original: Path, file: BinaryIO) -> bool:
             os.fchown(descriptor, owner, group)
     new, mode = os.fstat(descriptor), stat.S_IMODE(old.st_mode)
     if new.st_gid != old.st_gid:
-        # The two groups' members swap classes, so each class gets only what both had.
+        # Users move between "group" and "other", so give both only the permissions that they shared.
         common = mode & (mode >> 3) & 0o7
         mode = (mode & 0o700) | (common << 3) | common
     with suppress(OSError):

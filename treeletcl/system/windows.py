@@ -30,10 +30,10 @@ _ACCESS_DENIED, _SHARING_VIOLATION, _LOCK_VIOLATION, _END_OF_FILE, _IO_PENDING =
 _LOCKED_BYTE = 1 << 62
 """A locked range cannot be read by others, so the writer's lock lies beyond any data."""
 
-_writers_turn = threading.RLock()
+_writer_lock = threading.RLock()
 """Keeps reads off a writer's file while `_replace_closed` has closed it."""
-_displaced: weakref.WeakSet[BinaryIO] = weakref.WeakSet()
-"""The files of writers that did not get their lock back after that."""
+_lost_lock: weakref.WeakSet[BinaryIO] = weakref.WeakSet()
+"""Files whose writer lost its lock during `_replace_closed`."""
 
 
 class _Overlapped(ctypes.Structure):
@@ -93,7 +93,7 @@ def open_file(path: Path, mode: str, *, buffering: int = 0, permissions: int = 0
 
 
 def can_create_in(folder: Path) -> bool:
-    """``os.access`` says yes to any folder, and ``tempfile`` then tries new names for hours."""
+    """``os.access`` is true for any folder, and ``tempfile`` would then retry new names for hours."""
     try:
         _close(_handle(folder, _ADD_FILE, _OPEN_EXISTING, _FLAG_FOLDER))
     except OSError:
@@ -114,7 +114,7 @@ def unlock(file: BinaryIO) -> None:
 
 
 def read(file: BinaryIO, out: memoryview, offset: int) -> int:
-    with _writers_turn if file.writable() else nullcontext():
+    with _writer_lock if file.writable() else nullcontext():
         return _transfer(_read, file, ctypes.addressof(ctypes.c_char.from_buffer(out)), len(out), offset)
 
 
@@ -128,7 +128,7 @@ def sync(descriptor: int) -> None:
 
 def replace(file: BinaryIO, target: Path, locked: BinaryIO | None) -> None:
     """NTFS since Windows 10 replaces a file that is open, as POSIX does. FAT, shares and Wine do not."""
-    if locked is not None and locked in _displaced:
+    if locked is not None and locked in _lost_lock:
         raise PermissionError(errno.EACCES, "another writer has had it meanwhile")
     if not _rename(file.name, target, _RENAME_INFO_EX, _RENAME_REPLACE | _RENAME_POSIX):
         try:
@@ -159,11 +159,11 @@ def copy_access(original: Path, file: BinaryIO) -> bool:
 
 
 def _replace_closed(source: Path, target: Path, locked: BinaryIO | None) -> None:
-    """Replace a file that nobody has open, this writer included. On failure, the writer has it back."""
+    """Close the writer's own file for the rename. If that fails, reopen it under the same descriptor."""
     if locked is None:
         source.replace(target)
         return
-    with _writers_turn, Path(os.devnull).open("rb") as nothing:
+    with _writer_lock, Path(os.devnull).open("rb") as nothing:
         before = _version(target)
         unlock(locked)
         os.dup2(nothing.fileno(), locked.fileno(), inheritable=False)
@@ -171,13 +171,13 @@ def _replace_closed(source: Path, target: Path, locked: BinaryIO | None) -> None
             source.replace(target)
         except OSError:
             # If another writer came in between, this one may only read, and its saves fail.
-            _displaced.add(locked)
+            _lost_lock.add(locked)
             with suppress(OSError), open_file(target, "rb") as again:
                 os.dup2(again.fileno(), locked.fileno(), inheritable=False)
             with suppress(OSError), open_file(target, "r+b") as again:
                 if lock(again) and _version(target) == before:
                     os.dup2(again.fileno(), locked.fileno(), inheritable=False)
-                    _displaced.remove(locked)
+                    _lost_lock.remove(locked)
             raise
 
 

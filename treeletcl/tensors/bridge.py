@@ -26,11 +26,11 @@ from treeletcl.tensors.dlpack import CUDA, HOST, MANAGED, CudaView
 
 _MOST_AXES = 8
 _COPY_METHODS = {"torch": "clone", "cupy": "copy"}
-"""These copy a result at once, so its block can be used again. Any other library's tensor keeps the block,
-since its copy may come later or, as in JAX, share the memory."""
+"""These libraries copy a result out of its block at once, so the block can be reused. With any other the
+tensor keeps the block, since its copy may be lazy or, as in JAX, share the memory."""
 
 Give = Callable[[Array | DeviceArray], Any]
-"""Makes a result a new tensor of the caller's library."""
+"""Converts a result to a new tensor of the caller's library."""
 
 
 def is_tensor(value: object) -> bool:
@@ -44,7 +44,7 @@ def is_cuda(value: Any) -> bool:
 
 
 def on_host(tensor: Any) -> Array:
-    """Return any other tensor as a NumPy array, which shares its memory if that is the host's."""
+    """Return a non-CUDA tensor as a NumPy array, which shares its memory if that is the host's."""
     if tensor.__dlpack_device__()[0] != HOST:
         return np.from_dlpack(tensor, device="cpu")
     return np.asarray(tensor) if hasattr(tensor, "__array__") else np.from_dlpack(tensor)
@@ -62,8 +62,8 @@ class Bridge:
     ) -> tuple[dict[str, Any], Give | None]:
         """Replace each tensor by a NumPy or a PyOpenCL array. Also return a `Give`, if any is CUDA's.
 
-        In the arrays with `row_names` an item is the last axis. Kernels take a row an item or one row for
-        all, so a CUDA tensor is broadcast to the items' shape.
+        The arrays named in `row_names` have a vector for each item, on the last axis. Kernels broadcast only
+        a single item, so any other CUDA tensor is expanded here to the shape of all items.
         """
         give = next((self._giver(array) for array in arrays.values() if is_cuda(array)), None)
         taken = {name: on_host(a) if is_tensor(a) and not is_cuda(a) else a for name, a in arrays.items()}
@@ -143,7 +143,7 @@ class Bridge:
         self._blocks.clear()
 
     def _block(self, number: int, name: str, size: int) -> tuple[cuda.CudaDevice, cuda.CudaBlock]:
-        """Return a block that nothing uses, once the caller's streams have finished their tensors."""
+        """Wait for the queue and for all CUDA streams, and return the block of this name, now idle."""
         device, key = cuda.cuda_device(number), (number, name)
         self.queue.finish()
         device.wait()

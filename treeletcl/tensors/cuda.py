@@ -1,4 +1,4 @@
-"""Memory that CUDA and NVIDIA's OpenCL both see, from CUDA's driver. Its calls are all that this needs."""
+"""Memory shared by CUDA and NVIDIA's OpenCL. It needs only CUDA's driver, not its toolkit."""
 
 import contextlib
 import ctypes
@@ -51,9 +51,9 @@ class CudaDevice:
     def allocate(self, size: int, queue: cl.CommandQueue) -> CudaBlock:
         """Return at least `size` bytes, which the queue's device shares if it is this one."""
         with self._current():
-            return self._shared(size, queue) if self._is(queue.device) else self._plain(size)
+            return self._shared(size, queue) if self._can_share(queue.device) else self._plain(size)
 
-    def _is(self, device: cl.Device) -> bool:
+    def _can_share(self, device: cl.Device) -> bool:
         bus = c_int()
         self._call("cuDeviceGetAttribute", byref(bus), _PCI_BUS_ID, self._device)
         imports = is_nvidia(device) and "cl_khr_external_memory_opaque_fd" in device.extensions

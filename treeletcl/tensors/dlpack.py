@@ -35,7 +35,7 @@ class CudaView:
     @classmethod
     def of(cls, tensor: Any) -> "CudaView":
         """Describe a tensor, and keep it alive."""
-        capsule = _moved(tensor.__dlpack__(stream=_LEGACY_STREAM), HOST, 0)
+        capsule = _with_device(tensor.__dlpack__(stream=_LEGACY_STREAM), HOST, 0)
         carrier = np.from_dlpack(_Capsule(capsule))
         device = int(tensor.__dlpack_device__()[1])
         return cls(device, carrier.ctypes.data, carrier.shape, carrier.strides, carrier.dtype, [carrier])
@@ -49,7 +49,7 @@ class CudaView:
             "typestr": self.dtype.str,
         }
         holder = SimpleNamespace(__array_interface__=interface | {"strides": self.strides}, owner=self.owner)
-        return _moved(np.asarray(holder).__dlpack__(), CUDA, self.device)
+        return _with_device(np.asarray(holder).__dlpack__(), CUDA, self.device)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return CUDA, self.device
@@ -63,7 +63,7 @@ class _Capsule:
         return self.capsule
 
 
-def _moved(capsule: object, kind: int, device: int) -> object:
+def _with_device(capsule: object, kind: int, device: int) -> object:
     (ctypes.c_int32 * 2).from_address(_capsule_pointer(capsule, b"dltensor") + _DEVICE_OFFSET)[:] = [
         kind,
         device,

@@ -1,4 +1,9 @@
-"""Hypothesis machines for your strategies, allocators, policies and sources. Needs ``treeletcl[testing]``."""
+"""Hypothesis machines for your strategies, allocators, policies and sources. Needs ``treeletcl[testing]``.
+
+A `Machine` chooses steps: first a fixed *tour* of edge cases, then at random. A `Checked` object runs each
+step on the real thing and on a model, compares them, and records the call. On a failure, `shrinking` shortens
+the calls and `scripts` prints them as a program.
+"""
 
 try:
     import hypothesis  # noqa: F401

@@ -20,7 +20,7 @@ from treeletcl.testing.calls import PATIENCE_SECONDS, Checked, Spy, brief, recor
 from treeletcl.testing.machine import PATTERNS, PICKS, SEEDS, Machine, Pick, sizes, thresholds
 
 MOST_SLOTS = 1100
-"""Random examples give a user's allocator no more slots, so that one that scans them all stays quick."""
+"""The largest pool of a random example, so that an allocator that scans all slots stays quick."""
 _TOUR_SLOTS = (1, 2, 3, 8, 21, 64, 100, 257, 1024, 1100, 5000, 17_000, 70_000)
 _WEAR_SECONDS = 1.5
 
@@ -47,14 +47,14 @@ class Allocations(Checked):
         return np.flatnonzero(self.is_held)
 
     @property
-    def surest_count(self) -> int:
+    def guaranteed_count(self) -> int:
         """The largest request that the allocator may not refuse now."""
         longest = self._longest_run()
         return bisect.bisect(range(1, longest + 1), longest, key=self._run_needed)
 
     @recorded
     def allocate(self, count: int) -> Slots:
-        """Ask for any `count` slots. Return none if that is rightly refused."""
+        """Ask for any `count` slots. Return none if the contract allows a refusal."""
         lowest = np.flatnonzero(~self.is_held)[:count]
         slots = self._request(count, contiguous=False)
         assert not (self._is_lowest_first and len(slots)) or np.array_equal(slots, lowest), (
@@ -150,11 +150,11 @@ class AllocatorMachine(Machine[CheckedAllocator]):
 
     @rule(run=st.booleans(), keep=st.booleans())
     def take_most(self, run: bool, keep: bool) -> None:
-        """This is refused by an allocator that has lost a slot, or left two free runs apart."""
+        """Ask for the most that must succeed. It fails if a slot leaked, or free runs weren't merged."""
         checked = self.checked
         slots = NO_SLOTS if run else checked.allocate(checked.pool.free_count)
         if not len(slots):
-            slots = self._take(checked.surest_count, run)
+            slots = self._take(checked.guaranteed_count, run)
         if not keep:
             checked.free(np.sort(slots))
 
@@ -185,7 +185,10 @@ class AllocatorMachine(Machine[CheckedAllocator]):
 
     def _probe(self) -> None:
         """Ask for a little too much, since a refusal must change nothing, and then for the most."""
-        if self.checked.has_runs and (count := self.checked.surest_count + 1) <= self.checked.pool.free_count:
+        if (
+            self.checked.has_runs
+            and (count := self.checked.guaranteed_count + 1) <= self.checked.pool.free_count
+        ):
             self.checked.free(self._take(count, run=True))
         self.take_most(run=True, keep=False)
         self.take_most(run=False, keep=False)
@@ -199,7 +202,7 @@ class AllocatorMachine(Machine[CheckedAllocator]):
             self._probe()
 
     def _sweep(self, slot_count: int) -> None:
-        """Make requests of every notable size, from the start of the pool and from off it."""
+        """Make requests of every notable size, at the start of the pool and at an offset."""
         for run in (False, True)[: 1 + self.checked.has_runs]:
             for count in thresholds(slot_count)[0 if slot_count <= MOST_SLOTS else -8 :]:
                 self.checked.free(np.sort(self._take(count, run)))
@@ -218,7 +221,7 @@ class AllocatorMachine(Machine[CheckedAllocator]):
             self._probe()
 
     def _wear(self, slot_count: int) -> None:
-        """Make many calls, since some faults wait for a counter or a list to grow."""
+        """Make many calls, since some faults appear only once a counter or a list has grown."""
         if slot_count == 8:
             for _ in range(1100):
                 self.checked.free(self._take(1, run=False))

@@ -22,7 +22,7 @@ from treeletcl.testing.source import BATCH, CheckedSource, Expected, Function, n
 _BUDGETS = st.none() | sizes(300)
 _TICKS = (300, 1 << 16, 1 << 24, 1 << 31, 1 << 31)
 _PAGE_SECONDS = (0.001, 0, 1)
-"""Makes for one read in several calls, one call, and many reads."""
+"""Times a page that make the reader use one read of several calls, one call, and many reads."""
 _SOURCE_SLOTS = 100
 """Larger caches use the built-in source, which costs nothing to check."""
 

@@ -39,7 +39,7 @@ class InjectedFailure(BaseException):
 
 @dataclass
 class Call:
-    """A call of a `Checked` method, and in words the calls of the user's class that it `reached`."""
+    """A call of a `Checked` method, and descriptions of the calls of the user's class that it `reached`."""
 
     method: Callable[..., Any]
     arguments: dict[str, Any]
@@ -94,7 +94,7 @@ def steps_to(fault: Exception) -> list[Call]:
 class Checked:
     """Something under test, beside a model of it. Its steps take plain values, so they print as a script.
 
-    A step ignores the slots or pages that don't suit it, so a script with any steps left out still runs.
+    A step ignores slots or pages that are invalid for it, so a script still runs with any steps left out.
     """
 
     calls: list[Call]
@@ -116,13 +116,13 @@ class Checked:
 
     @recorded
     def finish(self) -> None:
-        """Make the checks that had to wait."""
+        """Make the checks that were deferred while work was in flight."""
 
     def close(self) -> None:
         self.cleanup.close()
 
     def narrow(self, **arguments: object) -> None:
-        """Record what the current step really used of its arguments."""
+        """Replace the current step's recorded arguments by those that it really used."""
         self.calls[-1].arguments.update(arguments)
 
     def watched(self, name: str, call: Callable[..., R], *args: object) -> R:
@@ -144,7 +144,7 @@ class Checked:
 
 
 class Spy:
-    """Stands in for an object of the user's, and has `checked` watch the calls of some of its methods."""
+    """A proxy for a user's object, which passes the calls of some methods through `Checked.watched`."""
 
     def __init__(self, checked: Checked, target: object, *methods: str) -> None:
         self._target = target

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 import pyopencl.array
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
+from treeletcl.arrays.types import Array
 from treeletcl.cache.cache import PageCache
 from treeletcl.cache.eviction import Candidates, EvictionPolicy, LeastRecentlyUsed
 from treeletcl.cache.reader import Read
@@ -26,7 +27,7 @@ from treeletcl.testing.checked_pool import Rows, difference, watch_strategy
 from treeletcl.testing.source import CheckedSource, Expected, Function
 
 PAGE_COUNT = (1 << 20) + 3
-"""That of the built-in source."""
+"""The page count of the built-in source."""
 _STREAMS = {"a": 12, "b": 4}
 _PATIENCE_FRAMES = 20
 _KERNEL = """
@@ -42,7 +43,7 @@ kernel void look(TCL_CACHE_PARAMS, global const uint *pages, global int2 *seen)
 
 
 class _SlowReads:
-    """Stands in for a reader's threads and their queue. A call takes its bytes at once, but ends in `end`."""
+    """Replaces a reader's threads and queue. A call reads its bytes at once, but completes only in `end`."""
 
     def __init__(self, reader: Any, page_seconds: float) -> None:
         self._pending: list[tuple[Read, BaseException | float]] = []
@@ -144,12 +145,12 @@ class CheckedCache(Checked):
 
     @recorded
     def end_reads(self, count: int | None = None, newest: bool = False) -> None:
-        """Let so many background reads end, or all: the oldest or the `newest`."""
+        """Complete `count` background reads, or all, from the oldest or the `newest` on."""
         self._reads.end(count, newest)
 
     @recorded
     def fail_reads(self, pages: ArrayLike) -> None:
-        """From now on a read fails if it has one of these pages, after it has spoilt its rows."""
+        """From now on a read fails if it has one of these pages, after overwriting its rows."""
         self._bad = self._legal(pages)
 
     @recorded
@@ -261,7 +262,7 @@ class CheckedCache(Checked):
             rows = {"a": words[:, :12], "b": words[:, 12:]}
         return {name: array ^ self._versions[pages, None] for name, array in rows.items()}
 
-    def _read(self, pages: Pages, rows: Mapping[str, NDArray[Any]]) -> None:
+    def _read(self, pages: Pages, rows: Mapping[str, Array]) -> None:
         assert (np.diff(pages) > 0).all(), f"the cache read {brief(pages)}: not ascending"
         is_bad = np.isin(pages, self._bad).any()
         for name, array in self._contents(pages, is_read=True).items():
@@ -271,7 +272,7 @@ class CheckedCache(Checked):
 
     @contextlib.contextmanager
     def _may_fail(self) -> Iterator[list[BaseException]]:
-        """Let an injected failure pass, and an allocator's refusal, which its own machine judges."""
+        """Let an injected failure pass, and an allocator's refusal, which its own machine checks."""
         failures: list[BaseException] = []
         try:
             yield failures

@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 import numpy as np
 import pyopencl as cl
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from treeletcl.arrays.types import Bytes
+from treeletcl.arrays.types import Array, Bools, Bytes
 from treeletcl.errors import PoolError
 from treeletcl.opencl.device import resolve_queue
 from treeletcl.pool import LowestFirst, SlotPool, Staged
@@ -38,7 +38,7 @@ class _Stream:
         self.is_defined, self.is_dirty = np.ones(slot_count, bool), np.zeros(slot_count, bool)
 
     @property
-    def is_on_device(self) -> NDArray[np.bool_]:
+    def is_on_device(self) -> Bools:
         return self.is_defined & ~self.is_dirty
 
 
@@ -46,7 +46,7 @@ class CheckedPool(Allocations):
     """A `SlotPool` whose steps make up their own rows. `only` names one stream, in place of all.
 
     The device is compared with the model through reads that are only queued, so that uploads stay in flight.
-    `unified` and `pulls` are for the stand-in.
+    `unified` and `pulls` are for `StrictBus`.
     """
 
     pool: SlotPool
@@ -84,7 +84,7 @@ class CheckedPool(Allocations):
         # A gate stalls the queue until this thread opens it. A user's strategy that drops a pending event
         # would wait for it with the GIL held, and deadlock.
         self._has_gates = device == "strict" or isinstance(upload, str)
-        self._snapshots: list[tuple[str, Bytes, Bytes, NDArray[np.bool_]]] = []
+        self._snapshots: list[tuple[str, Bytes, Bytes, Bools]] = []
         self._loans: list[tuple[Staged, Rows]] = []
         self._random = np.random.PCG64(0)
 
@@ -105,7 +105,7 @@ class CheckedPool(Allocations):
         self.pool.write(given, **rows)
         self._note(given, rows, is_dirty=True)
         for array in rows.values():
-            array[:] = 0  # The caller's arrays are its own again.
+            array[:] = 0  # Catches a pool that still reads the caller's arrays.
 
     @recorded
     def overwrite(self, slots: ArrayLike, only: str | None = None) -> None:
@@ -129,7 +129,7 @@ class CheckedPool(Allocations):
 
     @recorded
     def kernel_store(self, slots: ArrayLike, only: str | None = None) -> None:
-        """Have a kernel store in those of the slots that are clean, unless the pool's owner forswore that."""
+        """Have a kernel store in those of the slots that are clean, unless ``kernels_store=False``."""
         given = self.only_held(slots)
         for name, rows in self._new_rows(len(given), only).items():
             clean = given[~self._streams[name].is_dirty[given]]
@@ -171,7 +171,7 @@ class CheckedPool(Allocations):
         given = self.only_held(slots)
         rows, visits = self._new_rows(len(given), only), np.zeros(len(given), np.int64)
 
-        def produce(part: slice, arrays: dict[str, NDArray[Any]]) -> None:
+        def produce(part: slice, arrays: dict[str, Array]) -> None:
             visits[part] += 1
             for name, array in arrays.items():
                 array[:] = rows[name][part]
@@ -181,7 +181,7 @@ class CheckedPool(Allocations):
         try:
             report = self.pool.fill(given, produce, *rows)
         except InjectedFailure:
-            dirty = self.pool._flusher.dirty.batches()  # Which of these slots stay dirty is left open.
+            dirty = self.pool._flusher.dirty.batches()  # Which of these slots stay dirty is unspecified.
             for name in rows:
                 stream = self._streams[name]
                 stream.is_defined[given] = False
@@ -197,7 +197,7 @@ class CheckedPool(Allocations):
 
     @recorded
     def stage(self, count: int, only: str | None = None) -> None:
-        """Take a loan and fill it, as a read in the background does. It stays out until `send`."""
+        """Stage rows and fill them, as a background read does. They stay staged until `send`."""
         rows = self._new_rows(min(count, self.pool.stage_capacity), only)
         staged = self.pool.stage(min(count, self.pool.stage_capacity), *rows)
         for name, array in rows.items():
@@ -206,7 +206,7 @@ class CheckedPool(Allocations):
 
     @recorded
     def send(self, slots: ArrayLike, loan: int = 0) -> None:
-        """Send a loan, counted from the oldest: its last rows if the slots are fewer. No slots release it."""
+        """Send the `loan`-th oldest staged rows; with fewer slots, the last rows; with none, release."""
         given = self.only_held(slots)
         if not self._loans:
             return
@@ -228,7 +228,7 @@ class CheckedPool(Allocations):
 
     @recorded
     def wait(self) -> None:
-        """Let the queue run dry, and check all that the device held along the way."""
+        """Finish the queue, and check all that the device held along the way."""
         self.bus.wait(self.bus.barrier())
         snapshots, self._snapshots, slots = self._snapshots, [], np.arange(self.pool.slot_count)
         for name, found, expected, matters in snapshots:
@@ -278,7 +278,7 @@ class CheckedPool(Allocations):
         return gate
 
     def _close_pool(self) -> None:
-        """The model goes now. Spies make a cycle of references, and large pools would pile up."""
+        """Drop the model too: spies form a reference cycle, so large pools would pile up."""
         self.pool.close()
         self._streams, self._snapshots, self._loans = {}, [], []
 
@@ -296,10 +296,8 @@ def check_device(device: Device) -> None:
         raise ValueError(f"device is {device!r}; give 'strict', 'real' or a pyopencl.CommandQueue")
 
 
-def difference(
-    found: Bytes, expected: Bytes, matters: NDArray[np.bool_] | bool = True
-) -> tuple[int, str] | None:
-    """Return the first of the rows that matter and differ, and how it does, or None if there is none."""
+def difference(found: Bytes, expected: Bytes, matters: Bools | bool = True) -> tuple[int, str] | None:
+    """Return the first compared row that differs, with a description, or None."""
     differs = found != expected
     if not differs.any() or not (wrong := differs.any(axis=1) & matters).any():
         return None

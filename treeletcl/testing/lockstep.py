@@ -14,7 +14,7 @@ _MOST_TURNS = 400
 
 
 def run_in_lockstep(calls: Sequence[Callable[[], object]], seconds: float, lead: int = 0) -> None:
-    """Run one call, or two in turns, of which the first is `lead` lines ahead. Wait so many `seconds`."""
+    """Run one call, or two in alternation, the first `lead` lines ahead. Wait at most `seconds`."""
     turns, errors = _Turns(lead), list[BaseException]()
 
     def run(index: int) -> None:
@@ -47,7 +47,7 @@ class _Turns:
     def __init__(self, lead: int) -> None:
         self._changed, self._is_over = threading.Condition(), False
         self._lines = [-lead, 0]
-        """How many lines each thread has come to."""
+        """How many lines each thread has reached."""
         self._blocked_at: list[int | None] = [None, None]
 
     def tracer(self, index: int) -> Callable[..., Any]:
@@ -79,6 +79,6 @@ class _Turns:
             self._changed.notify_all()
             while not may_go():
                 seen = lines[other]
-                # A thread that has yet to start is only slow.
+                # A thread that has not started yet is slow, not blocked.
                 if not self._changed.wait(_BLOCKED_SECONDS) and lines[other] == seen > 0:
                     self._blocked_at[other] = seen

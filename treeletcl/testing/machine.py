@@ -32,7 +32,7 @@ PATTERNS = (
 
 
 def thresholds(most: int) -> list[int]:
-    """Return the counts up to `most` at which code tends to change course, in order.
+    """Return the counts up to `most` at which code tends to take another path, in order.
 
     They are all counts up to 70, powers of two and their neighbours, round numbers, and `most` itself.
     """
@@ -47,7 +47,7 @@ def sizes(most: int) -> st.SearchStrategy[int]:
 
 
 class Pick(NamedTuple):
-    """Some of the slots or pages that suit a step. Any pick is valid in any state."""
+    """A way to choose among the slots or pages that are valid for a step. Any pick is valid in any state."""
 
     pattern: str
     most: int
@@ -92,7 +92,7 @@ class Machine(RuleBasedStateMachine, Generic[C]):
     checked: C
     steps: ClassVar[int] = 20
     parts: ClassVar[list[type["Machine[Any]"]]] = []
-    """Machines that try one of the user's classes alone. They run first, since their scripts are plainest."""
+    """Machines that try one of the user's classes alone. They run first, since their scripts are simplest."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -116,7 +116,7 @@ class Machine(RuleBasedStateMachine, Generic[C]):
 
     def teardown(self) -> None:
         if hasattr(self, "checked"):
-            # After a fault, what follows from it would only hide it.
+            # After a fault, skip the final checks: their errors would hide it.
             self.checked.__exit__(None if sys.exception() is self._outer_exception else Exception)
 
     @classmethod

@@ -47,7 +47,7 @@ class FillMachine(Machine[CheckedPool]):
         kind, streams = type(self), dict(zip("abcde", slot_bytes, strict=False))
         allocator = kind.allocator if slot_count <= MOST_SLOTS else LowestFirst
         self.checked = CheckedPool(slot_count, streams, kind.upload, allocator, kind.device, **options)
-        self.checked.allocate(self.checked.surest_count)
+        self.checked.allocate(self.checked.guaranteed_count)
 
     @rule(pick=PICKS, only=_ONLY, byte=st.sampled_from([None, None, 0, 255]), flush=st.booleans())
     def write(self, pick: Pick, only: str | None = None, byte: int | None = None, flush: bool = True) -> None:
@@ -139,7 +139,7 @@ class PoolMachine(FillMachine):
         yield from self._large_pools()
 
     def _small_pools(self) -> Iterator[None]:
-        """Each pattern and each mishap, under each option."""
+        """Each pattern and each kind of failure, under each option."""
         for index, slot_bytes in enumerate(_SLOT_BYTES):
             self.create(40 + index, slot_bytes, _OPTIONS[index % len(_OPTIONS)])
             self.kernel_store(_ALL)
@@ -209,7 +209,7 @@ def pool_machine(
 ) -> type[PoolMachine]:
     """Return a machine for a strategy and an allocator. Its ``TestCase`` is a test for pytest or unittest.
 
-    `device` is "strict" for the stand-in, "real" for the default OpenCL device, or a queue.
+    `device` is "strict" for `StrictBus`, "real" for the default OpenCL device, or a queue.
     """
     check_device(device)
     parts = [] if allocator is LowestFirst else [AllocatorMachine.having(allocator=allocator)]

@@ -11,8 +11,9 @@ from typing import Any, ClassVar
 import numpy as np
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, rule
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
+from treeletcl.arrays.types import Bools
 from treeletcl.cache.table import Pages
 from treeletcl.pool import merge_ranges
 from treeletcl.pool.slots import as_slots, distinct
@@ -25,7 +26,7 @@ from treeletcl.testing.strict import POISON
 
 Function = Callable[..., object]
 Expected = Mapping[str, Any] | Function | None
-"""The truth: an array for each stream with a row a page, or a plainer function that makes the same rows."""
+"""The reference: for each stream an array by page, or a simpler function that makes the same rows."""
 
 BATCH = 4200
 _BATCH_BYTES = 16 << 20
@@ -37,7 +38,7 @@ _SWEEP_SECONDS = 1
 class CheckedSource(Checked):
     """A cache's ``read`` alone. A class is made first, with no arguments.
 
-    Its rows hold rubbish before each call, and again after it.
+    Its rows are filled with garbage before each call, and again after it.
     """
 
     @recorded
@@ -159,7 +160,7 @@ class CheckedProduce(CheckedSource):
         return slice(int(pages[0]), int(pages[-1]) + 1)
 
 
-def _used_bytes(dtype: np.dtype[Any]) -> NDArray[np.bool_]:
+def _used_bytes(dtype: np.dtype[Any]) -> Bools:
     """Return which bytes of a value are not a struct's padding."""
     if dtype.subdtype:
         return np.tile(_used_bytes(dtype.base), dtype.itemsize // dtype.base.itemsize)
@@ -170,7 +171,7 @@ def _used_bytes(dtype: np.dtype[Any]) -> NDArray[np.bool_]:
 
 
 def notable_pages(page_count: int, page_bytes: int, count: int) -> Pages:
-    """Return `count` of the first pages, the last ones, and those around powers of two, as number or byte."""
+    """Return `count` of the first pages, the last ones, and those whose number or offset is near 2**k."""
     marks = [page_count, *((1 << bits) // size for bits in range(8, 41) for size in (1, page_bytes))]
     near = np.add.outer(marks, np.arange(-2, 3)).ravel()
     pages = distinct(

@@ -28,7 +28,7 @@ _PATIENCE_FRAMES = 400
 class CheckedScene(Checked):
     """A scene in a small pool, beside the same scene wholly resident.
 
-    The pool has `slot_count` slots or a `share` of the treelets, but no fewer than work.
+    The pool has `slot_count` slots or a `share` of the treelets, but at least the minimum.
     """
 
     @recorded
@@ -186,7 +186,7 @@ def fuzz_streaming(
 
 @functools.cache
 def _small_scene() -> tempfile.TemporaryDirectory[str]:
-    """A floor, a solid block and dust, in some 200 treelets of 1 KiB. The folder goes with the process."""
+    """A floor, a solid block and dust, in some 200 treelets of 1 KiB. The folder is removed at exit."""
     random = np.random.default_rng(0)
     floor, block = np.argwhere(np.ones((150, 150, 1))), np.argwhere(np.ones((20, 20, 20))) + 30
     coords = np.concatenate([floor, random.integers(0, (150, 150, 80), (3000, 3)), block])

@@ -1,4 +1,4 @@
-"""A stand-in for a device that does the worst that OpenCL allows."""
+"""A fake device, which behaves as badly as OpenCL allows."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -23,7 +23,7 @@ class RuleBroken(AssertionError):
 
 @dataclass(eq=False)
 class StrictBuffer:
-    """`data` is what the device holds. A shared buffer's host `memory` is apart from it."""
+    """`data` is what the device holds. A shared buffer's host `memory` is a separate copy."""
 
     data: Bytes
     memory: Bytes | None = None
@@ -63,7 +63,7 @@ class StrictBus(Bus):
     def __init__(self, *, unified: bool = False, pulls: bool = True, max_buffer_bytes: int = 1 << 30) -> None:
         self.unified, self.pulls = unified, pulls
         self.max_buffer_bytes, self.memory_bytes = max_buffer_bytes, 1 << 30
-        # Such that, in a pool of a few small slots, some gaps are bridged and either kind of upload can win.
+        # So that in a pool of a few small slots some gaps are bridged and either kind of upload can win.
         by_command, by_kernel = Cost(0, 64, 1), Cost(200, 0, 1)
         self.costs = {"ranges": by_command, "mapped": by_command, "staged": by_kernel, "pull": by_kernel}
         self.pinned = PinnedMemory(self._pin)
