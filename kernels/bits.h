@@ -90,6 +90,9 @@ TCL_INLINE ulong tcl_mirror_mask(ulong mask, uint flip)
 
 #endif
 
+/* For an exponent from -126 to 127. */
+TCL_INLINE float tcl_exp2(int exponent) { return as_float((exponent + 127) << 23); }
+
 /* Three numbers that change at each step of a walk. A CPU's compiler would keep a uint3 in a vector register, and
  * moving its components in and out of that takes longer than the step's arithmetic. */
 typedef struct {

@@ -14,21 +14,29 @@ typedef struct {
 /* Initialisers, because Mesa's rusticl 25.0 drops a loop's stores of structs into an array. */
 #define REALS(to_real, row) {to_real(row[0]), to_real(row[1]), to_real(row[2])}
 
+/* A direction as the nearest floats. Only one of a usual length is of use: others may overflow or vanish. */
+TCL_INLINE float3 rounded_direction(global const second_number *direction)
+{
+#if SECOND_BITS == 32
+    return vload3(0, direction);
+#elif !defined(TCL_NO_DOUBLES)
+    return convert_float3(as_double3(vload3(0, direction)));
+#else
+    tcl_real along[3] = REALS(second_real, direction);
+    return (float3)(tcl_to_float(along[0], 0), tcl_to_float(along[1], 0), tcl_to_float(along[2], 0));
+#endif
+}
+
+#define USUAL_EXPONENT 32 /* A direction's longest component is usually within 2**-32 to 2**32. */
+
 /* Return a direction over 2**exponent, so that its longest component is about 1 to 2. That brings any direction into
  * a float's range, and costs no accuracy. The exponent is TCL_NO_LOG2 or more in size if it is zero or not finite. */
 TCL_INLINE float3 load_direction(global const second_number *direction, int *exponent)
 {
-#if SECOND_BITS == 32 || !defined(TCL_NO_DOUBLES)
-    /* A short cut for usual lengths, where the floats' own bits give the exponent. */
-#if SECOND_BITS == 32
-    float3 rounded = vload3(0, direction);
-#else
-    float3 rounded = convert_float3(as_double3(vload3(0, direction)));
-#endif
+    float3 rounded = rounded_direction(direction);
     int3 biased = as_int3(fabs(rounded)) >> 23;
     *exponent = max(max(biased.x, biased.y), biased.z) - 127;
-    if (abs(*exponent) < 32) return rounded * as_float((127 - *exponent) << 23);
-#endif
+    if (abs(*exponent) < USUAL_EXPONENT) return rounded * tcl_exp2(-*exponent);
     tcl_real along[3] = REALS(second_real, direction);
     *exponent = max(max(tcl_log2(along[0]), tcl_log2(along[1])), tcl_log2(along[2]));
     return (float3)(tcl_to_float(along[0], -*exponent), tcl_to_float(along[1], -*exponent), tcl_to_float(along[2], -*exponent));

@@ -66,8 +66,7 @@ TCL_INLINE int tcl_log2(tcl_real real)
 TCL_INLINE float tcl_scale(float value, int exponent)
 {
     exponent = clamp(exponent, -252, 252);
-    int half_exponent = exponent >> 1;
-    return value * as_float((half_exponent + 127) << 23) * as_float((exponent - half_exponent + 127) << 23);
+    return value * tcl_exp2(exponent >> 1) * tcl_exp2(exponent - (exponent >> 1));
 }
 
 /* The nearest float to real * 2**scale; what is too large becomes infinite, and what is too small 0. */

@@ -21,8 +21,14 @@ from treeletcl.tree.selecting import attribute_named
 
 _RAYS, _MARCHES, _NEAR = "ray_queries.cl", "march_queries.cl", "near_queries.cl"
 _HIT, _VOXEL = ("hit", bool, ()), ("voxel", np.int64, (3,))
-_CAST = Query("cast", _RAYS, (_HIT, ("t", float, ()), _VOXEL, ("normal", np.int8, (3,))), with_values=True)
-_OCCLUDED = Query("occluded", _RAYS, (_HIT,))
+_CAST = Query(
+    "cast",
+    _RAYS,
+    (_HIT, ("t", float, ()), _VOXEL, ("normal", np.int8, (3,))),
+    with_values=True,
+    takes_beams=True,
+)
+_OCCLUDED = Query("occluded", _RAYS, (_HIT,), takes_beams=True)
 _COUNT = Query("count_crossings", _MARCHES, (("count", np.uint32, ()),))
 _LIST = Query(
     "list_crossings", _MARCHES, (("t_in", float, ()), ("t_out", float, ()), _VOXEL), with_values=True

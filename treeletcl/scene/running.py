@@ -13,6 +13,7 @@ from treeletcl.arrays.types import Array
 from treeletcl.data.filters import Filter, checked_filter
 from treeletcl.opencl.device import device_errors, kernel_source
 from treeletcl.scene.batches import QueryItems, check_fits
+from treeletcl.scene.beams import NO_BEAMS, Beams
 from treeletcl.scene.ordering import Ordering
 from treeletcl.scene.transfers import Transfers
 from treeletcl.streaming.streamer import Streamer
@@ -50,6 +51,7 @@ class Query:
     with_values: bool = False
     scratch_bytes: int = 0
     defines: tuple[tuple[str, object], ...] = ()
+    takes_beams: bool = False
     is_ordered: bool = False
     """Whether the kernel's last parameter is the order in which to take the items. See `ordering`."""
 
@@ -61,6 +63,8 @@ class _Layout:
     source: str
     fields: list[tuple[str | int, int, np.dtype[Any]]]
     row_bytes: int
+    is_plain: bool
+    """Whether the kernel has neither a filter nor a `t_min`."""
 
 
 @functools.lru_cache(maxsize=64)
@@ -86,7 +90,7 @@ def _layout(
     defines |= {"AT_SCRATCH": offset, "WITH_FILTER": int(has_filter), "WITH_START": int(has_start)}
     defines |= {"TCL_FINE_DIRECTIONS": 1} if is_fine else {}
     source = "".join(f"#define {name} {value}\n" for name, value in defines.items())
-    return _Layout(source + kernel_source(query.file), fields, offset)
+    return _Layout(source + kernel_source(query.file), fields, offset, not (has_filter or has_start))
 
 
 @functools.lru_cache(maxsize=16)
@@ -103,7 +107,7 @@ class Runner:
     def __init__(self, stream: Streamer, header: Callable[[], Header]) -> None:
         self._stream, self._header = stream, header
         self._transfers, self.bridge = Transfers(stream.queue), Bridge(stream.queue)
-        self._ordering = Ordering(stream)
+        self._ordering, self._beams = Ordering(stream), Beams(stream)
         self._max_buffer_bytes = stream.queue.device.max_mem_alloc_size
         self._alignment = stream.queue.device.mem_base_addr_align // 8
 
@@ -175,6 +179,7 @@ class Runner:
     def close(self) -> None:
         self._transfers.close()
         self._ordering.close()
+        self._beams.close()
         self.bridge.close()
 
     def _run_part(
@@ -202,7 +207,15 @@ class Runner:
         options += [] if offsets is None else [transfers.upload(4, offsets)]
         has_scouts = count >= _SCOUTS_FROM and stream.holds_scene and not stream.is_resident
         for step in (_SCOUT_SPACING, 1) if has_scouts and spacing == 1 and offsets is None else (spacing,):
-            every = [*inputs, np.uint32(step), where, *output, *options]
+            every = [*inputs, np.uint32(step), where, *output]
+            if query.takes_beams:
+                triples = [*inputs[:2], *inputs[-2:]]
+                every += (
+                    self._beams.of(layout.source, batch, triples)
+                    if step == 1 and layout.is_plain
+                    else NO_BEAMS
+                )
+            every += options
             if query.is_ordered:
                 is_whole = step == 1 and all(len(array) == count for array in batch.triples.values())
                 every.append(self._ordering.of(layout.source, inputs[0], count) if is_whole else None)
