@@ -42,7 +42,7 @@ class Beams:
         self.is_used = is_cpu(stream.queue.device)
 
     def of(self, source: str, rays: QueryItems, triples: list[Any]) -> tuple[Any, np.uint32]:
-        """Return a kernel's `beam_starts` and `width`. `triples` are the rays' two buffers and their steps."""
+        """Return a kernel's `beam_starts` and `width`. `triples` are the two buffers and their steps."""
         if rays.item_count < _LEAST_RAYS or not self.is_used:
             return NO_BEAMS
         width = row_width(rays)
