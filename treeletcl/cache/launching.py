@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 import pyopencl as cl
-from numpy.typing import NDArray
 
+from treeletcl.arrays.types import Array
 from treeletcl.cache.stats import Totals
 from treeletcl.opencl.device import is_cpu, largest_group
 
@@ -22,7 +22,7 @@ class Launches:
 
     def __init__(self, queue: cl.CommandQueue, totals: Totals) -> None:
         self._queue, self._totals, device = queue, totals, queue.device
-        # Short launches keep a display driver's watchdog quiet, and Ctrl-C prompt.
+        # Launch in steps, so that a display driver's watchdog doesn't fire and Ctrl-C acts promptly.
         self._step = 1 << 20 if is_cpu(device) else max(1 << 20, device.max_compute_units << 16)
         self._is_profiled = bool(queue.properties & cl.command_queue_properties.PROFILING_ENABLE)
         self._declared: dict[cl.Kernel, tuple[list[type | None], tuple[int]]] = {}
@@ -30,7 +30,7 @@ class Launches:
         self.on_end: Callable[[], None] | None = None
 
     def start(self, kernel: cl.Kernel, count: int, arguments: Sequence[Any]) -> None:
-        """Run at least `count` work-items. The kernel must let those beyond return."""
+        """Enqueue `count` work-items, rounded up to whole groups. The kernel must ignore the extra ones."""
         if len(self._in_flight) > _MOST_IN_FLIGHT:
             self._queue.finish()
             self.ended()
@@ -44,7 +44,7 @@ class Launches:
         self._totals["passes"] += 1
 
     def ended(self) -> None:
-        """Call this after waiting for the queue."""
+        """Release the arguments and count the kernels' time. Call it only after waiting for the queue."""
         if self._is_profiled:
             nanoseconds = sum(event.profile.end - event.profile.start for event, _ in self._in_flight)
             self._totals["kernel_seconds"] += nanoseconds / 1e9
@@ -53,7 +53,7 @@ class Launches:
             self.on_end()
 
     def _declare(self, kernel: cl.Kernel, arguments: Sequence[Any]) -> tuple[int]:
-        """Return the work-group size. PyOpenCL sets a scalar ten times faster once it is told the type."""
+        """Tell PyOpenCL the scalars' types, which sets them ten times faster. Return the group size."""
         types = [kind if kind in _SCALAR_TYPES else None for kind in map(type, arguments)]
         if kernel not in self._declared or self._declared[kernel][0] != types:
             # Structs go as plain bytes: PyOpenCL's cache confuses two struct types of one size.
@@ -72,8 +72,8 @@ class Mailbox:
         self._queue, self.buffer = queue, cl.Buffer(queue.context, cl.mem_flags.READ_ONLY, size)
         self._writes: list[cl.Event] = []
 
-    def send(self, rows: NDArray[Any]) -> Iterator[int]:
-        """Write one part of `rows` after another, and yield its length for the caller to launch on."""
+    def send(self, rows: Array) -> Iterator[int]:
+        """Write `rows` a bufferful at a time. Yield each part's length, for the caller to run a kernel."""
         # Dropping the event of an unfinished write would block.
         while self._writes and self._writes[0].command_execution_status <= 0:
             del self._writes[0]

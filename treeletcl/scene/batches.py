@@ -1,4 +1,4 @@
-"""The one way in for a query's arrays, and the one way out for its results."""
+"""Checking and flattening a query's arrays, and giving its results the caller's shape and type."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -19,14 +19,14 @@ from treeletcl.tensors.bridge import Bridge, is_tensor
 Arrays = ArrayLike | DeviceArray
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
-_SURELY_FITS = 1 << 27
+_UNCHECKED_BYTES = 1 << 27
 
 
 class QueryItems(NamedTuple):
     """A query's items, flat and contiguous.
 
-    A triple has a row an item or one row for all. A number is an array with a row an item, or a scalar.
-    Floats in `numbers` and in the results are of `dtype`.
+    Each of `triples` has shape (n, 3), or (1, 3) if broadcast. Each of `numbers` has shape (n,), or is a
+    scalar. Floats in `numbers` and in the results are of `dtype`.
     """
 
     shape: tuple[int, ...]
@@ -36,7 +36,7 @@ class QueryItems(NamedTuple):
     device_queue: cl.CommandQueue | None
     """The queue if any of the arrays is PyOpenCL's, as the results then are."""
     give: Callable[[Any], Any] | None = None
-    """If any of the arrays was a CUDA tensor, this makes a result one too."""
+    """If any of the arrays was a CUDA tensor, this converts a result to one."""
 
     @classmethod
     def of(cls, bridge: Bridge, triples: Mapping[str, Any], numbers: Mapping[str, Any]) -> Self:
@@ -93,7 +93,7 @@ class QueryItems(NamedTuple):
         return QueryItems((items.stop - items.start,), triples, numbers, self.dtype, None)
 
     def on_host(self) -> dict[str, Array]:
-        """Return a float64 copy of each array, with a row an item."""
+        """Return a float64 copy of each array, broadcast to all items."""
         return {
             name: np.broadcast_to(a.get() if isinstance(a, DeviceArray) else a, shape).astype(np.float64, "C")
             for arrays, shape in ((self.triples, (self.item_count, 3)), (self.numbers, (self.item_count,)))
@@ -107,7 +107,7 @@ class QueryItems(NamedTuple):
             raise ValueError(f"{name}[{item}] {fault}: {values[is_bad.argmax()]}")
 
     def result(self, array: Any, *, by_item: bool = True) -> Any:
-        """Return a flat result as the caller's kind of array, in the items' shape if it has their rows."""
+        """Return a flat result as the caller's kind of array, and if `by_item` in the items' shape."""
         if by_item and len(self.shape) > 1:
             array = array.reshape(*self.shape, *array.shape[1:])
         if self.give:
@@ -119,7 +119,7 @@ class QueryItems(NamedTuple):
 
 def check_fits(count: int, each_bytes: int, what: str) -> None:
     """Refuse arrays that the host's memory can't hold, before anything is computed."""
-    if count * each_bytes > _SURELY_FITS and count * each_bytes > memory_bytes():
+    if count * each_bytes > _UNCHECKED_BYTES and count * each_bytes > memory_bytes():
         raise MemoryError(f"{count:,} {what} of {each_bytes} bytes don't fit in memory; ask for fewer a call")
 
 
@@ -174,7 +174,7 @@ def _common_shape(triples: Mapping[str, Any], numbers: Mapping[str, Any]) -> tup
 
 
 def _flat(array: Any, name: str, shape: tuple[int, ...], row: tuple[int, ...]) -> Any:
-    """Return an array with a row an item, or with its only row."""
+    """Flatten an array to one row for each item, or to a single row that kernels broadcast."""
     if array.shape == shape + row and len(shape) == 1:
         return array
     rows = math.prod(array.shape[: array.ndim - len(row)])
@@ -193,7 +193,7 @@ def _converted(array: Any, dtype: np.dtype[Any]) -> Any:
 
 
 def _unrounded(array: Any, dtype: np.dtype[Any]) -> Any:
-    """As `_converted`, but float64 where float32 would round, as it would a map coordinate by decimetres."""
+    """As `_converted`, but keep float64 if float32 would round: map coordinates would move by decimetres."""
     converted = _converted(array, dtype)
     if dtype in (array.dtype, _FLOAT64) or (converted == array).all():
         return converted
@@ -201,7 +201,7 @@ def _unrounded(array: Any, dtype: np.dtype[Any]) -> Any:
 
 
 def _accept(array: DeviceArray, name: str, dtype: np.dtype[Any], queue: cl.CommandQueue) -> None:
-    """Check an array on the device, and have the queue wait for whatever still fills it."""
+    """Check an array on the device, and have the queue wait for its pending events."""
     if array.context != queue.context:
         raise ValueError(f"{name} is in another context; make it on scene.queue, or pass its queue to open")
     if array.dtype != dtype:

@@ -45,7 +45,7 @@ class Lookup:
 
 @dataclass(frozen=True, eq=False)
 class Nearest:
-    """One row a point. `distance` is to the voxel's box, and 0 inside it. A miss has inf, and else 0."""
+    """One row a point. `distance` is to the voxel's box, and 0 inside it. For a miss it is inf."""
 
     hit: Any
     distance: Any
