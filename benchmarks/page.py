@@ -81,7 +81,8 @@ def merged(tables: dict[str, Table]) -> Table:
     tables = {device: without_omitted(table) for device, table in tables.items()}
     device, first = next(iter(tables.items()))
     if len(tables) == 1:
-        return Table(f"{first.title}, on the {device}", first.method, first.columns, first.rows)
+        title = first.title if device in first.title else f"{first.title}, on the {device}"
+        return Table(title, first.method, first.columns, first.rows)
     fewer, more = sorted(([Table.text(row[0]) for row in table.rows] for table in tables.values()), key=len)
     rows_match = set(fewer) <= set(more) and len(set(more)) == len(more)
     method = merged_method({device: table.method for device, table in tables.items()})
