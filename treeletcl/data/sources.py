@@ -45,7 +45,12 @@ def as_indices(values: ArrayLike, name: str) -> Array:
     array = as_triples(values, name)
     if array.dtype.kind == "i":
         return array
-    if array.size and not (np.abs(array).max() < 2.0**62 and (np.floor(array) == array).all()):
+    is_narrow = array.dtype.kind == "u" and array.itemsize < 8
+    if (
+        array.size
+        and not is_narrow
+        and not (np.abs(array).max() < 2.0**62 and (np.floor(array) == array).all())
+    ):
         raise ValueError(f"{name} must hold whole numbers below 2**62; for positions, use Points")
     return array.astype(np.int64)
 

@@ -119,7 +119,7 @@ class _Primitive:
         self.items = self._items(len(positions))
         if self.items.size < len(positions):  # Primitives may share one large accessor.
             self.used, self.items = meshes.compact(self.items, len(positions))
-        self.positions = positions[self.used].astype(np.float64)
+        self.positions = positions[self.used]
 
     def attribute(self, name: str) -> Array | None:
         return self._stored(name)[self.used] if name in self.json["attributes"] else None
@@ -171,7 +171,7 @@ def _placed(primitive: _Primitive, copies: Copies, world: dict[int, Array]) -> I
     document, positions = primitive.document, primitive.positions
     for weight, target in zip(copies.weights, primitive.json.get("targets", []), strict=False):
         if weight and "POSITION" in target:
-            positions = positions + float(weight) * document.accessor(target["POSITION"])[primitive.used]
+            positions = positions + np.float64(weight) * document.accessor(target["POSITION"])[primitive.used]
     if copies.skin is not None and "JOINTS_0" in primitive.json["attributes"]:
         yield _skinned(primitive, positions, document.item("skins", copies.skin), world)
         return
@@ -179,6 +179,9 @@ def _placed(primitive: _Primitive, copies: Copies, world: dict[int, Array]) -> I
     for matrices in copies.matrices(document):
         for start in range(0, len(matrices), step):
             some = matrices[start : start + step]
+            if len(some) == 1 and (some == np.eye(4)).all():
+                yield positions[None], np.zeros(1, bool)
+                continue
             moved = some[:, :3, :3] @ positions.T
             moved += some[:, :3, 3:]
             yield moved.transpose(0, 2, 1), np.linalg.det(some[:, :3, :3]) < 0

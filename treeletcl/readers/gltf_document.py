@@ -26,7 +26,7 @@ class Document:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._buffers: dict[int, bytes] = {}
+        self._buffers: dict[int, bytes | memoryview] = {}
         self._binary_span: tuple[int, int] | None = None
         with path.open("rb") as file:
             text = file.read(20)
@@ -71,16 +71,14 @@ class Document:
             raise ValueError(f"its buffer {uri[:200]!r} is not beside it; only local files are read")
         return found
 
-    def _buffer(self, index: int) -> bytes:
+    def _buffer(self, index: int) -> bytes | memoryview:
         buffer = self.item("buffers", index)
         if index not in self._buffers:
             file, (start, size) = self.locate(buffer, needed=True), (0, sys.maxsize)
             if "uri" not in buffer and self._binary_span:
                 file, (start, size) = self.path, self._binary_span
             if file:
-                with file.open("rb") as stream:
-                    stream.seek(start)
-                    self._buffers[index] = stream.read(min(size, file.stat().st_size))
+                self._buffers[index] = meshes.read_span(file, start, size)
             else:
                 self._buffers[index] = _decode_uri(buffer["uri"])
         return self._buffers[index]

@@ -7,32 +7,53 @@ from pathlib import Path
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Int32s, Int64s
+from treeletcl.process.threads import in_parts
+from treeletcl.system import open_file, read_at
 
 MAX_CONCAVE_CORNERS = 20_000
 MAX_TEXTURE_SIDE = 16_384
+_LEAST_SHARED_BYTES = 1 << 21
 
 
-def checked_indices(values: Array, count: int, what: str = "vertices") -> Array:
-    """Return a file's indices as int64, once they are known to be whole and below `count`."""
-    if values.size and not (values.min() >= 0 and values.max() < count):
+def read_span(path: Path, start: int, size: int) -> memoryview:
+    """Return `size` bytes of a file from `start`, or as many as it has. Threads share a large read."""
+    data = np.empty(max(0, min(size, path.stat().st_size - start)), np.uint8)
+
+    def read(part: slice) -> None:
+        if read_at(file, start + part.start, data[part]) < part.stop - part.start:
+            raise ValueError("it was cut short while it was read")
+
+    with open_file(path, "rb") as file:
+        in_parts(read, len(data), _LEAST_SHARED_BYTES)
+    return data.data
+
+
+def checked_indices(values: Array, count: int, what: str = "vertices") -> Int32s | Int64s:
+    """Return a file's indices, once they are known to be whole and below `count`."""
+    is_narrow = values.dtype in (np.int32, np.uint32) and count <= 2**31
+    # Read as unsigned, negative numbers are large, so one pass checks both ends.
+    checked = values.view(np.uint32) if is_narrow else values
+    if values.size and not ((is_narrow or checked.min() >= 0) and checked.max() < count):
         raise ValueError(f"a face names one of its {what} that is missing; there are {count:,}")
-    indices = values.astype(np.int64, copy=False)
+    indices = values.view(np.int32) if is_narrow else values.astype(np.int64, copy=False)
     if values.dtype.kind == "f" and (indices != values).any():
         raise ValueError(f"a face names its {what} by a fraction")
     return indices
 
 
-def triangulate(vertices: Array, corners: Array, sizes: Array) -> tuple[Array, Array]:
+def triangulate(vertices: Array, corners: Array, sizes: Array) -> tuple[Int64s | slice, Int64s | slice]:
     """Cut polygons, convex or not, into triangles.
 
-    Polygon i has the next `sizes[i]` of `corners`, which index `vertices`. Returns each triangle as
-    three positions in `corners`, and the polygon that it comes from.
+    Polygon i has the next `sizes[i]` of `corners`, which index `vertices`. Returns the positions in
+    `corners` of each triangle's three corners in turn, and each triangle's polygon. If all polygons are
+    triangles, both are whole slices, so that indexing by them copies nothing.
     """
     if (sizes == 3).all():
-        return np.arange(len(corners)).reshape(-1, 3), np.arange(len(sizes))
+        return slice(None), slice(None)
+    sizes = sizes.astype(np.int64, copy=False)
     starts = np.cumsum(sizes) - sizes
-    triangles, owners = [np.empty((0, 3), np.int64)], [np.empty(0, np.int64)]
+    triangles, owners = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
     order = np.argsort(sizes, kind="stable")
     for group in np.split(order, np.flatnonzero(np.diff(sizes[order])) + 1):
         size = int(sizes[group[0]])
@@ -40,7 +61,7 @@ def triangulate(vertices: Array, corners: Array, sizes: Array) -> tuple[Array, A
         for start in range(0, len(group) if size >= 3 else 0, step):
             polygons = group[start : start + step]
             cuts = _cut(vertices, corners[starts[polygons, None] + np.arange(size)])
-            triangles.append((starts[polygons, None, None] + cuts).reshape(-1, 3))
+            triangles.append((starts[polygons, None, None] + cuts).ravel())
             owners.append(np.repeat(polygons, size - 2))
     return np.concatenate(triangles), np.concatenate(owners)
 
@@ -102,7 +123,7 @@ def compact(faces: Array, vertex_count: int) -> tuple[Array | slice, Array]:
 def split_by_uv(corners: Array, uv_indices: Array) -> tuple[Array, Array, Array]:
     """Make one vertex of each pair of a position and a uv. Returns their indices in both, and the faces."""
     span = int(uv_indices.max(initial=0)) + 1
-    pairs, faces = np.unique(corners.ravel() * span + uv_indices.ravel(), return_inverse=True)
+    pairs, faces = np.unique(corners.ravel() * np.int64(span) + uv_indices.ravel(), return_inverse=True)
     return pairs // span, pairs % span, faces.reshape(-1, 3)
 
 

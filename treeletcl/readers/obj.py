@@ -170,9 +170,11 @@ def _meshes(path: Path, materials: dict[bytes, MtlMaterial]) -> Iterator[Mesh]:
     def joined(name: str) -> Array:
         return np.concatenate([getattr(part, name) for part in parts])
 
-    vertices, uv, uv_corners = joined("vertices"), joined("uv"), joined("uv_corners")
+    vertices, uv = joined("vertices"), joined("uv")
     corners = meshes.checked_indices(joined("corners"), vertex_count)
     triangles, polygons = meshes.triangulate(vertices, corners, joined("sizes"))
+    all_faces = corners[triangles].reshape(-1, 3)
+    uv_faces = joined("uv_corners")[triangles].reshape(-1, 3) if textured else np.empty((0, 3))
     depth = _color_depth(parts)
     color = np.concatenate([_colors(part, depth) for part in parts]) if depth else None
     parts.clear()
@@ -180,7 +182,7 @@ def _meshes(path: Path, materials: dict[bytes, MtlMaterial]) -> Iterator[Mesh]:
     # A face without uv takes its material's plain colour, so it goes into a group of its own.
     groups = 2 * np.repeat(switch_materials, np.diff([*switches, face_count]))[polygons]
     if textured and uv_count:
-        groups += (uv_corners[triangles] >= 0).all(axis=1)
+        groups += (uv_faces >= 0).all(axis=1)
     order = np.argsort(groups, kind="stable")
     by_number = [MtlMaterial(), *materials.values()]
     members = np.split(order, np.flatnonzero(np.diff(groups[order])) + 1) if len(order) else []
@@ -194,12 +196,12 @@ def _meshes(path: Path, materials: dict[bytes, MtlMaterial]) -> Iterator[Mesh]:
     for group, material in zip(members, used_materials, strict=True):
         if not material.is_shown:
             continue
-        chosen = triangles if len(group) == len(triangles) else triangles[group]
+        chosen = slice(None) if len(group) == len(all_faces) else group
         mapping: dict[str, Any] = {}
         used: Array | slice
         if material.maps and groups[group[0]] % 2:
-            uv_indices = meshes.checked_indices(uv_corners[chosen], uv_count, "texture coordinates")
-            used, uv_used, faces = meshes.split_by_uv(corners[chosen], uv_indices)
+            uv_indices = meshes.checked_indices(uv_faces[chosen], uv_count, "texture coordinates")
+            used, uv_used, faces = meshes.split_by_uv(all_faces[chosen], uv_indices)
             first = material.maps[0]
             mapping = {
                 "uv": uv[uv_used] * first.scale + first.offset,
@@ -208,7 +210,7 @@ def _meshes(path: Path, materials: dict[bytes, MtlMaterial]) -> Iterator[Mesh]:
                 "alpha_cutoff": LEAST_ALPHA / material.alpha,
             }
         else:
-            used, faces = meshes.compact(corners[chosen], vertex_count)
+            used, faces = meshes.compact(all_faces[chosen], vertex_count)
         if mapping and material.color_map:
             yield Mesh(vertices[used], faces, **mapping)
         elif color is None:

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from treeletcl.readers import meshes
 from treeletcl.readers.clouds import Cloud, RawPoints
 from treeletcl.readers.colors import to_rgb
 from treeletcl.readers.columns import Columns, find_color, find_triple, stack_color
-from treeletcl.readers.ply_elements import Element, Ply, Rows
+from treeletcl.readers.ply_elements import Element, Ply, Rows, stacked
 from treeletcl.readers.reading import Reading, Request, checked_grid
 
 GRID_COMMENT = "treeletcl grid "
@@ -127,7 +127,7 @@ def _read_exported(ply: Ply, request: Request) -> Reading | None:
 
 
 def _stack(rows: Rows, names: list[str]) -> Array:
-    return np.stack([rows[name] for name in names], axis=1)
+    return stacked([rows[name] for name in names])
 
 
 def _scalars(rows: Rows) -> list[str]:
@@ -147,15 +147,13 @@ def _color(rows: Rows) -> Array | None:
 
 
 def _whole_elements(ply: Ply) -> defaultdict[str, Rows]:
-    def join(parts: list[Any]) -> Any:
-        return (
-            tuple(map(np.concatenate, zip(*parts, strict=True)))
-            if isinstance(parts[0], tuple)
-            else np.concatenate(parts)
-        )
+    def join(parts: Sequence[Any]) -> Any:
+        if isinstance(parts[0], tuple):
+            return tuple(map(join, zip(*parts, strict=True)))
+        return np.concatenate(parts) if len(parts) > 1 else parts[0]
 
     pieces = defaultdict(list)
-    for name, rows in ply.rows():
+    for name, rows in ply.rows(at_once=True):
         pieces[name].append(rows)
     joined = {
         name: {key: join([rows[key] for rows in parts]) for key in parts[0]} for name, parts in pieces.items()
@@ -179,9 +177,9 @@ def _read_mesh(ply: Ply, textures: list[Path | None]) -> Iterator[Mesh]:
     uv = next((_stack(vertex, list(pair)) for pair in _UV_NAMES if set(pair) <= set(names)), None)
     if strips := elements["tristrips"]:
         sizes, indices = _index_list(strips)
-        separated = np.insert(indices.astype(np.int64), np.cumsum(sizes), -1)
+        separated = np.insert(indices.astype(np.int64), np.cumsum(sizes, dtype=np.int64), -1)
         faces = meshes.checked_indices(meshes.strip_triangles(separated), len(vertices))
-        yield from _painted(Mesh(vertices, faces, color), uv, faces, textures[:1], np.zeros(len(faces)))
+        yield from _painted(Mesh(vertices, faces, color), uv, faces, textures[:1], 0)
     if not face and not strips:
         raise ValueError("its faces have no properties")
     if not face:
@@ -196,21 +194,21 @@ def _read_mesh(ply: Ply, textures: list[Path | None]) -> Iterator[Mesh]:
     # Programs that write both kinds of colour fill the one that is not in use with a constant.
     if color is not None and face_color is not None:
         color, face_color = (None, face_color) if (color == color[0]).all() else (color, None)
-    faces = uv_faces = corners[triangles]
-    if isinstance(face.get("texcoord"), tuple) and (face["texcoord"][0] == 2 * sizes).all():
-        uv, uv_faces = face["texcoord"][1].reshape(-1, 2), triangles
+    faces = uv_faces = corners[triangles].reshape(-1, 3)
+    if isinstance(face.get("texcoord"), tuple) and (face["texcoord"][0] == np.int64(2) * sizes).all():
+        uv, uv_faces = face["texcoord"][1].reshape(-1, 2), np.arange(len(corners))[triangles].reshape(-1, 3)
     mesh = Mesh(vertices, faces, color, face_color=None if face_color is None else face_color[polygons])
-    numbers = face["texnumber"][polygons] if "texnumber" in _scalars(face) else np.zeros(len(faces))
+    numbers = face["texnumber"][polygons] if "texnumber" in _scalars(face) else 0
     yield from _painted(mesh, uv, uv_faces, textures, numbers)
 
 
 def _painted(
-    mesh: Mesh, uv: Array | None, uv_faces: Array, textures: list[Path | None], numbers: Array
+    mesh: Mesh, uv: Array | None, uv_faces: Array, textures: list[Path | None], numbers: Array | int
 ) -> Iterator[Mesh]:
     """Split a mesh by each face's texture number. A texture takes the place of other colours."""
     bare = np.ones(len(mesh), bool)
     for number, texture in enumerate(textures):
-        if texture and uv is not None and (chosen := numbers == number).any():
+        if texture and uv is not None and (chosen := np.broadcast_to(numbers == number, len(mesh))).any():
             bare &= ~chosen
             used, uv_used, faces = meshes.split_by_uv(mesh.faces[chosen], uv_faces[chosen])
             yield Mesh(mesh.vertices[used], faces, uv=uv[uv_used], texture=meshes.load_texture(texture))

@@ -2,18 +2,22 @@
 
 import codecs
 import functools
+import itertools
 import re
 import struct
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from treeletcl.arrays.groups import ranges
 from treeletcl.arrays.types import Array
 from treeletcl.process.threads import in_parallel
+from treeletcl.readers.meshes import read_span
 
 MAX_HEADER_BYTES = 1 << 20
 TYPES = dict(
@@ -21,6 +25,7 @@ TYPES = dict(
 )
 
 _WINDOW_BYTES = 4 << 20
+_MOST_MIXED_ROWS = 1 << 15
 _ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
 _SIZED_TYPE = re.compile(r"u?int(8|16|32|64)|float(16|32|64)")
 _COMMENT = re.compile(rb"(?<!\S)(?:#|comment\b)[^\r\n]*")
@@ -91,15 +96,21 @@ class Ply:
         else:
             self.comments.append(line.removeprefix("comment").strip())
 
-    def rows(self, max_rows: int = 1 << 62) -> Iterator[tuple[str, Rows]]:
-        """Yield each element's name with some of its rows, in the file's order."""
+    def rows(self, at_once: bool = False) -> Iterator[tuple[str, Rows]]:
+        """Yield each element's name with some of its rows, in the file's order.
+
+        With `at_once`, a binary body is read whole, so that an element's rows mostly come in one piece.
+        """
         with self.path.open("rb") as file:
             file.seek(self.start)
             body = _TextBody(file, self) if self.format == "ascii" else _Body(file, _ORDERS[self.format])
+            if at_once and self.format != "ascii":
+                body.window = read_span(self.path, self.start, sys.maxsize)
+                file.seek(self.start + len(body.window))
             for element in self.elements.values():
                 left = element.count if element.properties else 0
                 while left:
-                    rows, count = body.take(element, min(left, max_rows), element.count - left)
+                    rows, count = body.take(element, left, element.count - left)
                     left -= count
                     yield element.name, rows
             body.finish()
@@ -110,12 +121,30 @@ def _dtype(name: str) -> np.dtype[Any]:
     return np.dtype(name if _SIZED_TYPE.fullmatch(name) else TYPES[name])
 
 
+def stacked(columns: Sequence[Array]) -> Array:
+    """As ``np.stack(columns, axis=1)``, but faster for properties that lie side by side in the file."""
+    first = columns[0]
+    are_adjacent = all(
+        (each.dtype, each.strides, each.ctypes.data)
+        == (first.dtype, first.strides, first.ctypes.data + offset)
+        for each, offset in zip(columns, itertools.count(0, first.itemsize), strict=False)
+    )
+    if not are_adjacent:
+        return np.stack(columns, axis=1)
+    return _packed(as_strided(first, (len(first), len(columns)), (*first.strides, first.itemsize)))
+
+
+def _packed(rows: Array) -> Array:
+    """Copy short rows that have gaps between them. NumPy is fastest at that if each row is one item."""
+    return rows.view(f"V{rows[0].nbytes}").copy().view(rows.dtype) if rows.size else rows.copy()
+
+
 class _Body:
     """A binary body, read through a window."""
 
     def __init__(self, file: BinaryIO, order: str) -> None:
-        self.file, self.order, self.window = file, order, b""
-        self.least_row_bytes = 0
+        self.file, self.order, self.window = file, order, memoryview(b"")
+        self.least_row_bytes, self.most_rows = 0, sys.maxsize
 
     def stored(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
         return dtype.newbyteorder(self.order)  # type: ignore[arg-type]
@@ -128,7 +157,7 @@ class _Body:
 
     def finish(self) -> None:
         """Padding may follow, or anything too short to be a row that the header left out."""
-        rest = self.window + self.more()
+        rest = bytes(self.window) + self.more()
         if rest.strip(b"\0\t\n\r\x1a ") and len(rest) >= self.least_row_bytes:
             raise ValueError("it holds more data than its header declares")
 
@@ -139,9 +168,12 @@ class _Body:
                 raise ValueError(
                     f"it is truncated: it declares {element.count:,} of {element.name!r} and holds {done:,}"
                 )
-            self.window += more
+            self.window = memoryview(bytes(self.window) + more)
         self.least_row_bytes = min(self.least_row_bytes or _WINDOW_BYTES, int(first[-1]))
-        rows, count, size = self._take_alike(element, limit, first) or self._take_mixed(element, limit)
+        taken = self._take_alike(element, min(limit, self.most_rows), first)
+        if not taken:  # Mixed rows are slow, so from here on go in short stretches, which may be alike again.
+            self.most_rows = _MOST_MIXED_ROWS
+        rows, count, size = taken or self._take_mixed(element, min(limit, self.most_rows))
         return self.consume(element, rows, size), count
 
     def consume(self, element: Element, rows: Rows, size: int) -> Rows:
@@ -199,9 +231,9 @@ class _Body:
                 rows[name] = view(dtype, 1)[:, 0]
                 continue
             length = lengths.pop(0)
-            if (view(length_dtype, 1) != length).any():
+            if ((sizes := view(length_dtype, 1)[:, 0].copy()) != length).any():
                 return None
-            rows[name] = np.full(count, length), view(dtype, length).ravel()
+            rows[name] = sizes, _packed(view(dtype, length)).ravel()
         return rows, count, count * stride
 
     def _take_mixed(self, element: Element, limit: int) -> tuple[Rows, int, int]:
@@ -251,7 +283,7 @@ class _TextBody(_Body):
 
     def take(self, element: Element, limit: int, done: int) -> tuple[Rows, int]:
         if self.is_by_line:
-            self.window = self.window or self.more()
+            self.window = self.window or memoryview(self.more())
             counts, self.counts = self.counts[:limit], self.counts[limit:]
             if self.window and (rows := self._take_lines(element, counts)):
                 return self.consume(element, rows, 8 * int(counts.sum())), len(counts)

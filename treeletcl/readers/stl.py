@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,7 +16,9 @@ from treeletcl.readers import meshes
 from treeletcl.readers.reading import Reading, Request
 
 _HEADER_BYTES = 84
-_FACET = np.dtype([("normal", "<f4", 3), ("corners", "<f4", (3, 3)), ("color", "<u2")])
+_FACET = np.dtype([("normal", "V12"), ("corners", "V36"), ("color", "<u2")])
+"""The floats are opaque here, since NumPy copies 36 bytes at once faster than nine unaligned floats."""
+_FACETS_AT_ONCE = 1 << 15
 
 
 def read(path: Path, request: Request) -> Reading:
@@ -39,9 +42,20 @@ def read(path: Path, request: Request) -> Reading:
 
 
 def _read_binary(path: Path, header: bytes, count: int) -> Iterator[Mesh]:
-    facets = np.fromfile(path, _FACET, count, offset=_HEADER_BYTES)
-    faces = np.arange(3 * count).reshape(-1, 3)
-    yield Mesh(facets["corners"].reshape(-1, 3), faces, face_color=_face_colors(header, facets["color"]))
+    vertices, colors = np.empty((3 * count, 3), "<f4"), np.empty(count, np.uint16)
+    corners = vertices.reshape(count, 9).view(_FACET["corners"])[:, 0]
+
+    def read_facets(start: int) -> None:
+        rows = slice(start, start + _FACETS_AT_ONCE)
+        data = meshes.read_span(
+            path, _HEADER_BYTES + start * _FACET.itemsize, len(colors[rows]) * _FACET.itemsize
+        )
+        facets = np.frombuffer(data, _FACET)
+        corners[rows], colors[rows] = facets["corners"], facets["color"]
+
+    deque(in_parallel(read_facets, range(0, count, _FACETS_AT_ONCE)), maxlen=0)
+    faces = np.arange(3 * count, dtype=np.int32 if 3 * count < 2**31 else np.int64).reshape(-1, 3)
+    yield Mesh(vertices, faces, face_color=_face_colors(header, colors))
 
 
 def _face_colors(header: bytes, words: Array) -> Array | None:
@@ -79,11 +93,12 @@ def _read_ascii(path: Path) -> Iterator[Mesh]:
         return words.numbers(vertices[:, None] + [1, 2, 3]), ends, is_ended
 
     with path.open("rb") as file:
-        corners, ends, endings = zip(*in_parallel(parse, blocks(file)), strict=True)
+        parts, ends, endings = zip(*in_parallel(parse, blocks(file)), strict=True)
     if not [False, *(ending for ending in endings if ending is not None)][-1]:
         raise ValueError("it is truncated: no 'endsolid' follows its last facet. If it is whole, add one")
-    vertices, befores = np.concatenate(corners), np.cumsum([0, *map(len, corners)])
+    vertices, befores = np.concatenate(parts), np.cumsum([0, *map(len, parts)])
     sizes = np.diff(np.concatenate([*map(np.add, ends, befores)]), prepend=0)
     if sizes.sum() != len(vertices) or sizes.min(initial=3) < 3:
         raise ValueError(f"its {len(sizes):,} facets have {len(vertices):,} vertices, not three each")
-    yield Mesh(vertices, meshes.triangulate(vertices, np.arange(len(vertices)), sizes)[0])
+    corners = np.arange(len(vertices))
+    yield Mesh(vertices, corners[meshes.triangulate(vertices, corners, sizes)[0]].reshape(-1, 3))

@@ -57,6 +57,7 @@ def export(
             chunks,
             listing.grid_of(store),
             crs=header.crs,
+            count=lambda: listing.count(store, box, None, where),
             exceeds=lambda limit: (
                 header.voxel_count > limit and listing.count(store, box, limit, where) > limit
             ),

@@ -101,9 +101,10 @@ def dense(
     array = np.zeros(shape, dtype)
     if value.any():
         array[...] = value
+    elements = array.reshape(-1).view(f"V{dtype.itemsize}" if attribute else bool)
     for coords, values in walk(store, *_index_range(header, box), where):
-        own = attribute.components(values).reshape(len(values), *dtype.shape) if attribute else True
-        array[tuple((coords - bounds[0]).T)] = own
+        x, y, z = map(np.subtract, coords.T, bounds[0])
+        elements[(x * shape[1] + y) * shape[2] + z] = attribute.items(values) if attribute else True
     return array
 
 

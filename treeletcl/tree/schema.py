@@ -29,6 +29,10 @@ class Attribute:
         """View this attribute within values, as (n, components)."""
         return values[:, self.offset : self.offset + self.dtype.itemsize].view(self.dtype.base)
 
+    def items(self, values: Bytes) -> Array:
+        """View this attribute within values as n opaque items, which NumPy copies faster than short rows."""
+        return self.components(values).view(f"V{self.dtype.itemsize}")[:, 0]
+
 
 @dataclass(frozen=True)
 class Schema:
@@ -100,7 +104,7 @@ class Schema:
     def unpack(self, values: Bytes) -> dict[str, Array]:
         """Split values into a contiguous array for each attribute."""
         return {
-            a.name: np.ascontiguousarray(a.components(values)).reshape(len(values), *a.dtype.shape)
+            a.name: np.ascontiguousarray(a.items(values)).view(a.dtype.base).reshape(-1, *a.dtype.shape)
             for a in self.attributes
         }
 

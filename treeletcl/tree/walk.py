@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from treeletcl.arrays.compiled import as_index, compiled, count_bits, plain
 from treeletcl.arrays.types import Array, Bools, Bytes, Int64s, UInt64s
 from treeletcl.data.filters import Filter
 from treeletcl.process.heap import keep_freed_memory
@@ -141,15 +142,43 @@ def _children(store: Store, nodes: _Entries, wanted: UInt64s) -> _Entries:
     np.add.at(skipped, first_child.searchsorted(stops), links["entry_count"] * ~is_needed)
     first_rows = first_child - skipped[:-1].cumsum()
 
-    parent, cell = occupied_cells(wanted)
-    corners = nodes.corners.take(parent, axis=0)
-    corners += (CELL_OFFSETS << 2 * (run.level - 1)).take(cell, axis=0)
-    offsets, source, source_rows = cells.ranks(stored.take(parent), cell), read, first_rows
+    source, source_rows = read, first_rows
     if len(solid := run.solid.nonzero()[0]):
-        # Append one cube for each solid node, which all its cells share, since their offsets are 0.
+        # Append one cube for each solid node, which all its cells share, since none of them is stored.
         cubes = solid_cubes(read.level, run.values.take(solid, axis=0))
         source, source_rows = concatenate([take(read, slice(None)), cubes]), first_rows.copy()
         source_rows[solid] = np.arange(read.entry_count, source.entry_count)
+    counts = np.bitwise_count(wanted)
+    rows = np.empty(int(counts.sum()), np.int64)
+    corners = np.empty((len(rows), 3), np.int64)
+    masks = wanted.view(np.int64), stored.view(np.int64)
+    _list_cells(*masks, plain(nodes.corners), 2 * read.level, source_rows, corners, rows)
     if source.level:
-        first_child = read.first_children().take(first_rows.take(parent) + offsets)
-    return _Entries(take(source, source_rows.take(parent) + offsets), corners, first_child, read.below.links)
+        first_child = read.first_children().take(rows + (first_rows - source_rows).repeat(counts))
+    is_range = not len(solid) and rows[-1] - rows[0] == len(rows) - 1 and rows[-1] < source.entry_count
+    children = take(source, slice(rows[0], rows[-1] + 1) if is_range else rows)
+    return _Entries(children, corners, first_child, read.below.links)
+
+
+@compiled
+def _list_cells(
+    wanted: Int64s,
+    stored: Int64s,
+    node_corners: Int64s,
+    shift: int,
+    first_rows: Int64s,
+    corners: Int64s,
+    rows: Int64s,
+) -> None:
+    """Give each wanted cell its corner, and its row: its node's first plus the stored cells before it."""
+    count = 0
+    for node in range(len(wanted)):
+        left, x, y, z = wanted[node], node_corners[node, 0], node_corners[node, 1], node_corners[node, 2]
+        while left:
+            before = ~left & left - 1
+            cell, at = count_bits(before), as_index(count)
+            corners[at, 0] = x + ((cell & 3) << shift)
+            corners[at, 1] = y + ((cell >> 2 & 3) << shift)
+            corners[at, 2] = z + (cell >> 4 << shift)
+            rows[at] = first_rows[node] + count_bits(stored[node] & before)
+            left, count = left & left - 1, count + 1

@@ -11,7 +11,7 @@ from treeletcl.data.crs import as_wkt1
 from treeletcl.data.sources import VoxelGrid, Voxels
 from treeletcl.errors import TreeletError
 from treeletcl.readers.columns import plain
-from treeletcl.writers.stream import Chunks
+from treeletcl.writers.stream import Chunks, write_each
 
 _SOFTWARE, _SOFTWARE_OFFSET = "treeletcl export", 58
 _MOST_EXTRAS, _NAME_LENGTH = 341, 32
@@ -53,24 +53,24 @@ def write(file: BinaryIO, chunks: Chunks, grid: VoxelGrid, crs: str | None, comp
     )
     if crs:
         header.vlrs.append(laspy.vlrs.known.WktCoordinateSystemVlr(as_wkt1(crs)))
-    labels, count = {name: [label] for name, label in standard.items()} | extras, 0
+    labels = {name: [label] for name, label in standard.items()} | extras
+
+    def write_chunk(chunk: Voxels) -> None:
+        points = laspy.PackedPointRecord.zeros(len(chunk), header.point_format)
+        points.array["bit_fields"] = 0x11  # Return number 1, of 1.
+        for axis, indices, first in zip("XYZ", chunk.coords.T, base, strict=True):
+            points.array[axis] = indices - first
+        if has_color:
+            for label, channel in zip(("red", "green", "blue"), chunk.attributes["color"].T, strict=False):
+                points.array[label] = channel * np.uint16(257)  # 255 becomes 65535.
+        for name, own in labels.items():
+            for label, column in zip(own, chunk.attributes[name].reshape(len(chunk), -1).T, strict=True):
+                kind = header.point_format.dimension_by_name(label).dtype  # None for a bit field.
+                points[label] = column.astype(kind or np.uint8, copy=False)
+        writer.write_points(points)
+
     with laspy.LasWriter(file, header, do_compress=compress, closefd=False) as writer:
-        for chunk in filter(len, chunks()):
-            points = laspy.PackedPointRecord.zeros(len(chunk), header.point_format)
-            points.array["bit_fields"] = 0x11  # The first of one return.
-            for axis, indices, first in zip("XYZ", chunk.coords.T, base, strict=True):
-                points.array[axis] = indices - first
-            for label, channel in zip(
-                _RESERVED[3:], chunk.attributes["color"].T if has_color else (), strict=False
-            ):
-                points.array[label] = channel * np.uint16(257)
-            for name, own in labels.items():
-                for label, column in zip(own, chunk.attributes[name].reshape(len(chunk), -1).T, strict=True):
-                    kind = header.point_format.dimension_by_name(label).dtype
-                    points[label] = column.astype(kind or np.uint8, copy=False)
-            writer.write_points(points)
-            count += len(chunk)
-    return count
+        return write_each(write_chunk, filter(len, chunks()))
 
 
 def _stored(values: Array) -> np.dtype[Any]:

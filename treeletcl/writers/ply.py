@@ -12,7 +12,7 @@ from treeletcl.arrays.types import Array
 from treeletcl.data.sources import VoxelGrid, Voxels
 from treeletcl.readers.ply import ATTRIBUTE_COMMENT, CRS_COMMENT, GRID_COMMENT
 from treeletcl.readers.ply_elements import TYPES
-from treeletcl.writers.stream import Chunks
+from treeletcl.writers.stream import Chunks, write_each
 
 _START = f"ply\nformat binary_little_endian 1.0\ncomment {GRID_COMMENT}"
 _COUNT_DIGITS = 19
@@ -32,16 +32,14 @@ def voxel_bytes(voxels: Voxels) -> int:
 
 
 def write(file: BinaryIO, chunks: Chunks, grid: VoxelGrid, crs: str | None) -> int:
-    count, sample = 0, None
-    for chunk in chunks():
-        if sample is None:
-            sample = Voxels(chunk.coords[:0], **{k: v[:0].copy() for k, v in chunk.attributes.items()})
-            properties = _property_names(sample)
-            row = np.dtype(
-                [(axis, "<f8") for axis in "xyz"]
-                + [(p, _stored(sample.attributes[name])) for name in properties for p in properties[name]]
-            )
-            file.write(_header(0, row, sample, properties, grid, crs))
+    sample = next(chunks())
+    properties = _property_names(sample)
+    row = np.dtype(
+        [(axis, "<f8") for axis in "xyz"]
+        + [(label, _stored(sample.attributes[name])) for name in properties for label in properties[name]]
+    )
+
+    def write_chunk(chunk: Voxels) -> None:
         _check_exact(chunk, grid)
         for start in range(0, len(chunk), _ROWS):
             coords = chunk.coords[start : start + _ROWS]
@@ -53,8 +51,9 @@ def write(file: BinaryIO, chunks: Chunks, grid: VoxelGrid, crs: str | None) -> i
                 for label, column in zip(properties[name], columns, strict=True):
                     rows[label] = column
             file.write(rows.data)
-        count += len(chunk)
-    assert sample is not None
+
+    file.write(_header(0, row, sample, properties, grid, crs))
+    count = write_each(write_chunk, chunks())
     file.seek(0)
     file.write(_header(count, row, sample, properties, grid, crs))
     return count
