@@ -4,7 +4,8 @@
 // a voxel, and voxel i is the closed range from i * UNITS to (i + 1) * UNITS - 1. No edge spans more than
 // 2**23 units along an axis, so a product of two differences stays within 2**46.
 //
-// A work-item takes a stretch of the triangles' rows. Records come out in any order.
+// A triangle is scanned in rows of voxels. The rows of all triangles are numbered consecutively, and each
+// work-item takes an equal share. Records come out in any order.
 
 #include "voxelize_constants.h"
 
@@ -13,7 +14,7 @@
 #define HELD_RECORDS 32
 #define RECENT_RECORDS 4
 
-// Records go out in bunches, so that few atomics are needed. `total` also counts those beyond `capacity`.
+// Records are buffered, so that few atomics are needed. `total` also counts those beyond `capacity`.
 typedef struct {
     global int *total, *voxels, *values;
     int capacity, count;
@@ -80,8 +81,8 @@ Corner load_corner(global const long *triangles, int count, int triangle, int co
     return loaded;
 }
 
-// The three edges of a triangle in a plane. Where `along * a + across * b + offset` is not negative in any
-// of the three lanes, the point (a, b) is inside.
+// The three edge functions of a triangle in a plane, one in each lane. The point (a, b) is inside if
+// `along * a + across * b + offset >= 0` in all three.
 typedef struct {
     long3 along, across, offset;
 } Edges;
@@ -103,7 +104,7 @@ long3 edge_values(Edges edges, long a, long b)
     return edges.along * a + edges.across * b + edges.offset;
 }
 
-// Move the edges outwards, so that testing a voxel's lowest corner tests all of it.
+// Move the edges outwards, so that a voxel's lowest corner passes an edge if any point of the voxel did.
 // Oclgrind miscomputes max and min of a vector and a scalar, so both are vectors here and below.
 Edges widened(Edges edges)
 {
@@ -141,7 +142,7 @@ long2 row_range(Edges edges, long a, long inset, long last_cell)
     return range;
 }
 
-// The corners' weights at a point inside the triangle, from its edge values. They sum to 2**WEIGHT_BITS.
+// The barycentric weights at a point inside the triangle, from its edge values. They sum to 2**WEIGHT_BITS.
 long3 weights_inside(long3 values)
 {
     long total = values.x + values.y + values.z;
@@ -149,7 +150,7 @@ long3 weights_inside(long3 values)
     return (long3)(first, second, (1L << WEIGHT_BITS) - first - second);
 }
 
-// The corners' weights at the point of the triangle that is nearest to (pa, pb), in the plane.
+// The barycentric weights at the point of the triangle that is nearest to (pa, pb), in the plane.
 long3 weights_nearest(Edges edges, long3 a, long3 b, long pa, long pb)
 {
     long3 values = edge_values(edges, pa, pb);
@@ -194,7 +195,7 @@ long wrapped(long position, long size, int wrap)
 uchar4 color_at(const Corner *corners, long3 alphas, long3 weights, const Texture *texture)
 {
     Corner point = blend(corners, weights);
-    // A texel holds its lower edges. Rounded weights err by up to 2 / 2**WEIGHT_BITS of the triangle's
+    // A texel includes its lower edges. Rounded weights err by up to 2 / 2**WEIGHT_BITS of the triangle's
     // range, so adding that puts a point on an edge into the texel that starts there. At the upper end of
     // the range, as at u = 1, the point stays in the last texel that the triangle covers.
     long2 low = min(corners[0].s34, min(corners[1].s34, corners[2].s34));
@@ -227,9 +228,9 @@ float to_float(long n) { return (int)(n >> 24) * 0x1p24f + (int)(n & 0xffffff); 
 
 long3 rotated(long3 v, int turns) { return turns == 0 ? v : turns == 1 ? v.yzx : v.zxy; }
 
-// Eight linear functions of a voxel (i, j, k). Where none is negative, the voxel touches the triangle's
-// outline seen along u (three lanes) and along v (three more), and lies on neither side of its plane.
-// The plane's terms may wrap, but within five voxels of it their sum is below 2**63, and therefore right.
+// Eight linear functions of a voxel (i, j, k). If none is negative, the voxel overlaps the triangle as seen
+// along u (three lanes) and along v (three more), and is neither wholly below nor wholly above its plane.
+// The plane's terms may overflow, but within five voxels of it their sum is below 2**63, and therefore right.
 typedef struct {
     ulong8 per_i, per_j, per_k, offset;
 } Tests;
@@ -249,8 +250,9 @@ Tests tests_of(long3 u, long3 v, long3 w, long3 areas, long3 normal)
     return tests;
 }
 
-// A voxel touches a triangle if it touches its box, its plane, and its outline seen along each axis.
-// The axes are turned to (u, v, w), with w nearest the normal, so that a column has at most three voxels.
+// A voxel touches a triangle if it overlaps its box, its plane, and its projection along each axis. The axes
+// are permuted to (u, v, w), with w nearest the normal, so that a column along w has at most three such voxels.
+// For each row i along u, the projection along w gives the range of columns j, and `Tests` their voxels k.
 void surface_rows(const Corner *corners, long3 alphas, int2 rows, const Texture *texture, Output *out)
 {
     long3 p0 = corners[0].s012, p1 = corners[1].s012, p2 = corners[2].s012;
@@ -326,8 +328,8 @@ void crossing_rows(const Corner *corners, int tag, int2 rows, Output *out)
     long3 x = (long3)(p0.x, p1.x, p2.x) - base.x * UNITS, y = (long3)(p0.y, p1.y, p2.y) - base.y * UNITS;
     long area = cross_product(p1 - p0, p2 - p0).z;
     Edges outline = edges_of(x, y, area), owned = outline;
-    // A centre on an edge belongs to the triangle that a tiny step along x, and then along y, leads into.
-    // A true comparison of vectors is -1.
+    // As in a rasterizer's top-left rule, a centre on a shared edge counts for one triangle only: the one that
+    // a tiny step along x, or else along y, leads into. A true comparison of vectors is -1.
     owned.offset += (outline.along < 0) | ((outline.along == 0) & (outline.across < 0));
 
     for (long i = rows.x; area && i < rows.y; i++) {
@@ -340,8 +342,8 @@ void crossing_rows(const Corner *corners, int tag, int2 rows, Output *out)
     }
 }
 
-// `first_rows` counts the rows before each triangle, and then all. Each work-item takes `step` of them,
-// the first of which lies in its one of `first_triangles`. `layout` is the texture's size and wraps.
+// `first_rows` counts the rows before each triangle, and then all. Work-item i takes `step` rows from
+// i * step on, which start in the triangle `first_triangles[i]`. `layout` is the texture's size and wraps.
 kernel void voxelize(global const long *triangles, int component_count, int triangle_count,
                      global const int *first_rows, global const int *first_triangles, int step,
                      global const uchar *texels, int4 layout, int channels, int cutoff, int crossings,

@@ -159,7 +159,7 @@ def test_a_filled_cube_costs_its_surface(out, resolution):
 @pytest.mark.parametrize("limit", [40, 3000, 10**5])
 @pytest.mark.parametrize("flipped", [[], [0, 5, 6], slice(None)], ids=["outwards", "mixed", "inwards"])
 def test_solid_adds_the_voxels_whose_centres_are_inside(out, monkeypatch, limit, flipped):
-    monkeypatch.setattr(pipeline, "_batch_limit", lambda *_: limit)
+    monkeypatch.setattr(pipeline, "max_batch_records", lambda *_: limit)
     turn, _ = np.linalg.qr(np.random.default_rng(5).normal(size=(3, 3)))
     faces = CUBE_FACES.copy()
     faces[flipped] = faces[flipped, ::-1]

@@ -24,8 +24,8 @@ def small_parts(monkeypatch):
     monkeypatch.setattr(intake, "_PIECE_ITEMS", 1000)
     monkeypatch.setattr(pipeline, "_SHARD_RECORDS", (2000, 2000))
     monkeypatch.setattr(pipeline, "_AHEAD_BYTES", 100_000)
-    monkeypatch.setattr(shards, "_TABLE_CELLS", 100)
-    monkeypatch.setattr(pipeline, "_batch_limit", lambda *_: 3000)
+    monkeypatch.setattr(shards, "_TABLE_ITEMS", 100)
+    monkeypatch.setattr(pipeline, "max_batch_records", lambda *_: 3000)
 
 
 def clustered(count, extent, seed=0):
@@ -70,8 +70,8 @@ def test_partitions_change_no_voxel_and_no_coarser_level(tmp_path, request, kind
 
 @pytest.mark.parametrize(("limit", "width"), [(300, 1), (1000, 3), (3000, 3), (400, 20), (20_000, 40)])
 def test_batches_of_any_size_join_into_one_tree(tmp_path, monkeypatch, limit, width):
-    monkeypatch.setattr(pipeline, "_batch_limit", lambda *_: limit)
-    monkeypatch.setattr(assembly, "_LEAST_TREELETS", 2)
+    monkeypatch.setattr(pipeline, "max_batch_records", lambda *_: limit)
+    monkeypatch.setattr(assembly, "_MIN_TREELETS", 2)
     random = np.random.default_rng(limit)
     coords = np.unique((random.random((60_000, 3)) ** 2 * (600, 600, 20)).astype(int), axis=0)
     labels = random.integers(0, 256, (len(coords), width), np.uint8)
@@ -82,13 +82,13 @@ def test_batches_of_any_size_join_into_one_tree(tmp_path, monkeypatch, limit, wi
 
 
 def test_the_root_has_no_link_for_each_batch(tmp_path, monkeypatch):
-    monkeypatch.setattr(pipeline, "_batch_limit", lambda *_: 30_000)
+    monkeypatch.setattr(pipeline, "max_batch_records", lambda *_: 30_000)
     coords = np.random.default_rng(0).integers(0, 256, (400_000, 3))
     tcl.build(tcl.Voxels(coords), tmp_path / "a", treelet_bytes=4096)
     with Store(tmp_path / "a") as store:
         (link,) = links = read_root(store).below.links
         nodes = read_level(store, links, store.header.depth - 1).run
-    assert (link["cell"], nodes.entry_count) == (2, 64)
+    assert (link["quad"], nodes.entry_count) == (2, 64)
     assert len(nodes.below.links) > 13
 
 

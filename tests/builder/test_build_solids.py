@@ -85,7 +85,7 @@ def test_inside_is_decided_for_each_body(out, case, form):
 
 
 def test_cavities_are_found_across_batches(out, monkeypatch):
-    monkeypatch.setattr(pipeline, "_batch_limit", lambda *_: 300)
+    monkeypatch.setattr(pipeline, "max_batch_records", lambda *_: 300)
     meshes, count = CASES["a body that reaches into a cavity"]
     assert tcl.build(meshes, out, voxel_size=1, solid=True).voxel_count == count
 

@@ -13,7 +13,7 @@ class SourceGrid(NamedTuple):
 
     grid: VoxelGrid | None
     source: str
-    is_mapped: bool = False
+    has_crs: bool = False
     """Whether the source names a coordinate system, in which its voxels must stay where they are."""
 
 
@@ -30,8 +30,8 @@ def join_grids(
     """
     filled = {index for index, piece in enumerate(pieces) if len(piece)}
     voxels = {index: each for index, each in source_grids.items() if index in filled or not filled}
-    for grid, source, is_mapped in voxels.values():
-        if is_mapped and grid and voxel_size not in (None, grid.voxel_size):
+    for grid, source, has_crs in voxels.values():
+        if has_crs and grid and voxel_size not in (None, grid.voxel_size):
             raise ValueError(
                 f"{source} has voxels of size {grid.voxel_size} in a coordinate system, and voxels are never "
                 "resampled; leave voxel_size out, or export them to .laz and build from that"
@@ -55,7 +55,8 @@ def join_grids(
         piece = pieces[index]
         if grid == first or index not in filled:
             continue
-        assert isinstance(piece, Piece) and piece.base is not None
+        assert isinstance(piece, Piece)
+        assert piece.base is not None
         if (shift := grid.shift_to(first, piece.bounds)) is None:
             raise ValueError(
                 f"{first_source} has {first}, but {source} has {grid}; they don't line up: {remedy}"

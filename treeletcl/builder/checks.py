@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Int64s
 from treeletcl.builder.grid import MAX_EXTENT, Grid, sample_points
 from treeletcl.builder.intake import Content
 from treeletcl.builder.interior import MAX_SOLID_EXTENT
@@ -24,11 +24,11 @@ from treeletcl.errors import SceneFileError
 from treeletcl.files.writing import StrPath
 from treeletcl.tree.schema import Schema
 
-_LEAST_CLOUD_POINTS = 10
+_MIN_CLOUD_POINTS = 10
 _STRAY_SAMPLE = 1 << 11
 _STRAY_FACTOR = 100
-_LEAST_CLOUD_VOXELS = 1000
-_LEAST_VOXELS_A_LEAF = 2
+_MIN_CLOUD_VOXELS = 1000
+_MIN_VOXELS_A_LEAF = 2
 """With fewer among a leaf's 4 x 4 x 4 cells, a surface is over nine tenths holes."""
 
 
@@ -74,7 +74,7 @@ def check_strays(content: Content, resolution: int | None) -> None:
     """Refuse a cloud in which a few far points would make the voxels of all the others too large."""
     pieces = [piece for piece in content.pieces if isinstance(piece, Piece) and piece.base is None]
     count = sum(map(len, pieces))
-    if count < _LEAST_CLOUD_POINTS or count != sum(map(len, content.pieces)):
+    if count < _MIN_CLOUD_POINTS or count != sum(map(len, content.pieces)):
         return
     # Take the box of the middle 98% along each axis. Points within ten of its sides of it are no strays.
     sample = sample_points(pieces, min(count, _STRAY_SAMPLE)).astype(np.float64)
@@ -84,21 +84,22 @@ def check_strays(content: Content, resolution: int | None) -> None:
         near = sample[np.maximum(low - sample, sample - high).max(axis=1) <= 10 * (high - low).max()]
         side = float(np.ptp(near, axis=0).max()) if len(near) else 0.0
         whole = np.ptp(np.vstack([piece.bounds for piece in pieces]).astype(np.float64), axis=0).max()
-        # A chosen resolution grows with the bounds, up to its limit.
+        # Without a given resolution the build raises it to suit the points, so strays harm only past
+        # MAX_EXTENT.
         is_coarse = resolution or whole / MAX_EXTENT > 2 * side / math.sqrt(count)
         if not (0 < _STRAY_FACTOR * side < whole and is_coarse):
             return
         points = max(pieces, key=lambda piece: np.abs(piece.bounds - low).max(initial=0)).coords[:]
         stray = points[np.abs(points - low).max(axis=1).argmax()]
-    part = next(p for p in content.parts if len(p.bounds) and (p.bounds == stray).any())
+    info = next(p for p in content.infos if len(p.bounds) and (p.bounds == stray).any())
     raise ValueError(
-        f"the point ({', '.join(f'{value:.9g}' for value in stray)}) of {part} lies far from the rest, which "
+        f"the point ({', '.join(f'{value:.9g}' for value in stray)}) of {info} lies far from the rest, which "
         f"is {side:.3g} across, and would coarsen it; remove such points, or give voxel_size"
     )
 
 
 def check_content(
-    content: Content, grid: Grid, schema: Schema, resolution: int | None, solid: bool, store: Scratch
+    content: Content, grid: Grid, schema: Schema, resolution: int | None, solid: bool, scratch: Scratch
 ) -> None:
     """Refuse what can't be built before the work starts, and warn of options that change nothing."""
     meshes = [piece for piece in content.pieces if isinstance(piece, MeshPiece)]
@@ -113,28 +114,28 @@ def check_content(
     if solid and meshes and (grid.high - grid.low).max() > MAX_SOLID_EXTENT:
         raise ValueError(f"solid takes up to {MAX_SOLID_EXTENT:,} voxels an axis; use larger voxels")
     record_count = expected_records(meshes, grid.voxel_size)
-    needed, free = record_count * (8 + schema.value_bytes), shutil.disk_usage(store.folder).free
-    if needed > free + store.room:
+    needed, free = record_count * (8 + schema.value_bytes), shutil.disk_usage(scratch.folder).free
+    if needed > free + scratch.room:
         raise ValueError(
             f"the meshes would make about {record_count:.2g} voxels, which need {format_size(needed)} of "
-            f"temporary files; {store.folder.parent} has {format_size(free)} free. Use larger voxels"
+            f"temporary files; {scratch.folder.parent} has {format_size(free)} free. Use larger voxels"
         )
 
 
-def check_spacing(entry_counts: Array, voxel_size: float, resolution: int | None) -> None:
+def check_spacing(entry_counts: Int64s, voxel_size: float, resolution: int | None) -> None:
     """Warn of a cloud whose voxels lie so far apart that most of its surface is holes."""
     voxels_a_node = entry_counts[0] / entry_counts.clip(1)
-    if entry_counts[0] < _LEAST_CLOUD_VOXELS or voxels_a_node[1] >= _LEAST_VOXELS_A_LEAF:
+    if entry_counts[0] < _MIN_CLOUD_VOXELS or voxels_a_node[1] >= _MIN_VOXELS_A_LEAF:
         return
-    # On a surface, a node with a few points tells how large a voxel must be to hold two.
+    # Find the lowest level with 3 voxels a node. On a surface, that count grows with the square of the size.
     level = int((voxels_a_node >= 3).argmax())
-    fitting = voxel_size * 4**level * math.sqrt(2 / voxels_a_node[level])
-    name, given, advised = "voxel size", f"{voxel_size:.3g}", f"{float(f'{fitting:.2g}'):g}"
+    better_size = voxel_size * 4**level * math.sqrt(2 / voxels_a_node[level])
+    name, given, advised = "voxel size", f"{voxel_size:.3g}", f"{float(f'{better_size:.2g}'):g}"
     if resolution:
         name, given, advised = (
             "resolution",
             str(resolution),
-            str(math.ceil(resolution * voxel_size / fitting)),
+            str(math.ceil(resolution * voxel_size / better_size)),
         )
     warnings.warn(
         f"the points lie far apart for a {name} of {given}, so pictures will look faint and most rays "
@@ -144,7 +145,7 @@ def check_spacing(entry_counts: Array, voxel_size: float, resolution: int | None
 
 
 @contextmanager
-def explaining_full_disks(path: StrPath, store: Scratch) -> Iterator[None]:
+def explaining_full_disks(path: StrPath, scratch: Scratch) -> Iterator[None]:
     """Name the scene and the folder when a disk fills up: the system's error names neither."""
     try:
         yield
@@ -153,5 +154,5 @@ def explaining_full_disks(path: StrPath, store: Scratch) -> Iterator[None]:
             raise
         raise SceneFileError(
             f"cannot build {path}: {error.strerror}; make room for it and for the temporary files in "
-            f"{store.folder.parent}, or name another scratch folder"
+            f"{scratch.folder.parent}, or name another scratch folder"
         ) from error

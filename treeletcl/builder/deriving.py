@@ -12,15 +12,21 @@ import numpy as np
 
 from treeletcl.arrays.types import Array
 from treeletcl.builder.aligning import join_grids
-from treeletcl.builder.assembly import Recipe
+from treeletcl.builder.assembly import BatchOptions
 from treeletcl.builder.checks import check_content, explaining_full_disks
 from treeletcl.builder.grid import Grid, choose_grid
-from treeletcl.builder.intake import Content, Options, Source, read_sources
+from treeletcl.builder.intake import Content, ReadOptions, Source, read_sources
 from treeletcl.builder.merging import common_schema, merge_records
 from treeletcl.builder.partition import partition
 from treeletcl.builder.pieces import MeshPiece
-from treeletcl.builder.pipeline import TASK_BYTES, limit_for, make_shards, write_scene
-from treeletcl.builder.scenes import scene_piece, unfold, with_scene_rules
+from treeletcl.builder.pipeline import (
+    TASK_BYTES,
+    make_shards,
+    max_batch_records,
+    max_shard_records,
+    write_scene,
+)
+from treeletcl.builder.scenes import read_scenes, scene_piece, with_scene_rules
 from treeletcl.builder.scratch import Scratch
 from treeletcl.builder.shards import slices_between
 from treeletcl.builder.workers import Progress, Workers
@@ -35,22 +41,26 @@ from treeletcl.tree.schema import Schema
 from treeletcl.tree.store import Store
 
 _SHARE_BYTES = 1 << 29
-"""The memory for what waits between steps, and as much again for the tasks."""
+"""The memory for the arrays between steps, and as much again for the tasks."""
 
 
 def repack(
     store: Store, file: BinaryIO, schema: Schema, added: Mapping[str, Array], progress: Progress
 ) -> Header:
-    """Write a scene into an empty file in the newest format. `added` has one row for all, by attribute."""
+    """Write a scene into an empty file in the newest format. `added` has one row for each new attribute."""
     old = store.header
     low, high, corner = np.array([old.low, old.high, old.corner])
     grid = Grid(np.array(old.origin), old.voxel_size, None, low, high, old.depth, corner)
     header = replace(old, version=VERSION, schema=schema, depth=old.depth if old.voxel_count else 1)
-    with _workspace(store) as (scratch, pool):
-        content = Content(unfold([scene_piece(store, added)], grid, scratch, progress, cubes=True))
-        shards, _ = make_shards(content, [], None, grid, schema, _fitting(schema), scratch, pool, progress)
-        recipe = Recipe(schema, old.treelet_bytes, limit_for(shards, schema, grid), None, None)
-        return write_scene(file, header, shards, grid, recipe, 0, pool, progress)[0]
+    with _workspace(store) as (scratch, workers):
+        content = Content(read_scenes([scene_piece(store, added)], grid, scratch, progress, cubes=True))
+        shards, _ = make_shards(
+            content, [], None, grid, schema, max_shard_records(schema, TASK_BYTES), scratch, workers, progress
+        )
+        batch_options = BatchOptions(
+            schema, old.treelet_bytes, max_batch_records(shards, schema, grid), None, None
+        )
+        return write_scene(file, header, shards, grid, batch_options, 0, workers, progress)[0]
 
 
 def voxels_on_grid(source: Source, store: Store, progress: Progress) -> Generator[Voxels, None, None]:
@@ -60,29 +70,33 @@ def voxels_on_grid(source: Source, store: Store, progress: Progress) -> Generato
     """
     header, names = store.header, [attribute.name for attribute in store.header.schema.attributes]
     target = scene_system(System(header.crs), None) if header.crs else None
-    with _workspace(store) as (scratch, pool):
-        options = Options(scratch, None, None, names, None, None, None, target, attributes_are_optional=True)
-        content = read_sources([store, source], options, pool, progress)
-        # The scene comes first, and so sets the grid and the least types, even if it is empty.
+    with _workspace(store) as (scratch, workers):
+        options = ReadOptions(
+            scratch, None, None, names, None, None, None, target, attributes_are_optional=True
+        )
+        content = read_sources([store, source], options, workers, progress)
+        # The scene comes first, and so sets the grid and the narrowest types, even if it is empty.
         scene = content.pieces[0] = scene_piece(store, even_if_empty=True)
         given = join_grids(content.pieces, content.source_grids, None, None)
         schema = with_scene_rules(
             common_schema(content.pieces, None, content.fractional), content.scenes, None
         )
-        if header.voxel_count and all(part.path for part in content.parts):
+        if header.voxel_count and all(info.path for info in content.infos):
             schema = Schema.from_json(field for field in schema.to_json() if field["name"] in names)
         content.pieces.remove(scene)
         grid = choose_grid(content.pieces, given, None)
         check_content(content, grid, schema, None, False, scratch)
-        content.pieces = unfold(content.pieces, grid, scratch, progress, cubes=False)
+        content.pieces = read_scenes(content.pieces, grid, scratch, progress, cubes=False)
         meshes = [piece for piece in content.pieces if isinstance(piece, MeshPiece) and len(piece)]
-        limit = _fitting(schema)
-        shards, _ = make_shards(content, meshes, None, grid, schema, limit, scratch, pool, progress)
+        max_records = max_shard_records(schema, TASK_BYTES)
+        shards, _ = make_shards(content, meshes, None, grid, schema, max_records, scratch, workers, progress)
         if not shards:
             return
-        batches = list(partition(shards, grid, limit, None).batches())
-        edges = keying.encode(np.array([batch.corner for batch in batches]), grid.depth)
-        merged = map(partial(merge_records, schema=schema, limit=limit), slices_between(shards, edges))
+        batches = list(partition(shards, grid, max_records, None).batches())
+        first_keys = keying.encode(np.array([batch.corner for batch in batches]), grid.depth)
+        merged = map(
+            partial(merge_records, schema=schema, max_records=max_records), slices_between(shards, first_keys)
+        )
         for done, (keys, values) in enumerate(merged):
             progress("Setting", done, len(batches))
             coords = keying.decode(keys)
@@ -96,14 +110,10 @@ def temporary_parent(store: Store) -> Path:
     return folder if can_create_in(folder) else Path(tempfile.gettempdir())
 
 
-def _fitting(schema: Schema) -> int:
-    return TASK_BYTES // (64 + 4 * schema.value_bytes)
-
-
 @contextmanager
 def _workspace(store: Store) -> Iterator[tuple[Scratch, Workers]]:
     keep_freed_memory()
     scratch = Scratch(temporary_parent(store), _SHARE_BYTES)
-    pool = Workers(None, min(CORE_COUNT, _SHARE_BYTES // TASK_BYTES))
-    with explaining_full_disks(str(store.path), scratch), scratch, pool:
-        yield scratch, pool
+    workers = Workers(None, min(CORE_COUNT, _SHARE_BYTES // TASK_BYTES))
+    with explaining_full_disks(str(store.path), scratch), scratch, workers:
+        yield scratch, workers

@@ -19,7 +19,7 @@ from treeletcl.builder.grid import check_indices
 from treeletcl.builder.pieces import MeshPiece, Piece, ScenePiece, gatherable
 from treeletcl.builder.scenes import scene_piece
 from treeletcl.builder.scratch import Scratch, Stored, discard
-from treeletcl.builder.survey import Part, check_not_degrees, common_depths, common_system, differs
+from treeletcl.builder.survey import SourceInfo, check_not_degrees, common_depths, common_system, differs
 from treeletcl.builder.triangles import mesh_piece
 from treeletcl.builder.workers import Progress, Workers
 from treeletcl.data.crs import System
@@ -34,11 +34,11 @@ Source = StrPath | Address | Chunk | HasStore | Store | Iterable["Source"]
 
 _PIECE_ITEMS = 1 << 18
 _PIECE_BYTES = 1 << 24
-_PIECE_PARTS = 1 << 12
+_PIECE_CHUNKS = 1 << 12
 
 
 @dataclass(frozen=True)
-class Options:
+class ReadOptions:
     """What reading needs to know."""
 
     scratch: Scratch
@@ -68,7 +68,7 @@ class Content:
     dropped_count: int = 0
     fractional: set[str] = field(default_factory=set)
     """The attributes that are true floats, as opposed to integers stored as floats to allow NaN."""
-    parts: list[Part] = field(default_factory=list)
+    infos: list[SourceInfo] = field(default_factory=list)
     system: System = field(default_factory=System)
 
     @property
@@ -84,22 +84,26 @@ class Content:
         self.item_count += other.item_count
         self.dropped_count += other.dropped_count
         self.fractional |= other.fractional
-        self.parts += other.parts
+        self.infos += other.infos
 
 
-def read_sources(source: Source, options: Options, workers: Workers, progress: Progress) -> Content:
+def read_sources(source: Source, options: ReadOptions, workers: Workers, progress: Progress) -> Content:
     """Read files on the workers, and meanwhile take the arrays here. Pieces keep the sources' order."""
-    tally = _Tally(progress)
-    arrays = Part(None, options.system(System()))
+    shared_progress = _SharedProgress(progress)
+    arrays = SourceInfo(None, options.system(System()))
     started: list[Content | Future[Content]] = []
     for is_file, group in itertools.groupby(_flatten(source), lambda pair: not isinstance(pair[0], Chunk)):
-        collector = _Collector(options, arrays, tally.add, workers if workers.share_memory else None)
+        collector = _Collector(
+            options, arrays, shared_progress.add, workers if workers.share_memory else None
+        )
         for item, is_stable in group:
             if isinstance(item, Store):
                 started.append(_scene_content(item, options))
             elif isinstance(item, Path):
                 started.append(
-                    workers.submit(_read_file, item, options, tally if workers.share_memory else None)
+                    workers.submit(
+                        _read_file, item, options, shared_progress if workers.share_memory else None
+                    )
                 )
             else:
                 collector.add(item, is_stable)
@@ -111,38 +115,38 @@ def read_sources(source: Source, options: Options, workers: Workers, progress: P
         if not workers.share_memory:
             progress("Reading", done := done + contents[-1].item_count, None)
     started.clear()
-    content = _agreed(contents, options, workers)
+    content = _reconcile(contents, options, workers)
     progress("Reading", content.item_count, content.item_count)
     return content
 
 
-def _agreed(contents: list[Content], options: Options, workers: Workers) -> Content:
-    """Join what was read, after reading again the files whose system or colour depth is not the others'."""
-    parts = [content.parts[0] for content in contents]
+def _reconcile(contents: list[Content], options: ReadOptions, workers: Workers) -> Content:
+    """Join what was read. Files that differ from the rest in system or colour depth are read again."""
+    infos = [content.infos[0] for content in contents]
     is_edit = options.attributes_are_optional  # An edit takes arrays to be in the scene's system.
-    for part in parts:
-        if options.crs is None and (part.path or not is_edit):
-            check_not_degrees(part)
-    whole = Content(system=common_system(parts))
+    for info in infos:
+        if options.crs is None and (info.path or not is_edit):
+            check_not_degrees(info)
+    whole = Content(system=common_system(infos))
     again = {}
-    for index, (part, depth) in enumerate(zip(parts, common_depths(parts), strict=True)):
+    for index, (info, depth) in enumerate(zip(infos, common_depths(infos), strict=True)):
         if (
-            part.path
-            and part.target
-            and (depth != part.color_depth or differs(part, part.target, whole.system))
+            info.path
+            and info.target
+            and (depth != info.color_depth or differs(info, info.target, whole.system))
         ):
             for piece in contents[index].pieces:
                 discard(*(piece.coords, *piece.attributes.values()) if isinstance(piece, Piece) else ())
             contents[index].pieces.clear()
-            settled = replace(options, target=whole.system, color_depth=depth)
-            again[index] = workers.submit(_read_file, part.path, settled, None)
+            agreed = replace(options, target=whole.system, color_depth=depth)
+            again[index] = workers.submit(_read_file, info.path, agreed, None)
     for index, content in enumerate(contents):
         whole.extend(workers.result(again[index]) if index in again else content)
     return whole
 
 
 def _flatten(source: Any, is_stable: bool = True) -> Iterator[tuple[Path | Chunk | Store, bool]]:
-    """Yield files, scenes and chunks. A chunk isn't stable if its maker may reuse its arrays."""
+    """Yield files, scenes and chunks, and whether each is stable: a generator may reuse its arrays."""
     if isinstance(source, Chunk | Store):
         yield source, is_stable
     elif isinstance(source, HasStore):
@@ -172,7 +176,7 @@ def _flatten(source: Any, is_stable: bool = True) -> Iterator[tuple[Path | Chunk
         )
 
 
-class _Tally:
+class _SharedProgress:
     """Adds up the progress of several threads."""
 
     def __init__(self, progress: Progress) -> None:
@@ -187,17 +191,17 @@ class _Tally:
             self._progress("Reading", self._done, self._total if self._total >= self._done else None)
 
 
-def _scene_content(store: Store, options: Options) -> Content:
+def _scene_content(store: Store, options: ReadOptions) -> Content:
     header = store.header
-    part = Part(Path(str(store.path)), options.system(System(header.crs)), reader="scene")
-    part.fix()
+    info = SourceInfo(Path(str(store.path)), options.system(System(header.crs)), reader="scene")
+    info.mark_fixed()
     grid = VoxelGrid(header.origin, header.voxel_size, header.up)
-    placement = SourceGrid(grid, str(store.path), bool(header.crs and part.system.crs))
+    source_grid = SourceGrid(grid, str(store.path), bool(header.crs and info.system.crs))
     floats = {a.name for a in header.schema.attributes if a.dtype.base.kind == "f"}
-    return Content([scene_piece(store)], {0: placement}, header.up, header.voxel_count, 0, floats, [part])
+    return Content([scene_piece(store)], {0: source_grid}, header.up, header.voxel_count, 0, floats, [info])
 
 
-def _read_file(path: Path, options: Options, tally: _Tally | None) -> Content:
+def _read_file(path: Path, options: ReadOptions, shared_progress: _SharedProgress | None) -> Content:
     from treeletcl.readers import FORMATS, open_source
 
     reading = open_source(
@@ -210,52 +214,61 @@ def _read_file(path: Path, options: Options, tally: _Tally | None) -> Content:
         threshold=options.threshold,
         color_depth=options.color_depth,
     )
-    part = Part(path, options.system(reading.system), options.target, reader=FORMATS[path.suffix.lower()])
-    if tally:
-        tally.add(0, reading.count or 0)
-    collector = _Collector(options, part, tally.add if tally else lambda count: None, None)
+    info = SourceInfo(
+        path, options.system(reading.system), options.target, reader=FORMATS[path.suffix.lower()]
+    )
+    if shared_progress:
+        shared_progress.add(0, reading.count or 0)
+    collector = _Collector(
+        options, info, shared_progress.add if shared_progress else lambda count: None, None
+    )
     for chunk in reading.chunks(_PIECE_ITEMS):
         collector.add(chunk, is_stable=True)
     if reading.kind == "voxels" and not collector.has_chunks:
         collector.add(Voxels(np.empty((0, 3), int)), is_stable=True)  # An empty file has a grid too.
     content = collector.finish()
-    content.up, part.color_depth = reading.up, reading.findings.color_depth
+    content.up, info.color_depth = reading.up, reading.findings.color_depth
     content.fractional -= reading.findings.integers
     content.item_count += reading.findings.skipped_count
     content.dropped_count += reading.findings.skipped_count
     if reading.kind == "voxels":
         grid = VoxelGrid(reading.origin or (0, 0, 0), reading.voxel_size or 1.0, reading.up)
-        placement = SourceGrid(grid, str(path), bool(reading.system.crs and part.system.crs))
-        content.source_grids = dict.fromkeys(content.source_grids, placement)
+        source_grid = SourceGrid(grid, str(path), bool(reading.system.crs and info.system.crs))
+        content.source_grids = dict.fromkeys(content.source_grids, source_grid)
     return content
 
 
 class _Collector:
     """Cuts large chunks into pieces, and joins small ones.
 
-    With `threads`, it runs in the caller's process. Pieces then refer to a stable chunk's own arrays, which
-    the caller holds anyway, and the threads find their bounds.
+    With `threads`, it runs in the caller's process. Pieces then *borrow* a stable chunk's arrays, which the
+    caller holds anyway, in place of copying them, and the threads find their bounds.
     """
 
     def __init__(
-        self, options: Options, part: Part, tick: Callable[[int], None], threads: Workers | None
+        self,
+        options: ReadOptions,
+        info: SourceInfo,
+        count_items: Callable[[int], None],
+        threads: Workers | None,
     ) -> None:
         self._threads = threads
         self._may_borrow = threads is not None
         self._kept: dict[str, tuple[weakref.ref[Array], Stored]] = {}
         self._options = options
-        self._tick = tick
-        self._part = part
-        self._content = Content(parts=[part])
-        self._waiting: list[list[Array]] = []
-        self._waiting_count = 0
-        self._form: tuple[Any, ...] = ()
+        self._count_items = count_items
+        self._info = info
+        self._content = Content(infos=[info])
+        self._small_chunks: list[list[Array]] = []
+        self._small_item_count = 0
+        self._layout: tuple[Any, ...] = ()
+        """The last chunk's kind, attribute names, array types and grid. Only equal ones are joined."""
 
     def add(self, chunk: Chunk, is_stable: bool) -> None:
         borrow = is_stable and self._may_borrow
         self._content.item_count += len(chunk)
         if len(chunk) and not isinstance(chunk, Points):
-            self._part.fix()
+            self._info.mark_fixed()
         if isinstance(chunk, Mesh):
             self._flush()
             self._add_mesh(chunk, is_stable)
@@ -264,12 +277,12 @@ class _Collector:
         self._content.up = self._content.up or (grid.up if grid else None)
         arrays = [chunk.coords if isinstance(chunk, Voxels) else chunk.positions, *chunk.attributes.values()]
         kind = "voxels" if isinstance(chunk, Voxels) else "points"
-        form = (kind, list(chunk.attributes), [(array.dtype, array.shape[1:]) for array in arrays], grid)
+        layout = (kind, list(chunk.attributes), [(array.dtype, array.shape[1:]) for array in arrays], grid)
         self._content.fractional |= {name for name, a in chunk.attributes.items() if a.dtype.kind == "f"}
         step = min(_PIECE_ITEMS, _PIECE_BYTES // max(1, sum(array[:1].nbytes for array in arrays)) + 1)
-        if form != self._form or len(chunk) >= step // 4:
+        if layout != self._layout or len(chunk) >= step // 4:
             self._flush()
-            self._form = form
+            self._layout = layout
         if len(chunk) >= step // 4:
             pieces = [
                 [array[start : start + step] for array in arrays] for start in range(0, len(chunk), step)
@@ -281,31 +294,33 @@ class _Collector:
                 for piece in pieces:
                     self._add_piece(piece, borrow)
             return
-        self._waiting.append([array.copy() for array in arrays])
-        self._waiting_count += len(chunk)
-        if self._waiting_count >= step or len(self._waiting) >= _PIECE_PARTS:
+        self._small_chunks.append([array.copy() for array in arrays])
+        self._small_item_count += len(chunk)
+        if self._small_item_count >= step or len(self._small_chunks) >= _PIECE_CHUNKS:
             self._flush()
 
     @property
     def has_chunks(self) -> bool:
-        return bool(self._form)
+        return bool(self._layout)
 
     def finish(self) -> Content:
         self._flush()
         return self._content
 
     def _flush(self) -> None:
-        if self._waiting:
-            self._add_piece([np.concatenate(parts) for parts in zip(*self._waiting, strict=True)], False)
-        self._waiting, self._waiting_count = [], 0
+        if self._small_chunks:
+            self._add_piece(
+                [np.concatenate(arrays) for arrays in zip(*self._small_chunks, strict=True)], False
+            )
+        self._small_chunks, self._small_item_count = [], 0
 
     def _keep(self, array: Array, borrow: bool) -> Stored:
         return array if borrow else self._options.scratch.keep(array, copy=True)
 
     def _add_piece(self, arrays: list[Array], borrow: bool, bounds: Array | None = None) -> None:
-        kind: Literal["voxels", "points"] = self._form[0]
+        kind: Literal["voxels", "points"] = self._layout[0]
         coords, *values = arrays
-        self._tick(len(coords))
+        self._count_items(len(coords))
         if bounds is None:
             bounds = bounds_of(coords) if len(coords) else np.empty((0, 3))
         if not (np.abs(bounds) < LEAST_FILL_VALUE).all():
@@ -314,9 +329,9 @@ class _Collector:
             coords, *values = (array.compress(present, axis=0) for array in arrays)
             bounds, borrow = bounds_of(coords) if len(coords) else bounds[:0], False
         if len(coords) and kind == "points":
-            if (converted := self._part.convert(coords)) is not coords:
+            if (converted := self._info.convert(coords)) is not coords:
                 coords, bounds, borrow = converted, bounds_of(converted), False
-            self._part.add(len(coords), bounds)
+            self._info.add(len(coords), bounds)
         voxel_size = self._options.voxel_size
         if len(coords) and not borrow and (kind == "voxels" or voxel_size):
             # Indices that count from the piece's own corner take a fraction of the room.
@@ -331,18 +346,18 @@ class _Collector:
             stored, base = self._options.scratch.keep(narrow), bounds[0]
         else:
             stored, base = self._keep(coords, borrow), np.zeros(3, np.int64) if kind == "voxels" else None
-        attributes = {name: self._keep(a, borrow) for name, a in zip(self._form[1], values, strict=True)}
+        attributes = {name: self._keep(a, borrow) for name, a in zip(self._layout[1], values, strict=True)}
         if kind == "voxels":
-            self._content.source_grids[len(self._content.pieces)] = SourceGrid(self._form[3], "Voxels")
+            self._content.source_grids[len(self._content.pieces)] = SourceGrid(self._layout[3], "Voxels")
         self._content.pieces.append(Piece(kind, stored, base, attributes, bounds))
 
     def _add_mesh(self, mesh: Mesh, is_stable: bool) -> None:
         keep = self._keep_once if is_stable else partial(self._keep_gatherable, borrow=False)
-        self._content.pieces.append(mesh_piece(mesh, keep, keeps_lines=self._part.path is None))
-        self._tick(len(mesh))
+        self._content.pieces.append(mesh_piece(mesh, keep, keeps_degenerate=self._info.path is None))
+        self._count_items(len(mesh))
 
     def _keep_once(self, array: Array) -> Stored:
-        """The parts of a model often share their vertices or their texture, each through its own view."""
+        """Keep an array once. A model's parts often share vertices or a texture, each through a view."""
         identity = repr(array.__array_interface__)
         if identity not in self._kept or self._kept[identity][0]() is None:
             owner = array.base if isinstance(array.base, np.ndarray) else array

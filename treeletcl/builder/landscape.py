@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import Image
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Bytes, Float32s, Int32s
 from treeletcl.data.sources import Voxels
 from treeletcl.process.threads import in_parallel
 
@@ -37,7 +37,7 @@ def landscape(size: int = 2048, seed: int = 0) -> Iterator[Voxels]:
     yield from in_parallel(lambda corner: land.tile(*corner), corners)
 
 
-def _enlarge(field: Array, box: tuple[float, float, float, float], shape: tuple[int, ...]) -> Array:
+def _enlarge(field: Float32s, box: tuple[float, float, float, float], shape: tuple[int, ...]) -> Float32s:
     """Resample the part of a field between (x0, y0, x1, y1)."""
     x0, y0, x1, y1 = box
     left, top = max(int(x0) - 3, 0), max(int(y0) - 3, 0)
@@ -46,12 +46,13 @@ def _enlarge(field: Array, box: tuple[float, float, float, float], shape: tuple[
     return np.asarray(image.resize((shape[1], shape[0]), Image.Resampling.BICUBIC, part))
 
 
-def _ramp(values: Array, low: float, high: float) -> Array:
-    share: Array = np.clip((values - low) * (1 / (high - low)), 0, 1)
+def _ramp(values: Float32s, low: float, high: float) -> Float32s:
+    """Return 0 at `low` and 1 at `high`, linear between and constant beyond."""
+    share: Float32s = np.clip((values - low) * (1 / (high - low)), 0, 1)
     return share
 
 
-def _mix(under: Array | tuple[int, ...], over: Array | tuple[int, ...], share: Array) -> Array:
+def _mix(under: Float32s | tuple[int, ...], over: Float32s | tuple[int, ...], share: Array) -> Array:
     """Blend colours, which are triples or arrays with a plane for each channel."""
     a, b = (
         c if isinstance(c, np.ndarray) else np.array(c, np.float32).reshape(3, *[1] * share.ndim)
@@ -61,8 +62,10 @@ def _mix(under: Array | tuple[int, ...], over: Array | tuple[int, ...], share: A
     return blend
 
 
-def _corners(u: Array, v: Array, lattice: Array) -> Iterator[tuple[Array, Array, Array, Array]]:
-    """For each lattice point around positions: its weight, its random number, and the way from it to them."""
+def _corners(
+    u: Float32s, v: Float32s, lattice: Float32s
+) -> Iterator[tuple[Float32s, Float32s, Float32s, Float32s]]:
+    """Yield the four lattice points around each (u, v): weight, random number, and offset to (u, v)."""
     i, j = np.floor(u), np.floor(v)
     s, t, index = u - i, v - j, (i * len(lattice) + j).astype(np.intp)
     ease_s, ease_t = s * s * (3 - 2 * s), t * t * (3 - 2 * t)
@@ -71,7 +74,7 @@ def _corners(u: Array, v: Array, lattice: Array) -> Iterator[tuple[Array, Array,
         yield weight, lattice.take(index + di * len(lattice) + dj, mode="wrap"), s - di, t - dj
 
 
-def _relief(size: int, lattice: Array) -> Array:
+def _relief(size: int, lattice: Float32s) -> Float32s:
     """Heights up to 1, below 0 under water: a basin that opens to the front, with gullies down its slopes."""
     coarse = min(size, _RELIEF_SIZE // 4)
     x, y = np.indices((coarse, coarse), np.float32) / np.float32(coarse)
@@ -84,7 +87,7 @@ def _relief(size: int, lattice: Array) -> Array:
     heights -= np.quantile(heights, 0.17)
     heights *= (0.6 + np.abs(heights)) / (heights.max() * (0.6 + heights.max()))
 
-    # Each octave cuts stripes along the fall of the slope that the octaves before it left.
+    # Gullies: each octave adds stripes that run down the slope of the heights so far.
     for frequency in (14, 28, 56, 112):
         side = min(size, max(coarse, frequency * 10), _RELIEF_SIZE)
         heights = _enlarge(heights, (0, 0, len(heights), len(heights)), (side, side))
@@ -101,7 +104,7 @@ def _relief(size: int, lattice: Array) -> Array:
         heights = heights + stripes * np.minimum(steepness, 1) * _ramp(heights, -0.06, 0.3) * (
             1.05 / frequency
         )
-    relief: Array = heights / heights.max()
+    relief: Float32s = heights / heights.max()
     return relief
 
 
@@ -142,11 +145,11 @@ class _Land:
         lowest = np.minimum.reduce([np.roll(top, shift, axis)[inner] for shift in (1, -1) for axis in (0, 1)])
         ground = _columns(top[inner], lowest, colors[:, *inner])
         trees = _trees(top[inner], forest[inner], patches[inner], np.random.default_rng([self._seed, x, y]))
-        coords, color = (np.concatenate(parts, axis=1) for parts in zip(ground, trees, strict=True))
+        coords, color = np.hstack([ground[0], trees[0]]), np.hstack([ground[1], trees[1]])
         coords[:2] += np.array([[x], [y]], np.int32)
         return Voxels(coords.T, color=color.T)
 
-    def _noise(self, box: tuple[int, int, int, int], wavelength: float) -> Array:
+    def _noise(self, box: tuple[int, int, int, int], wavelength: float) -> Float32s:
         """Smooth noise from -1 to 1 over some columns."""
         x0, y0, x1, y1 = (edge / max(wavelength, 2) + int(wavelength * 37) % 256 + 8 for edge in box)
         rows, columns = (np.arange(int(low) - 3, int(high) + 4) % 257 for low, high in ((x0, x1), (y0, y1)))
@@ -154,7 +157,9 @@ class _Land:
         return _enlarge(self._lattice[np.ix_(rows, columns)], part, (box[2] - box[0], box[3] - box[1]))
 
 
-def _ground_colors(share: Array, slope: Array, patches: Array, forest: Array, speckle: Array) -> Array:
+def _ground_colors(
+    share: Float32s, slope: Float32s, patches: Float32s, forest: Float32s, speckle: Float32s
+) -> Bytes:
     altitude = share + 0.05 * patches
     color = _mix(_mix(_MEADOW, _HEATH, _ramp(altitude, 0.08, 0.34)), _FOREST_FLOOR, forest)
     rock = _mix(
@@ -169,7 +174,7 @@ def _ground_colors(share: Array, slope: Array, patches: Array, forest: Array, sp
     )
 
 
-def _columns(top: Array, lowest: Array, colors: Array) -> tuple[Array, Array]:
+def _columns(top: Int32s, lowest: Int32s, colors: Bytes) -> tuple[Int32s, Bytes]:
     """Each column down to just above its lowest neighbour, as rows of coordinates and of channels."""
     counts = np.maximum(top - lowest, 1).ravel()
     column = np.repeat(np.arange(top.size, dtype=np.int32), counts)
@@ -179,7 +184,9 @@ def _columns(top: Array, lowest: Array, colors: Array) -> tuple[Array, Array]:
     return np.stack([*np.divmod(column, top.shape[1]), z]), colors.reshape(3, -1).take(column, axis=1)
 
 
-def _trees(top: Array, forest: Array, patches: Array, random: np.random.Generator) -> tuple[Array, Array]:
+def _trees(
+    top: Int32s, forest: Float32s, patches: Float32s, random: np.random.Generator
+) -> tuple[Int32s, Bytes]:
     """Cones of a few heights, where the forest is dense enough."""
     count = top.size // _TREE_SPACING**2
     x, y = (random.integers(0, side, count, np.int32) for side in top.shape)

@@ -1,11 +1,22 @@
-"""From the records of a batch to its voxels, and the attributes that all sources share."""
+"""Merging the records of a batch into voxels, and the attributes of all sources into one schema.
+
+Records of points and meshes are *samples*, which merge by each attribute's rule. Records of voxels replace
+those, and the last one wins. With "mean" for both attributes, and "-" for one that a source lacks:
+
+    source     key   color   heat          key   color   heat
+    points       5      10    1.0
+    points       5      20    3.0   ->       5      30    2.0
+    mesh         5      60      -
+    points       9      10    1.0   ->       9      99    7.0
+    voxels       9      99    7.0
+"""
 
 from collections.abc import Iterator, Mapping, Sequence, Set
 
 import numpy as np
 
 from treeletcl.arrays.groups import group_starts
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Bytes
 from treeletcl.builder.pieces import MeshPiece, Piece
 from treeletcl.builder.scratch import Stored
 from treeletcl.builder.shards import Slice, load
@@ -22,7 +33,9 @@ def common_schema(
     Floats that are not `fractional` are integers with gaps, and take the default rule of integers.
     """
     found: dict[str, list[Stored]] = {}
-    for piece in sorted(pieces, key=lambda piece: not len(piece)):
+    for piece in sorted(
+        pieces, key=lambda piece: not len(piece)
+    ):  # Empty ones add only attributes of their own.
         color: dict[str, Stored] = {"color": np.empty((0, 3), np.uint8)}
         own = piece.attributes if isinstance(piece, Piece) else color if piece.has_color else {}
         for name, array in own.items():
@@ -81,47 +94,45 @@ def _common_example(name: str, arrays: Sequence[Stored]) -> Array:
     return np.empty((0, *first.shape[1:]), dtype)
 
 
-def merge_records(slices: Sequence[Slice], schema: Schema, limit: int) -> tuple[Array, Array]:
-    """Return sorted, distinct keys and their values. Voxels replace what points and meshes put there."""
+def merge_records(slices: Sequence[Slice], schema: Schema, max_records: int) -> tuple[Array, Bytes]:
+    """Return a batch's sorted, distinct keys and their values. Only a lone voxel may exceed `max_records`."""
     samples = [part for part in slices if not part.shard.replaces]
     voxels = [part for part in slices if part.shard.replaces]
-    layers = [_merge_samples(samples, schema, limit)] if samples else []
+    merged = [_merge_samples(samples, schema, max_records)] if samples else []
     if voxels:
-        if _count(voxels) > limit:
+        if _count(voxels) > max_records:  # All have one key, so read only the last.
             voxels = [voxels[-1]._replace(start=voxels[-1].stop - 1)]
-        layers.append(keying.last_of_each(*load(voxels)))
-    return (
-        layers[0]
-        if len(layers) == 1
-        else keying.last_of_each(*map(np.concatenate, zip(*layers, strict=True)))
-    )
+        merged.append(keying.last_of_each(*load(voxels)))
+    if len(merged) == 1:
+        return merged[0]
+    return keying.last_of_each(*map(np.concatenate, zip(*merged, strict=True)))
 
 
 def _count(slices: Sequence[Slice]) -> int:
     return sum(stop - start for _, start, stop in slices)
 
 
-def _merge_samples(slices: Sequence[Slice], schema: Schema, limit: int) -> tuple[Array, Array]:
-    """A source that lacks an attribute has no say in it."""
-    keys, values = _merge(slices, schema, limit)
+def _merge_samples(slices: Sequence[Slice], schema: Schema, max_records: int) -> tuple[Array, Bytes]:
+    """Merge all records, and then again for each attribute that some lack, from only those that have it."""
+    keys, values = _merge(slices, schema, max_records)
     for attribute in schema.attributes:
-        having = [part for part in slices if attribute.name in part.shard.names]
-        if 0 < len(having) < len(slices):
-            own_keys, own_values = _merge(having, schema, limit)
+        with_attribute = [part for part in slices if attribute.name in part.shard.names]
+        if 0 < len(with_attribute) < len(slices):
+            own_keys, own_values = _merge(with_attribute, schema, max_records)
             attribute.components(values)[keys.searchsorted(own_keys)] = attribute.components(own_values)
     return keys, values
 
 
-def _merge(slices: Sequence[Slice], schema: Schema, limit: int) -> tuple[Array, Array]:
-    if _count(slices) > limit:
+def _merge(slices: Sequence[Slice], schema: Schema, max_records: int) -> tuple[Array, Bytes]:
+    if _count(slices) > max_records:  # All have one key.
         shard, start, _ = slices[0]
-        return shard.keys[start : start + 1], schema.merge_blocks(_blocks(slices, limit))
+        return shard.keys[start : start + 1], schema.merge_blocks(_blocks(slices, max_records))
     keys, values = keying.sort(*load(slices))
     starts = group_starts(keys)
     return (keys, values) if len(starts) == len(keys) else (keys.take(starts), schema.merge(values, starts))
 
 
-def _blocks(slices: Sequence[Slice], size: int) -> Iterator[Array]:
+def _blocks(slices: Sequence[Slice], size: int) -> Iterator[Bytes]:
     """Yield values `size` at a time, wherever shards end, so that floats always add up in one order."""
     block: list[Slice] = []
     room = size

@@ -1,7 +1,13 @@
 """Cutting space into batches that fit in memory.
 
-The cuts follow from how many records lie in each cube, and from nothing else, so a scene's file is the
-same whatever the memory, the chunks and the workers.
+Neighbouring cells of a node share a batch, and a cell with too many records is split in the same way. With at
+most 100 records a batch:
+
+    records in each cell     30  50   40  0   250         10
+                             [batch]  [batch] split node  [batch]
+
+The cuts follow from these counts and from nothing else, so a scene's file is the same whatever the memory,
+the chunks and the workers.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,7 +15,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Int64s
 from treeletcl.builder.grid import Grid
 from treeletcl.builder.interior import Interior
 from treeletcl.builder.shards import Shard
@@ -18,67 +24,72 @@ from treeletcl.tree.morton import CELL_OFFSETS
 
 
 @dataclass(eq=False)
-class CellGroup:
-    """Cells of one node, each of `level`, from the one at `corner` on. Only a lone voxel passes the limit."""
+class BuildBatch:
+    """Neighbouring cells of one node, each of `level`, from the one at `corner` on.
+
+    It has more records than the limit only if it is a single voxel.
+    """
 
     level: int
-    corner: Array
+    corner: Int64s
     record_count: int
 
 
 @dataclass(eq=False)
-class Cube:
+class SplitNode:
     """A node with too many records for one batch, or the root. It is the cell `cell` of its parent.
 
-    `parts` hold its records, in order. `filled` lists its cells that have none and lie inside a mesh.
+    `parts` hold its records, in order. `inside` lists its cells that have none and lie inside a mesh.
     """
 
     level: int
-    corner: Array
+    corner: Int64s
     cell: int
-    parts: list["Cube | CellGroup"] = field(default_factory=list)
-    filled: list[int] = field(default_factory=list)
+    parts: list["SplitNode | BuildBatch"] = field(default_factory=list)
+    inside: list[int] = field(default_factory=list)
 
-    def batches(self) -> Iterator[CellGroup]:
+    def batches(self) -> Iterator[BuildBatch]:
         """Yield every batch below, in Morton order."""
         for part in self.parts:
-            yield from part.batches() if isinstance(part, Cube) else [part]
+            yield from part.batches() if isinstance(part, SplitNode) else [part]
 
 
-def partition(shards: Sequence[Shard], grid: Grid, limit: int, interior: Interior | None) -> Cube:
-    """Return the root, cut into batches of at most `limit` records."""
-    root = Cube(grid.depth, np.zeros(3, np.int64), 0)
-    cubes, totals = [root], [sum(len(shard.keys) for shard in shards)]
-    while cubes:
-        corners = np.array([cube.corner for cube in cubes])[:, None] + CELL_OFFSETS * 4 ** (
-            cubes[0].level - 1
+def partition(shards: Sequence[Shard], grid: Grid, max_records: int, interior: Interior | None) -> SplitNode:
+    """Return the root, cut into batches. Each shard is searched once a level, for all its nodes."""
+    root = SplitNode(grid.depth, np.zeros(3, np.int64), 0)
+    nodes, totals = [root], [sum(len(shard.keys) for shard in shards)]
+    while nodes:
+        cell_offsets = CELL_OFFSETS * 4 ** (nodes[0].level - 1)
+        corners = np.array([node.corner for node in nodes])[:, None] + cell_offsets
+        first_keys = keying.encode(corners.reshape(-1, 3), grid.depth)
+        before = sum(
+            (shard.count_before(first_keys) for shard in shards), np.zeros(len(first_keys), np.int64)
         )
-        edges = keying.encode(corners.reshape(-1, 3), grid.depth)
-        ranks = sum((shard.ranks(edges) for shard in shards), np.zeros(len(edges), np.int64)).reshape(-1, 64)
-        counts = np.diff(ranks, append=ranks[:, :1] + np.array(totals)[:, None])
-        rows = zip(cubes, corners, counts, strict=True)
-        crowded = [child for row in rows for child in _divide(*row, limit, interior)]
-        cubes, totals = [cube for cube, _ in crowded], [count for _, count in crowded]
+        before = before.reshape(-1, 64)
+        counts = np.diff(before, append=before[:, :1] + np.array(totals)[:, None])
+        rows = zip(nodes, corners, counts, strict=True)
+        too_large = [child for row in rows for child in _divide(*row, max_records, interior)]
+        nodes, totals = [node for node, _ in too_large], [count for _, count in too_large]
     return root
 
 
 def _divide(
-    cube: Cube, corners: Array, counts: Array, limit: int, interior: Interior | None
-) -> Iterator[tuple[Cube, int]]:
-    """Give a cube its parts, and yield those that must be divided in turn, with their record counts."""
-    filled = interior.inside_cells(cube.corner, cube.level - 1) if interior else False
+    node: SplitNode, corners: Int64s, counts: Int64s, max_records: int, interior: Interior | None
+) -> Iterator[tuple[SplitNode, int]]:
+    """Give a node its parts, and yield those that must be split in turn, with their record counts."""
+    inside = interior.inside_cells(node.corner, node.level - 1) if interior else False
     batch = None
-    for cell in (counts | filled).nonzero()[0].tolist():
+    for cell in (counts | inside).nonzero()[0].tolist():
         count = counts.item(cell)
         if not count:
-            cube.filled.append(cell)
+            node.inside.append(cell)
             batch = None
-        elif count > limit and cube.level > 1:
-            child, batch = Cube(cube.level - 1, corners[cell], cell), None
-            cube.parts.append(child)
+        elif count > max_records and node.level > 1:
+            child, batch = SplitNode(node.level - 1, corners[cell], cell), None
+            node.parts.append(child)
             yield child, count
-        elif batch and batch.record_count + count <= limit:
+        elif batch and batch.record_count + count <= max_records:
             batch.record_count += count
         else:
-            batch = CellGroup(cube.level - 1, corners[cell], count)
-            cube.parts.append(batch)
+            batch = BuildBatch(node.level - 1, corners[cell], count)
+            node.parts.append(batch)

@@ -1,4 +1,4 @@
-"""Sources that have been read, in pieces that wait for the grid to be known."""
+"""Pieces: the arrays of sources that have been read, kept until the grid is known."""
 
 import math
 from dataclasses import dataclass
@@ -36,9 +36,10 @@ class Piece:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ScenePiece(Piece):
-    """Stands for a scene, with one row unless that is empty, until the grid is known and it can be read.
+    """A placeholder for a scene, until the grid is known and its voxels can be read.
 
-    `base` is added to the scene's indices. An attribute that the scene lacks has its row for every voxel.
+    It has one row, or none if the scene is empty, which gives its attributes' types. For an attribute that is
+    being added to the scene, that row is every voxel's value. `base` is added to the scene's indices.
     """
 
     store: Store
@@ -48,14 +49,14 @@ class ScenePiece(Piece):
 class MeshPiece:
     """The arrays of a `Mesh`, by their names there.
 
-    Over its triangles, `area` sums the three axis projections, and `reach` the length to SLIVER_POWER.
+    Over its triangles, `area` sums the three axis projections, and `sliver_work` sums length ** SLIVER_POWER.
     `alpha_cutoff` is 0 if nothing has alpha.
     """
 
     arrays: dict[str, Stored]
-    bounds: Array
+    bounds: Float64s
     area: float
-    reach: float
+    sliver_work: float
     wrap: tuple[str, str]
     alpha_cutoff: float
 

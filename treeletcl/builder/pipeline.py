@@ -10,9 +10,9 @@ from typing import BinaryIO
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Int64s
 from treeletcl.builder.aligning import join_grids
-from treeletcl.builder.assembly import Assembler, Recipe, Subtrees, group_batches, grow_batches
+from treeletcl.builder.assembly import Assembler, BatchOptions, Subtrees, group_batches, grow_batches
 from treeletcl.builder.bodies import Bodies, find_bodies
 from treeletcl.builder.checks import (
     check_arguments,
@@ -22,12 +22,12 @@ from treeletcl.builder.checks import (
     explaining_full_disks,
 )
 from treeletcl.builder.grid import Grid, choose_grid
-from treeletcl.builder.intake import Content, Options, Source, read_sources
+from treeletcl.builder.intake import Content, ReadOptions, Source, read_sources
 from treeletcl.builder.interior import find_interior
 from treeletcl.builder.merging import common_schema, with_room_for_nan
 from treeletcl.builder.partition import partition
 from treeletcl.builder.pieces import MeshPiece, Piece
-from treeletcl.builder.scenes import aligned, unfold, with_scene_notes, with_scene_rules
+from treeletcl.builder.scenes import aligned, read_scenes, with_scene_notes, with_scene_rules
 from treeletcl.builder.scratch import Scratch, discard
 from treeletcl.builder.shards import Shard, group_pieces, slices_between, sort_pieces
 from treeletcl.builder.survey import check_upright
@@ -48,13 +48,13 @@ from treeletcl.tree.schema import Schema
 from treeletcl.tree.signature import SCENE
 
 TASK_BYTES = 1 << 26
-"""The most that a batch takes while it grows. The first fits in the 400 MiB that come on top of `memory`."""
+"""The most memory that one task takes. One task's fits in the 400 MiB that come on top of `memory`."""
 _AHEAD_BYTES = 24 << 20
-"""The most records that a task reads at once, for several batches."""
-_LEAST_BATCH_RECORDS = 1 << 16
+"""The most bytes of records that a task reads at once, for several batches."""
+_MIN_BATCH_RECORDS = 1 << 16
 _SHARD_RECORDS = (1 << 18, 1 << 22)
 _SHARD_COUNT = 64
-"""Small shards sort faster, but each batch has to visit all of them."""
+"""The aim, within those sizes. Small shards sort faster, but each batch has to visit them all."""
 
 
 @dataclass(frozen=True)
@@ -135,56 +135,73 @@ def build(
     resolution, voxel_size = resolution and int(resolution), voxel_size and float(voxel_size)
     if treelet_bytes is not None:
         treelet_bytes = choose_treelet_bytes(parse_size(treelet_bytes, "treelet_bytes"), 0)
-    # A third of the memory holds what waits between steps, and a third is for the tasks. The rest allows
+    # A third of the memory holds the arrays between steps, and a third is for the tasks. The rest allows
     # for the allocator, which may keep one step's memory while the next takes its own.
-    share = parse_size(memory, "memory") // 3
+    memory_share = parse_size(memory, "memory") // 3
     target = Path(path).resolve()
-    pool = Workers(executor, min(workers or CORE_COUNT, 1 + share // TASK_BYTES))
-    store = Scratch(Path(scratch).resolve() if scratch else target.parent, share if pool.share_memory else 0)
+    runner = Workers(executor, min(workers or CORE_COUNT, 1 + memory_share // TASK_BYTES))
+    scratch_space = Scratch(
+        Path(scratch).resolve() if scratch else target.parent, memory_share if runner.share_memory else 0
+    )
 
     reopening.before_replacing(path)
     with (
         progress_bar(progress, "Reading") as report,
-        explaining_full_disks(path, store),
+        explaining_full_disks(path, scratch_space),
         atomic_write(path, SCENE) as file,
-        store,
-        pool,
+        scratch_space,
+        runner,
     ):
-        options = Options(store, voxel_size, resolution, attributes, columns, threshold, crs)
-        content = read_sources(source, options, pool, report)
+        # Read the sources, and settle the attributes and the grid.
+        read_options = ReadOptions(scratch_space, voxel_size, resolution, attributes, columns, threshold, crs)
+        content = read_sources(source, read_options, runner, report)
         schema = with_scene_rules(
             common_schema(content.pieces, merge, content.fractional), content.scenes, merge
         )
         schema = with_room_for_nan(schema, content.pieces)
         if not up:
-            check_upright(content.parts)
+            check_upright(content.infos)
         if not voxel_size:
             check_strays(content, resolution)
-        if threshold is not None and not any(part.reader == "arrays" for part in content.parts):
+        if threshold is not None and not any(info.reader == "arrays" for info in content.infos):
             raise ValueError("threshold chooses the cells of a .npy or .npz grid, and no source is one")
         given = join_grids(content.pieces, content.source_grids, voxel_size, up)
         grid = choose_grid(content.pieces, given, resolution)
         grid = aligned(grid, content.scenes, KEY_DEPTH if solid else MAX_DEPTH)
-        check_content(content, grid, schema, resolution, solid, store)
+        check_content(content, grid, schema, resolution, solid, scratch_space)
         is_cloud = all(isinstance(piece, Piece) and piece.kind == "points" for piece in content.pieces)
         header = _blank_header(grid, schema, treelet_bytes, up or content.up or "z")
         header = replace(header, crs=content.system.crs, notes=with_scene_notes(own_notes, content.scenes))
         header.metadata_text()  # If it is too long, say so before the work.
-        fitting = max(share // pool.count, TASK_BYTES) // (64 + 4 * schema.value_bytes)
+
+        # Sort all into shards.
+        shard_records = max_shard_records(schema, max(memory_share // runner.count, TASK_BYTES))
         meshes = [piece for piece in content.pieces if isinstance(piece, MeshPiece) and len(piece)]
         bodies = find_bodies(meshes, grid) if solid and meshes else None
         has_cutouts = any(mesh.alpha_cutoff for mesh in meshes)
-        content.pieces = unfold(content.pieces, grid, store, report, cubes=not has_cutouts)
-        shards, crossings = make_shards(content, meshes, bodies, grid, schema, fitting, store, pool, report)
-        if has_cutouts:
+        content.pieces = read_scenes(content.pieces, grid, scratch_space, report, cubes=not has_cutouts)
+        shards, crossings = make_shards(
+            content, meshes, bodies, grid, schema, shard_records, scratch_space, runner, report
+        )
+        if has_cutouts:  # Transparent parts made no records, so the bounds may have shrunk.
             grid = tightened(grid, shards)
             tight = _blank_header(grid, schema, treelet_bytes, header.up)
             header = replace(tight, crs=header.crs, notes=header.notes)
-        limit = limit_for(shards, schema, grid)
-        interior = find_interior(crossings, bodies, grid, limit, store)
-        recipe = Recipe(schema, header.treelet_bytes, limit, interior, None if pool.share_memory else store)
-        ahead_bytes = min(share // 3 // pool.count, _AHEAD_BYTES) if pool.share_memory else 0
-        header, entry_counts = write_scene(file, header, shards, grid, recipe, ahead_bytes, pool, report)
+
+        # Merge, grow and pack, a batch at a time.
+        max_records = max_batch_records(shards, schema, grid)
+        interior = find_interior(crossings, bodies, grid, max_records, scratch_space)
+        batch_options = BatchOptions(
+            schema,
+            header.treelet_bytes,
+            max_records,
+            interior,
+            None if runner.share_memory else scratch_space,
+        )
+        ahead_bytes = min(memory_share // 3 // runner.count, _AHEAD_BYTES) if runner.share_memory else 0
+        header, entry_counts = write_scene(
+            file, header, shards, grid, batch_options, ahead_bytes, runner, report
+        )
 
     if is_cloud and (resolution or voxel_size):
         check_spacing(entry_counts, grid.voxel_size, resolution)
@@ -207,15 +224,23 @@ def build(
     )
 
 
-def limit_for(shards: Sequence[Shard], schema: Schema, grid: Grid) -> int:
-    """Return the most records in a batch."""
-    return _batch_limit(schema, grid, sum(len(shard.keys) for shard in shards))
+def max_shard_records(schema: Schema, task_bytes: int) -> int:
+    """Return how many records a task can make and sort in its memory."""
+    return task_bytes // _record_bytes(schema)
 
 
-def _batch_limit(schema: Schema, grid: Grid, record_count: int) -> int:
-    """Allow each record a node on every level, as it has in a sparse cloud."""
-    record_bytes = 64 + 4 * schema.value_bytes + grid.depth * (24 + 2 * schema.value_bytes)
-    return min(TASK_BYTES // record_bytes, max(record_count // 4, _LEAST_BATCH_RECORDS))
+def max_batch_records(shards: Sequence[Shard], schema: Schema, grid: Grid) -> int:
+    """Return the most records in a batch: what fits a task, or for small scenes less, to occupy several."""
+    node_bytes = grid.depth * (
+        24 + 2 * schema.value_bytes
+    )  # In a sparse cloud, each has a node on every level.
+    quarter = sum(len(shard.keys) for shard in shards) // 4
+    return min(TASK_BYTES // (_record_bytes(schema) + node_bytes), max(quarter, _MIN_BATCH_RECORDS))
+
+
+def _record_bytes(schema: Schema) -> int:
+    """The memory of a record while it is sorted, with all its temporary copies."""
+    return 64 + 4 * schema.value_bytes
 
 
 def _blank_header(grid: Grid, schema: Schema, treelet_bytes: int | None, up: str) -> Header:
@@ -243,24 +268,24 @@ def make_shards(
     bodies: Bodies | None,
     grid: Grid,
     schema: Schema,
-    fitting: int,
-    store: Scratch,
-    pool: Workers,
+    max_records: int,
+    scratch: Scratch,
+    workers: Workers,
     progress: Progress,
 ) -> tuple[list[Shard], list[Shard]]:
-    """Return the records of all sources, and the crossings of meshes, at most `fitting` to a shard."""
+    """Return the records of all sources, and the crossings of meshes, at most `max_records` to a shard."""
     pieces = [piece for piece in content.pieces if isinstance(piece, Piece) and len(piece)]
     content.pieces.clear()
     shards: list[Shard] = []
     crossings: list[Shard] = []
 
-    def shard_size(total: int, most: int = fitting) -> int:
-        return min(int(np.clip(total // _SHARD_COUNT, *_SHARD_RECORDS)), most)
+    def shard_size(total: int, at_most: int = max_records) -> int:
+        return min(int(np.clip(total // _SHARD_COUNT, *_SHARD_RECORDS)), at_most)
 
     # Sorting points takes less memory a record than voxelizing triangles.
     done, total = 0, sum(map(len, pieces))
-    task = partial(sort_pieces, grid, schema, store)
-    for group, shard in pool.map(task, group_pieces(pieces, shard_size(total, fitting * 3 // 2))):
+    task = partial(sort_pieces, grid, schema, scratch)
+    for group, shard in workers.map(task, group_pieces(pieces, shard_size(total, max_records * 3 // 2))):
         shards.append(shard)
         discard(*(array for piece in group for array in (piece.coords, *piece.attributes.values())))
         progress("Sorting", done := done + len(shard.keys), total)
@@ -271,9 +296,9 @@ def make_shards(
 
     done, total, solid = 0, int(expected_records(meshes, grid.voxel_size)), bodies is not None
     jobs = triangle_jobs(meshes, bodies.tags if bodies else None, grid, shard_size(total))
-    if not pool.share_memory:
-        jobs = (replace(job, corners=store.keep(job.corners[:])) for job in jobs)
-    for job, (surface, crossing) in pool.map(partial(voxelize, grid, schema, store, solid), jobs):
+    if not workers.share_memory:
+        jobs = (replace(job, corners=scratch.keep(job.corners[:])) for job in jobs)
+    for job, (surface, crossing) in workers.map(partial(voxelize, grid, schema, scratch, solid), jobs):
         shards += filter(None, [surface])
         crossings += filter(None, [crossing])
         discard(job.corners)
@@ -287,33 +312,33 @@ def write_scene(
     header: Header,
     shards: Sequence[Shard],
     grid: Grid,
-    recipe: Recipe,
+    options: BatchOptions,
     ahead_bytes: int,
-    pool: Workers,
+    workers: Workers,
     progress: Progress,
-) -> tuple[Header, Array]:
-    """Return the header, and about how many entries each level has."""
+) -> tuple[Header, Int64s]:
+    """Write the shards' tree and its header. Return that, and about how many entries each level has."""
     file.seek(DATA_OFFSET)
     entry_counts = np.zeros(grid.depth + 1, np.int64)
-    assembler = Assembler(file, recipe)
-    root = empty_root(recipe.schema)
+    assembler = Assembler(file, options)
+    root = empty_root(options.schema)
     if shards:
-        cube = partition(shards, grid, recipe.limit, recipe.interior)
-        batches = list(cube.batches())
+        root_node = partition(shards, grid, options.max_records, options.interior)
+        batches = list(root_node.batches())
         total = sum(batch.record_count for batch in batches)
-        record_bytes = shards[0].keys.dtype.itemsize + recipe.schema.value_bytes
-        groups = group_batches(batches, min(ahead_bytes // record_bytes, total // (8 * pool.count)))
-        edges = keying.encode(np.array([group[0].corner for group in groups]), grid.depth)
+        record_bytes = shards[0].keys.dtype.itemsize + options.schema.value_bytes
+        groups = group_batches(batches, min(ahead_bytes // record_bytes, total // (8 * workers.count)))
+        first_keys = keying.encode(np.array([group[0].corner for group in groups]), grid.depth)
 
         def grown() -> Iterator[Subtrees]:
-            done, jobs = 0, zip(groups, slices_between(shards, edges), strict=True)
-            for (group, _), results in pool.map(partial(grow_batches, recipe, grid.depth), jobs):
+            done, jobs = 0, zip(groups, slices_between(shards, first_keys), strict=True)
+            for (group, _), results in workers.map(partial(grow_batches, options, grid.depth), jobs):
                 progress("Packing", done := done + sum(batch.record_count for batch in group), total)
                 for subtrees in results:
                     entry_counts[: len(subtrees.entry_counts)] += subtrees.entry_counts
                     yield subtrees
 
-        root = assembler.join(cube, grown())
+        root = assembler.join(root_node, grown())
     link = assembler.write_root(root)
     header = replace(
         header,

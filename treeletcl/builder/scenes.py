@@ -1,6 +1,6 @@
-"""Scenes as sources. Their solid nodes go through the build whole, as one record each, wherever they can.
+"""Scenes as sources. A full solid node goes through the build as one record, in place of all its voxels.
 
-They can where they are cells of the new tree too, and no other source reaches into them.
+That works if it is also a cell of the new tree, and no other source reaches into it. Otherwise it is split.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Bools, Int64s
 from treeletcl.builder.grid import Grid
 from treeletcl.builder.pieces import MeshPiece, Piece, ScenePiece
 from treeletcl.builder.scratch import Scratch
@@ -23,7 +23,7 @@ from treeletcl.tree.schema import Schema
 from treeletcl.tree.store import Store
 from treeletcl.tree.walk import count_voxels, walk_cubes
 
-_MOST_BOXES = 32
+_MAX_BOXES = 32
 _EXPANDED_VOXELS, _VOXELS_A_BYTE = 1 << 28, 16
 """Splitting solid nodes may make at most _EXPANDED_VOXELS + _VOXELS_A_BYTE * (file bytes) voxels."""
 
@@ -53,13 +53,13 @@ def with_scene_rules(schema: Schema, scenes: Sequence[ScenePiece], merge: Mappin
 
 
 def with_scene_notes(notes: Notes, scenes: Sequence[ScenePiece]) -> Notes:
-    """Return the notes of the scenes, of which the first has the say, and over them `notes`."""
+    """Return the scenes' notes and `notes`. For one name, `notes` wins, and then the earliest scene."""
     inherited = [note for scene in reversed(scenes) for note in scene.store.header.notes]
     return tuple(dict([*inherited, *notes]).items())
 
 
 def aligned(grid: Grid, scenes: Sequence[ScenePiece], most_depth: int = MAX_DEPTH) -> Grid:
-    """Move the root, and raise it by a level if need be, so that the fullest scene's nodes stay nodes."""
+    """Move the root, and raise it a level if need be, so that nodes line up with the largest scene's."""
     if not any(map(len, scenes)):
         return grid
     scene = max(scenes, key=lambda scene: scene.store.header.voxel_count)
@@ -71,10 +71,10 @@ def aligned(grid: Grid, scenes: Sequence[ScenePiece], most_depth: int = MAX_DEPT
     return grid
 
 
-def unfold(
+def read_scenes(
     pieces: Sequence[Piece | MeshPiece], grid: Grid, scratch: Scratch, progress: Progress, *, cubes: bool
 ) -> list[Piece | MeshPiece]:
-    """Return the pieces with each scene's voxels in its place, and with `cubes` its solid nodes."""
+    """Replace each `ScenePiece` with pieces of its voxels. With `cubes`, solid nodes may stay whole."""
     pieces = list(filter(len, pieces))
     scenes = [piece for piece in pieces if isinstance(piece, ScenePiece)]
     boxes = np.array([_box(piece, grid) for piece in pieces] if scenes else [])
@@ -104,8 +104,8 @@ def _opened(store: Store) -> Iterator[Store]:
         yield opened
 
 
-def _corner(scene: ScenePiece) -> Array:
-    corner: Array = np.array(scene.store.header.corner) + scene.base
+def _corner(scene: ScenePiece) -> Int64s:
+    corner: Int64s = np.array(scene.store.header.corner) + scene.base
     return corner
 
 
@@ -115,38 +115,39 @@ def _common_level(scene: ScenePiece, grid: Grid) -> int:
     return max(level for level in range(grid.depth) if not (apart % 4**level).any())
 
 
-def _box(piece: Piece | MeshPiece, grid: Grid) -> Array:
+def _box(piece: Piece | MeshPiece, grid: Grid) -> Int64s:
     """Return a half-open box of voxels around a piece. Positions get a voxel to spare, for rounding."""
     if isinstance(piece, Piece) and piece.base is not None:
         indices, spare = piece.bounds, 0
     else:
         indices, spare = np.floor((piece.bounds - grid.origin) / grid.voxel_size).astype(np.int64), 1
-    box: Array = indices + np.array([[-spare], [1 + spare]])
+    box: Int64s = indices + np.array([[-spare], [1 + spare]])
     return box
 
 
-def _overlaps(boxes: Array, index: int) -> Array:
-    """Return a few boxes around all the others that meet one."""
+def _overlaps(boxes: Int64s, index: int) -> Int64s:
+    """Return at most _MAX_BOXES boxes that together cover the other `boxes` that meet the one at `index`."""
     meets = ((boxes[:, 0] < boxes[index, 1]) & (boxes[:, 1] > boxes[index, 0])).all(axis=1)
     meets[index] = False
-    starts = np.arange(0, meets.sum(), meets.sum() // _MOST_BOXES + 1)
+    starts = np.arange(0, meets.sum(), meets.sum() // _MAX_BOXES + 1)
     lows, highs = np.minimum.reduceat(boxes[meets, 0], starts), np.maximum.reduceat(boxes[meets, 1], starts)
-    around: Array = np.stack([lows, highs], axis=1)
+    around: Int64s = np.stack([lows, highs], axis=1)
     return around
 
 
-def _read(scene: ScenePiece, top_level: int, boxes: Array, scratch: Scratch) -> Iterator[Piece]:
+def _read(scene: ScenePiece, top_level: int, boxes: Int64s, scratch: Scratch) -> Iterator[Piece]:
+    """Yield a scene's voxels. Solid nodes up to `top_level` stay whole, unless they meet the `boxes`."""
     store, header = scene.store, scene.store.header
     _check_expansion(store, top_level, boxes)
 
-    def is_whole(corners: Array, level: int) -> Array:
+    def keep_whole(corners: Int64s, level: int) -> Bools:
         flags = np.full(len(corners), level <= top_level)
         for low, high in boxes if level <= top_level else ():
             flags &= ((corners >= high) | (corners + 4**level <= low)).any(axis=1)
         return flags
 
     count = 0
-    for level, coords, values in walk_cubes(store, is_whole):
+    for level, coords, values in walk_cubes(store, keep_whole):
         bounds, count = bounds_of(coords), count + (len(coords) << 6 * level)
         is_within = (bounds[0] >= header.low).all() and (bounds[1] + 4**level <= header.high).all()
         if count > header.voxel_count or not is_within:
@@ -167,7 +168,7 @@ def _repeated(row: Array, count: int) -> Array:
     return np.broadcast_to(row, (count, *row.shape[1:]))
 
 
-def _check_expansion(store: Store, top_level: int, boxes: Array) -> None:
+def _check_expansion(store: Store, top_level: int, boxes: Int64s) -> None:
     """Refuse at once where solid nodes would fall apart into so many records that it would take hours."""
     header = store.header
     if header.voxel_count <= (limit := _EXPANDED_VOXELS + _VOXELS_A_BYTE * header.used_bytes):

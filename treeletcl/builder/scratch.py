@@ -1,4 +1,4 @@
-"""Where arrays wait between the steps of a build: in memory while there is room, and then in files."""
+"""Where arrays are kept between the steps of a build: in memory while there is room, and then in files."""
 
 import math
 import os
@@ -60,9 +60,8 @@ def discard(*arrays: Stored) -> None:
     """Free the files of arrays that no task needs any more."""
     for stored in arrays:
         if isinstance(stored, OnDisk):
-            with suppress(
-                PermissionError
-            ):  # Windows keeps a file that is still mapped. It goes with its folder.
+            # Windows can't delete a file that is still mapped. That goes later, with the folder.
+            with suppress(PermissionError):
                 Path(stored.path).unlink()
 
 
@@ -90,7 +89,7 @@ class Scratch:
         self._made.__exit__(None, None, None)
 
     def keep(self, array: Array, copy: bool = False) -> Stored:
-        """Take over an array that nobody will change or, with `copy`, what it holds now."""
+        """Keep an array that nobody will change, or with `copy` a copy of it."""
         if self._closed:
             raise CancelledError
         with self._lock:

@@ -1,4 +1,4 @@
-"""Sorted records: a key and a packed value for each voxel, point, or touch of a triangle."""
+"""Shards of sorted records: a key and a value for each voxel, each point, and each voxel of each triangle."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Bytes, Int64s
 from treeletcl.builder.grid import Grid
 from treeletcl.builder.pieces import Piece
 from treeletcl.builder.scratch import Scratch, Stored, mapped, read_into
@@ -20,10 +20,11 @@ _TABLE_ITEMS = 1 << 20
 
 @dataclass(frozen=True, eq=False)
 class Shard:
-    """Records sorted by key, from one stretch of the sources. `ends` holds the first key and the last.
+    """Records sorted by key, from consecutive pieces. `ends` holds the first key and the last.
 
-    `names` are the attributes that this stretch really has. With `replaces`, the records are voxels, of
-    which the last wins; otherwise those in one voxel are merged. `level` is that of its pieces.
+    `names` are the attributes that those pieces have; the others hold filler. With `replaces`, the records
+    are voxels, of which the last wins; otherwise those in one voxel are merged. `level` is that of the
+    pieces.
     """
 
     keys: Stored
@@ -33,14 +34,14 @@ class Shard:
     replaces: bool
     level: int = 0
 
-    def ranks(self, keys: Array) -> Array:
+    def count_before(self, keys: Array) -> Int64s:
         """Return how many records come before each of some sorted keys."""
         start, stop = keys.searchsorted(self.ends, "right")
-        ranks = np.zeros(len(keys), np.int64)
-        ranks[stop:] = len(self.keys)
+        counts = np.zeros(len(keys), np.int64)
+        counts[stop:] = len(self.keys)
         if start < stop:
-            ranks[start:stop] = mapped(self.keys).searchsorted(keys[start:stop])
-        return ranks
+            counts[start:stop] = mapped(self.keys).searchsorted(keys[start:stop])
+        return counts
 
 
 class Slice(NamedTuple):
@@ -51,25 +52,29 @@ class Slice(NamedTuple):
     stop: int
 
 
-def make_shard(keys: Array, values: Array, names: frozenset[str], replaces: bool, scratch: Scratch) -> Shard:
-    """Sort one record or more, and put them away."""
+def make_shard(keys: Array, values: Bytes, names: frozenset[str], replaces: bool, scratch: Scratch) -> Shard:
+    """Sort one record or more, and keep them in `scratch`."""
     keys, values = keying.sort(keys, values)
     return Shard(scratch.keep(keys), scratch.keep(values), keys[[0, -1]], names, replaces)
 
 
-def slices_between(shards: Sequence[Shard], edges: Array) -> Iterator[list[Slice]]:
-    """Yield the records from each of some sorted keys up to the next; from the last, all the rest."""
-    step = max(1, _TABLE_ITEMS // len(shards))
-    for first in range(0, len(edges), step):
-        some = edges[first : first + step + 1]
-        table = np.array([np.append(shard.ranks(some), len(shard.keys)) for shard in shards]).T[: step + 1]
+def slices_between(shards: Sequence[Shard], first_keys: Array) -> Iterator[list[Slice]]:
+    """For each of some sorted keys, yield the records from it up to the next; for the last, all the rest."""
+    step = max(
+        1, _TABLE_ITEMS // len(shards)
+    )  # Bounds the table, which has a row a key and a column a shard.
+    for first in range(0, len(first_keys), step):
+        some = first_keys[first : first + step + 1]
+        table = np.array([np.append(shard.count_before(some), len(shard.keys)) for shard in shards]).T[
+            : step + 1
+        ]
         for begin, end in itertools.pairwise(table):
             used = (begin < end).nonzero()[0].tolist()
             yield list(map(Slice, [shards[i] for i in used], begin[used].tolist(), end[used].tolist()))
 
 
-def gathered(slices: Sequence[Slice]) -> list[Shard]:
-    """Read slices into as few shards in memory as keep their order and their kinds."""
+def load_as_shards(slices: Sequence[Slice]) -> list[Shard]:
+    """Read slices into shards in memory, joining neighbours with equal `names`, `replaces` and `level`."""
     shards = []
     for kind, alike in itertools.groupby(slices, lambda s: (s.shard.names, s.shard.replaces, s.shard.level)):
         keys, values = keying.sort(*load(list(alike)))
@@ -77,7 +82,7 @@ def gathered(slices: Sequence[Slice]) -> list[Shard]:
     return shards
 
 
-def load(slices: Sequence[Slice]) -> tuple[Array, Array]:
+def load(slices: Sequence[Slice]) -> tuple[Array, Bytes]:
     """Return the keys and values of one slice or more, one after another."""
     count, first = sum(stop - start for _, start, stop in slices), slices[0].shard
     keys, values = np.empty(count, first.keys.dtype), np.empty((count, first.values.shape[1]), np.uint8)
@@ -90,8 +95,8 @@ def load(slices: Sequence[Slice]) -> tuple[Array, Array]:
     return keys, values
 
 
-def pack_values(schema: Schema, arrays: Mapping[str, Array], count: int) -> Array:
-    """Return packed values. A colour that is missing is white, a float NaN, and anything else zero."""
+def pack_values(schema: Schema, arrays: Mapping[str, Array], count: int) -> Bytes:
+    """Return values. A colour that is missing is white, a float NaN, and anything else zero."""
     missing = {
         a.name: np.broadcast_to(np.nan, (count, *a.dtype.shape))
         for a in schema.attributes
@@ -101,16 +106,16 @@ def pack_values(schema: Schema, arrays: Mapping[str, Array], count: int) -> Arra
 
 
 def group_pieces(pieces: list[Piece], record_count: int) -> Iterator[list[Piece]]:
-    """Empty a list of pieces into groups of neighbours that are alike, each about enough for a shard."""
+    """Yield groups of like neighbours, of about `record_count` records. Empties the list to save memory."""
 
-    def form(piece: Piece) -> object:
+    def layout(piece: Piece) -> object:
         return piece.kind, piece.attributes.keys(), piece.level
 
     pieces.reverse()
     while pieces:
         group = [pieces.pop()]
         size = len(group[0])
-        while pieces and size < record_count and form(pieces[-1]) == form(group[0]):
+        while pieces and size < record_count and layout(pieces[-1]) == layout(group[0]):
             group.append(pieces.pop())
             size += len(group[-1])
         yield group

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Bools, Bytes, Float64s, Int64s
 from treeletcl.builder.grid import VOXEL_UNITS, Grid
 from treeletcl.builder.pieces import SLIVER_POWER, Extents, MeshPiece, corners_of, extents_of
 from treeletcl.builder.scratch import Stored, mapped
@@ -18,9 +18,9 @@ FRACTION_BITS = 8
 """Colours and places in a texture are kept to this many binary places."""
 
 _LONGEST_EDGE = 2**23 - 2
-"""In units, along any axis: as much as the kernel's 64-bit products allow, less the rounding of two ends."""
+"""In 1 / VOXEL_UNITS of a voxel, on any axis: what the kernel's 64-bit products allow, less rounding."""
 _TRIANGLES_AT_ONCE = 1 << 15
-_MOST_REPEATS = 1 << 20
+_MAX_REPEATS = 1 << 20
 _UV_ROUNDING = 2.0**-23
 """A texel's edge that was rounded to float32 still counts as on the edge."""
 
@@ -41,36 +41,36 @@ class Triangles:
     record_count: int
 
 
-def mesh_piece(mesh: Mesh, keep: Callable[[Array], Stored], keeps_lines: bool) -> MeshPiece:
-    """Measure the faces that can be seen, and put the mesh's arrays away with `keep`.
+def mesh_piece(mesh: Mesh, keep: Callable[[Array], Stored], keeps_degenerate: bool) -> MeshPiece:
+    """Measure the faces that can be seen, and store the mesh's arrays with `keep`.
 
-    Without `keeps_lines`, a triangle with two corners in one position is left out, as viewers leave it.
+    Without `keeps_degenerate`, a triangle with two corners in one position is left out, as viewers leave it.
     """
     arrays = {name: array for name, array in vars(mesh).items() if isinstance(array, np.ndarray)}
     vertices, is_shown = keep(arrays.pop("vertices")), _may_show(mesh)
-    bounds, area, reach = [np.empty((0, 3))], 0.0, 0.0
+    bounds, area, sliver_work = [np.empty((0, 3))], 0.0, 0.0
     for start in range(0, len(mesh), _TRIANGLES_AT_ONCE):
         corners = corners_of(mapped(vertices), mesh.faces[start : start + _TRIANGLES_AT_ONCE])
         shown = is_shown[start : start + _TRIANGLES_AT_ONCE]
         with np.errstate(over="ignore", invalid="ignore"):
             areas, lengths, _ = extents_of(corners)
-            if not keeps_lines and not areas.all():
+            if not keeps_degenerate and not areas.all():
                 flat = corners[..., areas == 0]
                 shown[areas == 0] &= (flat != flat[:, [1, 2, 0]]).any(axis=0).all(axis=0)
             if not shown.all():
                 corners, areas, lengths = corners.compress(shown, axis=2), areas[shown], lengths[shown]
             area += float(areas.sum())
-            reach += float((lengths**SLIVER_POWER).sum())
+            sliver_work += float((lengths**SLIVER_POWER).sum())
         if len(areas):
             bounds.append(bounds_of(corners.reshape(3, -1).T))
     if not is_shown.all():
         arrays |= {name: arrays[name][is_shown] for name in arrays.keys() & {"faces", "face_color"}}
     kept = {"vertices": vertices} | {name: keep(array) for name, array in arrays.items()}
     has_alpha = any(array.shape[-1] == 4 for array in arrays.values())
-    return MeshPiece(kept, np.vstack(bounds), area, reach, mesh.wrap, mesh.alpha_cutoff * has_alpha)
+    return MeshPiece(kept, np.vstack(bounds), area, sliver_work, mesh.wrap, mesh.alpha_cutoff * has_alpha)
 
 
-def _may_show(mesh: Mesh) -> Array:
+def _may_show(mesh: Mesh) -> Bools:
     """Return False for each face whose alpha is surely below the cutoff all over."""
     alpha: Array = np.ones(1)
     if mesh.color is not None and mesh.color.shape[1] == 4:
@@ -84,7 +84,7 @@ def _may_show(mesh: Mesh) -> Array:
 
 
 def triangle_jobs(
-    meshes: Sequence[MeshPiece], tags: Array | None, grid: Grid, record_count: int
+    meshes: Sequence[MeshPiece], tags: Int64s | None, grid: Grid, record_count: int
 ) -> Iterator[Triangles]:
     """Yield the meshes' triangles, for about `record_count` records at a time. Small meshes share a job.
 
@@ -106,7 +106,7 @@ def triangle_jobs(
                 yield Triangles(corners[..., start:stop], *look, int(counts[start:stop].sum()))
 
 
-def body_colors(meshes: Sequence[MeshPiece], bodies: Array, grid: Grid) -> Array:
+def body_colors(meshes: Sequence[MeshPiece], bodies: Int64s, grid: Grid) -> Bytes:
     """Return each body's mean colour by area, from each triangle's middle. `bodies` has each triangle's."""
     sums, first = np.zeros((4, bodies.max() + 1)), 0
     for mesh in meshes:
@@ -128,7 +128,7 @@ def body_colors(meshes: Sequence[MeshPiece], bodies: Array, grid: Grid) -> Array
     return means.T.round().astype(np.uint8)
 
 
-def _wrapped(positions: Array, size: int, wrap: str) -> Array:
+def _wrapped(positions: Float64s, size: int, wrap: str) -> Int64s:
     texels = np.floor(positions).astype(np.int64)
     if wrap == "mirror":
         texels = np.minimum(texels % (2 * size), (-1 - texels) % (2 * size))
@@ -137,15 +137,15 @@ def _wrapped(positions: Array, size: int, wrap: str) -> Array:
 
 def expected_records(meshes: Sequence[MeshPiece], voxel_size: float) -> float:
     """Return roughly how many records meshes make."""
-    area, reach = np.sum([(0, 0), *((mesh.area, mesh.reach) for mesh in meshes)], axis=0)
+    area, sliver_work = np.sum([(0, 0), *((mesh.area, mesh.sliver_work) for mesh in meshes)], axis=0)
     longest = _LONGEST_EDGE / VOXEL_UNITS
     with np.errstate(all="ignore"):
-        slivers = np.fmax(reach / np.float64(voxel_size * longest) ** SLIVER_POWER * longest, 0)
+        slivers = np.fmax(sliver_work / np.float64(voxel_size * longest) ** SLIVER_POWER * longest, 0)
         return float(sum(map(len, meshes)) + area / voxel_size / voxel_size + slivers)
 
 
 def tightened(grid: Grid, shards: Sequence[Shard]) -> Grid:
-    """Return the grid with the bounds of the records, which transparency may have left short of its own."""
+    """Return the grid with its bounds shrunk to those of the records."""
     if not shards:
         return replace(grid, high=grid.low, corner=grid.low, depth=1)
     corners = [bounds_of(keying.decode(shard.keys[:])) for shard in shards]
@@ -153,7 +153,8 @@ def tightened(grid: Grid, shards: Sequence[Shard]) -> Grid:
     return replace(grid, low=grid.corner + low, high=grid.corner + high + 1)
 
 
-def _blocks(meshes: Sequence[tuple[MeshPiece, Array | None]], grid: Grid) -> Iterator[Array]:
+def _blocks(meshes: Sequence[tuple[MeshPiece, Int64s | None]], grid: Grid) -> Iterator[Float64s]:
+    """Yield the `Triangles.corners` of meshes, each with its tags, about _TRIANGLES_AT_ONCE at a time."""
     parts: list[Array] = []
     count = 0
     for mesh, tags in meshes:
@@ -167,7 +168,7 @@ def _blocks(meshes: Sequence[tuple[MeshPiece, Array | None]], grid: Grid) -> Ite
         yield np.concatenate(parts, axis=2)
 
 
-def _corners(mesh: MeshPiece, rows: slice, grid: Grid) -> Array:
+def _corners(mesh: MeshPiece, rows: slice, grid: Grid) -> Float64s:
     arrays = mesh.arrays
     faces = arrays["faces"][rows]
     corners = np.empty((9 if mesh.has_color else 3, 3, len(faces)))
@@ -187,12 +188,12 @@ def _corners(mesh: MeshPiece, rows: slice, grid: Grid) -> Array:
         uv = np.nan_to_num(corners_of(mapped(arrays["uv"]), faces), posinf=0, neginf=0) + _UV_ROUNDING
         for out, position, size, wrap in zip(corners[3:5], uv, (width, height), mesh.wrap, strict=True):
             if wrap != "clamp":
-                position -= np.floor(position.min(axis=0) / 2) * 2
-            np.floor(position.clip(-_MOST_REPEATS, _MOST_REPEATS) * (size << FRACTION_BITS), out=out)
+                position -= np.floor(position.min(axis=0) / 2) * 2  # An even shift suits "mirror" too.
+            np.floor(position.clip(-_MAX_REPEATS, _MAX_REPEATS) * (size << FRACTION_BITS), out=out)
     return corners
 
 
-def _split(corners: Array) -> Iterator[tuple[Array, Extents]]:
+def _split(corners: Float64s) -> Iterator[tuple[Float64s, Extents]]:
     """Halve edges until none is too long. Triangles that share an edge cut it alike, so no crack opens."""
     stack = [corners]
     while stack:

@@ -8,7 +8,7 @@ import numpy as np
 import pyopencl as cl
 
 from treeletcl.arrays.compiled import compiled, plain
-from treeletcl.arrays.types import Array, Float64s, Int32s, Int64s
+from treeletcl.arrays.types import Array, Bytes, Float64s, Int32s, Int64s
 from treeletcl.builder.grid import VOXEL_UNITS, Grid
 from treeletcl.builder.interior import column_keys
 from treeletcl.builder.scratch import Scratch, mapped
@@ -102,7 +102,7 @@ def _count_rows(corners: Int64s, counts: Int32s) -> None:
 
 
 class _Launcher:
-    """Runs the kernel over the rows of some triangles."""
+    """Runs the kernel over some triangles. Their rows of voxels are shared evenly among the work-items."""
 
     def __init__(self, triangles: Triangles) -> None:
         with _device_lock:
@@ -133,7 +133,7 @@ class _Launcher:
             np.int32(math.ceil(triangles.alpha_cutoff * (255 * 255 << FRACTION_BITS) - 1e-6)),
         )
 
-    def run(self, crossings: bool) -> tuple[Array, Array]:
+    def run(self, crossings: bool) -> tuple[Int32s, Bytes]:
         """Return the records' voxels, and four bytes of value for each. If they overflow, run again."""
         capacity, total = np.int32(self._capacity), np.zeros(1, np.int32)
         counter = self._buffer(total)
@@ -148,7 +148,7 @@ class _Launcher:
                     cl.enqueue_copy(self._queue, coords, outputs[0])
                     cl.enqueue_copy(self._queue, values, outputs[1])
                 return coords, values
-        del outputs  # The device may have no room for these beside larger ones.
+        del outputs  # Free these first: the device may not hold both them and larger ones.
         self._capacity = total.item()
         return self.run(crossings)
 

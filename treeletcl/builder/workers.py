@@ -20,7 +20,7 @@ _REMOTE_TASKS = 256
 
 
 class _Recorder:
-    """Records a worker's warnings. Python's hook for them is one for all threads, so its tasks share it."""
+    """Records a worker process's warnings. Python has one hook for all threads, so its tasks share it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -58,7 +58,7 @@ def _run_remotely(_unique: bytes, task: Callable[..., Any], *arguments: Any) -> 
 
 
 class Workers:
-    """Tasks may run twice, as when a cluster loses a worker, so they only ever add files."""
+    """Runs tasks. A cluster that loses a worker may run one twice, so tasks only ever create new files."""
 
     def __init__(self, executor: Executor | None, thread_count: int) -> None:
         self.count = thread_count

@@ -1,6 +1,6 @@
 """Runs to treelet bytes, for the builder and for edits.
 
-`_flatten` puts all levels into one set of arrays, `cutting` chooses the pieces, and `_write` writes the
+`_flatten` puts all levels into one set of arrays, `cutting` chooses the segments, and `_write` writes the
 treelets from the lowest level up, since a link holds its treelet's page and checksum. `encoding` sizes and
 writes the packed runs among them.
 """
@@ -14,7 +14,7 @@ import numpy as np
 from treeletcl.arrays.compiled import as_index, as_int, compiled, copy_items, helper
 from treeletcl.arrays.types import Array, Bools, Bytes, Int64s, UInt32s
 from treeletcl.tree import layout
-from treeletcl.tree.cutting import NONE, OUT_OF_PIECES, PIECE, STUCK, TOP, Links, cut
+from treeletcl.tree.cutting import NONE, OUT_OF_SEGMENTS, SEGMENT, STUCK, TOP, Links, cut
 from treeletcl.tree.encoding import EncodingBuffers, Entries, advanced, split_columns, write_packed
 from treeletcl.tree.layout import BLOCK, FILL_SHIFT, FILL_STEPS, MISSING, QUAD_BYTES, Link
 from treeletcl.tree.runs import RUN_LINK, Run, join_links, link_ranks, only_link
@@ -64,14 +64,14 @@ class Packer:
                 if 0 <= obstacle < len(below.links):
                     above.children = open_links(below, np.arange(len(below.links)) == obstacle)
                 obstacle -= len(below.links)
-        # A head is a treelet's first piece. Sorted by level, children come before their parents, and
+        # A head is a treelet's first segment. Sorted by level, children come before their parents, and
         # neighbours, which rays want together, take one read.
-        heads = ((self._pieces["link"] == NONE) & (self._pieces["is_inline"] == 0)).nonzero()[0]
-        self._heads = heads.take(self._pieces["level"].take(heads).argsort(kind="stable"))
+        heads = ((self._segments["link"] == NONE) & (self._segments["is_inline"] == 0)).nonzero()[0]
+        self._heads = heads.take(self._segments["level"].take(heads).argsort(kind="stable"))
         self.treelet_count = len(heads)
 
     def _cut(self, run: Run, schema: Schema) -> int:
-        """Choose the pieces and return NONE, or else return the index of a link that must be opened first."""
+        """Choose the segments and return NONE, or return the index of a link that must be opened."""
         levels, size = list(run.levels()), self._treelet_bytes
         top_count = run.entry_count + int(run.links["entry_count"].sum())
         self._entries = entries = _flatten(levels, top_count, schema)
@@ -80,35 +80,35 @@ class Packer:
         extents = Links(starts, starts + links["entry_count"], links["row"].copy())
         max_entries = layout.max_entries(size, schema.value_bytes)
         self._buffers = EncodingBuffers.of(entries, size, max_entries)
-        # Compiled code can't grow an array, so guess the number of pieces, and double it if need be.
+        # Compiled code can't grow an array, so guess the number of segments, and double it if need be.
         capacity = 64 + len(links) + 2 * (entries.values.size + QUAD_BYTES * len(entries.first_child)) // size
-        count = OUT_OF_PIECES
-        while count == OUT_OF_PIECES:
-            pieces, capacity = np.zeros(capacity, PIECE), 2 * capacity
-            top = pieces[TOP]
+        count = OUT_OF_SEGMENTS
+        while count == OUT_OF_SEGMENTS:
+            segments, capacity = np.zeros(capacity, SEGMENT), 2 * capacity
+            top = segments[TOP]
             top["level"], top["entry_count"] = run.level + 1, top_count
             top["parent"] = top["last_child"] = top["link"] = NONE
             top["is_inline"] = True  # So that it starts no treelet.
-            count, obstacle = cut(entries, extents, self._buffers, pieces, size - QUAD_BYTES, max_entries)
+            count, obstacle = cut(entries, extents, self._buffers, segments, size - QUAD_BYTES, max_entries)
         assert count != STUCK or obstacle != NONE, "choose_treelet_bytes leaves room for a node and its links"
-        self._pieces = pieces[:count]
+        self._segments = segments[:count]
         return obstacle
 
     def write(self, first_page: int) -> Packed:
         """Return the treelets for the pages from `first_page` on."""
-        pieces, treelets = self._pieces, np.zeros((self.treelet_count, self._treelet_bytes), np.uint8)
+        segments, treelets = self._segments, np.zeros((self.treelet_count, self._treelet_bytes), np.uint8)
         used_bytes = _write(
             self._entries,
             self._buffers,
             self._links,
-            pieces,
+            segments,
             self._heads,
             first_page,
             treelets,
             treelets.view(np.uint32),
             layout.CHECKSUM_KEYS.view(np.int64),
         )
-        highest = pieces.compress(pieces["parent"] == TOP)
+        highest = segments.compress(segments["parent"] == TOP)
         links = np.zeros(len(highest), RUN_LINK)
         for name in Link._fields:
             links[name] = highest[name]
@@ -133,7 +133,7 @@ def _write(
     entries: Entries,
     buffers: EncodingBuffers,
     links: Array,
-    pieces: Array,
+    segments: Array,
     heads: Int64s,
     first_page: int,
     treelets: Bytes,
@@ -141,15 +141,15 @@ def _write(
     checksum_keys: Int64s,
 ) -> int:
     """Write the treelet of each head, and return the bytes used. `treelet_words` views `treelets`."""
-    for piece in pieces:
-        if piece.link != NONE:
-            old = links[piece.link]
-            piece.page, piece.checksum, piece.fill = old.page, old.checksum, old.fill
+    for segment in segments:
+        if segment.link != NONE:
+            old = links[segment.link]
+            segment.page, segment.checksum, segment.fill = old.page, old.checksum, old.fill
     used_bytes = 0
     for row in range(len(heads)):
-        head, words = pieces[heads[row]], treelet_words[row]
+        head, words = segments[heads[row]], treelet_words[row]
         head.page = first_page + row
-        used = _write_treelet(entries, buffers, pieces, heads[row], treelets[row], words)
+        used = _write_treelet(entries, buffers, segments, heads[row], treelets[row], words)
         total = checksum_keys[0]  # This is `layout.checksums`, for one treelet.
         for word in range(len(words)):
             total += checksum_keys[as_index(word + 1)] * as_int(words[as_index(word)])
@@ -160,52 +160,52 @@ def _write(
 
 @helper
 def _write_treelet(
-    entries: Entries, buffers: EncodingBuffers, pieces: Array, head: int, treelet: Bytes, words: UInt32s
+    entries: Entries, buffers: EncodingBuffers, segments: Array, head: int, treelet: Bytes, words: UInt32s
 ) -> int:
-    """Write a head and the pieces inline below it, and return the bytes used. `words` views `treelet`."""
+    """Write a head and the segments inline below it, and return the bytes used. `words` views `treelet`."""
     # Count the quads first: the links follow those of all runs, and the values follow the links.
     index, run_quads, link_count, plain_count = head, 0, 0, 0
-    while index == head or (index != NONE and pieces[index].is_inline):
-        piece = pieces[index]
-        is_packed = piece.entry_count <= piece.max_packed
-        run_quads += 1 if is_packed else piece.entry_count if piece.level else 0
-        plain_count += 0 if is_packed else piece.entry_count
-        index = piece.last_child
-        link_count += pieces[index].sibling_count if index != NONE else 0
+    while index == head or (index != NONE and segments[index].is_inline):
+        segment = segments[index]
+        is_packed = segment.entry_count <= segment.max_packed
+        run_quads += 1 if is_packed else segment.entry_count if segment.level else 0
+        plain_count += 0 if is_packed else segment.entry_count
+        index = segment.last_child
+        link_count += segments[index].sibling_count if index != NONE else 0
     value_offset, value_bytes = (1 + run_quads + link_count) * QUAD_BYTES, entries.value_bytes
     words[0] = value_offset  # These three words are a `HEADER`.
-    words[1] = pieces[head].level | pieces[head].entry_count << 16
+    words[1] = segments[head].level | segments[head].entry_count << 16
     words[2] = run_quads | link_count << 16
     used = value_offset + plain_count * value_bytes
 
     index, quad, link = head, as_int(1), 1 + run_quads
-    while index == head or (index != NONE and pieces[index].is_inline):
-        piece = pieces[index]
-        row, count, is_packed = piece.row, piece.entry_count, piece.entry_count <= piece.max_packed
+    while index == head or (index != NONE and segments[index].is_inline):
+        segment = segments[index]
+        row, count, is_packed = segment.row, segment.entry_count, segment.entry_count <= segment.max_packed
         next_quad = quad + (1 if is_packed else count)
-        _write_links(pieces, piece.last_child, pieces[head].page, next_quad, words, link)
+        _write_links(segments, segment.last_child, segments[head].page, next_quad, words, link)
         if is_packed:
             begin = used + 3 >> 2
-            end = write_packed(entries, buffers, piece.level, row, count, treelet, words, quad, link, begin)
+            end = write_packed(entries, buffers, segment.level, row, count, treelet, words, quad, link, begin)
             used += 4 * (end - begin)
         else:
             offset = value_offset + (quad - 1) * value_bytes
             copy_items(entries.values, row * value_bytes, treelet, offset, count * value_bytes)
-            if piece.level:
+            if segment.level:
                 _write_nodes(entries, row, count, words, quad, link)
-        index, quad = piece.last_child, next_quad
-        link += pieces[index].sibling_count if index != NONE else 0
+        index, quad = segment.last_child, next_quad
+        link += segments[index].sibling_count if index != NONE else 0
     return used
 
 
 @helper
 def _write_links(
-    pieces: Array, last_child: int, page: int, next_quad: int, words: UInt32s, first_quad: int
+    segments: Array, last_child: int, page: int, next_quad: int, words: UInt32s, first_quad: int
 ) -> None:
-    """Write a `LINK` to each child of a piece on `page`. An inline child's run starts at `next_quad`."""
+    """Write a `LINK` to each child of a segment on `page`. An inline child's run starts at `next_quad`."""
     index = last_child
     while index != NONE:
-        child = pieces[index]
+        child = segments[index]
         at = 4 * (first_quad + child.sibling_count - 1)
         words[at] = next_quad if child.is_inline else MISSING | child.fill << FILL_SHIFT
         words[at + 1] = child.entry_count
