@@ -84,11 +84,11 @@ def read_scenes(
         if not isinstance(piece, ScenePiece):
             unfolded.append(piece)
             continue
+        assert piece.base is not None
         own, level = [], _common_level(piece, grid) if cubes else 0
+        overlaps = _overlaps(boxes, index) - piece.base
         with _opened(piece.store) as store:
-            for part in _read(
-                replace(piece, store=store), level, _overlaps(boxes, index) - piece.base, scratch
-            ):
+            for part in _read(replace(piece, store=store), level, overlaps, scratch):
                 own.append(part)
                 progress("Reading scenes", done := done + (len(part) << 6 * part.level), total)
         unfolded += sorted(own, key=lambda part: part.level)
