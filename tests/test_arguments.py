@@ -4,6 +4,7 @@ import pyopencl.array as cla
 import pytest
 from pyopencl import cltypes
 
+from treeletcl.opencl import device, parameters
 from treeletcl.opencl.arguments import KernelArguments
 from treeletcl.opencl.device import build_program
 
@@ -127,3 +128,17 @@ def test_arrays_hold_the_parameters_type(take, queue, name, shape, dtype, fits):
     else:
         with pytest.raises(TypeError, match=rf" {name}\)"):
             take(name, array)
+
+
+def test_parameters_are_known_without_compiling_again(queue, tmp_path, monkeypatch):
+    def declared():
+        program = device._build.__wrapped__(queue.context, SOURCE)
+        return parameters.declarations(cl.Kernel(program, "k"))
+
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path)
+    assert (first := declared())[11] == ("ulong*", "bits", True)
+    (stored,) = (tmp_path / "parameters").iterdir()
+    stored.write_text(stored.read_text()[:50])
+    assert declared() == first
+    monkeypatch.setattr(parameters, "_ask_driver", None)
+    assert declared() == first

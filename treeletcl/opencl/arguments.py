@@ -11,6 +11,8 @@ from numpy.lib.recfunctions import structured_to_unstructured
 from pyopencl import cltypes
 from pyopencl.array import Array as DeviceArray
 
+from treeletcl.opencl.parameters import Declaration, declarations
+
 _NUMBERS = {
     "char": "i1", "short": "i2", "int": "i4", "long": "i8",
     "uchar": "u1", "ushort": "u2", "uint": "u4", "ulong": "u8",
@@ -32,7 +34,8 @@ class KernelArguments:
     def __init__(self, kernel: cl.Kernel, skip: int = 0, source: str = "") -> None:
         self._name = kernel.function_name
         self._parameters = [
-            _Parameter(kernel, index, skip, _typedefs(source)) for index in range(skip, kernel.num_args)
+            _Parameter(f"argument {index} of {self._name}", declaration, _typedefs(source))
+            for index, declaration in enumerate(declarations(kernel)[skip:])
         ]
 
     def __call__(self, arguments: Sequence[object]) -> list[object]:
@@ -54,13 +57,9 @@ def buffer_of(array: DeviceArray, name: str) -> object:
 
 
 class _Parameter:
-    def __init__(self, kernel: cl.Kernel, index: int, skip: int, typedefs: dict[str, set[str]]) -> None:
-        declared = str(kernel.get_arg_info(index, cl.kernel_arg_info.TYPE_NAME))
-        name = kernel.get_arg_info(index, cl.kernel_arg_info.NAME)
-        self._label = f"argument {index - skip} of {kernel.function_name} ({declared} {name})"
-        self._is_pointer = declared.endswith("*")
-        qualifiers: Any = kernel.get_arg_info(index, cl.kernel_arg_info.TYPE_QUALIFIER)
-        self._is_const = bool(qualifiers & cl.kernel_arg_type_qualifier.CONST)
+    def __init__(self, label: str, declaration: Declaration, typedefs: dict[str, set[str]]) -> None:
+        declared, name, self._is_const = declaration
+        self._label, self._is_pointer = f"{label} ({declared} {name})", declared.endswith("*")
         self._type = _resolve(declared.rstrip("* "), typedefs)
         self._accepted: set[tuple[np.dtype[Any], tuple[int, ...]]] = set()
         self.taken_as_given: set[type] = set()

@@ -14,6 +14,7 @@ import pyopencl as cl
 
 from treeletcl.arrays.types import Bytes
 from treeletcl.errors import DeviceError
+from treeletcl.opencl.parameters import describe
 from treeletcl.opencl.runtimes import install_advice, load_failures, platforms
 
 _PROBE = "kernel void probe(global uint *word) { *word = popcount(*word); }"
@@ -178,26 +179,24 @@ class device_errors:
 
 @functools.lru_cache(maxsize=64)
 def _build(context: cl.Context, source: str, options: tuple[str, ...] = ()) -> cl.Program:
-    with warnings.catch_warnings():
-        # NVIDIA and Intel print remarks on every successful build.
-        warnings.simplefilter("ignore", cl.CompilerWarning)
-        every = ["-cl-std=CL1.2", "-cl-kernel-arg-info", *options]
-        program: cl.Program = cl.Program(context, source).build(every)
-        if not _describes_parameters(program):
-            no_cache: Any = False
-            program = cl.Program(context, source).build(every, cache_dir=no_cache)
+    every = ["-cl-std=CL1.2", "-cl-kernel-arg-info", *options]
+
+    def build(cache_dir: Any = None) -> cl.Program:
+        with warnings.catch_warnings():
+            # NVIDIA and Intel print remarks on every successful build.
+            warnings.simplefilter("ignore", cl.CompilerWarning)
+            program: cl.Program = cl.Program(context, source).build(every, cache_dir=cache_dir)
+        return program
+
+    inputs = source, every, [compiler_of(device) for device in context.devices]
+    describe(program := build(), inputs, lambda: build(cache_dir=False))
     return program
 
 
-def _describes_parameters(program: cl.Program) -> bool:
-    """Whether parameter types can be queried. Some drivers drop them from PyOpenCL's cached binaries."""
-    try:
-        for kernel in program.all_kernels():
-            if kernel.num_args:
-                kernel.get_arg_info(0, cl.kernel_arg_info.TYPE_NAME)
-    except cl.Error:
-        return False
-    return True
+def compiler_of(device: cl.Device) -> tuple[str | None, ...]:
+    """Return what decides a device's binaries, besides the source and the options of a build."""
+    driver = device.name, device.version, device.driver_version, device.platform.version
+    return *driver, os.environ.get("PYOPENCL_BUILD_OPTIONS")
 
 
 @functools.cache

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import os
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ from treeletcl.errors import DeviceError, TreeletError
 from treeletcl.opencl.device import (
     all_devices,
     build_problem,
+    compiler_of,
     context_of,
     default_context,
     is_cpu,
@@ -96,8 +96,7 @@ def _problem(device: cl.Device) -> str | None:
 
 def _fingerprint(device: cl.Device) -> str:
     """A hash of the device, its driver and all that its compiler is given."""
-    driver = device.name, device.version, device.driver_version, device.platform.version
-    digest = hashlib.sha256(repr((driver, os.environ.get("PYOPENCL_BUILD_OPTIONS"))).encode())
+    digest = hashlib.sha256(repr(compiler_of(device)).encode())
     for path in sorted(kernel_folder().iterdir()):
         digest.update(path.read_bytes())
     return digest.hexdigest()
