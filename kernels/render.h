@@ -2,14 +2,30 @@
  * so that what a style doesn't use is compiled out.
  *
  * A camera ray moves one voxel forward in unit time, so a pixel's `t` is its distance from the plane where the
- * rays start. That is the eye's, or for a distant camera `skipped` voxels ahead of it.
+ * rays start. That is the eye's, or for a distant camera `skipped` voxels ahead of it. Lengths are in voxels.
+ *
+ *   eye_voxel, eye_offset     Where the middle ray starts: a whole voxel, and the fraction within it
+ *   right, down, forward      The camera's axes. `up` is the scene's
+ *   pixel                     A pixel's side: at distance 1, or anywhere if `orthographic`
+ *   size, rows                The frame's pixels, and the half-open range of rows that this launch draws
+ *   lod, smooth               The options of those names, in pixels. `lod` includes the factor `coarseness`
+ *   sample, share             This sample's number, and that over the number of samples
+ *   center                    The frame's middle in pixels, less this sample's jitter
+ *   scatter, turn             That jitter, and the cosine and sine of an angle, to vary this sample's patterns
+ *   sun, sun_ray              Towards the sun's centre, and towards this sample's point on its disc
+ *   normal_reach              The most pixels away that fitting a normal looks
+ *   section, section_voxel    Points p with dot(section.xyz, p - section_voxel) > section.w are cut away
+ *   floor_voxel, floor_radius The floor's middle and size
+ *   limits                    The times at the two ends of the depth shading's colours
+ *   haze, voxel_size          1 / the distance that hides half the light, or 0; a voxel in world units
  */
 
 #define INLINE static inline __attribute__((always_inline))
 
-/* A surface is what a pixel's ray hit: its sRGB colour, then a byte with the face entered and the cell's level. */
+/* A surface is what a pixel's ray hit: three bytes of sRGB, and then FLOOR_BIT | level << 3 | face. The face is
+ * 3 + dot(normal, (1, 2, 3)), or CUT_FACE on the section plane. */
 #if HAS_INSTANCES
-/* In a world four more bytes follow: the face's normal, and the voxel's width in quarters of an octave. */
+/* In a world four more bytes follow: the face's normal, and the voxel's width as 100 + 4 log2(width). */
 typedef uchar8 surface_t;
 #define WITH_GRID(four, normal, width) \
     (uchar8)(four, convert_uchar3(127 * (normal) + 127.5f), (uchar)clamp(4 * native_log2(width) + 100.5f, 0.0f, 255.0f))
@@ -72,7 +88,7 @@ INLINE int layer_start(const view_t *view, int layer) { return layer * view->siz
 
 INLINE int pixel_index(const view_t *view, int2 pixel) { return pixel.y * view->size.x + pixel.x; }
 
-/* A launch draws the view's `rows`, which takes their neighbours within an apron. These are those rows. */
+/* The view's `rows`, widened by an apron above and below, for kernels whose results a later one reads there. */
 INLINE int2 rows_with(const view_t *view, int apron)
 {
     return (int2)(max(view->rows.x - apron, 0), min(view->rows.y + apron, view->size.y));
@@ -108,13 +124,13 @@ INLINE float footprint(const view_t *view, float t)
     return view->orthographic ? view->pixel : view->pixel * (view->skipped + t);
 }
 
-/* The size of a surface's steps, in voxels. It doesn't jump where the level of detail does. */
+/* The size of the stair steps on a surface, in voxels. Unlike the cell's width, it doesn't jump between levels. */
 INLINE float grain(const view_t *view, surface_t surface, float t)
 {
     return max(cell_width(surface), view->lod * footprint(view, t));
 }
 
-/* How far a surface shades as a whole, from 0 to 1. Voxels that are large on the screen stay cubes. */
+/* The weight of the fitted normal against the face's: 1 for voxels up to `smooth` pixels wide, 0 from twice that. */
 INLINE float smoothness(const view_t *view, surface_t surface, float t)
 {
     if (is_cut(surface) || is_floor(surface)) return 0.0f;
@@ -135,7 +151,7 @@ INLINE uint pack_normal(float3 normal)
 INLINE float4 normal_parts(uint4 bits) { return convert_float4(as_int4(bits & 1023) - 511) * (1 / 511.0f); }
 INLINE float3 unpack_normal(uint bits) { return normal_parts((uint4)bits >> (uint4)(0, 10, 20, 0)).xyz; }
 
-/* Sky rays are traced for one pixel in each 2 x 2 block, in turn. This is that pixel. */
+/* The pixel of a 2 x 2 block that traces this sample's sky ray. The four take turns. */
 INLINE int2 sky_pixel(const view_t *view, int2 block)
 {
     return min(2 * block + ((int2)(view->sample, view->sample + (view->sample >> 1)) & 1), view->size - 1);

@@ -1,4 +1,5 @@
-/* The renderer's work on the screen: normals from depths, light, and the average of the samples. */
+/* The renderer's screen-space kernels: normals from depths, blurring the skylight, and shading a sample.
+ * treeletcl/render/passes.py shows their order and their buffers. */
 
 #include "render.h"
 
@@ -9,7 +10,7 @@
 #define HORIZON (float3)(0.66f, 0.76f, 0.87f)
 #define NADIR (float3)(0.030f, 0.040f, 0.062f)
 #define NORMAL_TAPS 8
-#define NORMAL_RADIUS 4.0f /* In grains. Later samples take up to 1.6 times that, so no one spacing of steps shows. */
+#define NORMAL_RADIUS 4.0f /* In units of `grain`. Samples vary it up to 1.6 times, so that it can't alias with steps. */
 #define TERRACE_RADIUS 28.0f
 
 #if HAS_VEIL
@@ -28,8 +29,8 @@ constant float2 TAPS[NORMAL_TAPS] = {
 
 INLINE float square(float x) { return x * x; }
 
-/* How much deeper than `t`, a number or a vector, another pixel lies, in pixels. It is linear across the picture
- * of a plane. */
+/* How much deeper another pixel lies than this one at `t`, in pixels: (other - t) / footprint(other). In perspective
+ * that is linear in 1 / distance, and so linear across the picture of a plane. `t` may be a vector. */
 #define DEEPER(view, t, other)                                                                              \
     min((fmin(other, 1e30f) - (t))                                                                           \
             * ((view)->orthographic ? 1.0f : 1 / clamp((other) + (view)->skipped, 1e-6f, 1e30f)) * (1 / (view)->pixel), \
@@ -41,7 +42,8 @@ INLINE float time_at(const view_t *view, global const float *times, int x, int y
     return is_inside ? times[y * view->size.x + x] : INFINITY;
 }
 
-/* Sums for a least-squares fit of a plane to depths. */
+/* Weighted sums for a least-squares fit of h = a x + b y, where (x, y) is a tap's offset and h is its DEEPER.
+ * They give the equations xx a + xy b = xh and xy a + yy b = yh. */
 typedef struct {
     float xx, xy, yy, xh, yh;
 } fit_t;
@@ -52,6 +54,7 @@ INLINE void add_tap(fit_t *fit, float x, float y, float weight, float weighted_r
     fit->xh += weighted_rise * x, fit->yh += weighted_rise * y;
 }
 
+/* Solve for a and b. The plane's tangents are then right + a * direction and down + b * direction. */
 INLINE float3 normal_of(const view_t *view, fit_t fit, int2 pixel)
 {
     float inverse = 1 / max(fit.xx * fit.yy - fit.xy * fit.xy, 1e-6f);
@@ -67,8 +70,9 @@ INLINE float2 tap_at(const view_t *view, int tap, float radius)
                     rint(radius * (TAPS[tap].x * view->turn.y + TAPS[tap].y * view->turn.x)));
 }
 
-/* Fit a plane to the depths around a pixel. A pair of opposite taps counts while the surface runs straight
- * between them; across an edge only the flatter does, and little, unless that is the frame's edge. */
+/* Fit a plane to the depths around a pixel, whose stair steps are `step` pixels high. On a plane, two opposite taps
+ * give the same slope, so the weight of `both` falls as they disagree. At a silhouette they do, and the fit falls back
+ * on the `one` with the gentler slope. That has little weight, unless the other tap lies outside the frame. */
 INLINE float3 fitted_normal(const view_t *view, global const float *times, int2 pixel, float t, float step, fit_t *fit)
 {
     float radius = clamp(NORMAL_RADIUS * step * (1 + 0.6f * view->share), 3.0f, (float)view->normal_reach);
@@ -89,8 +93,8 @@ INLINE float3 fitted_normal(const view_t *view, global const float *times, int2 
 }
 
 /* A surface that nearly faces along an axis has steps too wide for that fit, which show as terraces. So add taps from
- * much farther, where the surface runs straight to within a step, and take the result if it differs by no more than
- * one step could explain. */
+ * much farther away, if their two sides agree to within about three steps. Use the result only if it is near the first
+ * normal, since otherwise it has crossed a real edge. */
 INLINE float3 without_terraces(const view_t *view, global const float *times, int2 pixel, float t, float step,
                                fit_t fit, float3 normal)
 {
@@ -136,8 +140,9 @@ kernel void find_normals(view_t view, global const float *times, global const su
     normals[index] = pack_normal(normal);
 }
 
-/* Average the sky rays of the 4 x 4 blocks around each pixel, as far as they left the same surface. An item takes
- * the four pixels at a corner of blocks, one in each lane of a vector, since they have the same blocks around them. */
+/* A bilateral filter of the skylight, which has a value for each 2 x 2 block. A pixel averages the 4 x 4 blocks around
+ * it, weighted by how near they lie to its tangent plane and how alike their normals are. The four pixels around a
+ * corner of blocks read the same ones, so an item takes those four, one in each lane of a vector. */
 kernel void find_openness(view_t view, global const float *times, global const uint *normals,
                           global const uchar *skylight, global uchar *openness)
 {
@@ -162,6 +167,7 @@ kernel void find_openness(view_t view, global const float *times, global const u
         int2 block = clamp(corner - 2 + (int2)(tap & 3, tap >> 2), (int2)0, size - 1), other = sky_pixel(&view, block);
         int other_index = pixel_index(&view, other);
         float3 other_normal = unpack_normal(normals[other_index]);
+        /* The other pixel's distance from the tangent plane, in pixels. */
         float4 off_plane = DEEPER(&view, t, times[other_index]) * facing + slope_x * convert_float4(other.x - x)
                            + slope_y * convert_float4(other.y - y);
         float4 likeness = max(ALONG(other_normal), 0.0f);
@@ -174,7 +180,7 @@ kernel void find_openness(view_t view, global const float *times, global const u
     openness[index.s2] = open.s2, openness[index.s3] = open.s3;
 }
 
-/* Below the horizon it darkens into a backdrop, unless haze hides that. */
+/* The sky's light in a direction. Below the horizon it darkens to NADIR, or with haze stays the horizon's. */
 INLINE float3 sky(const view_t *view, float3 direction)
 {
     float height = max(dot(direction, view->up), view->haze > 0 ? 0.0f : -1.0f);
@@ -183,7 +189,7 @@ INLINE float3 sky(const view_t *view, float3 direction)
     return mix(color, (float3)(1.0f, 0.93f, 0.8f), 0.5f * glow);
 }
 
-/* Bright light rolls off, keeping its hue, instead of clipping. Below the knee it is left as it is. */
+/* Tone mapping. Light up to 0.6 is unchanged. Brighter light approaches 1 and keeps its hue, instead of clipping. */
 INLINE float3 shoulder(float3 light)
 {
     float peak = max(max(light.x, light.y), max(light.z, 0.6f)), over = peak - 0.6f;
@@ -192,18 +198,18 @@ INLINE float3 shoulder(float3 light)
 
 INLINE float3 lit(const view_t *view, float3 albedo, float3 normal, float3 sunlight, float open)
 {
-    albedo = 0.01f + 0.99f * albedo; /* Nothing is so black as to show no form. */
+    albedo = 0.01f + 0.99f * albedo; /* Pure black would show no shading. */
     float3 ambient = mix(GROUND_COLOR, SKY_COLOR, 0.5f + 0.5f * dot(normal, view->up));
-    /* Even light would leave the side in shadow without form, so some comes from beside the camera. */
+    /* A fill light from beside the camera, or sides in shadow would look flat. */
     ambient *= 0.72f + 0.55f * max(dot(normal, 0.6f * view->right - 0.8f * view->forward), 0.0f);
-    /* What hides the sky is taken to be of the same colour, and to pass some light on. */
+    /* Fake one bounce: assume that whatever hides the sky has this surface's colour. */
     ambient *= square(open) + (1 - square(open)) * (0.1f + 0.3f * albedo);
     /* The sun is dimmed a little in hollows too, or it would flatten them. */
     sunlight *= max(dot(normal, view->sun), 0.0f) * (0.6f + 0.4f * open);
     return albedo * (ambient + SUN_COLOR * sunlight);
 }
 
-/* The curve's power is a polynomial here, to 0.03 in 255. On PoCL native_powr takes as long as all the rays. */
+/* A polynomial stands in for the power, to within 0.03 in 255. On PoCL, native_powr takes as long as all the rays. */
 INLINE float to_srgb(float light)
 {
     float root = native_sqrt(native_sqrt(clamp(light, 0.0f, 1.0f)));
@@ -286,7 +292,7 @@ kernel void shade(view_t view, global const float *times, global const surface_t
 #if HAS_VOLUME
     if (!isinf(t)) sum = mix(sum, backdrop(&view, outlook), gathered[index].w);
 #elif HAS_VEIL
-    float3 through = veils[index].through.xyz, given = veils[index].glow.xyz;
+    float3 through = veils[index].through.xyz, glow = veils[index].glow.xyz;
     if (greatest(through) > 0) {
         int back = layer_start(&view, 1) + index;
         float4 behind = backdrop(&view, outlook);
@@ -301,8 +307,8 @@ kernel void shade(view_t view, global const float *times, global const surface_t
     }
     if (view.shading == SHADING_LIT) {
         if (veils[index].through.w && t > 0) sum = with_sheen(&view, sum, outlook, normal, sunlight_at(&view, sunlight, index));
-        /* What is too bright for its own hue turns towards white. */
-        sum.xyz += (given + 0.15f * max(greatest(given) - 1, 0.0f)) / max(greatest(given), 1.0f) * max(1 - sum.xyz, 0.0f);
+        /* Add the glow. Above 1 it turns towards white. */
+        sum.xyz += (glow + 0.15f * max(greatest(glow) - 1, 0.0f)) / max(greatest(glow), 1.0f) * max(1 - sum.xyz, 0.0f);
     }
 #endif
     if (view.haze > 0 && view.shading == SHADING_LIT && !isinf(t))

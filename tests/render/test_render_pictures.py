@@ -52,6 +52,9 @@ def test_voxels_larger_than_a_pixel_are_not_coarsened(scene):
 
 
 def test_beams_change_no_pixel(scene):
+    def start_at_the_eye(count, view, starts):
+        cl.enqueue_fill_buffer(scene.queue, starts, np.float32(0), 0, starts.size)
+
     random = np.random.default_rng(1)
     for case in range(40):
         eye = random.uniform((-100, -100, -20), (350, 350, 120)) * (30 if case % 10 == 9 else 1)
@@ -59,7 +62,7 @@ def test_beams_change_no_pixel(scene):
         camera = tcl.Camera(eye, target, fov=random.choice([2, 15, 60, 150]), orthographic=case % 4 == 3)
         renderer = tcl.Renderer(scene, (131, 75), samples=3, shading="unlit", lod=random.choice([0, 1, 3]))
         frame = renderer.render(camera)
-        renderer._passes.uses_beams = False
+        renderer._passes._find_starts = start_at_the_eye
         assert_same_frame(frame, renderer.render(camera))
 
 

@@ -7,27 +7,28 @@ from typing import Any, Self
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Int64s
 
-MOST_GLOW = 16.0
+MAX_GLOW = 16.0
 
 
 @dataclass(frozen=True, eq=False)
 class Amount:
-    """A `constant`; `amounts` by `labels`; a curve through `values` and `amounts`; or `attribute` itself.
+    """An option for opacity or glow, in one of four forms.
 
-    Where a table or a curve names no attribute, it takes the one that is shown.
+    It is a `constant`; a table of `amounts` by `labels`; a curve through `values` and `amounts`; or the value
+    of `attribute` itself. A table or a curve that names no attribute goes by the one that is shown.
     """
 
     attribute: str | None = None
     constant: float | None = None
-    labels: Array | None = None
+    labels: Int64s | None = None
     values: Array | None = None
     amounts: Array | None = None
 
     @classmethod
-    def of(cls, option: Any, name: str, most: float) -> Self:
-        """Read an option whose numbers lie from 0 to `most`."""
+    def of(cls, option: Any, name: str, maximum: float) -> Self:
+        """Read an option whose numbers lie from 0 to `maximum`."""
         if isinstance(option, str):
             return cls(option)
         attribute = None
@@ -51,12 +52,12 @@ class Amount:
                 f"{name} is {option!r}; give a number, an attribute's name, {{label: {name}}}, "
                 f"or two or more (value, {name}) pairs"
             )
-        if not ((rows >= 0) & (rows <= most)).all():
-            raise ValueError(f"{name} must lie from 0 to {most:g}, not {rows}")
+        if not ((rows >= 0) & (rows <= maximum)).all():
+            raise ValueError(f"{name} must lie from 0 to {maximum:g}, not {rows}")
         return amount
 
 
-def as_labels(table: Mapping[Any, Any], name: str) -> Array:
+def as_labels(table: Mapping[Any, Any], name: str) -> Int64s:
     """Return a table's keys as int64. Those of 2**63 and more wrap around, as in kernels."""
     if not table:
         raise ValueError(f"{name} lists no labels")

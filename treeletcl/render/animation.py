@@ -38,7 +38,7 @@ def camera_path(keys: Sequence[Camera], count: int) -> list[Camera]:
     for time in np.linspace(0, len(keys) - 1, count):
         index, t = int(time), time % 1
         a, b, c, d = points[index : index + 4]
-        # Catmull and Rom's spline.
+        # A Catmull-Rom spline from b to c.
         point = b + t * (c - a + t * (2 * a - 5 * b + 4 * c - d + t * (3 * (b - c) + d - a))) / 2
         cameras.append(replace(keys[index], eye=point[:3], target=point[3:6], fov=b[6] + t * (c[6] - b[6])))
     return cameras
@@ -50,7 +50,7 @@ def turntable_camera(scene: Scene, azimuth: float, elevation: float, **lens: Any
     framings = [Camera.framing(scene, turn, elevation, **lens) for turn in range(0, 360, 10)]
     middle = info.bounds.mean(axis=0)
     away, fov = heading(azimuth, elevation, info.up), max(framing.fov for framing in framings)
-    # A framing that looks past the middle needs that much more room once it looks at it.
+    # A framing's target may lie above or below the middle. Aimed at the middle, it must back off to make up.
     slope = math.tan(math.radians(fov) / 2)
     distance = max(
         each.distance + abs((each.target - middle) @ each.axes(info.up)[1]) / slope for each in framings
@@ -121,7 +121,7 @@ class FrameFiles:
                 self._check_room(path)
 
     def _check_room(self, first: Path) -> None:
-        """The first picture tells how large the others will be."""
+        """Raise now if the disk can't hold all pictures, estimated from the first."""
         needed = first.stat().st_size * sum(not path.exists() for path in self.paths)
         if needed > (free := shutil.disk_usage(first.parent).free):
             raise OSError(

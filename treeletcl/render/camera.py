@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Float64s
 from treeletcl.data.shapes import as_point
 from treeletcl.data.sources import as_triples
 
@@ -36,22 +36,22 @@ def checked_size(size: tuple[int, int]) -> tuple[int, int]:
     return width, height
 
 
-def compass(up: str) -> Array:
+def compass(up: str) -> Float64s:
     """Return a scene's right, front and up as rows. The front is the side that azimuth 0 sees."""
     if up not in _COMPASS:
         raise ValueError(f"up is {up!r}; choose 'x', 'y' or 'z'")
     return np.array(_COMPASS[up], np.float64)
 
 
-def heading(azimuth: float, elevation: float, up: str) -> Array:
+def heading(azimuth: float, elevation: float, up: str) -> Float64s:
     """Return the unit vector `azimuth` degrees right of the front, and `elevation` above the horizon."""
     turn, rise = math.radians(azimuth), math.radians(elevation)
     parts = math.sin(turn) * math.cos(rise), math.cos(turn) * math.cos(rise), math.sin(rise)
-    direction: Array = parts @ compass(up)
+    direction: Float64s = parts @ compass(up)
     return direction
 
 
-def angles(direction: Array, up: str) -> tuple[float, float]:
+def angles(direction: Float64s, up: str) -> tuple[float, float]:
     """Return the azimuth and the elevation of a vector: the inverse of `heading`."""
     right, front, top = compass(up) @ direction
     return math.degrees(math.atan2(right, front)), math.degrees(math.atan2(top, math.hypot(right, front)))
@@ -67,9 +67,9 @@ class Camera:
     The `up` of the methods names the scene's up axis. By default: the one nearest the camera's, or "z".
     """
 
-    eye: Array
-    target: Array
-    up: Array | None
+    eye: Float64s
+    target: Float64s
+    up: Float64s | None
     fov: float
     orthographic: bool
 
@@ -133,11 +133,13 @@ class Camera:
         if orthographic:
             distance = (np.ptp(across, axis=0) / (2 * slopes)).max()
             middle += (across.min(axis=0) + across.max(axis=0)) / 2 @ axes[:2]
-            # The rays start in the eye's plane, so that must lie outside the scene, with a narrower angle.
+            # Rays start in the eye's plane. Move that outside the scene, and narrow the angle to compensate.
             outside = max(distance, radius * _MARGIN)
             fov = 2 * math.degrees(math.atan(math.tan(math.radians(fov) / 2) * distance / outside))
             return cls(middle - outside * axes[2], middle, top, fov, True)
-        # Slide each side of the frustum up to the corners. Opposite sides meet where the eye may stand.
+        # Move each side plane of the frustum in until it touches a corner. `first` and `last` are where
+        # opposite planes cross the middle's depth. They meet (last - first) / (2 * slope) before it, where
+        # the eye goes.
         last, first = (across - slopes * ahead).max(axis=0), (across + slopes * ahead).min(axis=0)
         distance = max(((last - first) / (2 * slopes)).max(), -ahead.min() * _MARGIN)
         target = middle + (first + last) / 2 @ axes[:2]
@@ -155,7 +157,7 @@ class Camera:
         away = heading(turn + azimuth, min(max(rise + elevation, -89.9), 89.9), up)
         return replace(self, eye=self.target + self.distance * away)
 
-    def axes(self, up: str | None = None) -> Array:
+    def axes(self, up: str | None = None) -> Float64s:
         """Return the unit vectors right, down and forward as rows."""
         forward = (self.target - self.eye) / self.distance
         sideways, front, top = compass(self._up_axis(up))
@@ -164,7 +166,10 @@ class Camera:
             down = forward * (upward @ forward) - upward
             if (length := math.hypot(*down)) > 1e-7:
                 break
-        (a, b, c), (x, y, z) = (down / length).tolist(), forward.tolist()
+        (a, b, c), (x, y, z) = (
+            (down / length).tolist(),
+            forward.tolist(),
+        )  # For a cross product, without NumPy.
         return np.array([(b * z - c * y, c * x - a * z, a * y - b * x), (a, b, c), (x, y, z)])
 
     def pixel_size(self, size: tuple[int, int]) -> float:
@@ -174,7 +179,7 @@ class Camera:
 
     def rays(
         self, size: tuple[int, int], up: str | None = None, pixels: ArrayLike | None = None
-    ) -> tuple[Array, Array]:
+    ) -> tuple[Float64s, Float64s]:
         """Return (n, 3) origins and unit directions for `scene.cast`, whose `t` is then a frame's depth.
 
         They pass through the centre of every pixel, row by row, or through (x, y) `pixels` from the top left.

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import ImageColor
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Bytes, Float32s, Int64s
 from treeletcl.data.sources import as_color
 from treeletcl.render.amounts import as_labels
 
@@ -50,21 +50,21 @@ LAS_CLASSES = {
     18: ("high noise", "#ff8ce6"),
 }
 """The standard classes of LAS 1.4, with key points and overlap from its earlier versions."""
-_MOST_QUALITATIVE = 20
+_MAX_QUALITATIVE = 20
 """A map of matplotlib with no more colours than this, such as tab10, is a set of distinct ones."""
 
 
 @dataclass(frozen=True, eq=False)
 class Colormap:
-    """RGB rows, and what they mean for labels.
+    """RGB rows, and how values choose among them.
 
-    A "ramp" spans limits. A "cycle" gives its colours in turn. In "rows" each label is a row's number, and
-    a "table" lists its `labels`.
+    A "ramp" is interpolated between two limits. A "cycle" gives label n the row n modulo their number. With
+    "rows", label n has row n. In a "table", row i is for `labels[i]`.
     """
 
-    colors: Array
+    colors: Bytes
     kind: Literal["ramp", "cycle", "rows", "table"]
-    labels: Array | None = None
+    labels: Int64s | None = None
 
     @classmethod
     def of(cls, colormap: Any) -> Self:
@@ -80,21 +80,21 @@ class Colormap:
             return cls(np.array([one_color(c, "colormap") for c in colormap.values()]), "table", labels)
         if callable(colormap) and hasattr(colormap, "N"):
             colors = as_color(colormap(np.arange(colormap.N)), "colormap")
-            return cls(colors, "cycle" if len(colors) <= _MOST_QUALITATIVE else "ramp")
+            return cls(colors, "cycle" if len(colors) <= _MAX_QUALITATIVE else "ramp")
         colors = as_color(colormap, "colormap")
         if colors.ndim != 2 or len(colors) < 2:
             raise ValueError(f"colormap needs two or more RGB rows, not shape {colors.shape}")
         return cls(colors, "rows")
 
-    def ramp(self) -> Array:
+    def ramp(self) -> Bytes:
         """Return `TABLE_SIZE` colours, evenly from the first to the last."""
         positions = np.linspace(0, len(self.colors) - 1, TABLE_SIZE)
         channels = [np.interp(positions, np.arange(len(self.colors)), channel) for channel in self.colors.T]
-        colors: Array = np.rint(np.stack(channels, axis=1)).astype(np.uint8)
+        colors: Bytes = np.rint(np.stack(channels, axis=1)).astype(np.uint8)
         return colors
 
 
-def one_color(color: Any, name: str) -> Array:
+def one_color(color: Any, name: str) -> Bytes:
     """Return RGB as uint8, from three numbers or from a text such as "teal" or "#203040"."""
     try:
         given = ImageColor.getrgb(color) if isinstance(color, str) else color
@@ -115,7 +115,7 @@ def _from_matplotlib(name: str) -> Any:
     raise ValueError(f"colormap is {name!r}; choose from {', '.join(COLORMAPS)}, las, or {others}")
 
 
-def to_linear(srgb: ArrayLike) -> Array:
+def to_linear(srgb: ArrayLike) -> Float32s:
     """Return the light that 8-bit sRGB values stand for, from 0 to 1."""
     value = np.divide(srgb, 255)
     return np.where(value <= 0.04045, value / 12.92, ((value + 0.055) / 1.055) ** 2.4).astype(np.float32)

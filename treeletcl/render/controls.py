@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Float64s
 from treeletcl.render.camera import Camera, compass
 
 Event = Mapping[str, Any]
@@ -23,7 +23,7 @@ _ARROWS = {"arrowright": "d", "arrowleft": "a", "arrowup": "w", "arrowdown": "s"
 
 
 class Controls:
-    """Orbits, pans, zooms and flies `camera`. Its target's distance sets the pace, within `reach`."""
+    """Orbits, pans, zooms and flies `camera`. Speeds scale with the target's distance, kept in `reach`."""
 
     def __init__(self, camera: Camera, up: str, reach: tuple[float, float]) -> None:
         self.camera, self._up, self._reach = camera, up, reach
@@ -50,7 +50,7 @@ class Controls:
         """Follow an event of rendercanvas, in a window of `size`."""
         kind = event["event_type"]
         if kind in ("key_down", "key_up") and _SHORTCUT_KEYS & {event["key"], *event.get("modifiers", ())}:
-            self._held.clear()  # Under these a release comes as another character, or goes to another window.
+            self._held.clear()  # With these down, a key's release may be lost or come as another character.
         elif kind in ("key_down", "key_up"):
             key = _ARROWS.get(event["key"].lower(), event["key"].lower())
             (self._held.add if kind == "key_down" else self._held.discard)(key)
@@ -77,7 +77,7 @@ class Controls:
             speed = self.camera.distance / 3 * (_SHIFT_SPEEDUP if "shift" in self._held else 1)
             self._shift(motion @ np.array([right, compass(self._up)[2], forward]) * speed * seconds)
 
-    def focus(self, point: Array) -> None:
+    def focus(self, point: Float64s) -> None:
         """Turn to a point, and orbit it from now on."""
         if math.dist(point, self.camera.eye) >= self._reach[0]:
             self.camera = replace(self.camera, target=point)
@@ -96,7 +96,7 @@ class Controls:
             self.camera = camera.orbit(-x * degrees, y * degrees, self._up)
             self.camera = replace(camera, target=camera.eye + self.camera.target - self.camera.eye)
 
-    def _shift(self, offset: Array) -> None:
+    def _shift(self, offset: Float64s) -> None:
         self.camera = replace(self.camera, eye=self.camera.eye + offset, target=self.camera.target + offset)
 
     def _zoom(self, factor: float) -> None:

@@ -10,7 +10,7 @@ import pyopencl as cl
 import pyopencl.array
 from PIL import Image
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Bytes, Float32s
 from treeletcl.files.writing import StrPath, atomic_write
 from treeletcl.opencl.device import device_errors
 from treeletcl.render.image_files import PICTURE, image_format, write_image
@@ -20,7 +20,7 @@ from treeletcl.tensors.bridge import is_cuda, is_tensor, on_host
 from treeletcl.tensors.dlpack import CudaView
 
 PIXEL_BYTES = 4
-"""Of a colour, of a depth and of a packed normal alike."""
+"""A colour, a depth and a packed normal each take this many."""
 _copy: Any = cl.enqueue_copy  # Its annotations lack the keywords for rectangles and images.
 
 
@@ -47,20 +47,20 @@ class Frame:
     _legend: Legend | None = field(repr=False)
 
     @cached_property
-    def color(self) -> Array:
+    def color(self) -> Bytes:
         """(height, width, 4) uint8: sRGB and straight alpha, top row first."""
         return self._download(self._colors)
 
     @cached_property
-    def depth(self) -> Array:
+    def depth(self) -> Float32s:
         """(height, width) float32: the distance along the ray through each pixel's centre, or inf."""
         return self._download(self._depths).view(np.float32)[..., 0]
 
     @cached_property
-    def normal(self) -> Array:
+    def normal(self) -> Float32s:
         """(height, width, 3) float32: the normal that each pixel's centre is shaded with, or 0."""
         parts = self._download(self._normals).view(np.int32) >> np.array([0, 10, 20], np.int32) & 1023
-        return (parts - 511).astype(np.float32) / 511
+        return np.divide(parts - 511, 511, dtype=np.float32)
 
     @property
     def device_color(self) -> pyopencl.array.Array:
@@ -75,7 +75,7 @@ class Frame:
     def copy_to(self, target: Any) -> None:
         """Copy the colours into an RGBA8 `pyopencl.Image`, or into a uint8 array or tensor.
 
-        An array's rows may lie apart. A float32 one of shape (height, width) gets the depths instead.
+        An array may have any row stride. A float32 one of shape (height, width) gets the depths instead.
         """
         width, height = self.size
         queue, row_bytes = self._memory.queue, width * PIXEL_BYTES
@@ -143,6 +143,6 @@ class Frame:
         self.image().save(file, "PNG", compress_level=1)
         return file.getvalue()
 
-    def _download(self, buffer: cl.Buffer) -> Array:
+    def _download(self, buffer: cl.Buffer) -> Bytes:
         width, height = self.size
         return self._memory.download(buffer, width * height * PIXEL_BYTES).reshape(height, width, PIXEL_BYTES)

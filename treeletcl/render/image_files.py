@@ -1,4 +1,4 @@
-"""Writing pictures: their format, and the mark that lets a later picture replace them."""
+"""Writing pictures. Each is marked in its metadata, and only a marked one is ever overwritten."""
 
 import os
 from pathlib import Path

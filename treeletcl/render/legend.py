@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from PIL import Image, ImageDraw
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Bytes
 from treeletcl.render.overlay import INK, PAPER, font_at
 
-_MOST_LABELS = 19
-_MOST_TITLE = 60
+_MAX_LABELS = 19
+_MAX_TITLE = 60
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,20 +18,20 @@ class Legend:
     """RGB `colors` that run from one of the `limits` to the other, or else one for each of `labels`."""
 
     title: str
-    colors: Array
+    colors: Bytes
     limits: tuple[float, float] | None = None
     labels: tuple[str, ...] = ()
 
     def image(self, scale: float = 1.0) -> Image.Image:
         """Return it as a panel, whose text is 13 pixels high times `scale`."""
         font, pad, pitch, bar = font_at(scale), round(8 * scale), round(18 * scale), round(13 * scale)
-        title, top = " ".join(self.title.split())[:_MOST_TITLE], 2 * pad + pitch
+        title, top = " ".join(self.title.split())[:_MAX_TITLE], 2 * pad + pitch
         if self.limits:
             height = 9 * pitch
             texts = [(top + (1 - fraction) * (height - 1), text) for fraction, text in _ticks(*self.limits)]
         else:
-            left_out = len(self.labels) - _MOST_LABELS
-            lines = [*self.labels[:_MOST_LABELS], *[f"and {left_out} more"] * (left_out > 0)]
+            left_out = len(self.labels) - _MAX_LABELS
+            lines = [*self.labels[:_MAX_LABELS], *[f"and {left_out} more"] * (left_out > 0)]
             height = len(lines) * pitch - pad
             texts = [(top + index * pitch + bar / 2, line) for index, line in enumerate(lines)]
         width = max([font.getlength(title), *(bar + pad + font.getlength(text) for _, text in texts)])
@@ -44,7 +44,7 @@ class Legend:
             draw.text((2 * pad + bar, y), text, INK, font, anchor="lm")
             if self.limits:
                 draw.line((pad + bar, y, pad + bar + pad // 2, y), INK, max(round(scale), 1))
-            elif index < _MOST_LABELS:
+            elif index < _MAX_LABELS:
                 draw.rectangle((pad, y - bar / 2, pad + bar, y + bar / 2), tuple(self.colors[index].tolist()))
         return image
 

@@ -1,4 +1,4 @@
-"""What a style makes of one scene's voxels: their colour, opacity and glow, as tables, and a legend."""
+"""A style applied to one scene: tables for its voxels' colour, opacity and glow, and a legend."""
 
 import functools
 from collections.abc import Callable
@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Bytes, Float32s, Float64s
 from treeletcl.data.filters import Filter
 from treeletcl.render import tables
-from treeletcl.render.amounts import MOST_GLOW, Amount
+from treeletcl.render.amounts import MAX_GLOW, Amount
 from treeletcl.render.colormaps import LAS_CLASSES, Colormap
 from treeletcl.render.legend import Legend
 from treeletcl.render.sampling import usual_limits
@@ -19,7 +19,7 @@ from treeletcl.scene.traced import Traced
 
 _CLAY, _GREY = (204, 194, 180), (128, 128, 128)
 _OWN_COLOR = "(tcl_get_color(hit, 0) | tcl_get_color(hit, 1) << 8 | tcl_get_color(hit, 2) << 16)"
-_MANAGER_COLORMAPS = {"depth": "gray", "treelet": "labels", "level": "labels", "steps": "magma"}
+_DIAGNOSTIC_COLORMAPS = {"depth": "gray", "treelet": "labels", "level": "labels", "steps": "magma"}
 _VOLUME_COLORMAPS = {"volume": "magma", "maximum": "gray"}
 _CURVE_ENTRIES = 4096
 _VOLUME_THICKNESS = 40
@@ -27,16 +27,18 @@ _VOLUME_THICKNESS = 40
 
 
 class Materials:
-    """`sample` returns some values of an attribute, and is told whether to look inside, and the filter."""
+    """`sample(attribute, looks_inside, where)` returns some of an attribute's values, for default limits."""
 
     def __init__(
         self, scene: Traced, style: Style, sample: Callable[[str, bool, Filter | None], Array]
     ) -> None:
         self._scene, self._info, self._style, self._sample = scene, scene.info, style, sample
         self.is_volume = style.shading in VOLUME_SHADINGS
-        self._shown = style.attribute
-        if self._shown is None and self.is_volume:
-            self._shown = next(iter(self._numbers()), "height" if style.shading == "maximum" else None)
+        self._attribute = style.attribute
+        if self._attribute is None and self.is_volume:
+            self._attribute = next(
+                iter(self._scalar_attributes()), "height" if style.shading == "maximum" else None
+            )
         self.limits: tuple[float, float] | None = None
         self._legend: Callable[[], Legend | None] = lambda: None
         self.colors = self._colors()
@@ -44,11 +46,11 @@ class Materials:
         self.densities = self._amounts(opacity, "opacity", 1, _density)
         self.glows = self._amounts(glow, "glow", 0, np.asarray)
         self.has_veil = style.shading in ("lit", "unlit") and (opacity.constant, glow.constant) != (1, 0)
-        self.is_fixed = self._shown is None and not self.is_volume
-        """Whether it holds for any voxels with these attributes."""
-        if style.shading in _MANAGER_COLORMAPS:
-            # The code stays, though it isn't run, so that these shadings load what a picture does.
-            entries = color_entries(Colormap.of(_MANAGER_COLORMAPS[style.shading]).ramp())
+        self.ignores_values = self._attribute is None and not self.is_volume
+        """Whether the tables depend only on the attributes' types, and so stay valid after an edit."""
+        if style.shading in _DIAGNOSTIC_COLORMAPS:
+            # Keep the colour's code, though it isn't run, so that rays load the same treelets as for "lit".
+            entries = color_entries(Colormap.of(_DIAGNOSTIC_COLORMAPS[style.shading]).ramp())
             self.colors = replace(self.colors, data=tables.ramp("0", (0, 1), entries, entries).data)
 
     @functools.cached_property
@@ -56,7 +58,7 @@ class Materials:
         """What the colours stand for, if they show an attribute."""
         return self._legend() if self._style.shading in ("lit", "unlit", *VOLUME_SHADINGS) else None
 
-    def _numbers(self) -> list[str]:
+    def _scalar_attributes(self) -> list[str]:
         return [name for name, dtype in self._info.attributes.items() if not dtype.shape]
 
     def _column(self, name: str, option: str) -> Column:
@@ -67,7 +69,7 @@ class Materials:
         return Column(names.index(name), self._info.attributes[name].base)
 
     def _colors(self) -> Table:
-        info, style, name = self._info, self._style, self._shown
+        info, style, name = self._info, self._style, self._attribute
         if name is None:
             clay = tables.constant(color_entries(_CLAY))
             if "color" not in info.attributes:
@@ -93,7 +95,7 @@ class Materials:
             colormap = Colormap.of(default)
         return self._ramp_colors(column, name, title, colormap.ramp())
 
-    def _ramp_colors(self, column: Column | None, name: str, title: str, colors: Array) -> Table:
+    def _ramp_colors(self, column: Column | None, name: str, title: str, colors: Bytes) -> Table:
         """With no column, it shows height."""
         info, axis = self._info, "xyz".index(self._info.up)
         if self._style.limits is not None:
@@ -136,7 +138,7 @@ class Materials:
             return Amount.of(style.opacity, "opacity", 1)
         if style.shading == "volume":
             most = _VOLUME_THICKNESS / max(np.ptp(info.voxel_bounds, axis=0).max(), 1)
-            if self.limits is None or self._shown not in info.attributes:
+            if self.limits is None or self._attribute not in info.attributes:
                 return Amount(constant=1 - 2 ** (-most / 2))
             fractions = np.linspace(0, 1, 17)
             values, amounts = np.interp(fractions, (0, 1), self.limits), 1 - 2 ** (-most * fractions**2)
@@ -147,37 +149,43 @@ class Materials:
 
     def _glow(self) -> Amount:
         if self._style.glow is not None:
-            return Amount.of(self._style.glow, "glow", MOST_GLOW)
+            return Amount.of(self._style.glow, "glow", MAX_GLOW)
         return Amount("emission") if self._has("emission", "float16") else Amount(constant=0)
 
     def _has(self, name: str, dtype: str) -> bool:
         return name in self._info.attributes and self._info.attributes[name] == dtype
 
-    def _amounts(self, amount: Amount, option: str, usual: float, convert: Callable[[Array], Array]) -> Table:
-        """Labels that a table doesn't list get the `usual` amount, and so does NaN, except on a curve."""
+    def _amounts(
+        self, amount: Amount, option: str, default_amount: float, convert: Callable[[Array], Array]
+    ) -> Table:
+        """Return a table of opacities or glows, each passed through `convert`.
 
-        def entries(amounts: Array | float) -> Array:
+        Labels that a table doesn't list get the `default_amount`. So does NaN, except on a curve, where it
+        gets 0.
+        """
+
+        def entries(amounts: Array | float) -> Float32s:
             return convert(np.array(amounts, np.float64, ndmin=1)).astype(np.float32)
 
         if amount.constant is not None:
             return tables.constant(entries(amount.constant))
-        column = self._column(amount.attribute or self._keyed_by(option), option)
+        column = self._column(amount.attribute or self._default_attribute(option), option)
         if amount.amounts is None:
-            most = MOST_GLOW if option == "glow" and column.dtype.kind == "f" else 1
+            most = MAX_GLOW if option == "glow" and column.dtype.kind == "f" else 1
             top = 255 if column.dtype == np.uint8 else most
             return tables.ramp(
-                column, (0, top), entries(np.linspace(0, most, _CURVE_ENTRIES)), entries(usual)
+                column, (0, top), entries(np.linspace(0, most, _CURVE_ENTRIES)), entries(default_amount)
             )
         if amount.labels is not None:
-            return tables.by_label(column, amount.labels, entries(amount.amounts), entries(usual))
+            return tables.by_label(column, amount.labels, entries(amount.amounts), entries(default_amount))
         assert amount.values is not None
         limits = amount.values[[0, -1]].tolist()
         curve = np.interp(np.linspace(limits[0], limits[1], _CURVE_ENTRIES), amount.values, amount.amounts)
         return tables.ramp(column, limits, entries(curve), entries(0))
 
-    def _keyed_by(self, option: str) -> str:
-        """The attribute of a table or a curve that names none."""
-        names = [self._shown] if self._shown in self._info.attributes else self._numbers()
+    def _default_attribute(self, option: str) -> str:
+        """Return the attribute for a table or a curve that names none."""
+        names = [self._attribute] if self._attribute in self._info.attributes else self._scalar_attributes()
         if len(names) != 1:
             raise ValueError(
                 f"{option} doesn't say which attribute it goes by; name one of this scene's before its "
@@ -186,7 +194,8 @@ class Materials:
         return str(names[0])
 
 
-def _density(opacity: Array) -> Array:
+def _density(opacity: Float64s) -> Float64s:
+    """Return how often one voxel's length halves the light. It is infinite for an opaque voxel."""
     with np.errstate(divide="ignore"):
-        density: Array = np.abs(np.log2(1 - opacity))
+        density: Float64s = np.abs(np.log2(1 - opacity))
     return density

@@ -1,4 +1,16 @@
-"""The kernels of one sample, and the buffers between them."""
+"""The kernels of one sample, and the buffers between them.
+
+    kernel           one item for            writes
+    find_starts      a tile of pixels        starts: how far its camera rays can skip
+    trace_camera     a pixel                 times, surfaces: where the ray hit, and the colour and face there
+    find_normals     a pixel                 normals, fitted to the neighbours' times; depths
+    trace_light      a pixel, a 2 x 2 block  sunlight; skylight
+    find_openness    2 x 2 pixels            openness: the skylight, blurred
+    shade            a pixel                 sums of all samples; colors
+
+A launch may draw only some rows. Since normals and openness read neighbours, the kernels before them also
+draw an *apron* of rows above and below. The kernels are in render_rays.cl and render_pixels.cl.
+"""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +30,7 @@ from treeletcl.render.view import DEFINITIONS, SKY_APRON, TILE, VIEW
 from treeletcl.scene import Scene
 from treeletcl.scene.traced import Traced
 
-_OPAQUE = np.dtype(VIEW.str)
+_VIEW_BYTES = np.dtype(VIEW.str)
 """A view as plain bytes. PyOpenCL's cache on disk warns when it meets two structs of one size."""
 _FLAT_SHADINGS = ("unlit", "depth", "steps", "volume", "maximum")
 """These use no normals, so only the first sample finds them, for the frame."""
@@ -62,12 +74,11 @@ class Passes:
 
     def __init__(self, scene: Traced, memory: FrameMemory) -> None:
         self._scene, self._memory, self._queue = scene, memory, memory.queue
-        self._linear = self._constant(to_linear(np.arange(256)))
+        self._srgb_to_linear = self._constant(to_linear(np.arange(256)))
         self._buffers: dict[str, cl.Buffer] = {}
         self._capacity, self._bytes_a_pixel, self._pixel_source = 0, _BYTES_A_PIXEL, ""
-        self.uses_beams = True
         self.depths: cl.Buffer
-        """With `first_normals`, what the first sample found. Frames keep both."""
+        """This and `first_normals` come from the first sample, and become a frame's `depth` and `normal`."""
         self.first_normals: cl.Buffer
 
     def restyle(self, style: Style, materials: Materials) -> None:
@@ -95,12 +106,12 @@ class Passes:
             self._scene.kernel(source, name) for name in ("find_starts", "trace_camera", "trace_light")
         ]
         where = [] if style.where is None else [style.where]
-        if where:  # A filter that doesn't fit the scene fails here, where it was given.
+        if where:  # Launch no items, so that a filter that doesn't suit the scene raises now.
             kernels[1](0, np.zeros((), VIEW)[()], None, None, None, None, *where, *[None] * 4 * marches)
         self._build_pixel_kernels(shared + '#include "render_pixels.cl"', marches)
         self._find_starts, self._trace_camera, self._trace_light = kernels
         self._table, *others = (self._constant(np.frombuffer(table.data, np.uint8)) for table in tables)
-        self._extras: list[object] = [*where, self._table, *others] if marches else [*where]
+        self._extra_arguments: list[object] = [*where, self._table, *others] if marches else [*where]
         self._layer_count = 1 + materials.has_veil
         if (sizes := bytes_a_pixel(self._scene, materials)) != self._bytes_a_pixel:
             self._bytes_a_pixel, self._capacity = sizes, 0
@@ -113,22 +124,21 @@ class Passes:
         self.depths, self.first_normals = self.picture(view), self.picture(view, self._layer_count)
 
     def picture(self, view: Array, layer_count: int = 1) -> cl.Buffer:
-        """Return a buffer of a frame's size, to keep."""
+        """Return a buffer of the frame's size, which the caller may keep."""
         return self._memory.buffer(math.prod(view["size"].tolist()) * PIXEL_BYTES * layer_count)
 
     def trace(self, view: Array) -> None:
         """Trace one sample of the view's rows."""
         times, surfaces, normals, sunlight, skylight, openness, _, *veils, starts = self._buffers.values()
-        extras, layer_count = self._extras + veils, self._layer_count
+        extra_arguments, layer_count = self._extra_arguments + veils, self._layer_count
         sample, arguments = int(view["sample"]), view[()]
         self._normals = normals if sample else self.first_normals
         width, height = _extent(view, SKY_APRON + int(view["normal_reach"]))
-        # Beams get further once the first sample has loaded what it sees, and then serve all the others.
-        if self.uses_beams and sample < 2:
+        # Beams reach further once the first sample has loaded its treelets. Later samples reuse the second's.
+        if sample < 2:
             self._find_starts(_item_count(width, height, TILE), arguments, starts)
-        beams = starts if self.uses_beams else None
         self._trace_camera(
-            _item_count(width, height), arguments, beams, self._table, times, surfaces, *extras
+            _item_count(width, height), arguments, starts, self._table, times, surfaces, *extra_arguments
         )
         if not sample or SHADINGS[view["shading"]] not in _FLAT_SHADINGS:
             buffers = times, surfaces, self._normals, self.depths
@@ -139,24 +149,30 @@ class Passes:
         sky_count = _item_count(*_extent(view, SKY_APRON), 2) if view["has_occlusion"] else 0
         if sun_count or sky_count:
             lights = times, surfaces, self._normals, sunlight, skylight
-            behind_count = _item_count(*_extent(view, SKY_APRON), 2) if sun_count and layer_count > 1 else 0
+            second_layer_count = (
+                _item_count(*_extent(view, SKY_APRON), 2) if sun_count and layer_count > 1 else 0
+            )
             self._trace_light(
-                sun_count + behind_count + sky_count, arguments, np.uint32(sun_count), *lights, *extras
+                sun_count + second_layer_count + sky_count,
+                arguments,
+                np.uint32(sun_count),
+                *lights,
+                *extra_arguments,
             )
         if sky_count:
             corners = [side // 2 + 1 for side in _extent(view, 0)]
             self._launch(self._find_openness, view, corners, times, self._normals, skylight, openness)
 
     def prefetch(self, view: Array) -> None:
-        """Ask for what a view's camera rays need, and draw nothing."""
+        """Request the treelets that a view's camera rays need, and draw nothing."""
         count = _item_count(*_extent(view, SKY_APRON + int(view["normal_reach"])))
         veils = [None] * ("veils" in self._bytes_a_pixel)
-        self._trace_camera(count, view[()], None, self._table, None, None, *self._extras, *veils)
+        self._trace_camera(count, view[()], None, self._table, None, None, *self._extra_arguments, *veils)
 
     def shade(self, view: Array, keeps: bool, colors: cl.Buffer | None = None) -> None:
-        """Shade the traced sample. If it `keeps`, add it to those before. Show them all in `colors`."""
+        """Shade the traced sample, and write the mean so far to `colors`. With `keeps`, save the sums."""
         times, surfaces, _, sunlight, _, openness, sums, *veils, _ = self._buffers.values()
-        inputs = times, surfaces, self._normals, sunlight, openness, self._linear
+        inputs = times, surfaces, self._normals, sunlight, openness, self._srgb_to_linear
         self._launch(self._shade, view, _extent(view, 0), *inputs, sums, np.int32(keeps), colors, *veils)
 
     def _build_pixel_kernels(self, source: str, marches: bool) -> None:
@@ -167,8 +183,8 @@ class Passes:
             cl.Kernel(program, name) for name in ("find_normals", "find_openness", "shade")
         )
         for kernel in (self._find_normals, self._find_openness):
-            kernel.set_scalar_arg_dtypes([_OPAQUE, *[None] * 4])
-        self._shade.set_scalar_arg_dtypes([_OPAQUE, *[None] * 7, np.int32, *[None] * (1 + marches)])
+            kernel.set_scalar_arg_dtypes([_VIEW_BYTES, *[None] * 4])
+        self._shade.set_scalar_arg_dtypes([_VIEW_BYTES, *[None] * 7, np.int32, *[None] * (1 + marches)])
         device = self._queue.device
         width, wanted = (64, 64) if is_cpu(device) else (16, 128)
         items = min(

@@ -1,4 +1,10 @@
-"""Pictures of a scene: complete ones, and ones that never wait."""
+"""Pictures of a scene. Each is the mean of several samples, which differ in jitter and in light rays.
+
+`render` draws all samples, and waits for every treelet that they need. `step` draws one with what is
+resident, and starts loading what was missing. It shows that sample in any case, but *keeps* it in the running
+sum only if nothing was missing. So a still camera converges on the very picture that `render` gives, if that
+fits the pool. If not, the `Governor` makes it coarser.
+"""
 
 import functools
 import math
@@ -30,12 +36,12 @@ from treeletcl.scene.traced import Traced
 
 _BYTES_A_PIXEL = 68
 """Besides the passes' buffers, a frame takes 12, and a ray that waits up to 56."""
-_STRIP_COUNT, _LEAST_STRIP_ROWS = 8, 48
+_STRIP_COUNT, _MIN_STRIP_ROWS = 8, 48
 _BAND_SHARE = 0.4
-"""A band ends with the strip that brings its loads to this share of the pool."""
+"""A band of rows grows, a strip at a time, until it has loaded this share of the pool."""
 _LOOKAHEAD_FRAMES = 6
 _PREFETCH_PIXELS = 8
-"""A treelet spans more pixels than this, so one prefetching ray stands for a square of them."""
+"""A treelet spans more pixels than this, so prefetching needs only one ray for each square of this side."""
 
 
 class Renderer:
@@ -53,12 +59,12 @@ class Renderer:
         with device_errors("setting up a renderer"):
             self._memory = FrameMemory(scene.queue)
             self._passes = Passes(scene, self._memory)
-            self._restyle(self._style, self._size)
+            self._set_style(self._style, self._size)
         self._camera: Camera | None = None
-        self._settled: Frame | None = None
-        self._kept_count, self._is_aimed = 0, False
+        self._settled_frame: Frame | None = None
+        self._kept_sample_count, self._view_has_camera = 0, False
         self._has_long_rays = False
-        """Whether a ray has needed a second launch, so that `step` must wait for each kernel to find out."""
+        """Whether a ray has ever hit a launch's step limit. `step` then waits for each kernel to end."""
 
     @property
     def size(self) -> tuple[int, int]:
@@ -86,7 +92,7 @@ class Renderer:
         with self._lock, device_errors("setting up a renderer"):
             size = self._size if size is None else checked_size(size)
             if options:
-                self._restyle(replace(self._style, **options), size)
+                self._set_style(replace(self._style, **options), size)
             elif size != self._size:
                 self._check_fit(size, self._materials)
                 self._view = styled_view(self._style, self._info, size, self._magnification)
@@ -113,8 +119,8 @@ class Renderer:
             device_errors("rendering"),
             progress_bar(progress, "rendering") as report,
         ):
-            self._look(camera)
-            self._restart()  # These samples take the place of those that `step` had.
+            self._update_view(camera)
+            self._restart()  # This overwrites the sums that `step` has kept.
             passes, view, samples = self._passes, self._view, self._style.samples
             passes.start_picture(view)
             colors = passes.picture(view)
@@ -138,41 +144,44 @@ class Renderer:
         """
         with self._lock, turns.Claimed(), self.scene._using(), device_errors("rendering"):
             before, revision, governor = self._camera, self._revision, self._governor
-            is_moving = self._look(camera)
-            if self._settled:
-                return replace(self._settled)
-            view, sample, coarseness = self._view, self._kept_count, governor.coarseness
+            is_moving = self._update_view(camera)
+            if self._settled_frame:
+                return replace(self._settled_frame)
+            view, sample, coarseness = self._view, self._kept_sample_count, governor.coarseness
             choose_sample(view, sample, self._style, self._info.up, coarseness)
             passes, is_last = self._passes, sample + 1 == self._style.samples
             if sample == 0:
                 passes.start_picture(view)
             colors, may_keep = passes.picture(view), not (is_moving and coarseness > 1)
-            self._kept_count = 0  # In case of an interrupt, with the sums half changed.
+            self._kept_sample_count = 0  # An interrupt could leave the sums half changed.
             with uninterrupted(), self.scene.streaming(upload_budget, wait=self._has_long_rays) as streamed:
                 passes.trace(view)
-                ahead = self._ahead(before, camera) if before and is_moving and governor.has_room else None
-                if ahead is not None:
-                    passes.prefetch(ahead)
-                if sample == 0:  # It spoils no earlier sums, so it need not wait to learn whether it is kept.
+                predicted = (
+                    self._predicted_view(before, camera)
+                    if before and is_moving and governor.has_room
+                    else None
+                )
+                if predicted is not None:
+                    passes.prefetch(predicted)
+                # The first sample has no earlier sums to spoil, so shade it before knowing if it is kept.
+                if sample == 0:
                     passes.shade(view, may_keep and not is_last, colors)
             if streamed.is_unfinished:
                 self._has_long_rays = True
                 return self.step(camera, 0)
             assert streamed.demand
             is_changing = is_moving or revision != self._revision
-            has_changed = governor.follow(streamed.demand, is_changing, ahead is not None)
-            # Only a sample that lacked nothing is kept, so the sum is the one that `render` makes.
-            keeps = (
-                may_keep and not has_changed and (not streamed.demand.requested_count or governor.is_stuck)
-            )
+            has_new_coarseness = governor.follow(streamed.demand, is_changing, predicted is not None)
+            is_final = not streamed.demand.requested_count or governor.is_stuck  # Waiting would add nothing.
+            keeps = may_keep and is_final and not has_new_coarseness
             if sample:
                 passes.shade(view, keeps and not is_last, colors)
                 turns.let_go()
                 self.scene.queue.finish()
             is_settled = keeps and is_last
             frame = self._frame(colors, sample + 1, coarseness, is_settled)
-            self._kept_count = 0 if has_changed else sample + keeps
-            self._settled = frame if is_settled else None
+            self._kept_sample_count = 0 if has_new_coarseness else sample + keeps
+            self._settled_frame = frame if is_settled else None
             return replace(frame)  # Each caller gets arrays of its own to write in.
 
     def _check_fit(self, size: tuple[int, int], materials: Materials) -> None:
@@ -185,53 +194,58 @@ class Renderer:
                 f"the device has {format_size(memory)}"
             )
 
-    def _restyle(self, style: Style, size: tuple[int, int]) -> None:
+    def _set_style(self, style: Style, size: tuple[int, int]) -> None:
         revision, info = self.scene.revision, self.scene.info
         if revision != self._revision:
-            self._sample = functools.lru_cache(8)(functools.partial(sample_values, self.scene))
-        materials = Materials(self.scene, style, self._sample)
+            self._sample_values = functools.lru_cache(8)(functools.partial(sample_values, self.scene))
+        materials = Materials(self.scene, style, self._sample_values)
         self._check_fit(size, materials)
         view = styled_view(style, info, size, self._magnification)
         legend = materials.legend if style.legend else None
         self._passes.restyle(style, materials)
         self._revision, self._info, self._materials, self._legend = revision, info, materials, legend
-        self._style, self._view, self._is_aimed = style, view, False
+        self._style, self._view, self._view_has_camera = style, view, False
 
-    def _follow_change(self) -> None:
-        """Most changes keep the kernels and tables. A world keeps its sample too, or colours flicker."""
+    def _update_for_edit(self) -> None:
+        """Follow a new revision of the scene. Most edits keep the kernels and the tables.
+
+        A world also keeps the values sampled for its colour limits, or colours would flicker as instances
+        move.
+        """
         revision, info = self.scene.revision, self.scene.info
         is_alike = list(info.attributes.items()) == list(self._info.attributes.items())
         if is_alike and not isinstance(self.scene, Scene):
             self._revision = revision
-        if is_alike and self._materials.is_fixed:
-            self._revision, self._info, self._is_aimed = revision, info, False
+        if is_alike and self._materials.ignores_values:
+            self._revision, self._info, self._view_has_camera = revision, info, False
             self._view = styled_view(self._style, info, self._size, self._magnification)
-            self._sample.cache_clear()
+            self._sample_values.cache_clear()
         else:
-            self._restyle(self._style, self._size)
+            self._set_style(self._style, self._size)
 
     def _restart(self) -> None:
-        self._kept_count, self._is_aimed = 0, False
-        self._settled = None
+        """Drop the kept samples."""
+        self._kept_sample_count, self._view_has_camera = 0, False
+        self._settled_frame = None
         self._governor.forget()
 
-    def _look(self, camera: Camera) -> bool:
-        """Follow the camera and the scene's edits. Return whether the camera has moved."""
+    def _update_view(self, camera: Camera) -> bool:
+        """Bring the view up to date with the camera and the scene. Return whether the camera has moved."""
         if not isinstance(camera, Camera):
             raise TypeError(f"camera must be a Camera, not {type(camera).__name__}")
         if self.scene.revision != self._revision:
-            self._follow_change()
+            self._update_for_edit()
         has_moved = camera != self._camera
-        if has_moved or not self._is_aimed:
+        if has_moved or not self._view_has_camera:
             self._restart()
             aim(self._view, camera, self._size, self._info)
-            self._camera, self._is_aimed = camera, True
+            self._camera, self._view_has_camera = camera, True
         return has_moved
 
     def _bands(self) -> Iterator[tuple[int, int]]:
-        """Split the rows so that each band's treelets fit the pool, and its samples load them only once."""
+        """Split the rows into bands whose treelets fit the pool, so that the samples load them only once."""
         height, slot_count = self._size[1], self.scene.stats.slot_count
-        strip = max(2 * -(-height // (2 * _STRIP_COUNT)), _LEAST_STRIP_ROWS)
+        strip = max(2 * -(-height // (2 * _STRIP_COUNT)), _MIN_STRIP_ROWS)
         first = end = 0
         if self._style.samples > 1 and slot_count < self._info.treelet_count:
             probe = self._view.copy()
@@ -248,14 +262,13 @@ class Renderer:
                 first = end
         yield first, height
 
-    def _ahead(self, before: Camera, camera: Camera) -> Array | None:
-        """A small view from where the camera will soon be, if it goes on as it has and hasn't jumped."""
+    def _predicted_view(self, before: Camera, camera: Camera) -> Array | None:
+        """Return a small view from where the camera will be at its velocity, or None if it has jumped."""
         eye = camera.eye + (camera.eye - before.eye) * _LOOKAHEAD_FRAMES
         target = camera.target + (camera.target - before.target) * _LOOKAHEAD_FRAMES
         turn = math.dist((target - eye).tolist(), (camera.target - camera.eye).tolist()) / camera.distance
-        if turn > 0.9 or math.dist(eye.tolist(), camera.eye.tolist()) > math.dist(
-            *self._info.bounds.tolist()
-        ):
+        distance = math.dist(eye.tolist(), camera.eye.tolist())
+        if turn > 0.9 or distance > math.dist(*self._info.bounds.tolist()):
             return None
         view = self._view.copy()
         width, height = (-(-side // _PREFETCH_PIXELS) for side in self._size)

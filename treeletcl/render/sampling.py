@@ -1,4 +1,4 @@
-"""A sample of a scene's values, which no camera or pool affects, and the range that most of them span."""
+"""Sampling a scene's values for a colour map's default limits. No camera or pool affects the result."""
 
 import math
 
@@ -15,7 +15,7 @@ _LATTICE_SIDE = 24
 
 
 def sample_values(scene: Traced, attribute: str, looks_inside: bool, where: Filter | None) -> Array:
-    """Return the finite first components of some voxels on the outside, and perhaps of some within."""
+    """Return an attribute's finite first components, from some outer voxels and perhaps inner ones."""
     found = []
     for azimuth, elevation in ((0, 90), (30, 25), (210, -25)):
         camera = Camera.framing(scene, azimuth, elevation, orthographic=True)

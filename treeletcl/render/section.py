@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Float64s
 from treeletcl.data.shapes import HalfSpace
 from treeletcl.render.camera import Camera
 from treeletcl.tree.info import SceneInfo
 
 _FACING = 0.3
-"""A normal that is shorter than this on the screen points at the viewer, and gives a drag no direction."""
+"""A normal that is shorter than this on the screen points at the viewer. A drag then counts along y."""
 
 
 def section_facing(camera: Camera, info: SceneInfo, snaps: bool) -> HalfSpace:
@@ -20,7 +20,7 @@ def section_facing(camera: Camera, info: SceneInfo, snaps: bool) -> HalfSpace:
 
 
 def dragged(
-    section: HalfSpace, camera: Camera, info: SceneInfo, window: tuple[int, int], drag: Array
+    section: HalfSpace, camera: Camera, info: SceneInfo, window: tuple[int, int], drag: Float64s
 ) -> HalfSpace:
     """Move a plane along its normal by a drag in pixels, at most to the end of the scene's box."""
     normal = section.normal / np.linalg.norm(section.normal)

@@ -11,8 +11,8 @@ from treeletcl.render.overlay import Rows, panel, paragraph
 from treeletcl.render.renderer import Renderer
 
 _FIGURES_SECONDS, _NOTICE_SECONDS = 0.25, 4
-_ROOMY_AREA = 900_000
-"""From this area on, the figures and the keys cover about a tenth of a window, and show unasked."""
+_LARGE_WINDOW_AREA = 900_000
+"""From this area on, the figures and the keys cover about a tenth of a window, and show by default."""
 _HELP = (
     ("drag", "orbit; right: look; middle or Shift: pan"),
     ("wheel", "zoom; double click: orbit that point"),
@@ -29,7 +29,7 @@ _EDIT_HELP = (
 
 
 class Status:
-    """Writes over a renderer's pictures: in full where there is room or it is asked for, else one line."""
+    """Draws panels over the pictures: all of them in a large window or on request, and otherwise one line."""
 
     def __init__(self, renderer: Renderer) -> None:
         self._renderer, self._scene = renderer, renderer.scene
@@ -53,7 +53,7 @@ class Status:
         self._wants_all = not self._shows_all(window[0] * window[1])
 
     def measure(self, frame: Frame, seconds: float, is_resting: bool) -> None:
-        """Renew the figures, though no faster than they can be read."""
+        """Update the figures, at most every _FIGURES_SECONDS so that they can be read."""
         now = time.perf_counter()
         if self._figures and not is_resting and now - self._measured_at < _FIGURES_SECONDS:
             return
@@ -92,4 +92,4 @@ class Status:
             image.alpha_composite(paragraph(notice, scale, image.width - 2 * margin), below)
 
     def _shows_all(self, area: float) -> bool:
-        return area >= _ROOMY_AREA if self._wants_all is None else self._wants_all
+        return area >= _LARGE_WINDOW_AREA if self._wants_all is None else self._wants_all

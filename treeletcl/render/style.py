@@ -10,7 +10,7 @@ import numpy as np
 
 from treeletcl.data.filters import Filter, checked_filter
 from treeletcl.data.shapes import HalfSpace
-from treeletcl.render.amounts import MOST_GLOW, Amount
+from treeletcl.render.amounts import MAX_GLOW, Amount
 from treeletcl.render.camera import AZIMUTH, Camera, angles
 from treeletcl.render.colormaps import Colormap, one_color
 
@@ -24,7 +24,7 @@ MAX_SAMPLES = 1 << 14
 class Style:
     """The options of a `Renderer`.
 
-    shading: "lit" by sun and sky; "unlit" colours; "normal"; "depth"; a view of the manager, which is
+    shading: "lit" by sun and sky; "unlit" colours; "normal"; "depth"; a diagnostic view, which is
         "treelet", "level", "residency" or "steps"; a "volume"; or each ray's "maximum" value.
     samples: how many rays a pixel averages.
     lod: the width in pixels of the cells that rays stop at. With 0 they go down to voxels.
@@ -95,13 +95,13 @@ class Style:
         if self.opacity is not None:
             Amount.of(self.opacity, "opacity", 1)
         if self.glow is not None:
-            Amount.of(self.glow, "glow", MOST_GLOW)
+            Amount.of(self.glow, "glow", MAX_GLOW)
         if not isinstance(self.floor, bool):
             one_color(self.floor, "floor")
 
     @property
     def shown(self) -> Filter | None:
-        """The filter that keeps the voxels on show, for queries such as picking."""
+        """The filter that keeps the voxels that are drawn, for queries such as picking."""
         return Filter(within=self.section) & self.where if self.section else self.where
 
     @property

@@ -1,10 +1,10 @@
-"""The struct that the renderer's kernels take: a camera and a style, in tree space."""
+"""The `view_t` struct that the kernels take: a camera and a style, in voxels from the root's corner."""
 
 import math
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Int64s
 from treeletcl.data.shapes import HalfSpace
 from treeletcl.data.sources import as_color
 from treeletcl.render.camera import Camera, compass, heading
@@ -15,19 +15,20 @@ from treeletcl.tree.info import SceneInfo
 
 TILE = 8
 SKY_APRON = 4
-"""How many rows away a pixel takes sky rays from."""
+"""The radius, in pixels, over which sky rays are blurred."""
 _MAX_DISTANCE = 2**27
 _NEAR_VOXELS = 1024
 _SMOOTH_VOXELS = 160
-"""Voxels that sample a surface shade as one while this many span the frame, however large that is."""
+"""By default, voxels shade as a smooth surface while at least this many span the frame's shorter side."""
 _SUN_RADIUS = 0.03
 _FLOOR_COLOR = (176, 178, 182)
 _FLOOR_RADIUS = 2
 """In diagonals of the scene's box."""
 _GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))
 _PLASTIC = 1.324717957244746
-"""Its inverse powers step through a square as evenly as the golden ratio steps along a line."""
+"""The plastic number p. Multiples of (1 / p, 1 / p**2) are the R2 low-discrepancy sequence in a square."""
 
+# kernels/render.h says what each member means.
 _MEMBERS = {
     "int3": ((np.int32, 4), "eye_voxel section_voxel floor_voxel"),
     "float3": ((np.float32, 4), "eye_offset right down forward up sun sun_ray"),
@@ -60,7 +61,7 @@ def styled_view(style: Style, info: SceneInfo, size: tuple[int, int], magnificat
     is_lit = style.shading == "lit"
     view["up"][:3], view["sun"][:3] = compass(info.up)[2], heading(*style.sun, info.up)
     view["shading"] = SHADINGS.index(style.shading)
-    # What was given as voxels keeps this grid, and there the cubes are the model, not samples of one.
+    # A scene on this grid was probably given as voxels, whose cubes are meant to be seen.
     is_blocky = info.voxel_size == 1 and not info.origin.any()
     smooth = 1.3 if is_blocky else max(2.6, min(size) * magnification / _SMOOTH_VOXELS)
     view["smooth"] = (smooth if style.smooth is None else style.smooth) / magnification
@@ -81,12 +82,12 @@ def styled_view(style: Style, info: SceneInfo, size: tuple[int, int], magnificat
     return view
 
 
-def _place_section(view: Array, section: HalfSpace, info: SceneInfo, middle: Array) -> None:
-    """The plane counts from a voxel in the scene's middle, so that float32 holds it wherever that lies."""
+def _place_section(view: Array, section: HalfSpace, info: SceneInfo, middle: Int64s) -> None:
+    """Store the plane relative to a voxel in the scene's middle, so that float32 is precise enough for it."""
     normal = section.normal / np.abs(section.normal).max()
     normal /= np.linalg.norm(normal)
     point = (section.point - info.origin) / info.voxel_size - info.corner - middle
-    # Just inside, so that a plane along the voxels' faces shows those that it keeps.
+    # Move it slightly inwards, so that a plane on the voxels' faces shows the voxels that it keeps.
     height = np.clip(normal @ point - 2**-8, -1e30, 1e30)
     view["section_voxel"][:3], view["section"] = middle, (*normal, height)
 
@@ -94,7 +95,7 @@ def _place_section(view: Array, section: HalfSpace, info: SceneInfo, middle: Arr
 def aim(view: Array, camera: Camera, size: tuple[int, int], info: SceneInfo) -> None:
     """Fill in a view's camera.
 
-    Rays are float32, and stray by 2**-23 of the way that they travel. So those of a distant camera start in a
+    Rays are float32, and so err by 2**-23 of the distance travelled. Those of a distant camera start in a
     plane just before the scene's box, `skipped` voxels ahead of the eye.
     """
     # Plain floats: for a camera that moves in each frame, NumPy would take five times as long.
@@ -122,7 +123,8 @@ def aim(view: Array, camera: Camera, size: tuple[int, int], info: SceneInfo) -> 
         return max(map(abs, start(skipped))) + pixel * max(size) * (1 if camera.orthographic else skipped)
 
     most, skipped = _MAX_DISTANCE + 4**info.depth, nearest - 16
-    # Level of detail counts from the rays' start, which changes little if the box is thin beside the gap.
+    # Skipping fixes the level of detail at the box's front, so do it only if the box is shallow for its
+    # distance.
     if nearest < max(_NEAR_VOXELS, 4 * (farthest - nearest)) or reach(skipped) > most:
         skipped = 0.0
     if reach(skipped) > most:
@@ -150,8 +152,10 @@ def choose_sample(view: Array, sample: int, style: Style, up: str, coarseness: f
     view["share"] = share = sample / style.samples
     off = math.degrees(_SUN_RADIUS) * math.sqrt(share)
     view["sun_ray"][:3] = heading(style.sun[0] + off * turn[0], style.sun[1] + off * turn[1], up)
-    # Full detail has no width to multiply, so under pressure it starts from a small one.
+    # A `lod` of 0 can't be scaled, so if the pool forces a coarser frame it rises from 0 instead.
     view["lod"] = lod = style.lod * coarseness or (coarseness - 1) / 4
+    # The radius, in pixels, within which normals are fitted. Later samples also remove terraces, which takes
+    # more.
     reach = min(max(4 * max(lod, float(view["smooth"])), 12), 48)
     view["normal_reach"] = max(reach, min(width, height) // 16) if sample else reach
     view["coarseness"] = coarseness

@@ -1,4 +1,4 @@
-"""An interactive view of a scene, in a window or a notebook: its life from opening to closing."""
+"""An interactive view of a scene, in a window or a notebook: its canvas, and opening and closing it."""
 
 import gc
 import importlib
@@ -56,7 +56,7 @@ class Viewer:
         self.canvas, self._loop = new_canvas(size, scene.name) if canvas is None else (canvas, None)
         self._context = self.canvas.get_bitmap_context()
         self.error: Exception | None = None
-        """What keeps the viewer from drawing, if anything does."""
+        """The error that stopped the last frame from being drawn, if any."""
         self._lock = threading.RLock()  # A kernel may deliver events on one thread while a cell has another.
         self._shown: object = None
         self._is_running = False
@@ -74,12 +74,12 @@ class Viewer:
 
     @property
     def renderer(self) -> Renderer:
-        """What draws the scene. The viewer sets its size."""
+        """The renderer. The viewer sets its size."""
         return self._live_stage().renderer
 
     @property
     def controls(self) -> Controls:
-        """What moves the camera. Read or set `controls.camera`."""
+        """The camera's controls. Read or set `controls.camera`."""
         return self._live_stage().controls
 
     @property
@@ -89,7 +89,7 @@ class Viewer:
 
     @property
     def frame(self) -> Frame | None:
-        """The last that was shown."""
+        """The last frame that was shown."""
         return self._live_stage().frame
 
     def run(self) -> None:
@@ -143,7 +143,7 @@ class Viewer:
         return Surface(canvas.get_physical_size(), canvas.get_pixel_ratio(), has_focus)
 
     def _state(self) -> object:
-        """What the picture depends on. Any thread may ask."""
+        """Return a value that changes whenever the picture goes out of date. Any thread may call this."""
         stage = self._stage
         return stage and (stage.state(), self._is_widget and self.canvas.has_focus)
 
@@ -170,7 +170,7 @@ class Viewer:
             self._stage.tools.save_own_edits()
 
     def _closed(self, _: Event) -> None:
-        """The canvas has closed, perhaps by its window's button or a signal. It would only log an error."""
+        """Save when the canvas closes by any means. It would only log a failure, so warn of that."""
         try:
             self._save()
         except TreeletError as error:
@@ -178,7 +178,7 @@ class Viewer:
             warnings.warn(str(error), stacklevel=1)
 
     def _replace_earlier_viewers(self) -> None:
-        """Have the viewers from this cell's earlier runs let go of their scenes, and so of their pools.
+        """Make the viewers from this cell's earlier runs release their scenes, and so their device memory.
 
         A notebook keeps every widget, and every cell's result, for as long as its kernel lives.
         """
@@ -200,7 +200,7 @@ class Viewer:
 
 
 def _watch(reference: "weakref.ref[Viewer]") -> None:
-    """Ask for a frame whenever the one on show is out of date. Asking only sets a flag in the canvas."""
+    """Request a frame whenever the one shown is out of date. That only sets a flag, so any thread may."""
     while (viewer := reference()) and not viewer.canvas.get_closed():
         state = viewer._state()
         if state != viewer._shown:

@@ -1,4 +1,4 @@
-"""Choosing a first view of a scene by looking at it."""
+"""Choosing a first view of a scene, by rendering small previews."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from treeletcl.render.frame import Frame
 from treeletcl.render.renderer import Renderer
 from treeletcl.scene.traced import Traced
 
-_GLIMPSE = (128, 128)
+_PREVIEW_SIZE = (128, 128)
 _FRONT_BONUS = 1.8
 """Most scenes are made to be seen from the front, so another side must show this much more."""
 
@@ -31,28 +31,28 @@ def find_view(
     it renders a few small pictures. With `where`, it frames what that keeps, and faces a half-space's cut.
     """
     plain = {"samples": 1, "shadows": False, "occlusion": False, "opacity": 1, "glow": 0}
-    renderer, up = Renderer(scene, _GLIMPSE, where=where, **plain), scene.info.up
+    renderer, up = Renderer(scene, _PREVIEW_SIZE, where=where, **plain), scene.info.up
 
-    def glimpse(turn: float) -> tuple[Camera, Frame]:
-        camera = Camera.framing(scene, turn, elevation, orthographic=True)
-        renderer.configure(sun=(turn - 40, 45))
+    def preview(angle: float) -> tuple[Camera, Frame]:
+        camera = Camera.framing(scene, angle, elevation, orthographic=True)
+        renderer.configure(sun=(angle - 40, 45))
         return camera, renderer.render(camera)
 
     if azimuth is None:
-        turns = [AZIMUTH, -AZIMUTH, 180 - AZIMUTH, 180 + AZIMUTH]
-        interests = [_interest(glimpse(turn)[1]) for turn in turns]
+        azimuths = [AZIMUTH, -AZIMUTH, 180 - AZIMUTH, 180 + AZIMUTH]
+        contrasts = [_contrast(preview(angle)[1]) for angle in azimuths]
         for region in where.within if where else ():
             if isinstance(region, HalfSpace):
-                facing = [heading(turn, elevation, up) @ region.normal > 0 for turn in turns]
-                interests = [
-                    each * (1 if faces else 1e-3) for each, faces in zip(interests, facing, strict=True)
+                facing = [heading(angle, elevation, up) @ region.normal > 0 for angle in azimuths]
+                contrasts = [
+                    each * (1 if faces else 1e-3) for each, faces in zip(contrasts, facing, strict=True)
                 ]
-        azimuth = turns[np.argmax(np.multiply(interests, [_FRONT_BONUS, 1, 1, 1]))]
+        azimuth = azimuths[np.argmax(np.multiply(contrasts, [_FRONT_BONUS, 1, 1, 1]))]
 
-    # Cells of a pixel or more can't slip between the rays.
+    # Frame the points that rays hit. With cells at least a pixel wide, nothing lies between the rays.
     renderer.configure(lod=4)
-    camera, frame = glimpse(azimuth)
-    (origins, directions), depth = camera.rays(_GLIMPSE, up), frame.depth.reshape(-1, 1)
+    camera, frame = preview(azimuth)
+    (origins, directions), depth = camera.rays(_PREVIEW_SIZE, up), frame.depth.reshape(-1, 1)
     seen = np.isfinite(depth[:, 0])
     points = origins[seen] + depth[seen] * directions[seen]
     return Camera.framing(
@@ -60,7 +60,7 @@ def find_view(
     )
 
 
-def _interest(frame: Frame) -> float:
+def _contrast(frame: Frame) -> float:
     """How much the picture varies within the outline of the scene."""
     color, is_hit = frame.color.astype(np.float32), np.isfinite(frame.depth)
     changes = np.abs(color[1:, 1:] - color[:-1, :-1]).sum(axis=2)

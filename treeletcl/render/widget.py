@@ -9,7 +9,7 @@ importlib.import_module("simplejpeg")  # Without it rendercanvas loads, but can'
 
 loop = _backend.loop
 
-# The page answers the closing of a canvas with one more message, which the kernel would log as a stray.
+# After a canvas closes, the page sends it one more message. Keep Jupyter from logging that as an error.
 _model_ids: set[str] = set()
 logging.getLogger("Comm").addFilter(lambda record: record.getMessage().rpartition(" ")[2] not in _model_ids)
 
