@@ -93,8 +93,7 @@ class Interior:
         for _ in range(3):
             inside |= inside << 16 & empty
 
-        # The new children take their parent's value, in their body's colour, and are sorted in among the
-        # others.
+        # The new children take their parent's value, in their body's colour, and are sorted in.
         parent, cell = morton.occupied_cells(inside)
         parent_values = schema.merge(run.values, starts)
         voxel_keys = corners.take(parent) + cell_offsets.take(cell)

@@ -31,8 +31,7 @@ def enclosing(root: Run, header: Header, low: Index, high: Index) -> tuple[Run, 
         spans = [((a - c) // size, (b - c) // size) for a, b, c in zip(first, last, corner, strict=True)]
         if all(b - a < 4 for a, b in spans):
             break
-        # Choose the old root's cell so that the new corner is a rounder number: aligned boxes take fewer
-        # nodes.
+        # Choose the old root's cell to make the new corner rounder: aligned boxes take fewer nodes.
         coords = [coord >> 2 * root.level & 3 for coord in corner]
         corner = [c - coord * 4 * size for c, coord in zip(corner, coords, strict=True)]
         if header.voxel_count:

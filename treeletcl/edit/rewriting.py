@@ -48,7 +48,8 @@ _PLAN_FIELDS = (
 _PLAN = np.dtype([(name, np.int64) for name in _PLAN_FIELDS])
 """Masks of a touched node's cells."""
 
-_ALL_BYTES = np.empty(0, bool)
+_ONLY_ROW_0: Int64s = np.empty(0, np.int64)
+_ALL_BYTES: Bools = np.empty(0, bool)
 
 
 class Mode(enum.Enum):
@@ -123,8 +124,17 @@ class Rewriter:
         # 1. Plan.
         covered, crossed = (masks.view(np.int64) for masks in brush.masks(level, handles))
         cell_change, gathered_count, written_count, visited_count = _plan(
-            *(flat_nodes, touched, level, covered, crossed, self.mode.value, brush.values, self.byte_flags),
-            *(plans, replacements.old_counts, is_childless),
+            flat_nodes,
+            touched,
+            level,
+            covered,
+            crossed,
+            self.mode.value,
+            brush.values,
+            self.byte_flags,
+            plans,
+            replacements.old_counts,
+            is_childless,
         )
         self.voxel_change += cell_change * 64 ** (level - 1)
         _check_size(gathered_count * (value_bytes + _GATHERED_BYTES) + visited_count * _VISITED_BYTES)
@@ -136,19 +146,16 @@ class Rewriter:
         children = blank(level - 1, gathered_count, value_bytes)
         flat_children = children.flat()
         written, visited = _Chosen.blank(written_count), _Chosen.blank(visited_count)
+        old_starts = replacements.old_starts
         _gather(
-            *(flat_nodes, touched, plans, old.flat(), replacements.old_starts, value_bytes),
-            *(flat_children, written, visited),
+            flat_nodes, touched, plans, old.flat(), old_starts, value_bytes, flat_children, written, visited
         )
 
         # 4. Edit.
         if written_count:
-            has_one_value = len(brush.values) == 1
-            sources = (
-                touched[:0]
-                if has_one_value
-                else brush.value_rows(level, handles, written.parents, written.cells)
-            )
+            sources = _ONLY_ROW_0
+            if len(brush.values) > 1:
+                sources = brush.value_rows(level, handles, written.parents, written.cells)
             _assign(children.values, written.rows, brush.values, sources, self.byte_flags)
         if visited_count:
             child_handles = brush.children(level, handles.take(visited.parents, axis=0), visited.cells)
@@ -181,9 +188,9 @@ class Rewriter:
         Also return, for each link that remains, how many of the touched nodes have their children before it.
         """
         fates, before_links = np.empty((2, len(below.links)), np.int64)
+        old_starts, old_counts, _, _ = replacements
         needed_count, entry_count, dropped_count = choose_fates(
-            *(below.links, first_child, replacements.old_counts, is_childless),
-            *(fates, before_links, replacements.old_starts),
+            below.links, first_child, old_counts, is_childless, fates, before_links, old_starts
         )
         if needed_count > 2:  # Even a single voxel, which can't be applied in parts, may need two.
             # Fail before reading, if the next level would. On a surface a node has about 16 children.
@@ -254,8 +261,7 @@ def _plan(
                 if byte_flags[byte]:
                     values[row * value_bytes + byte] = brush_values[0, byte]
 
-        # A stored node that leaves is gathered to be visited. A voxel has nothing below it, so it just
-        # leaves.
+        # A stored node that leaves is gathered to be visited. A voxel just leaves.
         kept = 0 if childless else masks[row]
         gathered = kept | stored if level > 1 else kept
         plan = plans[index]
@@ -315,7 +321,7 @@ def _append(chosen: _Chosen, count: int, row: int, parent: int, cell: int, old_r
 
 @compiled
 def _assign(values: Bytes, rows: Int64s, new: Bytes, sources: Int64s, byte_flags: Bools) -> None:
-    """Do ``values[rows] = new[sources]`` in the flagged bytes. Empty arrays mean row 0, and all bytes."""
+    """Do ``values[rows] = new[sources]`` in the flagged bytes. It also takes _ONLY_ROW_0 and _ALL_BYTES."""
     for index in range(len(rows)):
         row, source = rows[index], sources[index] if len(sources) else 0
         for byte in range(values.shape[1]):

@@ -13,6 +13,7 @@ from treeletcl.data.shapes import Box, Sphere
 from treeletcl.tree.header import Header, Index
 
 _FAR = 2**61
+"""Beyond every voxel, and small enough that three times it fits an int64."""
 _SHAPE = np.dtype(
     [
         *((name, np.int64, 3) for name in ("low", "high", "nearest")),
@@ -131,9 +132,8 @@ class ShapeBrush:
         if bits[axis] < 0:
             return [self]
         lower, upper = self.shapes.copy(), self.shapes.copy()
-        lower["high"][0, axis] = upper["low"][0, axis] = self.corner[axis] + (
-            last[axis] >> bits[axis] << bits[axis]
-        )
+        border = self.corner[axis] + (last[axis] >> bits[axis] << bits[axis])
+        lower["high"][0, axis] = upper["low"][0, axis] = border
         return [replace(self, shapes=lower), replace(self, shapes=upper)]
 
 

@@ -123,8 +123,7 @@ def aim(view: Array, camera: Camera, size: tuple[int, int], info: SceneInfo) -> 
         return max(map(abs, start(skipped))) + pixel * max(size) * (1 if camera.orthographic else skipped)
 
     most, skipped = _MAX_DISTANCE + 4**info.depth, nearest - 16
-    # Skipping fixes the level of detail at the box's front, so do it only if the box is shallow for its
-    # distance.
+    # Level of detail is reckoned from the rays' start, so skip only if the box is shallow for its distance.
     if nearest < max(_NEAR_VOXELS, 4 * (farthest - nearest)) or reach(skipped) > most:
         skipped = 0.0
     if reach(skipped) > most:
@@ -154,8 +153,7 @@ def choose_sample(view: Array, sample: int, style: Style, up: str, coarseness: f
     view["sun_ray"][:3] = heading(style.sun[0] + off * turn[0], style.sun[1] + off * turn[1], up)
     # A `lod` of 0 can't be scaled, so if the pool forces a coarser frame it rises from 0 instead.
     view["lod"] = lod = style.lod * coarseness or (coarseness - 1) / 4
-    # The radius, in pixels, within which normals are fitted. Later samples also remove terraces, which takes
-    # more.
+    # The radius, in pixels, within which normals are fitted. Later samples need more, for terraces.
     reach = min(max(4 * max(lod, float(view["smooth"])), 12), 48)
     view["normal_reach"] = max(reach, min(width, height) // 16) if sample else reach
     view["coarseness"] = coarseness

@@ -26,9 +26,9 @@ depth first:
 3. Choose the node to end with (`_best_length`), and drop the rest of the segment and of its descendants.
    What was dropped begins the next segment of each level.
 
-Step 3 keeps treelets full. Of the treelets below a segment, only those of its last child, that one's last
-child and so on can be short. With `unused(n)` the free bytes in those and in its own treelet when the segment
-has `n` nodes, it takes the `n` with the least `unused(n) / n`.
+Step 3 keeps treelets full. Where a segment ends decides how full its own treelet is, and those of its last
+child, that one's last child and so on. If ending after `n` nodes leaves `unused(n)` bytes free in all those,
+it takes the `n` with the least `unused(n) / n`.
 
 In an edit, most entries stay in the file behind links. Each such link becomes a child segment as it is, and
 no segment above may end in the middle of it.
@@ -92,11 +92,9 @@ def cut(
     while True:
         segment = segments[current]
         rank, end = _uncut_children(entries, segments, current)
-        if (
-            rank < end
-            and not child_failed
-            and _fits_another_link(entries, sizes, segments, current, rank, room)
-        ):
+        wants_child = rank < end and not child_failed
+        if wants_child and _fits_another_link(entries, sizes, segments, current, rank, room):
+            # Step 2: add a child segment.
             if count == len(segments):
                 return OUT_OF_SEGMENTS, NONE
             child = segments[count]
@@ -105,25 +103,27 @@ def cut(
             child.sibling_count = _link_count(segments, segment.last_child) + 1
             segment.last_child, count = count, count + 1
             link = _count_up_to(links.stops, rank)  # The first that doesn't lie before this rank.
-            next_link_start = links.starts[link] if link < len(links.starts) else end
-            if next_link_start == rank:
+            link_start = links.starts[link] if link < len(links.starts) else end
+            if link_start == rank:
+                # It is in the file already, with all below it.
                 child.link = obstacle = link
                 child.entry_count = links.stops[link] - rank
             else:
+                # Step 1 for the child, and go down into it.
                 child.row = links.rows[link - 1] + rank - links.stops[link - 1] if link else rank
                 current = segment.last_child
-                _fill_segment(
-                    entries, buffers, segments, current, min(end, next_link_start), room, max_entries
-                )
+                _fill_segment(entries, buffers, segments, current, min(end, link_start), room, max_entries)
         elif current == TOP:
             return (STUCK, obstacle) if child_failed else (count, NONE)
         else:
+            # Step 3, which voxels don't need, and go back up.
             child_failed = False
             if segment.level:
                 length, split_link = _best_length(entries, sizes, segments, current, rank, room)
                 obstacle = obstacle if split_link == NONE else split_link
                 if length:
-                    count = _shorten(entries, sizes, segments, current, length, room, True)[2] + 1
+                    _, _, lowest = _shorten(entries, sizes, segments, current, length, room, True)
+                    count = lowest + 1  # The segments listed after that one were dropped.
                 else:
                     # Take the segment back. Its parent may be able to end before it.
                     count, child_failed = current, True
@@ -205,8 +205,7 @@ def _best_length(
             split_link = link
         if unused != _IMPOSSIBLE and (not best or unused * best < best_unused * length):
             best, best_unused = length, unused
-        # `unused` is a sawtooth in `length`, with a tooth for each child segment. Searching one tooth is
-        # enough.
+        # `unused` is a sawtooth in `length`, with a tooth for each child segment. Search only one.
         is_past_last_child = (
             segment.last_child == NONE
             or first_child[segment.row + length] <= segments[segment.last_child].rank

@@ -360,8 +360,7 @@ def _put_columns(
         indices = buffers.indices[index][start : start + count]
         known = _table_length(indices, max_table)
         table_size = known + _word_count(count, bit_length(known - 1)) if known <= max_table else end
-        # Write blocks, two words of header each and then all offsets, until they prove no smaller than a
-        # table.
+        # Write blocks, first all headers and then all offsets, until they prove no smaller than a table.
         limit, cursor = min(position + table_size, end), position + 2 * block_count
         for block in range(block_count):
             row, length = start + block * BLOCK, min(BLOCK, count - block * BLOCK)

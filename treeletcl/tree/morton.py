@@ -13,8 +13,7 @@ CELL_OFFSETS = np.stack([np.arange(64) >> shift & 3 for shift in (0, 2, 4)], axi
 
 def occupied_cells(masks: UInt64s) -> tuple[Int64s, Int64s]:
     """Return, for every set bit in order, which mask it is in and which cell it stands for."""
-    # Skip the zero bytes first, since `nonzero` is many times slower where under a tenth of the flags are
-    # set.
+    # Skip the zero bytes first: `nonzero` is many times slower where under a tenth of the flags are set.
     octets = np.ascontiguousarray(masks).view(np.uint8)
     used = (octets != 0).nonzero()[0]
     bits = np.unpackbits(octets.take(used), bitorder="little").view(bool).nonzero()[0]

@@ -146,8 +146,7 @@ def _half_space(region: HalfSpace, header: Header) -> _Shape:
     # Scaling by a power of two keeps a normal of small whole numbers exact.
     exponent = _BITS - math.frexp(np.abs(region.normal).max())[1]
     normal = tuple(round(math.ldexp(part, exponent)) for part in region.normal)
-    # Rounding tilts the plane. Pivot it about its point nearest the scene's middle, so that it errs least
-    # there.
+    # Rounding tilts the plane. Pivot it about its point nearest the scene, so that it errs least there.
     point, true = _from_first_voxel(region.point, header), list(map(Fraction, region.normal))
     middle = [(a + b) // 2 - c for a, b, c in zip(header.low, header.high, header.corner, strict=True)]
     along = _dot(true, (p - m for p, m in zip(point, middle, strict=True))) / _dot(true, true)
