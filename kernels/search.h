@@ -196,6 +196,12 @@ TCL_INLINE tcl_status tcl_report(tcl_task *task, tcl_search *search, tcl_need ne
     return is_tested && !tcl_passes(search->where, hit->value, hit->stored) ? TCL_MISS : TCL_HIT;
 }
 
+/* The cursor from which a search would report a hit again: the first voxel of its cell, in mirrored space. */
+TCL_INLINE int3 tcl_cursor_of(const tcl_search *search, const tcl_hit *hit)
+{
+    return (hit->voxel ^ search->flip) & -(1 << 2 * hit->level);
+}
+
 /* The last step of every call that reports. On TCL_WAIT, it has the next run go on from the cell in hand. */
 TCL_INLINE tcl_status tcl_conclude(tcl_task *task, const tcl_search *search, tcl_status status, uint missing_link,
                                    tcl_hit *hit)
