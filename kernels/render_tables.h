@@ -39,6 +39,7 @@ INLINE float double_difference(ulong a_bits, ulong b_bits)
     int exponent = max(a.exponent, b.exponent);
     a.significand = (a.significand >> min(exponent - a.exponent, 63)) - (b.significand >> min(exponent - b.exponent, 63));
     a.exponent = exponent;
+    a.rounded = convert_float(a.significand);
     return tcl_to_float(a, 0);
 }
 
