@@ -129,26 +129,22 @@ TCL_INLINE int3 tcl_slopes(const tcl_path *path)
     return clamp(whole + rest, 0, TCL_ONE);
 }
 
-TCL_INLINE tcl_shadow tcl_project(uint plane, int2 origin, int2 offset, int slope)
+TCL_INLINE void tcl_project(uint plane, int2 origin, int2 offset, int slope, tcl_shadow *shadow)
 {
     int rest = TCL_ONE - slope;
-    tcl_shadow shadow;
-    shadow.slope = slope;
-    shadow.at_zero = (((long)offset.x * rest - (long)offset.y * slope) >> 30) + (long)origin.x * rest - (long)origin.y * slope;
-    shadow.row = tcl_row(plane, slope);
-    return shadow;
+    shadow->slope = slope;
+    shadow->at_zero = (((long)offset.x * rest - (long)offset.y * slope) >> 30) + (long)origin.x * rest - (long)origin.y * slope;
+    shadow->row = tcl_row(plane, slope);
 }
 
-TCL_INLINE tcl_line tcl_line_of(const tcl_path *path)
+/* It fills `line` in place, because NVIDIA's compiler would copy a returned one byte by byte. */
+TCL_INLINE void tcl_find_line(const tcl_path *path, tcl_line *line)
 {
     /* Strictly inside its voxel, so that a ray along a face belongs to one side only. */
     int3 offset = convert_int3(clamp(path->behind * TCL_ONE, 1.0f, TCL_ONE - 64.0f)), slopes = tcl_slopes(path);
-    tcl_line line = {
-        tcl_project(0, path->origin.xy, offset.xy, slopes.x),
-        tcl_project(1, path->origin.xz, offset.xz, slopes.y),
-        tcl_project(2, path->origin.yz, offset.yz, slopes.z),
-    };
-    return line;
+    tcl_project(0, path->origin.xy, offset.xy, slopes.x, &line->xy);
+    tcl_project(1, path->origin.xz, offset.xz, slopes.y, &line->xz);
+    tcl_project(2, path->origin.yz, offset.yz, slopes.z, &line->yz);
 }
 
 TCL_INLINE uint tcl_intercept(tcl_shadow shadow, uint u, uint v, uint shift)
