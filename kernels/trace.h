@@ -72,17 +72,15 @@ TCL_INLINE void tcl_begin_march(tcl_task *task, const tcl_ray *ray, bool is_plai
     tcl_march march;                         \
     tcl_begin_march(task, ray, false, march##_unfinished, &march)
 
-#include "leaf.h"
-
 /* Walk to the next cell on the line that is filled or lies behind a missing link. */
-TCL_INLINE tcl_found tcl_find(tcl_task *task, tcl_march *march, uint *missing_link)
+TCL_INLINE tcl_status tcl_find(tcl_task *task, tcl_march *march, uint *missing_link)
 {
     tcl_search *search = &march->search;
     tcl_walk *walk = &search->walk;
     const tcl_limits *limits = &march->limits;
     tcl_entry child;
     while (true) {
-        if (tcl_is_over(walk)) return TCL_FOUND_NOTHING;
+        if (tcl_is_over(walk)) return TCL_MISS;
         tcl_take_next(task, walk);
         uint3 intercepts = tcl_intercepts(&march->line, walk->at, walk->shift);
         if (!tcl_crosses(intercepts) || !tcl_is_in_region(search)) continue;
@@ -90,34 +88,30 @@ TCL_INLINE tcl_found tcl_find(tcl_task *task, tcl_march *march, uint *missing_li
         bool is_fine = tcl_is_fine(limits, walk, 0);
         bool is_doubtful = is_fine && tcl_has_tests(search->where) && walk->shift && !tcl_is_solid(walk->node)
                            && !tcl_is_fine(limits, walk, 2);
-        if (tcl_is_solid_cell(search)) break;
+        if (tcl_is_solid_cell(search) && walk->shift) return TCL_HIT;
         if (!is_doubtful && (is_fine || tcl_distance_sum(walk) > limits->end_sum || walk->steps > TCL_STEP_LIMIT)) break;
-        if (!search->is_plain && !is_doubtful && walk->shift <= 2) break;
         if (!tcl_look_below(task, walk, &child)) {
             *missing_link = child.link;
             break;
         }
         if (is_doubtful && tcl_entry_passes(task, search, child)) break;
-        if (tcl_may_merge(search) && walk->shift > 2) {
-            tcl_node node = tcl_node_at(task, min(child.first + child.rank - 1, task->scene.last_quad));
-            if (node.mask == ULONG_MAX && tcl_is_solid(node)) return TCL_FOUND_CUBE;
-        }
         tcl_open_on_line(task, march, child, intercepts);
+        if (tcl_take_solid_node(task, search)) return TCL_HIT;
     }
-    if (*missing_link || tcl_is_fine(limits, walk, 0) || tcl_is_solid_cell(search)) return TCL_FOUND_CELL;
-    return search->is_plain || walk->shift > 2 || walk->steps > TCL_STEP_LIMIT ? TCL_FOUND_TOO_FAR : TCL_FOUND_LEAF;
+    return *missing_link || tcl_is_fine(limits, walk, 0) ? TCL_HIT : TCL_WAIT;
 }
 
 /* Fill in when and where the ray enters and leaves the cell in hand. Returns false if that lies before t_min. */
-TCL_INLINE bool tcl_enter(const tcl_march *march, int3 lowest, int size, tcl_hit *hit)
+TCL_INLINE bool tcl_enter(const tcl_march *march, tcl_hit *hit)
 {
     const tcl_path *path = &march->path;
-    int3 between = lowest - 1 - path->origin;
+    int size = 1 << march->search.walk.shift;
+    int3 between = tcl_lowest_voxel(&march->search.walk) - 1 - path->origin;
     float3 near = convert_float3(between) + path->ahead, far = convert_float3(between + size) + path->ahead;
     float3 entries = select(near * path->inverse, (float3)-1.0f, between);
-    float t = tcl_greatest(march->search.is_plain ? entries : near * path->inverse), t_out = tcl_least(far * path->inverse);
+    float t = tcl_greatest(entries), t_out = tcl_least(far * path->inverse);
     float t_min = march->search.is_plain ? 0.0f : march->t_min;
-    int axis = tcl_greatest(entries) < t_min ? -1 : entries.z == t ? 2 : entries.y == t ? 1 : 0;
+    int axis = t < t_min ? -1 : entries.z == t ? 2 : entries.y == t ? 1 : 0;
     hit->normal = ((int3)(0, 1, 2) == axis) & select((int3)-1, (int3)1, path->flip != 0);
     if (march->search.is_plain) {
         /* A face that the ray all but runs along has a vague time, which the others bound. Each is moved out by the
@@ -138,52 +132,18 @@ TCL_INLINE tcl_status tcl_next(tcl_task *task, tcl_march *march, tcl_need need, 
     tcl_status status;
     uint missing_link;
     hit->value = 0;
-    tcl_leaf *leaf = &search->leaf;
-    if (!search->is_plain) leaf->cells &= ~1UL << leaf->cell;
     while (true) {
         missing_link = 0;
-        if (!search->is_plain && tcl_search_leaf(march)) {
-            if (!tcl_enter(march, tcl_to_vector(leaf->at), 1, hit)) continue;
-            leaf->t_out = max(hit->t, tcl_least(tcl_exit_times(&march->path, tcl_to_vector(leaf->at))));
-            status = hit->t > march->t_max ? TCL_MISS : TCL_HIT;
-            if (status == TCL_MISS || tcl_report_voxel(march, need, hit)) break;
-            continue;
-        }
-        if (!search->is_plain) {
-            tcl_leaf none = {0};
-            *leaf = none;
-        }
-        tcl_found found = tcl_find(task, march, &missing_link);
-        if (march->t_max != INFINITY && any(tcl_lowest_voxel(&search->walk) > march->end)) found = TCL_FOUND_NOTHING;
-        if (found == TCL_FOUND_LEAF) found = tcl_enter_leaf(task, march, need, &missing_link);
-        if (found == TCL_FOUND_LEAF) continue;
-        status = found == TCL_FOUND_TOO_FAR ? TCL_WAIT : TCL_MISS;
-        if (found == TCL_FOUND_NOTHING || found == TCL_FOUND_TOO_FAR) break;
-        if (!tcl_enter(march, tcl_lowest_voxel(&search->walk), 1 << search->walk.shift, hit)) continue;
+        status = tcl_find(task, march, &missing_link);
+        if (march->t_max != INFINITY && any(tcl_lowest_voxel(&search->walk) > march->end)) status = TCL_MISS;
+        if (status != TCL_HIT) break;
+        if (!tcl_enter(march, hit)) continue;
+        status = TCL_MISS;
         if (hit->t > march->t_max && !missing_link) break;
         status = tcl_report(task, search, need, hit, &missing_link);
-        hit->solid |= found == TCL_FOUND_CUBE;
         if (status != TCL_MISS) break;
     }
     return tcl_conclude(task, search, status, missing_link, hit);
-}
-
-TCL_INLINE bool tcl_next_in_leaf(tcl_task *task, tcl_march *march, tcl_need need, tcl_hit *hit)
-{
-    tcl_leaf *leaf = &march->search.leaf;
-#ifdef NO_DDA
-    do {
-        if (!tcl_search_leaf(march)) return false;
-    } while (!tcl_report_voxel(march, need, hit));
-#else
-    do {
-        if (leaf->cell >= leaf->last_cell || !tcl_step_in_leaf(march, hit)) return false;
-    } while (!tcl_blend(0, leaf->mask >> (leaf->cell ^ march->search.walk.cell_flip), 1) || !tcl_report_voxel(march, need, hit));
-#endif
-#if defined(NO_DDA) || defined(NO_CHAIN)
-    tcl_enter(march, tcl_to_vector(leaf->at), 1, hit);
-#endif
-    return !(hit->t > march->t_max);
 }
 
 /* Find the nearest hit. It is a single voxel, even of a solid node, unless the level of detail says otherwise. */
