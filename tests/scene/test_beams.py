@@ -53,6 +53,11 @@ def test_no_ray_of_a_beam_hits_before_its_start(world, width, opening):
     assert np.isinf(starts).sum() > np.isinf(nearest).sum() / 4
 
 
+@pytest.fixture(autouse=True)
+def beams_on_any_device(monkeypatch):
+    monkeypatch.setattr("treeletcl.scene.beams._LEAST_GPU_RAYS", 1 << 12)
+
+
 def camera_rays(scene, orthographic, size=(150, 70)):
     """From near enough that tiles of them get beams, some of which meet nothing."""
     return tcl.Camera.framing(scene, fov=12, orthographic=orthographic).rays(size)

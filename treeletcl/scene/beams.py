@@ -14,6 +14,8 @@ from treeletcl.streaming.streamer import Streamer
 
 NO_BEAMS = None, np.uint32(0)
 _LEAST_RAYS = 1 << 12
+_LEAST_GPU_RAYS = 1 << 20
+"""On a GPU a launch of beams takes some 60 microseconds, so only large images gain."""
 _TILE = 8
 _LINE_WIDTH = 2
 """Rays in no known rows count as an image this wide, so that a tile is 16 consecutive ones."""
@@ -39,13 +41,15 @@ class Beams:
 
     def __init__(self, stream: Streamer) -> None:
         self._stream, self._buffers = stream, KeptBuffers(stream.queue.context)
-        self.is_used = is_cpu(stream.queue.device)
+        self._is_cpu = is_cpu(stream.queue.device)
 
     def of(self, source: str, rays: QueryItems, triples: list[Any]) -> tuple[Any, np.uint32]:
         """Return a kernel's `beam_starts` and `width`. `triples` are the two buffers and their steps."""
-        if rays.item_count < _LEAST_RAYS or not self.is_used:
+        if rays.item_count < (_LEAST_RAYS if self._is_cpu else _LEAST_GPU_RAYS):
             return NO_BEAMS
         width = row_width(rays)
+        if width == _LINE_WIDTH and not self._is_cpu:
+            return NO_BEAMS
         tile_count = -(-width // _TILE) * -(-rays.item_count // (width * _TILE))
         starts = self._buffers.get("starts", 4 * tile_count)
         arguments = [*triples, np.uint32(rays.item_count), np.uint32(width), starts]
