@@ -1,16 +1,28 @@
 /* How far a bundle of rays surely travels through empty space. It finds no hits and requests nothing: a missing
  * treelet counts as filled. Rays that start there, by their t_min, give exactly the same answers, sooner.
+ *
+ * At time t, every ray of the bundle lies in a box around the middle ray. On each axis that box spans
+ *
+ *     middle + t speed  +-  (width + t opening),
+ *
+ *                                 ___---+-------+        so its front face moves at speed + opening, and its back
+ *               ___---+-----+---''      |     ##|###     face at speed - opening. The beam walks the cells that the box
+ *       +---+ ''      |     |           |     ##|###     touches, and returns the earliest time at which it touches one
+ *       +---+ ..___   |     |           |       |        that it doesn't go down into: one that is narrower than the
+ *                  ---+-----+---..___   |       |        box, solid or missing.
+ *       t = 0                        ---+-------+
  */
 
-#define TCL_BEAM_TESTS 28 /* After these a beam goes no deeper: the longest beam holds up the whole launch. */
+/* After so many cells a beam goes down no further, since the slowest beam holds up the whole launch. */
+#define TCL_BEAM_TESTS 28
 
-/* A beam is a box that moves and grows, in mirrored space. Positions count from the voxel of its origin. */
+/* The moving box, in mirrored space. Positions count from the voxel of the middle ray's origin. */
 typedef struct {
     float3 middle, width, opening;
-    float3 front_inverse, back_inverse; /* Of the speeds of its faces. */
-    int3 retreats;                      /* Where it grows faster than it moves. */
-    float3 slopes;                      /* Of its middle, in the planes xy, xz and yz. */
-    uint3 rows;
+    float3 front_inverse, back_inverse; /* 1 over the speeds of its faces. */
+    int3 retreats;                      /* The axes on which the back face moves backwards. */
+    float3 slopes;                      /* Of the middle ray in the planes xy, xz and yz, as in line.h. */
+    uint3 rows;                         /* Their rows in the table of crossings. */
 } tcl_box;
 
 TCL_INLINE tcl_box tcl_box_of(const tcl_path *path, float3 width, float3 opening)
@@ -30,7 +42,7 @@ TCL_INLINE tcl_box tcl_box_of(const tcl_path *path, float3 width, float3 opening
     return box;
 }
 
-/* When the box first and last touches the cube from `low`. It misses if the first is the later. */
+/* The first and last time at which the box touches the cube at `low`. It misses the cube if first > last. */
 TCL_INLINE float2 tcl_touch_times(const tcl_box *box, float3 low, float size)
 {
     float3 front = (low - (box->middle + box->width)) * box->front_inverse;
@@ -39,7 +51,8 @@ TCL_INLINE float2 tcl_touch_times(const tcl_box *box, float3 low, float size)
                     tcl_least(select(back, (float3)FLT_MAX, box->retreats)));
 }
 
-/* The cells of that cube which the box may touch up to time `t`: in each plane, those between two lines. */
+/* The cells of that cube which the box may touch up to time `t`. In each plane they lie between two lines beside the
+ * middle ray's, whose intercepts differ from its own by `reach`. */
 TCL_INLINE ulong tcl_swept_cells(const tcl_task *task, const tcl_box *box, float3 low, float size, float t)
 {
     float3 from = box->middle - low, radius = box->width + t * box->opening;
@@ -62,6 +75,7 @@ TCL_INLINE ulong tcl_cells_from(uint cell)
 TCL_INLINE float tcl_beam(tcl_task *task, const tcl_ray *middle, float3 width, float3 opening)
 {
     tcl_path path = tcl_mirror(task, middle->origin, middle->direction);
+    /* The test for fine cells below holds only for a spread that is small beside the speed. */
     if (32 * middle->spread > tcl_greatest(path.speed) - tcl_greatest(opening)) return 0.0f;
     tcl_box box = tcl_box_of(&path, width, opening);
     float girth = 2 * tcl_greatest(box.width), growth = 2 * tcl_greatest(box.opening), nearest = INFINITY;
@@ -90,7 +104,7 @@ TCL_INLINE float tcl_beam(tcl_task *task, const tcl_ray *middle, float3 width, f
             }
             nearest = times.x;
         }
-        /* A box that moves up all axes reaches no cell sooner than one below it. */
+        /* If the box moves up all axes, cells with no lower x, y and z than this one are touched no sooner: drop them. */
         if (times.x >= nearest && !any(box.retreats)) walk.cells &= ~tcl_cells_from(walk.cell);
     }
     return nearest;

@@ -8,7 +8,7 @@
 TCL_INLINE float tcl_reciprocal(float x) { return 1.0f / x; }
 TCL_INLINE float3 tcl_reciprocals(float3 v) { return 1.0f / v; }
 
-/* Keeps the compiler from putting off the work that gives `bits`. */
+/* Return `bits`, and keep the compiler from moving their computation past this point. */
 TCL_INLINE ulong tcl_computed_here(ulong bits) { return bits; }
 
 TCL_INLINE bool tcl_has_bits(ulong bits) { return bits; }

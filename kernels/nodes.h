@@ -22,12 +22,12 @@ TCL_INLINE tcl_node tcl_node_at(const tcl_task *task, uint address)
 
 TCL_INLINE bool tcl_is_solid(tcl_node node) { return node.pointer >> 16 == TCL_SOLID; }
 
-/* An entry of a treelet: the one numbered `rank`, from 1, in the run at `first`, to which `link` leads. */
+/* A node or a voxel in the pool. A node's children lie in a row, or "run", of entries, and a link leads to that run. */
 typedef struct {
-    uint first;
-    uint rank;
-    uint link;
-    uint filled; /* All ones where the entry is a solid node that stands for one of its own cells. */
+    uint first;  /* The address of the run. */
+    uint rank;   /* The entry's number in it, from 1. */
+    uint link;   /* The address of the link. links.cl shows its words. */
+    uint filled; /* All ones for a cell of a solid node. Such a cell has no entry, so this is the node's own. */
 } tcl_entry;
 
 /* Find the entry of an occupied cell of the node at `address`, and stamp its treelet. Returns false where that
@@ -40,8 +40,8 @@ TCL_INLINE bool tcl_child(tcl_task *task, uint address, tcl_node node, uint skip
     entry->link = tcl_blend(address, node.pointer >> 16, quad_mask);
     entry->filled = 0;
     uint2 words = task->quads[entry->link].xy;
-    /* A link has its last stamp above its count, so one test tells that it has this pass's and holds the rank.
-     * Stamps have their top bit set. A missing link fails the test, as does the header, which a solid node names. */
+    /* words.y is stamp << 16 | count, so one subtraction checks that the stamp is current and that rank <= count.
+     * A missing link has no stamp, and so fails. So does a solid node, whose link number 0 names the header. */
     uint stamp = task->scene.link_stamp << 16;
     if (words.y - stamp - entry->rank >= 0x8000) {
         if (tcl_is_solid(node)) {
@@ -50,7 +50,7 @@ TCL_INLINE bool tcl_child(tcl_task *task, uint address, tcl_node node, uint skip
             entry->rank = address - base;
             words.x = 1;
         } else {
-            /* A node's children may run on into the following links. */
+            /* A node's children may be cut between this link and the following ones. */
             while (entry->rank > (words.y & 0xffff) && (entry->link & quad_mask) != quad_mask) {
                 entry->rank -= words.y & 0xffff;
                 words = task->quads[++entry->link].xy;
@@ -66,7 +66,7 @@ TCL_INLINE bool tcl_child(tcl_task *task, uint address, tcl_node node, uint skip
     return true;
 }
 
-/* A treelet as 32-bit words. Positions wrap around within it, which also drops the fields above a position. */
+/* A treelet as 32-bit words. Positions are masked by `last`, so a word whose low bits are a position can be used as one. */
 typedef struct {
     global const uint *words;
     uint last;
@@ -109,7 +109,8 @@ TCL_INLINE uint tcl_table(tcl_treelet treelet, uint list, uint index)
  */
 TCL_INLINE tcl_node tcl_read_node(const tcl_task *task, tcl_entry entry, bool is_leaf, uint *address, ulong *pending)
 {
-    /* One load serves both kinds, and the caller's `pending` loads overlap with it, before a warp's rays part. */
+    /* This one load reads an inner node, or the head of a run of leaves. Forcing the caller's `pending` value here
+     * makes its loads overlap with this one, before the branch below splits a GPU's warp. */
     *address = min(entry.first + (is_leaf ? 0 : entry.rank - 1), task->scene.last_quad);
     tcl_node node = tcl_node_at(task, *address);
     *pending = tcl_computed_here(*pending);
@@ -131,7 +132,8 @@ TCL_INLINE tcl_node tcl_read_node(const tcl_task *task, tcl_entry entry, bool is
     return node;
 }
 
-/* Make a packed leaf point at its block's first child, or solid, and return how many ranks on its own are. */
+/* Read a packed leaf's pointer. A block of TCL_BLOCK leaves shares one, so this also returns how many ranks past it
+ * the leaf's own children start. */
 TCL_INLINE uint tcl_point_leaf(const tcl_task *task, uint address, tcl_node *leaf)
 {
     tcl_treelet treelet = tcl_treelet_at(task, address);

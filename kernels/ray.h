@@ -26,12 +26,13 @@ TCL_INLINE tcl_ray tcl_make_ray(tcl_point origin, float3 direction)
     return ray;
 }
 
-/* Where a ray goes no further. Distances here add up the axes. */
+/* How deep and how far a search goes. A "sum" is x + y + z of a voxel in mirrored space. It grows along the ray by
+ * the sum of the speeds for each unit of time, so it measures distance in integers. */
 typedef struct {
     int level;
     bool spreads;
-    int reach; /* A cell is fine enough at this many times its width. */
-    int origin_sum, end_sum;
+    int reach;               /* A cell is fine enough once (its sum - origin_sum) >= reach * its width. */
+    int origin_sum, end_sum; /* At time 0 and at t_max. */
 } tcl_limits;
 
 TCL_INLINE tcl_limits tcl_limits_of(const tcl_path *path, const tcl_ray *ray, int3 end)
@@ -44,7 +45,7 @@ TCL_INLINE tcl_limits tcl_limits_of(const tcl_path *path, const tcl_ray *ray, in
 
 TCL_INLINE int tcl_distance_sum(const tcl_walk *walk) { return (walk->at.x + walk->at.y + walk->at.z) << walk->shift; }
 
-/* Whether the cell in hand is fine enough, or else the cube `above` so many bits of shift around it. */
+/* Whether the level of detail stops at the current cell. With `above` = 2 it asks that of the cell's parent. */
 TCL_INLINE bool tcl_is_fine(const tcl_limits *limits, const tcl_walk *walk, uint above)
 {
     uint shift = walk->shift + above;
@@ -52,17 +53,18 @@ TCL_INLINE bool tcl_is_fine(const tcl_limits *limits, const tcl_walk *walk, uint
     return shift <= 2 * limits->level || (limits->spreads && (distance_sum - limits->origin_sum) >> shift >= limits->reach);
 }
 
-/* A ray on its way. */
+/* The state of a search along a ray. */
 typedef struct {
     tcl_search search;
     tcl_path path;
     tcl_line line;
     tcl_limits limits;
-    int3 end;
+    int3 end; /* A voxel at or just past t_max, in mirrored space. */
     float t_min, t_max;
 } tcl_march;
 
-/* Find a voxel of the search's box that is not past the ray's first one there. Returns false if it has none. */
+/* Set the search's start: the voxel where the ray first is in the search's box from t_min on, or one just before it.
+ * Returns false if the ray misses the box. */
 TCL_INLINE bool tcl_find_start(tcl_march *march)
 {
     const tcl_path *path = &march->path;
@@ -73,21 +75,23 @@ TCL_INLINE bool tcl_find_start(tcl_march *march)
     uint3 within = as_uint3((*start ^ path->flip) - low), extent = as_uint3(high - low);
     if (within.x <= extent.x && within.y <= extent.y && within.z <= extent.z) return t <= march->t_max;
 
+    /* It starts outside, so clip it to the box's three slabs. */
     int3 first = min(low ^ path->flip, high ^ path->flip), last = max(low ^ path->flip, high ^ path->flip);
     t = max(t, tcl_greatest(tcl_exit_times(path, first - 1)));
     *start = max(first, tcl_voxel_at(path, t, -TCL_SLACK));
     return t <= fmin(tcl_least(tcl_exit_times(path, last)), march->t_max) && all(path->origin <= last);
 }
 
-/* Go into the cube in hand, which has these intercepts, to visit the cells on the line. */
+/* Go down into the current cell, which has these intercepts, to visit those of its cells that the line crosses. */
 TCL_INLINE void tcl_open_on_line(const tcl_task *task, tcl_march *march, tcl_entry entry, uint3 intercepts)
 {
     ulong wanted = tcl_crossings(task, &march->line, intercepts);
     tcl_open(task, &march->search, entry, march->search.is_plain ? wanted : wanted & tcl_cells_from_start(&march->search));
 }
 
-/* For a plain search: go straight down towards the start, and drop the cells before it. Whatever stops that is left
- * to tcl_find. With a single way out, the rays of a GPU's warp begin that loop together. */
+/* For a search of the first hit: go straight down through the cells that hold the start, and at each level drop the
+ * cells before it. This stops at a cell that is empty, off the line, fine enough or missing, and tcl_find goes on from
+ * there. It is a loop of its own so that the rays of a GPU's warp go down in step. */
 TCL_INLINE void tcl_go_to_start(tcl_task *task, tcl_march *march)
 {
     tcl_walk *walk = &march->search.walk;

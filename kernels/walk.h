@@ -1,9 +1,22 @@
-/* Going through the tree depth first, in mirrored space, where a node's lowest cell is the nearest. Whoever walks
- * says which cells of each node are worth a visit.
+/* A depth-first walk of the tree. Every search uses it, and says which cells of each node are worth a visit.
+ *
+ * A node has 4 x 4 x 4 cells, and cell (x, y, z) is bit x + 4 y + 16 z of its mask. The walk takes them lowest bit
+ * first. A ray that moves up all three axes meets cells in just that order, so the walk works in "mirrored space",
+ * where each axis that the ray moves down is reversed.
+ *
+ *     +----+----+----+----+
+ *     | 12 | 13 | 14 |/15 |      One layer of a node. The ray crosses cells 0, 1, 5, 6, 10, 11 and 15: each step
+ *     +----+----+----/----+      adds 1 or 4 (or 16, to the next layer).
+ *     |  8 |  9 | 10/| 11 |
+ *     +----+----+-/--+----+      If cells 5, 11 and 12 are occupied, the cells to visit are
+ *     |  4 |  5 /  6 |  7 |
+ *     +----+--/-+----+----+          occupied & crossed = {5, 11}.
+ *     |  0 /  1 |  2 |  3 |
+ *     +--/-+----+----+----+      The walk takes 5, and pushes {11} on its stack if it goes down into 5.
  */
 
 typedef struct {
-    /* The cell in hand: its number in its node, and its position, `at` so many cubes of 2**shift voxels. */
+    /* The current cell: its number in its node, and its cube, which spans 2**shift voxels from at << shift. */
     uint cell;
     tcl_triple at;
     uint shift;
@@ -11,14 +24,14 @@ typedef struct {
     uint address;
     tcl_node node;
     ulong cells;
-    /* The nodes above that have cells left: those cells, the address, the shift. */
+    /* The stack: for each node above with cells left, those cells (two words), its address and its cells' shift. */
     uint4 *unfinished;
     uint unfinished_count;
-    uint cell_flip;
+    uint cell_flip; /* XOR takes a cell's number from mirrored space to the stored node. */
     uint steps; /* How many nodes the walk went into. */
 } tcl_walk;
 
-/* Take the root's cube in hand. `unfinished` has room for TCL_MAX_DEPTH. */
+/* Start with the root's whole cube as the current cell. `unfinished` needs room for TCL_MAX_DEPTH entries. */
 TCL_INLINE void tcl_begin_walk(const tcl_task *task, uint cell_flip, uint4 *unfinished, tcl_walk *walk)
 {
     walk->at = tcl_make_triple(0, 0, 0);
@@ -37,13 +50,13 @@ TCL_INLINE tcl_entry tcl_root(const tcl_task *task)
 
 TCL_INLINE int3 tcl_lowest_voxel(const tcl_walk *walk) { return tcl_to_vector(tcl_shift_each_up(walk->at, walk->shift)); }
 
-/* Find the entry of the cell in hand, which is no voxel, as tcl_child does. */
+/* Find the current cell's child node. Returns false if its treelet is missing. */
 TCL_INLINE bool tcl_look_below(tcl_task *task, const tcl_walk *walk, tcl_entry *entry)
 {
     return tcl_child(task, walk->address, walk->node, 0, walk->cell ^ walk->cell_flip, entry);
 }
 
-/* Go into the cube in hand, which is `entry`, to visit those of its occupied cells that are `wanted`. */
+/* Go down into the current cell, whose node is `entry`, to visit those of its occupied cells that are `wanted`. */
 TCL_INLINE void tcl_go_down(const tcl_task *task, tcl_walk *walk, tcl_entry entry, ulong wanted)
 {
     if (tcl_has_bits(walk->cells))
@@ -77,7 +90,7 @@ TCL_INLINE void tcl_take_cell(tcl_walk *walk, uint cell)
     walk->at.z = tcl_blend(walk->at.z, cell >> 4, 3);
 }
 
-/* Take the next cell in hand, from a node above if this one has none left. */
+/* Move to the next cell, going up first if this node has none left. */
 TCL_INLINE void tcl_take_next(const tcl_task *task, tcl_walk *walk)
 {
     if (!tcl_has_bits(walk->cells)) tcl_go_up(task, walk);
@@ -86,7 +99,7 @@ TCL_INLINE void tcl_take_next(const tcl_task *task, tcl_walk *walk)
 
 TCL_INLINE uint tcl_cell_number(tcl_triple at) { return tcl_blend(tcl_blend(at.z << 4, at.y << 2, 15), at.x, 3) & 63; }
 
-/* Take in hand the cell of this node that holds `voxel`, whether or not it is one to visit. */
+/* Move to the cell of this node that holds `voxel`, whether or not it is one to visit. */
 TCL_INLINE void tcl_take_cell_at(tcl_walk *walk, int3 voxel)
 {
     walk->at = tcl_shift_each_down(tcl_to_triple(voxel), walk->shift);
