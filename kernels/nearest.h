@@ -17,14 +17,23 @@
  *
  *  1. The cell that holds the point, if it is occupied. That needs no distances, and leads quickly to a small ball.
  *  2. The nearest cell left. Once that misses the ball, the node is done.
- *  3. Among leaves, once a voxel is known: the next in Morton order that has a nearer voxel. Few have, and without
- *     sorting, no leaf's test waits for the last one's, so a CPU overlaps them.
+ *  3. On a CPU, among leaves, once a voxel is known: the next in Morton order that has a nearer voxel. Few have, and
+ *     unsorted, no leaf's test waits for the last one's, so the CPU overlaps them. On a GPU this inner loop would
+ *     halve the speed, since a warp's other points wait for it.
  *
  * The search ends when it leaves a cell that holds the whole ball. The order depends only on the tree and the point,
  * and only a strictly nearer voxel replaces the best, so ties fall the same way whatever is resident.
  *
  * Distances are squared throughout. Floats that aren't negative are in the order of their bits, so they compare as ints.
  */
+
+#ifndef TCL_SCANS_LEAVES
+#if defined(__x86_64__) || defined(__aarch64__) || defined(cl_intel_vec_len_hint)
+#define TCL_SCANS_LEAVES 1
+#else
+#define TCL_SCANS_LEAVES 0
+#endif
+#endif
 
 /* The nearest voxel so far. It is all that a search must keep while it waits. */
 typedef struct {
@@ -190,7 +199,7 @@ TCL_INLINE tcl_status tcl_nearest(tcl_task *task, tcl_point point, global const 
 
         /* Take the next cell in hand, and measure it. */
         float squared = 0;
-        if (walk->shift == 2 && best->is_found) {
+        if (TCL_SCANS_LEAVES && walk->shift == 2 && best->is_found) {
             if (is_catching_up) tcl_take_next(task, walk);
             else if (!tcl_take_promising_leaf(task, walk, point, best->squared)) continue;
             squared = tcl_squared_distance(walk, point);

@@ -1,5 +1,9 @@
-/* Taking a query's items in the order of their positions, so that one finds in a CPU's cache the treelets that the
- * last one read. Only the order of the work changes: results stay in the caller's rows. scene/ordering.py is the host.
+/* Taking a query's items in the order of their positions. On a CPU, an item then finds in the cache the treelets that
+ * the last one read; on a GPU, the items of a warp take the same branches. Only the order of the work changes, and
+ * results stay in the caller's rows. scene/ordering.py is the host.
+ *
+ * It is a counting sort into the 8**bits cubes of a grid, in four kernels. Each part of `part_size` items is sorted
+ * by itself, with bins of its own.
  */
 
 /* As QUERY_BEGIN, but work-item i takes item order[i], unless `order` is 0. An item that waits keeps its number. */
@@ -8,7 +12,8 @@
     if (order && !own.resumed) own.item = order[own.item]; \
     QUERY_TAKE_ITEM
 
-#define ORDER_SAMPLES 256
+#define ORDER_SAMPLES 128
+#define ORDER_BLOCK_BINS 512 /* As in ordering.py. */
 
 /* An item's first triple, rounded to floats. */
 TCL_INLINE float3 rough_position(global const first_number *first, ulong item)
@@ -34,44 +39,65 @@ TCL_INLINE uint interleave(int3 cube)
     return cube.x | cube.y << 1 | cube.z << 2;
 }
 
-/* Each work-item orders one part of the items by a counting sort, into the 8**bits cubes of a grid over that part.
- * `keys` has a word for each item, and `bins` has 8**bits for each part. */
-kernel void order_items(global const first_number *first, uint count, uint part_size, uint bits, global uint *keys,
-                        global uint *bins, global uint *order)
-{
-    uint start = get_global_id(0) * part_size, size = min(part_size, count - start), bin_count = 1 << 3 * bits;
-    bins += get_global_id(0) * bin_count;
+typedef struct {
+    float low[3], scale; /* A position's cube is (position - low) * scale. */
+    uint is_in_order;    /* Whether the items came in a good order, which is then kept. */
+} order_grid;
 
-    /* A sample gives the grid's bounds. Items outside them, and those that aren't finite, go to the nearest cube. */
+/* `keys` has each item's bin. `bins` and `taken`, which counts the places given out in each part, start as zeros. */
+#define ORDER_PARAMS                                                                                     \
+    global const first_number *first, uint count, uint part_size, uint bits, global order_grid *grid,    \
+        global uint *keys, global uint *bins, global uint *taken, global uint *order
+
+/* One work-item fits the grid to a sample of the items. */
+kernel void fit_grid(ORDER_PARAMS)
+{
     float3 low = FLT_MAX, high = -FLT_MAX;
     for (ulong sample = 0; sample < ORDER_SAMPLES; sample++) {
-        float3 position = rough_position(first, start + sample * size / ORDER_SAMPLES);
+        float3 position = rough_position(first, sample * count / ORDER_SAMPLES);
         low = select(low, fmin(low, position), isfinite(position));
         high = select(high, fmax(high, position), isfinite(position));
     }
     float3 sides = high - low;
-    float scale = (1 << bits) / fmax(fmax(sides.x, sides.y), sides.z), last = (1 << bits) - 1;
+    grid->scale = (1 << bits) / fmax(fmax(sides.x, sides.y), sides.z);
+    vstore3(low, 0, grid->low);
 
-    /* Items that mostly follow one in the same or the next cube are in a good order already. */
     uint close_count = 0;
     for (ulong sample = 0; sample < ORDER_SAMPLES; sample++) {
-        ulong item = start + sample * (size - 1) / ORDER_SAMPLES, next = min(item + 1, start + size - 1UL);
-        close_count += all(fabs(rough_position(first, next) - rough_position(first, item)) * scale < 1);
+        ulong item = sample * (count - 1) / ORDER_SAMPLES;
+        close_count += all(fabs(rough_position(first, item + 1) - rough_position(first, item)) * grid->scale < 1);
     }
-    if (close_count > ORDER_SAMPLES * 7 / 8) {
-        for (uint item = start; item < start + size; item++) order[item] = item;
-        return;
-    }
+    grid->is_in_order = close_count > ORDER_SAMPLES * 7 / 8;
+}
 
-    for (uint bin = 0; bin < bin_count; bin++) bins[bin] = 0;
-    for (uint item = start; item < start + size; item++) {
-        float3 cube = fmin(fmax((rough_position(first, item) - low) * scale, (float3)0), (float3)last);
-        bins[keys[item] = interleave(convert_int3(cube)) & (bin_count - 1)]++;
-    }
-    for (uint bin = 0, next = start; bin < bin_count; bin++) {
+/* Count each bin's items. Those outside the grid, or not finite, go to the nearest cube. */
+kernel void count_items(ORDER_PARAMS)
+{
+    uint item = get_global_id(0), bin_count = 1 << 3 * bits;
+    if (item >= count || grid->is_in_order) return;
+    float3 cube = (rough_position(first, item) - vload3(0, grid->low)) * grid->scale;
+    cube = fmin(fmax(cube, (float3)0), (float3)((1 << bits) - 1));
+    keys[item] = item / part_size * bin_count + (interleave(convert_int3(cube)) & (bin_count - 1));
+    atomic_inc(bins + keys[item]);
+}
+
+/* Turn the counts of a block of bins into their first places. Blocks may come in any order, which saves a scan. */
+kernel void place_bins(ORDER_PARAMS)
+{
+    uint first_bin = get_global_id(0) * ORDER_BLOCK_BINS, part = first_bin >> 3 * bits, total = 0;
+    if (part > (count - 1) / part_size || grid->is_in_order) return;
+    for (uint bin = 0; bin < ORDER_BLOCK_BINS; bin++) total += bins[first_bin + bin];
+    if (!total) return;
+    uint next = part * part_size + atomic_add(taken + part, total);
+    for (uint bin = first_bin; bin < first_bin + ORDER_BLOCK_BINS; bin++) {
         uint own = bins[bin];
         bins[bin] = next;
         next += own;
     }
-    for (uint item = start; item < start + size; item++) order[bins[keys[item]]++] = item;
+}
+
+kernel void place_items(ORDER_PARAMS)
+{
+    uint item = get_global_id(0);
+    if (item < count) order[grid->is_in_order ? item : atomic_inc(bins + keys[item])] = item;
 }

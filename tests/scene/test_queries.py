@@ -10,7 +10,7 @@ from hypothesis import Phase, given, settings
 from reference import check_hits, slab_times
 
 import treeletcl as tcl
-from treeletcl.scene import ordering, running
+from treeletcl.scene import ordering, queries, running
 
 few = settings(max_examples=settings().max_examples // 2, phases=[Phase.generate])
 
@@ -245,17 +245,20 @@ def test_bad_input_is_named(wall, call, message):
         call(wall)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_many_points_are_ordered_unseen(world, monkeypatch, dtype):
+@pytest.mark.parametrize(("dtype", "scans_leaves"), [(np.float32, 1), (np.float64, 0)])
+def test_ordering_points_changes_no_answer(world, monkeypatch, dtype, scans_leaves):
     """Whole-numbered points have many equally near voxels, and far ones many that are nearly so."""
+    defines = (("TCL_SCANS_LEAVES", scans_leaves),)
+    monkeypatch.setattr(queries, "_NEAREST", dataclasses.replace(queries._NEAREST, defines=defines))
     (path, voxels), random = world, np.random.default_rng(2)
     spots = random.choice(voxels.coords, 5000) + random.integers(-3, 4, (5000, 3)) ** 3 // 2
     points = dtype(spots + random.normal(size=spots.shape) * random.choice([0, 1, 3000], (5000, 1)))
     calls = {"nearest": (points,), "lookup": (spots,), "overlaps": (points, points + 2)}
     with tcl.open(path) as scene, tcl.open(path, "256 KiB") as small:
-        monkeypatch.setattr(ordering, "_LEAST_SCENE_BYTES", 0)
+        monkeypatch.setattr(ordering, "_LEAST_CPU_SCENE_BYTES", 0)
+        monkeypatch.setattr(ordering, "_LEAST_GPU_ITEMS", 2)
         ordered = {name: with_any_pool((small, scene), name, *arrays) for name, arrays in calls.items()}
-        monkeypatch.setattr(ordering, "_LEAST_SCENE_BYTES", np.inf)
+        monkeypatch.setattr(ordering.Ordering, "of", lambda *arguments: None)
         for name, arrays in calls.items():
             assert_same(ordered[name], getattr(scene, name)(*arrays))
     for point, distance in zip(np.float64(points[:60]), ordered["nearest"].distance, strict=False):

@@ -218,7 +218,9 @@ class Runner:
             every += options
             if query.is_ordered:
                 is_whole = step == 1 and all(len(array) == count for array in batch.triples.values())
-                every.append(self._ordering.of(layout.source, inputs[0], count) if is_whole else None)
+                every.append(
+                    self._ordering.of(layout.source, query.name, inputs[0], count) if is_whole else None
+                )
             if stream.run(stream.kernel(layout.source, query.name), count // step, every) is not None:
                 raise Rejected
         if defers:
