@@ -41,18 +41,26 @@ class _Shape(NamedTuple):
         Both formulas sum a term for each axis. A cell is wholly inside if its largest terms pass, and partly
         if its smallest do.
         """
-        vector = np.array(self.vector)[:, None, None]
-        first = corners.T[:, None] + _LAYERS * side  # A cell's voxels, by axis, layer and node.
-        last = first + (side - 1)
-        if self.scale:
-            beyond, before = first * self.scale - vector, vector - last * self.scale
-            distances = -np.minimum(beyond, before), np.maximum(beyond, before).clip(0)
-            largest, smallest = (np.minimum(distance, 1 << _BITS) ** 2 for distance in distances)
-        else:
+        largest, smallest = (terms.sum(axis=0)[0] for terms in self._terms(corners.T[:, None], 4 * side))
+        inside = np.where(largest <= self.bound, layout.FULL_MASK, np.uint64(0))
+        partly = inside.copy()
+        # Only the nodes that the surface cuts need a test of each cell.
+        cut = ((smallest <= self.bound) & (largest > self.bound)).nonzero()[0]
+        largest, smallest = self._terms(corners[cut].T[:, None] + _LAYERS * side, side)
+        inside[cut] = self._passing(largest)
+        partly[cut] = inside[cut] if side == 1 else self._passing(smallest)
+        return inside, partly
+
+    def _terms(self, first: Int64s, side: int) -> tuple[Int64s, Int64s]:
+        """Return the largest and smallest terms of cubes, from their first voxels by axis, layer and node."""
+        vector, last = np.array(self.vector)[:, None, None], first + (side - 1)
+        if not self.scale:
             ends = first * vector, last * vector
-            largest, smallest = np.maximum(*ends), np.minimum(*ends)
-        inside = self._passing(largest)
-        return inside, inside if side == 1 else self._passing(smallest)
+            return np.maximum(*ends), np.minimum(*ends)
+        beyond, before = first * self.scale - vector, vector - last * self.scale
+        distances = -np.minimum(beyond, before), np.maximum(beyond, before).clip(0)
+        largest, smallest = (np.minimum(distance, 1 << _BITS) ** 2 for distance in distances)
+        return largest, smallest
 
     def _passing(self, terms: Int64s) -> UInt64s:
         x, y, z = terms
