@@ -8,6 +8,7 @@ import json
 import sys
 import timeit
 
+bytes(31 << 20)  # The allocator now keeps freed memory, as it does in the process that times treeletcl.
 path, kind = sys.argv[1:]
 readers = {}
 if importlib.util.find_spec("open3d") and (kind == "mesh" or path.endswith((".ply", ".xyzrgb"))):

@@ -101,7 +101,7 @@ def open_source(
     such as ``"x,y,z,intensity,red,green,blue"``, with ``_`` for one to skip.
     `voxel_size` and `resolution` are the build's: where they ask for another grid than the one that an
     exported PLY file records, the file is read as the points that it is.
-    `threshold` is the least value of a dense grid's cell that makes a voxel. `color_depth` is the value of
+    `threshold` is the least value of a dense grid's element that makes a voxel. `color_depth` is the value of
     white in a cloud, in place of the one that its own colours suggest.
     """
     path = Path(path)
@@ -127,7 +127,7 @@ def open_source(
         source = reading.read(max_items)
         stream = source if reading.kind == "mesh" else _regrouped(source, max_items)
         while True:
-            with _naming(path):  # Not across the yield, where NumPy's settings would reach the caller.
+            with _naming(path):  # The yield is outside, or the caller would get its np.errstate.
                 chunk = next(filter(len, stream), None)
             if chunk is None:
                 return
@@ -137,7 +137,10 @@ def open_source(
 
 
 def _regrouped(chunks: Iterator[Any], max_items: int) -> Iterator[Chunk]:
-    """Readers yield the sizes that suit their caches. Cut those, or join them, into the size asked for."""
+    """Cut or join chunks into the size asked for, since readers yield the sizes that suit them.
+
+    Chunks with different attributes, such as points with and without colour, are kept apart.
+    """
     pending: dict[tuple[str, ...], list[dict[Any, Array]]] = {}
     counts: Counter[tuple[str, ...]] = Counter()
 
@@ -161,6 +164,7 @@ def _regrouped(chunks: Iterator[Any], max_items: int) -> Iterator[Chunk]:
 
 
 def _holds_points(path: Path) -> bool:
+    """Whether a ``.txt`` or ``.csv`` file is a cloud or a grid, and not an index or a report."""
     from treeletcl.readers.text_layout import SAMPLE_BYTES, grid_header, may_hold_points
 
     _check_file(path)
@@ -176,10 +180,10 @@ def _check_file(path: Path) -> None:
 
 @contextmanager
 def _naming(path: Path) -> Iterator[None]:
+    """Turn a reader's errors into a `SourceError` that names the file."""
     try:
-        with np.errstate(
-            all="ignore"
-        ):  # Values that are not finite are dropped or refused where they matter.
+        # Values that are not finite are dropped or refused where they matter.
+        with np.errstate(all="ignore"):
             yield
     except (ValueError, OSError) as error:
         raise SourceError(f"{path}: {error}") from error

@@ -16,7 +16,7 @@ from typing import IO
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Bools, Int64s
 from treeletcl.data.crs import System, recorded
 from treeletcl.data.no_data import without_no_data
 from treeletcl.data.sources import Voxels, is_filled
@@ -72,13 +72,14 @@ class _Stored:
                 yield member
 
     def _take(self, file: IO[bytes], count: int) -> Array:
+        """Read the next `count` values."""
         data = file.read(count * self.dtype.itemsize)
         if len(data) < count * self.dtype.itemsize:
             raise ValueError(f"it is truncated: {self.name} is too short for its shape {self.shape}")
         return native(np.frombuffer(data, self.dtype))
 
     def small(self, most_bytes: int = 16) -> object:
-        """Return a number, a point or a text."""
+        """Return an entry that describes the grid, as a Python number, a list of three, or a text."""
         if math.prod(self.shape) > 3 or self.dtype.kind not in "iufU" or self.dtype.itemsize > most_bytes:
             raise ValueError(f"{self.name} is {self.dtype} of shape {self.shape}, which describes no grid")
         with self._open() as file:
@@ -112,6 +113,7 @@ class _Stored:
 
 
 def _step(max_items: int, *arrays: _Stored, axes: int = 1) -> int:
+    """Return how many items to read at a time, so that a slab of all `arrays` stays small."""
     row_bytes = sum(array.dtype.itemsize * math.prod(array.shape[axes:]) for array in arrays)
     return max(1, min(max(max_items, 1 << 16), _SLAB_BYTES // max(row_bytes, 32)))
 
@@ -131,6 +133,7 @@ def read(path: Path, request: Request) -> Reading:
 
 
 def _read_one(array: _Stored, request: Request) -> Reading:
+    """Read a lone array: a dense grid if it has three axes, or else a table of points."""
     shape = array.shape
     if array.dtype.kind in "biuf" and (len(shape) == 3 or (len(shape) == 4 and shape[3] in (1, 3, 4))):
         request.check(() if shape[3:] in ((3,), (4,)) else ("label", "value"))
@@ -160,12 +163,16 @@ def _read_one(array: _Stored, request: Request) -> Reading:
 
 
 def _as_voxels(cloud: Cloud, max_items: int) -> Iterator[Voxels]:
-    """Voxels need the same decision about the depth of their colours as points do."""
+    """Yield voxels by way of a `Cloud`, which decides the depth of their colours."""
     return (Voxels(points.positions, **points.attributes) for points in cloud(max_items))
 
 
 def _dense(array: _Stored, request: Request) -> Callable[[int], Iterator[Voxels]]:
-    """Zero means empty, unless there is a threshold or a negative value, which makes it a value like any."""
+    """Return the reader of a dense grid.
+
+    Zero means empty, unless there is a threshold or the grid has a negative value. A negative value may turn
+    up late, and the earlier slabs are then read again for their zeros.
+    """
     is_color, threshold = array.shape[3:] in ((3,), (4,)), request.threshold
 
     def slabs(max_items: int) -> Iterator[tuple[int, Array]]:
@@ -173,12 +180,12 @@ def _dense(array: _Stored, request: Request) -> Callable[[int], Iterator[Voxels]
         for number, rows in enumerate(array.rows(3, step)):
             yield number * step, rows if is_color else rows.ravel()
 
-    def batch(elements: Array, values: Array) -> RawPoints:
+    def batch(elements: Int64s, values: Array) -> RawPoints:
         indices = np.unravel_index(elements, array.shape[:3], "F" if array.fortran_order else "C")
         color = values[:, :3] if is_color else None
         return RawPoints(np.stack(indices, axis=1), color, dict.fromkeys(request.attributes, values))
 
-    def chosen(rows: Array) -> Array:
+    def chosen(rows: Array) -> Bools:
         return is_filled(rows) if threshold is None else rows >= np.float64(threshold)
 
     def zeros(start: int, rows: Array) -> RawPoints:
@@ -208,7 +215,11 @@ def _dense(array: _Stored, request: Request) -> Callable[[int], Iterator[Voxels]
 
 
 def _read_list(key: str, arrays: dict[str, _Stored], request: Request) -> Reading:
-    """Every array with a row for each item is an attribute: always of voxels, on request of points."""
+    """Read an archive whose array `key` lists voxels or points.
+
+    Every other array with a row for each item is an attribute. Voxels get all of those, and points the ones
+    that were asked for.
+    """
     main = arrays.pop(key)
     if len(main.shape) != 2 or main.shape[1] != 3 or main.dtype.kind not in "iuf":
         raise ValueError(f"{key!r} is {main.dtype} of shape {main.shape}; it must be numbers of shape (n, 3)")

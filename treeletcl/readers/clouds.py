@@ -1,4 +1,4 @@
-"""Batches of a cloud as Points, with the colour depth and the dtypes decided once for the whole file."""
+"""Point clouds: deciding the colour depth and the dtypes once for a whole file, which comes in batches."""
 
 import itertools
 import pickle
@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Int64s
 from treeletcl.data.crs import System
 from treeletcl.data.sources import Points
 from treeletcl.readers.colors import depth_votes, to_rgb, voted_depth
@@ -35,15 +35,15 @@ class RawPoints:
 
 @dataclass
 class _Survey:
-    """What the batches so far tell about the file."""
+    """What the batches read so far tell about a file's colour depth and its attributes' dtypes."""
 
     varying: tuple[str, ...]
-    votes: Array = field(default_factory=lambda: np.zeros(4, np.int64))
+    votes: Int64s = field(default_factory=lambda: np.zeros(4, np.int64))
     dtypes: dict[str, np.dtype[Any]] = field(default_factory=dict)
     fractional: set[str] = field(default_factory=set)
 
     def add(self, batch: RawPoints) -> bool:
-        """Return whether the rest of the file need not be seen."""
+        """Take a batch into account. Return True once the rest of the file can change nothing."""
         for name in self.varying:
             values = batch.attributes[name]
             known = self.dtypes.get(name, values.dtype)
@@ -58,6 +58,7 @@ class _Survey:
         return are_types_known and self.votes[2] > max(_DECISIVE_VOTES, self.votes.sum() / 2)
 
     def points(self, batch: RawPoints, depth: int | None) -> Iterator[Points]:
+        """Yield a batch with its final dtypes, and colours as uint8. Points without a colour come apart."""
         attributes = dict(batch.attributes)
         for name, dtype in self.dtypes.items():
             attributes[name] = exactly(attributes[name], dtype, name)
@@ -75,10 +76,12 @@ class _Survey:
 
 @dataclass
 class Cloud:
-    """A Reading's `read`, for a file whose header does not tell how bright white is.
+    """Turns a file's `RawPoints` into `Points`. Calling it is a `Reading`'s `read`.
 
-    Colours that are all zero are no colours. Deciding can take the whole file: what is read meanwhile
-    is held, so that it is decoded once, unless that would be too much.
+    Few headers say whether white is 1, 255 or 65535, or whether a column of text is integers, so that is
+    decided from the content. It can take the whole file. Batches read until then are kept in a temporary file
+    so as to be decoded only once, or if they are too large, the file is read again. Colours that are all zero
+    count as no colours.
     """
 
     batches: Callable[[int], Iterator[RawPoints]]
@@ -104,6 +107,7 @@ class Cloud:
             yield from survey.points(batch, depth)
 
     def _surveyed(self, max_items: int) -> Iterator[tuple[_Survey, RawPoints]]:
+        """Yield every batch with the finished survey, which the first pass over the file makes."""
         batches = self.batches(max_items)
         survey = self._survey
         if not survey:
@@ -127,6 +131,7 @@ class Cloud:
         yield from zip(itertools.repeat(survey), batches)
 
     def _hold(self, batch: RawPoints, held: IO[bytes]) -> bool:
+        """Append a batch to the temporary file. Return False if there is no room for it."""
         if held.tell() + 2 * batch.positions.nbytes > (_HELD_ON_DISK if self.slow else _HELD_IN_MEMORY):
             return False
         try:
@@ -138,6 +143,7 @@ class Cloud:
 
 
 def _chain(first: RawPoints, rest: Iterator[RawPoints]) -> Iterator[RawPoints]:
+    """As `itertools.chain`, but it lets go of the first batch, which is large."""
     yield first
     del first
     yield from rest

@@ -2,13 +2,16 @@
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Bytes, Int64s
 
 _DEPTHS = (1, 255, 65535)
 
 
-def depth_votes(values: Array) -> Array:
-    """Count the channels that suit each depth, and those too bright for any. Zero and NaN suit all."""
+def depth_votes(values: Array) -> Int64s:
+    """Count the channel values that need a white of 1, of 255, of 65535, and of more.
+
+    Zero and NaN fit any depth, and are not counted.
+    """
     if values.dtype.kind == "f":
         above = [np.count_nonzero(values > limit) for limit in (0, 1.5, 255.5, 65535.5)]
         # If no value is a fraction, a 1 among larger values is a dark integer, not white on a scale to 1.
@@ -25,7 +28,7 @@ def depth_votes(values: Array) -> Array:
     return -np.diff(above, append=0)
 
 
-def voted_depth(votes: Array) -> int:
+def voted_depth(votes: Int64s) -> int:
     """Return the value of white: the least that holds most channels. `votes` is a sum of `depth_votes`."""
     held = np.cumsum(votes)
     for depth, count in zip(_DEPTHS, held, strict=False):
@@ -34,8 +37,8 @@ def voted_depth(votes: Array) -> int:
     raise ValueError("most of its colours are above 65535; colours run to 1, 255 or 65535")
 
 
-def to_rgb(values: Array, depth: int | None = None) -> Array:
-    """Return uint8 colours, clamped. Without `depth`, `values` are all of the file's colours, and tell it."""
+def to_rgb(values: Array, depth: int | None = None) -> Bytes:
+    """Return colours as uint8, clamped. Without a `depth`, it is voted on by `values` themselves."""
     if values.dtype == np.uint8:
         return values
     depth = depth or voted_depth(depth_votes(values))
@@ -45,11 +48,11 @@ def to_rgb(values: Array, depth: int | None = None) -> Array:
     # Writers widen 8 bits to 16 by 256 or by 257, and the high byte undoes both.
     scaled = np.fmin(np.fmax(values, 0.0), depth)
     scaled = scaled / 256 if depth == 65535 else np.rint(scaled * 255 if depth == 1 else scaled)
-    rgb: Array = scaled.astype(np.uint8)
+    rgb: Bytes = scaled.astype(np.uint8)
     return rgb
 
 
-def unpack_rgb(values: Array) -> Array:
+def unpack_rgb(values: Array) -> Bytes:
     """Return the colours that PCL and ROS pack as 0xAARRGGBB, into an integer or the bits of a float32."""
     if values.dtype.kind == "f" and values.itemsize == 8:  # Text may spell the integer or the float.
         is_integer = (values % 1 == 0) & (np.abs(values) < 2**32)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Float64s
 from treeletcl.data.crs import FOOT, LON_LAT, US_FOOT, System
 from treeletcl.data.merge_rules import UNIT
 from treeletcl.data.no_data import without_no_data
@@ -97,7 +97,7 @@ def stack_color(channels: Sequence[Array]) -> Array:
 
 
 def _system(names: Sequence[str]) -> System:
-    """Return what the names of x, y and z say of them."""
+    """Return the units that the names of x, y and z give, and whether they are longitude and latitude."""
     x, y, z = map(unit_of, names)
     is_angle = [
         unit == 0 or (unit is None and plain(name) in _GEOGRAPHIC)
@@ -121,6 +121,7 @@ class Columns:
 
     @classmethod
     def named(cls, names: Sequence[str], request: Request) -> "Columns":
+        """Find the columns by their names. Raise if a needed one is missing or ambiguous."""
         position, color = find_triple(names), find_color(names)
         if not position:
             raise ValueError(f"its columns {list(names)[:20]} lack x, y or z; name them in order, {_EXAMPLE}")
@@ -146,7 +147,7 @@ class Columns:
         return sorted({*self.position, *(self.color or []), *self.attributes.values(), *flags})
 
     def batch(self, table: Sequence[Array] | dict[int, Array]) -> RawPoints:
-        """Pick from a table's columns."""
+        """Return the points in a table, which is indexed by column."""
         axes = np.stack([table[i] for i in self.position])
         axes[2] = without_no_data(axes[2])
         positions = axes.T
@@ -160,7 +161,7 @@ class Columns:
 
 
 def check_guessed_color(batch: RawPoints) -> None:
-    """Refuse columns that the first rows passed off as colours."""
+    """Refuse columns that looked like colours in the first rows, but turn out to be negative."""
     if batch.color is not None and (darkest := np.fmin.reduce(batch.color, None, initial=0)) < -0.25:
         raise ValueError(f"a colour is {darkest:g}; if it is something else, name the columns, {_EXAMPLE}")
 
@@ -178,7 +179,7 @@ def given_names(columns: str, width: int) -> list[str]:
     return names
 
 
-def guess_names(rows: Array, *, is_pts: bool = False) -> list[str]:
+def guess_names(rows: Float64s, *, is_pts: bool = False) -> list[str]:
     """Name the columns of a table without a header from its first `rows`, unless they allow two readings.
 
     The first three columns of numbers are the position. Three more of unit length are a normal. Three
@@ -210,7 +211,8 @@ def guess_names(rows: Array, *, is_pts: bool = False) -> list[str]:
             claim(triple, "nx", "ny", "nz")
             break
     colors = [triple for triple in triples() if _is_color(rows[:, triple])]
-    # Beside a colour, a column that never changes is its alpha, or an intensity that was not measured.
+    # Four columns in a row fit a colour: it is intensity and RGB, or RGB and alpha. The odd one out is the
+    # one with another range, or the one that never changes.
     if len(colors) == 2 and colors[0][0] + 1 == colors[1][0]:
         before, after = rows[:, colors[0][0]], rows[:, colors[1][2]]
         if is_pts or (before.max() > 255 >= rows[:, colors[1]].max()):
@@ -230,7 +232,7 @@ def guess_names(rows: Array, *, is_pts: bool = False) -> list[str]:
     return names
 
 
-def _is_raster(rows: Array) -> bool:
+def _is_raster(rows: Float64s) -> bool:
     """Return whether the columns could be a raster's heights: unlike x, y and z, each is near the next.
 
     Three columns must also rise and fall together, since a small object at (100, 100, 100) is near too.
@@ -247,7 +249,7 @@ def _is_raster(rows: Array) -> bool:
         return bool(len(rows) >= _LEAST_RASTER_ROWS and together.all() and not is_diagonal)
 
 
-def _is_numbering(rows: Array) -> bool:
+def _is_numbering(rows: Float64s) -> bool:
     """Return whether four columns could be a number, x, y and z. Numbers may restart or be shuffled."""
     is_whole = [not (column % 1).any() for column in rows.T]
     if not is_whole[0] or not any(is_whole[1:]):
@@ -260,12 +262,14 @@ def _is_numbering(rows: Array) -> bool:
     return bool((rising == 1 and not is_whole[3]) or (rising >= 0.5 and np.abs(rows[:, 2]).min() > 1e4))
 
 
-def _is_normal(values: Array) -> bool:
+def _is_normal(values: Float64s) -> bool:
+    """Whether every row has a length of 1 or 0."""
     lengths = np.linalg.norm(np.clip(values, -2, 2), axis=1)
     return bool(lengths.any() and ((np.abs(lengths - 1) < 0.02) | (lengths == 0)).all())
 
 
-def _is_color(values: Array) -> bool:
+def _is_color(values: Float64s) -> bool:
+    """Whether three columns are fractions up to about 1, or whole numbers up to 65535."""
     top = values.max()
     is_fractions = top < 2 and np.mean(values > 1) < 0.2
     return bool(values.min() >= 0 and (is_fractions or (top <= 65535 and (values % 1 == 0).all())))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Float64s
 from treeletcl.data.crs import System
 from treeletcl.data.no_data import without_no_data
 from treeletcl.process.threads import in_parallel
@@ -36,10 +36,10 @@ def read_grid(path: Path, request: Request, entries: dict[str, bytes], start: in
     if count > path.stat().st_size:
         raise ValueError(f"it is truncated: it declares {count:,} cells")
 
-    def parse(block: bytes) -> Array:
+    def parse(block: bytes) -> Float64s:
         words = Words(block.replace(b",", b"."))
         heights = words.numbers(np.arange(len(words)))
-        # Writers round the header's value to other digits than the cells'.
+        # Compare as float32, since writers print the header's value with other digits than the cells'.
         is_absent = heights.astype(np.float32) == np.float32(no_data)
         return np.where(is_absent, np.nan, without_no_data(heights))
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Bools, Bytes, Float64s
 from treeletcl.data.crs import System
 from treeletcl.data.sources import Mesh, Points
 from treeletcl.readers import meshes
@@ -34,7 +34,7 @@ _UNDERSTOOD = (
 
 @contextmanager
 def _checking() -> Iterator[None]:
-    """Any part of the JSON may be missing or of the wrong type; each place does not ask."""
+    """Turn the errors of JSON that is missing or of the wrong type into one message."""
     try:
         yield
     except (LookupError, TypeError, AttributeError, ArithmeticError) as error:
@@ -90,6 +90,7 @@ def _parts(document: Document, shown: list[Copies]) -> Iterator[tuple[Copies, Js
 
 
 def _item_count(document: Document, json: Json) -> int:
+    """Return a primitive's triangles or points, from the JSON alone where that tells."""
     index = json.get("indices", json["attributes"]["POSITION"])
     accessor = document.item("accessors", index)
     is_stored = "bufferView" in accessor or _DRACO in json.get("extensions", {})
@@ -131,6 +132,7 @@ class _Primitive:
         return self.document.accessor(self.json["attributes"][name], decoded)
 
     def _items(self, count: int) -> Array:
+        """Return the vertex indices of each triangle, or of each point as a row of one."""
         mode = self.json.get("mode", _TRIANGLES)
         if self._draco and mode != _POINTS:
             return meshes.checked_indices(np.asarray(self._decoded.faces), count).reshape(-1, 3)
@@ -147,12 +149,13 @@ class _Primitive:
 
 
 def _chunks(path: Path, is_colored: bool) -> Iterator[Mesh | Points]:
+    """Yield the meshes and points of the scene. With `is_colored`, points without a colour are white."""
     with _checking():
         document = Document(path)
         load = functools.lru_cache(4)(document.image)
         shown, world = walk(document)
         count = 0
-        # In this order each image is decoded and stored once.
+        # Sorted by texture, so that each image is decoded and stored once.
         for copies, json, material in sorted(_parts(document, shown), key=lambda part: part[2].texture_index):
             primitive = _Primitive(document, json)
             if not len(primitive.items):
@@ -166,7 +169,9 @@ def _chunks(path: Path, is_colored: bool) -> Iterator[Mesh | Points]:
                 yield from _meshes(primitive, material, placed, load)
 
 
-def _placed(primitive: _Primitive, copies: Copies, world: dict[int, Array]) -> Iterator[tuple[Array, Array]]:
+def _placed(
+    primitive: _Primitive, copies: Copies, world: dict[int, Float64s]
+) -> Iterator[tuple[Array, Bools]]:
     """Yield positions in the world, of shape (copies, vertices, 3), and which copies are mirrored."""
     document, positions = primitive.document, primitive.positions
     for weight, target in zip(copies.weights, primitive.json.get("targets", []), strict=False):
@@ -188,9 +193,9 @@ def _placed(primitive: _Primitive, copies: Copies, world: dict[int, Array]) -> I
 
 
 def _skinned(
-    primitive: _Primitive, positions: Array, skin: Json, world: dict[int, Array]
-) -> tuple[Array, Array]:
-    """Joints place a skinned mesh; its own node's transform does not count."""
+    primitive: _Primitive, positions: Array, skin: Json, world: dict[int, Float64s]
+) -> tuple[Array, Bools]:
+    """Return what `_placed` yields, for a skinned mesh. Its joints place it, and its node does not."""
     joints = np.array([world.get(joint, np.eye(4)) for joint in skin["joints"]])
     if "inverseBindMatrices" in skin:
         inverse = primitive.document.accessor(skin["inverseBindMatrices"])[: len(joints)]
@@ -201,7 +206,7 @@ def _skinned(
         if indices is not None and weights is not None:
             for index, weight in zip(indices.T, weights.T, strict=True):
                 blend += joints[index.astype(np.int64)] * weight[:, None, None]
-    moved: Array = np.einsum("nij,nj->ni", blend[:, :3, :3], positions) + blend[:, :3, 3]
+    moved: Float64s = np.einsum("nij,nj->ni", blend[:, :3, :3], positions) + blend[:, :3, 3]
     moved = np.where(blend[:, 3:, 3] > 0, moved / blend[:, 3:, 3], positions)
     return moved[None], np.linalg.det(blend[:1, :3, :3]) < 0
 
@@ -209,9 +214,10 @@ def _skinned(
 def _meshes(
     primitive: _Primitive,
     material: GltfMaterial,
-    placed: Iterator[tuple[Array, Array]],
-    load: Callable[[int], Array | None],
+    placed: Iterator[tuple[Array, Bools]],
+    load: Callable[[int], Bytes | None],
 ) -> Iterator[Mesh]:
+    """Yield a `Mesh` for each group of copies that `placed` has."""
     color, face_color = material.colors(primitive.attribute)
     texture = material.texture(primitive.attribute, load)
     for positions, is_mirrored in placed:
@@ -232,8 +238,9 @@ def _meshes(
 
 
 def _points(
-    primitive: _Primitive, material: GltfMaterial, placed: Iterator[tuple[Array, Array]], is_colored: bool
+    primitive: _Primitive, material: GltfMaterial, placed: Iterator[tuple[Array, Bools]], is_colored: bool
 ) -> Iterator[Points]:
+    """Yield `Points` for each group of copies that `placed` has."""
     indices = primitive.items[:, 0]
     each, shared = material.colors(primitive.attribute)
     if each is not None and each.shape[1] == 4:

@@ -10,8 +10,9 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Bytes
 from treeletcl.readers import meshes
+from treeletcl.readers.reading import read_span
 
 MAX_UNSTORED_VALUES = 1 << 24
 
@@ -36,7 +37,7 @@ class Document:
                     raise ValueError("it is glTF 1; convert it to glTF 2")
                 held = path.stat().st_size
                 text = file.read(min(text_size, held)).rstrip(b"\0")
-                if found := (after := file.read(11)).find(b"BIN\0", 4) + 1:  # Padding may be uncounted.
+                if found := (after := file.read(11)).find(b"BIN\0", 4) + 1:  # Some sizes omit the padding.
                     length = int.from_bytes(after[found - 5 : found - 1], "little")
                     self._binary_span = 23 + text_size + found, length
                     size = min(size, sum(self._binary_span))  # Some exporters overstate the total.
@@ -78,12 +79,13 @@ class Document:
             if "uri" not in buffer and self._binary_span:
                 file, (start, size) = self.path, self._binary_span
             if file:
-                self._buffers[index] = meshes.read_span(file, start, size)
+                self._buffers[index] = read_span(file, start, size)
             else:
                 self._buffers[index] = _decode_uri(buffer["uri"])
         return self._buffers[index]
 
     def view(self, index: int) -> memoryview:
+        """Return the bytes of a buffer view."""
         view = self.item("bufferViews", index)
         data, start, size = self._buffer(view["buffer"]), view.get("byteOffset", 0), view["byteLength"]
         if min(start, size) < 0 or start + size > len(data):
@@ -91,6 +93,7 @@ class Document:
         return memoryview(data)[start : start + size]
 
     def _values(self, entry: Json, component: int, count: int, width: int) -> Array:
+        """Return an accessor's rows, as a strided view of its buffer."""
         dtype, data = np.dtype(_COMPONENTS[component]), self.view(entry["bufferView"])
         row_bytes, start = dtype.itemsize * width, entry.get("byteOffset", 0)
         stride = self.item("bufferViews", entry["bufferView"]).get("byteStride") or row_bytes
@@ -122,7 +125,7 @@ class Document:
             return np.maximum(values / np.iinfo(_COMPONENTS[component]).max, -1.0)
         return values
 
-    def image(self, index: int) -> Array | None:
+    def image(self, index: int) -> Bytes | None:
         """Return an image's pixels, or None if its file is missing."""
         image = self.item("images", index)
         if "bufferView" in image:

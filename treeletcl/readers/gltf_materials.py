@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Bytes
 from treeletcl.data.sources import LEAST_ALPHA
 from treeletcl.readers.colors import to_rgb
 from treeletcl.readers.gltf_document import Document, Json
@@ -44,8 +44,11 @@ class GltfMaterial:
     def texture_index(self) -> int:
         return int(self._texture["index"]) if self._texture else -1
 
-    def colors(self, attribute: Attribute) -> tuple[Array | None, Array | None]:
-        """Return the vertices' colours, else the whole primitive's. The first have alpha where it counts."""
+    def colors(self, attribute: Attribute) -> tuple[Bytes | None, Bytes | None]:
+        """Return a colour for each vertex or else one for the whole primitive, and None for the other.
+
+        Those of vertices have alpha if the material uses it.
+        """
         if (colors := attribute("COLOR_0")) is None:
             return None, None if self._factor is None else _srgb(self._factor)
         if colors.dtype.kind != "f":  # Exporters forget to mark them as normalized.
@@ -53,7 +56,7 @@ class GltfMaterial:
         rgb = _srgb(colors[:, :3] * (1 if self._factor is None else self._factor))
         return np.hstack([rgb, to_rgb(colors[:, 3:], 1)]) if self.cutoff else rgb, None
 
-    def texture(self, attribute: Attribute, load: Callable[[int], Array | None]) -> dict[str, Any]:
+    def texture(self, attribute: Attribute, load: Callable[[int], Bytes | None]) -> dict[str, Any]:
         """Return Mesh's `uv`, `texture` and `wrap`, or nothing."""
         if not (reference := self._texture):
             return {}
@@ -73,7 +76,7 @@ class GltfMaterial:
         return {"uv": uv, "texture": image[::-1, :, : 4 if self.cutoff else 3], "wrap": wrap}
 
 
-def _srgb(linear: Array) -> Array:
-    """glTF's factors and vertex colours are linear; its textures, and a scene's colours, are sRGB."""
+def _srgb(linear: Array) -> Bytes:
+    """Convert glTF's factors and vertex colours, which are linear, to sRGB, as textures and scenes are."""
     linear = np.clip(linear, 0, 1)
     return to_rgb(np.where(linear <= 0.0031308, 12.92 * linear, 1.055 * linear ** (1 / 2.4) - 0.055), 1)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Float64s
 from treeletcl.readers.gltf_document import Document, Json
 
 INSTANCING = "EXT_mesh_gpu_instancing"
@@ -21,16 +21,16 @@ class Copies:
     mesh: Json
     weights: list[float]
     skin: int | None
-    nodes: list[tuple[Json, Array]] = field(default_factory=list)
+    nodes: list[tuple[Json, Float64s]] = field(default_factory=list)
     count: int = 0
 
-    def add(self, document: Document, node: Json, matrix: Array) -> None:
-        """Count the node's instances from the JSON alone."""
+    def add(self, document: Document, node: Json, matrix: Float64s) -> None:
+        """Add a node, and count its instances without reading their buffers."""
         counts = [document.item("accessors", index)["count"] for index in _instances(node).values()]
         self.count += max([1, *counts])
         self.nodes.append((node, matrix))
 
-    def matrices(self, document: Document) -> Iterator[Array]:
+    def matrices(self, document: Document) -> Iterator[Float64s]:
         """Yield the copies' matrices, many at a time, without those that shrink it to a line or a point."""
         waiting, count = [], 0
         for number, (node, matrix) in enumerate(self.nodes, 1):
@@ -52,12 +52,13 @@ def _extension(item: Json, name: str) -> Json:
 
 
 def _instances(node: Json) -> dict[str, int]:
+    """Return the accessors of a node's instanced translations, rotations and scales, by name."""
     attributes = _extension(node, INSTANCING).get("attributes", {})
     return {name.lower(): accessor for name, accessor in attributes.items()}
 
 
-def _compose(translation: Array, rotation: Array, scale: Array) -> Array:
-    """Return a 4 x 4 matrix for each row of the three. A rotation of four zeros is none."""
+def _compose(translation: Float64s, rotation: Float64s, scale: Float64s) -> Float64s:
+    """Return the 4 x 4 matrix of each translation, quaternion and scale. A zero quaternion is no rotation."""
     x, y, z, w = (rotation / np.linalg.norm(rotation, axis=1, keepdims=True).clip(1e-300)).T
     turn = [
         [1 - 2 * (y * y + z * z), 2 * (x * y - z * w), 2 * (x * z + y * w)],
@@ -70,7 +71,7 @@ def _compose(translation: Array, rotation: Array, scale: Array) -> Array:
     return matrices
 
 
-def walk(document: Document) -> tuple[list[Copies], dict[int, Array]]:
+def walk(document: Document) -> tuple[list[Copies], dict[int, Float64s]]:
     """Return what the default scene shows, and the world matrix of each of its nodes, hidden or not.
 
     Without scenes every root counts, and without nodes every mesh.
@@ -90,7 +91,7 @@ def walk(document: Document) -> tuple[list[Copies], dict[int, Array]]:
     origin[:3, 3] = x, z, -y
 
     shown: dict[object, Copies] = {}
-    world: dict[int, Array] = {}
+    world: dict[int, Float64s] = {}
     pending = [(root, origin, True) for root in reversed(dict.fromkeys(roots))]
     while pending:
         index, matrix, is_shown = pending.pop()

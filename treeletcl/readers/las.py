@@ -14,15 +14,18 @@ from treeletcl.errors import SourceError
 from treeletcl.readers.clouds import Cloud, RawPoints, exactly
 from treeletcl.readers.columns import plain
 from treeletcl.readers.las_system import read_system
-from treeletcl.readers.reading import Reading, Request
+from treeletcl.readers.reading import Reading, Request, read_span
 
 _BATCH_BYTES = 32 << 20
+_CACHED_POINTS = 1 << 14
+"""Each field takes a pass over the records, so they go in stretches that stay in the cache."""
 _VLR_HEADER_BYTES = 54
 _UNCHUNKED = b"\1\0"
 
 
 @contextmanager
 def _decoding() -> Iterator[None]:
+    """Turn whatever laspy or its backends raise into a ValueError."""
     try:
         yield
     except (KeyboardInterrupt, SystemExit, GeneratorExit, ImportError, MemoryError, SourceError):
@@ -63,7 +66,7 @@ def read(path: Path, request: Request) -> Reading:
         ("classification_flags", 4) if header.point_format.id >= 6 else ("raw_classification", 128)
     )
 
-    def decoded(step: int) -> Iterator[Any]:
+    def decompressed(step: int) -> Iterator[Any]:
         with _decoding(), laspy.open(path, laz_backend=backend, read_evlrs=False) as reader:
             for done in range(0, count, step):
                 points = reader.read_points(step)
@@ -71,17 +74,31 @@ def read(path: Path, request: Request) -> Reading:
                     raise ValueError(f"it declares {count:,} points and holds {done + len(points):,}")
                 yield points
 
+    def stored(first: int, step: int) -> Any:
+        data = read_span(path, start + first * record_bytes, min(step, count - first) * record_bytes)
+        records = np.frombuffer(data, header.point_format.dtype(), min(step, count - first))
+        return laspy.ScaleAwarePointRecord(records, header.point_format, header.scales, header.offsets)
+
+    def converted(points: Any) -> RawPoints:
+        records, positions = points.array, np.empty((3, len(points)))
+        colors = np.empty((3, len(points)), np.uint16) if "red" in dimensions else None
+        for first in range(0, len(points), _CACHED_POINTS):
+            rows = slice(first, first + _CACHED_POINTS)
+            for axis, name in enumerate("XYZ"):
+                np.multiply(records[name][rows], header.scales[axis], out=positions[axis, rows])
+                positions[axis, rows] += header.offsets[axis]
+            if (withheld := records[flags][rows] & withheld_bit).any():
+                positions[:, rows][:, withheld > 0] = np.nan
+            if colors is not None:
+                np.stack([records[name][rows] for name in ("red", "green", "blue")], out=colors[:, rows])
+        attributes = {name: _values(points, own, no_data.get(own)) for name, own in wanted.items()}
+        return RawPoints(positions.T, None if colors is None else colors.T, attributes)
+
     def batches(max_items: int) -> Iterator[RawPoints]:
-        for points in decoded(max(min(max_items, _BATCH_BYTES // record_bytes), 1024)):
-            records, positions = points.array, np.empty((3, len(points)))
-            for out, axis, scale, offset in zip(positions, "XYZ", header.scales, header.offsets, strict=True):
-                np.multiply(records[axis], scale, out=out)
-                out += offset
-            if (withheld := records[flags] & withheld_bit).any():
-                positions[:, withheld > 0] = np.nan
-            channels = [records[name] for name in ("red", "green", "blue") if name in dimensions]
-            attributes = {name: _values(points, own, no_data.get(own)) for name, own in wanted.items()}
-            yield RawPoints(positions.T, np.stack(channels).T if channels else None, attributes)
+        step = max(min(max_items, _BATCH_BYTES // record_bytes), 1024)
+        if header.are_points_compressed:
+            return map(converted, decompressed(step))
+        return (converted(stored(first, step)) for first in range(0, count, step))
 
     varying = tuple(name for name, dimension in wanted.items() if dimension in no_data)
     return Cloud(batches, request, header.are_points_compressed, varying).reading(count, system)
@@ -107,7 +124,7 @@ def _values(points: Any, dimension: str, no_data: Array | None) -> Array:
 
 
 def _choose_backend(path: Path, header: Any) -> Any:
-    """lazrs decodes on every core, but only LASzip reads the old stream that has no chunks."""
+    """Return the LAZ backend. lazrs decodes on every core, but only LASzip reads files without chunks."""
     records = header.vlrs.get("LasZipVlr")
     if not records:
         raise ValueError("it is damaged: its points are compressed, and it does not say how")

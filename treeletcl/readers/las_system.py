@@ -27,7 +27,10 @@ _PARAMETERS = {
 
 
 def read_system(file: BinaryIO, header: Any) -> System:
-    """WKT goes first. Keys may add the unit of heights, or define a projection that has no code."""
+    """Return a file's system: its WKT if that is known, or else what its GeoTIFF keys say.
+
+    The keys may also add the unit of heights to a WKT, or define a projection that has no EPSG code.
+    """
     records = _records(file, header)
     entries = records.get(_KEYS, b"")[8:]
     rows, doubles = (
@@ -89,7 +92,7 @@ def _own_projection(keys: dict[int, int], numbers: dict[int, float], length: flo
 
 
 def _records(file: BinaryIO, header: Any) -> dict[int, bytes]:
-    """laspy would read every extended record, and waveforms are among them."""
+    """Return the projection records by id. laspy would read all extended ones, huge waveforms included."""
     records = {record.record_id: record.record_data_bytes() for record in header.vlrs.get_by_id(_USER)}
     location, end = header.start_of_first_evlr, file.seek(0, 2)
     for _ in range(min(header.number_of_evlrs, _MOST_RECORDS)):

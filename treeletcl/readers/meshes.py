@@ -7,26 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from treeletcl.arrays.types import Array, Int32s, Int64s
-from treeletcl.process.threads import in_parts
-from treeletcl.system import open_file, read_at
+from treeletcl.arrays.types import Array, Bytes, Int32s, Int64s
 
 MAX_CONCAVE_CORNERS = 20_000
 MAX_TEXTURE_SIDE = 16_384
-_LEAST_SHARED_BYTES = 1 << 21
-
-
-def read_span(path: Path, start: int, size: int) -> memoryview:
-    """Return `size` bytes of a file from `start`, or as many as it has. Threads share a large read."""
-    data = np.empty(max(0, min(size, path.stat().st_size - start)), np.uint8)
-
-    def read(part: slice) -> None:
-        if read_at(file, start + part.start, data[part]) < part.stop - part.start:
-            raise ValueError("it was cut short while it was read")
-
-    with open_file(path, "rb") as file:
-        in_parts(read, len(data), _LEAST_SHARED_BYTES)
-    return data.data
 
 
 def checked_indices(values: Array, count: int, what: str = "vertices") -> Int32s | Int64s:
@@ -66,8 +50,11 @@ def triangulate(vertices: Array, corners: Array, sizes: Array) -> tuple[Int64s |
     return np.concatenate(triangles), np.concatenate(owners)
 
 
-def _cut(vertices: Array, polygons: Array) -> Array:
-    """Return (n, size - 2, 3) corner numbers for n polygons of one size."""
+def _cut(vertices: Array, polygons: Array) -> Int64s:
+    """Return the corner numbers of the triangles of n polygons of one size, as (n, size - 2, 3).
+
+    A fan serves convex polygons, the other diagonal a concave quad, and ear clipping the rest.
+    """
     count, size = polygons.shape
     fan = np.stack([np.zeros(size - 2, np.int64), np.arange(1, size - 1), np.arange(2, size)], axis=1)
     cuts = np.tile(fan, (count, 1, 1))
@@ -101,7 +88,7 @@ def _cut(vertices: Array, polygons: Array) -> Array:
 
 
 def strip_triangles(indices: Array) -> Array:
-    """Return the triangles of strips, which a negative index separates, without the joining ones."""
+    """Return the triangles of strips, without degenerate ones. A negative index starts a new strip."""
     a, b, c = indices[:-2], indices[1:-1], indices[2:]
     firsts = np.flatnonzero(((a | b | c) >= 0) & (a != b) & (b != c) & (c != a))
     # Every second triangle of a strip is listed backwards.
@@ -111,7 +98,7 @@ def strip_triangles(indices: Array) -> Array:
 
 
 def compact(faces: Array, vertex_count: int) -> tuple[Array | slice, Array]:
-    """Return the vertices that `faces` use, and the faces as indices into those."""
+    """Drop unused vertices. Return a selection of the used ones, and the faces renumbered for it."""
     if faces.size < vertex_count // 16:
         used, numbers = np.unique(faces.ravel(), return_inverse=True)
         return used, numbers.reshape(faces.shape)
@@ -120,8 +107,11 @@ def compact(faces: Array, vertex_count: int) -> tuple[Array | slice, Array]:
     return (slice(None), faces) if is_used.all() else (is_used, (np.cumsum(is_used) - 1)[faces])
 
 
-def split_by_uv(corners: Array, uv_indices: Array) -> tuple[Array, Array, Array]:
-    """Make one vertex of each pair of a position and a uv. Returns their indices in both, and the faces."""
+def split_by_uv(corners: Array, uv_indices: Array) -> tuple[Int64s, Int64s, Int64s]:
+    """Make a vertex of each distinct pair of a position's index and a uv's index.
+
+    Returns each new vertex's position index and uv index, and the faces as new vertices.
+    """
     span = int(uv_indices.max(initial=0)) + 1
     pairs, faces = np.unique(corners.ravel() * np.int64(span) + uv_indices.ravel(), return_inverse=True)
     return pairs // span, pairs % span, faces.reshape(-1, 3)
@@ -173,7 +163,7 @@ def find_optional(owner: Path, reference: str) -> Path | None:
     return found
 
 
-def load_texture(source: Path | bytes) -> Array:
+def load_texture(source: Path | bytes) -> Bytes:
     """Decode an image to uint8 of shape (height, width, 3), or 4 if it has alpha."""
     from PIL import Image
 

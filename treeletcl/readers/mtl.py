@@ -9,14 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Bytes
 from treeletcl.data.sources import LEAST_ALPHA
 from treeletcl.readers import meshes
 from treeletcl.readers.colors import to_rgb
 
 _MAP_OPTION = re.compile(rb"-(o|s|t|mm)((?:\s+[-+.,\deE]+(?=\s)){1,3})\s+|-(\w+)\s+(\S+)\s+")
 _LEAST_BYTE_COLOR = 16
-"""A colour of whole numbers that reach this runs to 255. Others run to 1, and are clamped."""
+"""A ``Kd`` of whole numbers, one of them at least this, is taken as 0 to 255. Any other is 0 to 1."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Map:
 class MtlMaterial:
     """`dissolve` is ``d``, the opacity; `transparency` is ``Tr``, which counts where there is no ``d``."""
 
-    color: Array | None = None
+    color: Bytes | None = None
     color_map: Map | None = None
     alpha_map: Map | None = None
     dissolve: float | None = None
@@ -52,7 +52,7 @@ class MtlMaterial:
     def maps(self) -> list[Map]:
         return [image for image in (self.color_map, self.alpha_map) if image]
 
-    def texture(self, load: Callable[[Path], Array]) -> Array:
+    def texture(self, load: Callable[[Path], Bytes]) -> Bytes:
         """Return the maps as one image. Only ``map_d`` gives it alpha."""
         rgb = load(self.color_map.path)[..., :3] if self.color_map else np.full((1, 1, 3), 255, np.uint8)
         if not self.alpha_map:
@@ -69,8 +69,8 @@ class MtlMaterial:
         return np.dstack([_stretched(image, height, width) for image in (rgb, alpha)])
 
 
-def _alpha(image: Array, own: Map, color_map: Map | None) -> Array | None:
-    """The channel that the map names; else its alpha, if that is in use; else its brightness."""
+def _alpha(image: Bytes, own: Map, color_map: Map | None) -> Bytes | None:
+    """Return a ``map_d``'s alpha: the channel that it names, or its own alpha, or else its brightness."""
     if own.channel in (b"r", b"g", b"b"):
         return image[..., b"rgb".index(own.channel)]
     if own.channel != b"l" and image.shape[2] == 4 and image[..., 3].min() < 255:
@@ -78,11 +78,12 @@ def _alpha(image: Array, own: Map, color_map: Map | None) -> Array | None:
     # Exporters name the colour image again to mean its alpha. If it has none, its dark parts are no holes.
     if own.channel == b"m" or (not own.channel and color_map and color_map.path == own.path):
         return None
-    brightest: Array = np.maximum.reduce([image[..., channel] for channel in range(3)])
+    brightest: Bytes = np.maximum.reduce([image[..., channel] for channel in range(3)])
     return brightest
 
 
-def _stretched(image: Array, height: int, width: int) -> Array:
+def _stretched(image: Bytes, height: int, width: int) -> Bytes:
+    """Resize an image by taking the nearest pixel."""
     for axis, size in enumerate((height, width)):
         if image.shape[axis] != size:
             image = image.take((2 * np.arange(size) + 1) * image.shape[axis] // (2 * size), axis)
@@ -114,11 +115,12 @@ def read_library(path: Path) -> dict[bytes, MtlMaterial]:
 
 
 def uncommented(text: bytes) -> bytes:
-    """Return a name without the comment after it. In ``MtlMaterial #1`` the ``#`` starts no comment."""
+    """Return a name without the comment after it. In ``Material #1`` the ``#`` starts no comment."""
     return re.split(rb"\s#\s", text)[0].strip()
 
 
 def _read_map(library: Path, text: bytes) -> Map | None:
+    """Parse a map's options and file name. Return None if the file is missing."""
     found = Map(library)
     while option := _MAP_OPTION.match(text):
         text, name, value = text[option.end() :], option[1] or option[3], option[2] or option[4]

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from treeletcl.arrays.groups import ranges
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Bytes, Float64s, Int64s
 from treeletcl.data.sources import LEAST_ALPHA, Mesh, Points
 from treeletcl.process.threads import in_parallel
 from treeletcl.readers import meshes
@@ -25,16 +25,21 @@ from treeletcl.readers.words import Words, blocks
 
 @dataclass
 class _Statements:
-    """Indices are as in the file: from 1, or negative to count back; a uv index of 0 means none."""
+    """What one block of the file holds.
 
-    vertices: Array
-    colors: Array | None
-    uv: Array
-    sizes: Array
-    corners: Array
-    uv_corners: Array
-    vertices_before: Array
-    uv_before: Array
+    Face i has the next `sizes[i]` of `corners` and `uv_corners`. Those are as in the file: from 1, or
+    negative to count back from the face, which has `vertices_before` and `uv_before` in this block. A uv
+    index of 0 means none.
+    """
+
+    vertices: Float64s
+    colors: Float64s | None
+    uv: Float64s
+    sizes: Int64s
+    corners: Float64s
+    uv_corners: Float64s
+    vertices_before: Int64s
+    uv_before: Int64s
     switches: list[tuple[int, bytes]]
     """Each ``usemtl``: the number of faces before it, and the name."""
 
@@ -76,6 +81,7 @@ def _find_libraries(path: Path, line: str) -> list[Path]:
 
 
 def _parse(block: bytes, textured: bool) -> _Statements:
+    """Parse a block of whole lines. Texture coordinates are read only if it is `textured`."""
     block = block.removeprefix(codecs.BOM_UTF8)
     if b"\\" in block:
         block = re.sub(rb"\\\r?\n(?=[ \t]*[-+.\d])", b" ", block)
@@ -87,7 +93,7 @@ def _parse(block: bytes, textured: bool) -> _Statements:
         comments = np.append(np.flatnonzero(words.data[words.starts] == ord("#")), len(words))
         counts = np.minimum(counts, comments[np.searchsorted(comments, firsts)] - firsts - 1)
 
-    def lines(keyword: bytes, least: int) -> Array:
+    def lines(keyword: bytes, least: int) -> Int64s:
         found = np.flatnonzero(words.match(firsts, keyword))
         if len(short := found[counts[found] < least]):
             raise ValueError(f"the line {words.quote(firsts[short[0]])} is cut short")
@@ -134,7 +140,7 @@ def _color_depth(parts: Iterable[_Statements]) -> int | None:
     return voted_depth(np.sum(votes, axis=0)) if votes else None
 
 
-def _colors(block: _Statements, depth: int) -> Array:
+def _colors(block: _Statements, depth: int) -> Bytes:
     if block.colors is None:
         return np.full((len(block.vertices), 3), 255, np.uint8)
     return to_rgb(np.nan_to_num(block.colors, nan=depth), depth)
@@ -146,13 +152,15 @@ def _points(path: Path, _: int) -> Iterator[Points]:
         yield Points(block.vertices, color=_colors(block, depth) if depth else None)
 
 
-def _from_zero(indices: Array, sizes: Array, before: Array) -> Array:
+def _from_zero(indices: Float64s, sizes: Int64s, before: Int64s) -> Float64s:
+    """Return indices that count from 0. `before` is what the negative ones of each face count back from."""
     if indices.min(initial=0) >= 0:
         return indices - 1
     return np.where(indices < 0, indices + np.repeat(before, sizes), indices - 1)
 
 
 def _meshes(path: Path, materials: dict[bytes, MtlMaterial]) -> Iterator[Mesh]:
+    """Yield a `Mesh` for each material in use."""
     textured = any(material.maps for material in materials.values())
     parts = list(_read_blocks(path, textured))
     numbers = {name: number for number, name in enumerate(materials, 1)}
@@ -179,7 +187,7 @@ def _meshes(path: Path, materials: dict[bytes, MtlMaterial]) -> Iterator[Mesh]:
     color = np.concatenate([_colors(part, depth) for part in parts]) if depth else None
     parts.clear()
 
-    # A face without uv takes its material's plain colour, so it goes into a group of its own.
+    # A triangle's group is 2 * its material, plus 1 if it has uv. Without uv it takes the plain colour.
     groups = 2 * np.repeat(switch_materials, np.diff([*switches, face_count]))[polygons]
     if textured and uv_count:
         groups += (uv_faces >= 0).all(axis=1)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Bytes, Int64s
 from treeletcl.data.crs import System, recorded
 from treeletcl.data.sources import Mesh, Voxels
 from treeletcl.readers import meshes
@@ -51,6 +51,7 @@ def _vertex_rows(ply: Ply) -> Iterator[Rows]:
 
 
 def _read_cloud(ply: Ply, request: Request) -> Reading:
+    """Read the vertices as points. Gaussian splats give their base colour, and faint ones are dropped."""
     names = ply.elements["vertex"].scalars
     columns = Columns.named(names, request)
     is_splats = not columns.color and set(_SPLAT_COLOR) <= set(names)
@@ -72,6 +73,7 @@ def _read_cloud(ply: Ply, request: Request) -> Reading:
 
 
 def _system(ply: Ply) -> System:
+    """Return the coordinate system that an export recorded in a comment."""
     texts = (line.removeprefix(CRS_COMMENT) for line in ply.comments if line.startswith(CRS_COMMENT))
     text = next(texts, "")
     return recorded(json.loads(text)) if text.startswith('"') else System()
@@ -97,7 +99,7 @@ def _read_exported(ply: Ply, request: Request) -> Reading | None:
     except (ValueError, LookupError, TypeError, SyntaxError, RecursionError):
         return None
 
-    def indices(rows: Rows) -> Array | None:
+    def indices(rows: Rows) -> Int64s | None:
         coords = np.empty((3, len(rows["x"])), np.int64)
         for out, axis, corner in zip(coords, "xyz", origin, strict=True):
             steps = (rows[axis] - np.float64(corner)) / voxel_size
@@ -134,7 +136,8 @@ def _scalars(rows: Rows) -> list[str]:
     return [name for name, values in rows.items() if not isinstance(values, tuple)]
 
 
-def _color(rows: Rows) -> Array | None:
+def _color(rows: Rows) -> Bytes | None:
+    """Return an element's RGB or RGBA colours, if it has any."""
     names = _scalars(rows)
     columns = find_color(names)
     if not columns:
@@ -147,6 +150,8 @@ def _color(rows: Rows) -> Array | None:
 
 
 def _whole_elements(ply: Ply) -> defaultdict[str, Rows]:
+    """Read the whole file. Return all rows of each element, by its name."""
+
     def join(parts: Sequence[Any]) -> Any:
         if isinstance(parts[0], tuple):
             return tuple(map(join, zip(*parts, strict=True)))
@@ -162,6 +167,7 @@ def _whole_elements(ply: Ply) -> defaultdict[str, Rows]:
 
 
 def _index_list(rows: Rows) -> tuple[Array, Array]:
+    """Return each face's number of corners, and all their vertex indices."""
     for name in _INDEX_LISTS:
         if isinstance(rows.get(name), tuple):
             return rows[name][0], rows[name][1]

@@ -15,15 +15,16 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from treeletcl.arrays.groups import ranges
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Int64s
 from treeletcl.process.threads import in_parallel
-from treeletcl.readers.meshes import read_span
+from treeletcl.readers.reading import read_span
 
 MAX_HEADER_BYTES = 1 << 20
 TYPES = dict(
     zip(["char", "uchar", "short", "ushort", "int", "uint", "float", "double"], "bBhHiIfd", strict=True)
 )
 
+_USUAL_HEADER_BYTES = 1 << 13
 _WINDOW_BYTES = 4 << 20
 _MOST_MIXED_ROWS = 1 << 15
 _ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
@@ -35,6 +36,8 @@ Rows = dict[str, Any]
 
 
 class Property(NamedTuple):
+    """The dtype of a property's values and, if it is a list, that of its length."""
+
     dtype: np.dtype[Any]
     length_dtype: np.dtype[Any] | None
 
@@ -58,7 +61,9 @@ class Ply:
         self.comments: list[str] = []
         self.elements: dict[str, Element] = {}
         with path.open("rb") as file:
-            head = file.read(MAX_HEADER_BYTES)
+            head = file.read(_USUAL_HEADER_BYTES)
+            if b"\nend_header\n" not in head:
+                head += file.read(MAX_HEADER_BYTES - len(head))
         if head.removeprefix(codecs.BOM_UTF8)[:3].lower() != b"ply":
             raise ValueError("it is not a PLY file, which starts with 'ply'")
         end = re.search(rb"[\r\n][ \t]{0,80}end_header[ \t]*(\r\n|\r|\n|\Z)", head, re.IGNORECASE)
@@ -77,6 +82,7 @@ class Ply:
             self.start -= 1  # Lines end in CR alone, so the LF is data.
 
     def _declare(self, line: str) -> None:
+        """Take one line of the header."""
         keyword, *words = line.split() or [""]
         keyword = keyword.lower()
         if keyword == "format":
@@ -135,28 +141,35 @@ def stacked(columns: Sequence[Array]) -> Array:
 
 
 def _packed(rows: Array) -> Array:
-    """Copy short rows that have gaps between them. NumPy is fastest at that if each row is one item."""
-    return rows.view(f"V{rows[0].nbytes}").copy().view(rows.dtype) if rows.size else rows.copy()
+    """Return short rows without gaps between them. NumPy copies them fastest if each is one item."""
+    return rows if rows.flags.c_contiguous else rows.view(f"V{rows[0].nbytes}").copy().view(rows.dtype)
 
 
 class _Body:
-    """A binary body, read through a window."""
+    """A binary body. `window` is the bytes that have been read and not yet taken.
+
+    Rows with lists have no fixed size. Where all lists are as long as the first row's, as in a mesh of
+    triangles, each property is a strided view of the window. Otherwise Python walks the rows to find where
+    each starts.
+    """
 
     def __init__(self, file: BinaryIO, order: str) -> None:
         self.file, self.order, self.window = file, order, memoryview(b"")
         self.least_row_bytes, self.most_rows = 0, sys.maxsize
 
     def stored(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
+        """Return the dtype that the window holds a declared one as."""
         return dtype.newbyteorder(self.order)  # type: ignore[arg-type]
 
     def more(self) -> bytes:
+        """Return the next bytes of the body; none at its end."""
         return self.file.read(max(_WINDOW_BYTES, len(self.window)))
 
     def convert(self, values: Array, name: str, dtype: np.dtype[Any]) -> Array:
         return values.astype(dtype, copy=False)
 
     def finish(self) -> None:
-        """Padding may follow, or anything too short to be a row that the header left out."""
+        """Refuse data after the last element, unless it is padding or is shorter than a row."""
         rest = bytes(self.window) + self.more()
         if rest.strip(b"\0\t\n\r\x1a ") and len(rest) >= self.least_row_bytes:
             raise ValueError("it holds more data than its header declares")
@@ -171,7 +184,7 @@ class _Body:
             self.window = memoryview(bytes(self.window) + more)
         self.least_row_bytes = min(self.least_row_bytes or _WINDOW_BYTES, int(first[-1]))
         taken = self._take_alike(element, min(limit, self.most_rows), first)
-        if not taken:  # Mixed rows are slow, so from here on go in short stretches, which may be alike again.
+        if not taken:  # Walking is slow, so go on in short stretches, most of which may be alike.
             self.most_rows = _MOST_MIXED_ROWS
         rows, count, size = taken or self._take_mixed(element, min(limit, self.most_rows))
         return self.consume(element, rows, size), count
@@ -185,7 +198,7 @@ class _Body:
         return rows
 
     def _walk(self, element: Element, limit: int) -> list[int]:
-        """Follow the rows that are whole in the window. Returns for each its lists' lengths, then its end."""
+        """Step through up to `limit` whole rows. Return, flat, each one's list lengths and its end."""
         steps, fixed = [], 0
         for dtype, length_dtype in element.properties.values():
             if length_dtype is None:
@@ -214,7 +227,10 @@ class _Body:
         return found[: len(found) - len(found) % (len(steps) + 1)]
 
     def _take_alike(self, element: Element, limit: int, first: list[int]) -> tuple[Rows, int, int] | None:
-        """Take rows as views of the window, if their lists are as long as those of the `first` row."""
+        """Return rows as views of the window, their count and bytes; or None if their lists differ.
+
+        `first` is what `_walk` gives for the first row.
+        """
         *lengths, stride = map(int, first)
         count = min(limit, len(self.window) // stride)
         rows: Rows = {}
@@ -237,6 +253,7 @@ class _Body:
         return rows, count, count * stride
 
     def _take_mixed(self, element: Element, limit: int) -> tuple[Rows, int, int]:
+        """As `_take_alike`, for lists of any lengths."""
         list_count = len(element.properties) - len(element.scalars)
         *lengths, ends = np.array(self._walk(element, limit), np.int64).reshape(-1, list_count + 1).T
         offsets = np.append(0, ends[:-1])
@@ -255,16 +272,16 @@ class _Body:
 
 
 class _TextBody(_Body):
-    """An ASCII body, turned into a binary one in which every value is a float64.
+    """An ASCII body, parsed into a binary one in which every value is a float64.
 
-    A line is a row, and values after the declared ones are left out. From a row on that is cut into lines,
-    or in a file with fewer lines than rows, line ends mean nothing.
+    A line is normally one row, and any values after the declared ones are ignored. Some files wrap a row over
+    lines, or put several on one. From the first such row on, line ends are ignored.
     """
 
     def __init__(self, file: BinaryIO, ply: Ply) -> None:
         from treeletcl.readers.words import Words, blocks
 
-        def parse(block: bytes) -> tuple[bytes, Array]:
+        def parse(block: bytes) -> tuple[bytes, Int64s]:
             words = Words(_COMMENT.sub(b"", block) if b"#" in block or b"m" in block else block)
             return words.numbers(np.arange(len(words))).tobytes(), words.counts
 
@@ -278,7 +295,7 @@ class _TextBody(_Body):
         super().__init__(file, "=")
         self.blocks = (pair for pair in in_parallel(parse, blocks(file)) if pair[0])
         self.has_a_line_a_row, self.is_by_line = has_a_line_a_row, True
-        self.counts: Array = np.empty(0, np.int64)
+        self.counts: Int64s = np.empty(0, np.int64)
         """The number of values on each line of the window."""
 
     def take(self, element: Element, limit: int, done: int) -> tuple[Rows, int]:
@@ -290,7 +307,8 @@ class _TextBody(_Body):
             self.is_by_line = False
         return super().take(element, limit, done)
 
-    def _take_lines(self, element: Element, counts: Array) -> Rows | None:
+    def _take_lines(self, element: Element, counts: Int64s) -> Rows | None:
+        """Return a row for each line, of `counts` values; or None if lines and rows differ."""
         values, ends = np.frombuffer(self.window), counts.cumsum()
         if (counts == len(element.scalars)).all() and len(element.scalars) == len(element.properties):
             return dict(zip(element.properties, values[: ends[-1]].reshape(len(counts), -1).T, strict=True))

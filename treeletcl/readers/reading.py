@@ -1,14 +1,33 @@
-"""What a reader is asked for, and what it returns."""
+"""What a reader is asked for, what it returns, and how it reads a stretch of its file."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from treeletcl.data.crs import System
 from treeletcl.data.sources import Chunk, VoxelGrid
+from treeletcl.process.threads import in_parts
+from treeletcl.system import open_file, read_at
 
 Axis = Literal["x", "y", "z"]
+
+_LEAST_SHARED_BYTES = 1 << 21
+
+
+def read_span(path: Path, start: int, size: int) -> memoryview:
+    """Return `size` bytes of a file from `start`, or as many as it has. Threads share a large read."""
+    data = np.empty(max(0, min(size, path.stat().st_size - start)), np.uint8)
+
+    def read(part: slice) -> None:
+        if read_at(file, start + part.start, data[part]) < part.stop - part.start:
+            raise ValueError("it was cut short while it was read")
+
+    with open_file(path, "rb") as file:
+        in_parts(read, len(data), _LEAST_SHARED_BYTES)
+    return data.data
 
 
 class NoSuchAttribute(ValueError):
@@ -53,7 +72,7 @@ def checked_grid(
 
 @dataclass
 class Findings:
-    """What only the content of a file tells. A reader fills it in as it goes."""
+    """What a reader learns only from a file's content, and fills in as it goes."""
 
     color_depth: int | None = None
     """The value of white, unless the colours' type says it."""

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from treeletcl.arrays.groups import ranges
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Bytes, Float64s, Int64s, UInt16s
 from treeletcl.data.sources import Mesh
 from treeletcl.process.threads import in_parallel
 from treeletcl.readers import meshes
-from treeletcl.readers.reading import Reading, Request
+from treeletcl.readers.reading import Reading, Request, read_span
 
 _HEADER_BYTES = 84
 _FACET = np.dtype([("normal", "V12"), ("corners", "V36"), ("color", "<u2")])
@@ -47,9 +47,7 @@ def _read_binary(path: Path, header: bytes, count: int) -> Iterator[Mesh]:
 
     def read_facets(start: int) -> None:
         rows = slice(start, start + _FACETS_AT_ONCE)
-        data = meshes.read_span(
-            path, _HEADER_BYTES + start * _FACET.itemsize, len(colors[rows]) * _FACET.itemsize
-        )
+        data = read_span(path, _HEADER_BYTES + start * _FACET.itemsize, len(colors[rows]) * _FACET.itemsize)
         facets = np.frombuffer(data, _FACET)
         corners[rows], colors[rows] = facets["corners"], facets["color"]
 
@@ -58,8 +56,12 @@ def _read_binary(path: Path, header: bytes, count: int) -> Iterator[Mesh]:
     yield Mesh(vertices, faces, face_color=_face_colors(header, colors))
 
 
-def _face_colors(header: bytes, words: Array) -> Array | None:
-    """Materialise puts red in the low bits and clears the top bit; VisCAM does the opposite of both."""
+def _face_colors(header: bytes, words: UInt16s) -> Bytes | None:
+    """Return the colours in the facets' 16-bit attribute words, or None if there are none.
+
+    Materialise puts red in the low bits, and clears the top bit to mark a colour. VisCAM does the opposite of
+    both.
+    """
     default = header.partition(b"COLOR=")[2][:3]
     is_materialise = len(default) == 3
     has_own = (words >> 15 == 0) if is_materialise else (words >> 15 == 1)
@@ -74,7 +76,7 @@ def _face_colors(header: bytes, words: Array) -> Array | None:
 def _read_ascii(path: Path) -> Iterator[Mesh]:
     from treeletcl.readers.words import Words, blocks
 
-    def parse(block: bytes) -> tuple[Array, Array, bool | None]:
+    def parse(block: bytes) -> tuple[Float64s, Int64s, bool | None]:
         """Return the vertices, how many come before each loop's end, and whether the last solid is ended."""
         words = Words(meshes.with_decimal_points(block))
         # A keyword starts its line, unless a facet is written on one. `left` counts words to the line's end.

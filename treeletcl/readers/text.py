@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Float64s
 from treeletcl.data.crs import System, is_known
 from treeletcl.process.threads import in_parallel
 from treeletcl.readers.clouds import Cloud, RawPoints, inexact
@@ -90,6 +90,7 @@ def _narrowed(values: Array) -> Array:
 
 
 def _blocks(path: Path, start: int) -> Iterator[tuple[int, bytes]]:
+    """Yield blocks of whole lines from `start` on, each with its offset."""
     with path.open("rb") as file:
         file.seek(start)
         for block in blocks(file):
@@ -100,7 +101,10 @@ def _blocks(path: Path, start: int) -> Iterator[tuple[int, bytes]]:
 def _parse_block(
     block: bytes, layout: TextLayout, columns: Columns, has_tails: bool
 ) -> dict[int, Array] | None:
-    """Return the used columns, or None unless every line is a plain point."""
+    """Return the used columns, quickly, or None unless every line is a plain point.
+
+    With `has_tails`, the user named the first columns, and anything may follow them on a line.
+    """
     used, attributes = columns.used, set(columns.attributes.values())
     # Arrow never looks at a first column that is not used, where a comment or a row of totals would show.
     if used[0] and (
@@ -124,6 +128,7 @@ def _parse_block(
 def _parse_table(
     block: bytes, layout: TextLayout, used: list[int], integers: frozenset[int]
 ) -> dict[int, Array] | None:
+    """Return the used columns as Arrow's CSV reader parses them, or None if it can't."""
     types = {str(column): pa.int64() if column in integers else pa.float64() for column in used}
     try:
         table = pyarrow.csv.read_csv(
@@ -151,6 +156,7 @@ def _parse_table(
 
 
 def _with_nan(column: Any) -> Array:
+    """Return an Arrow column as an array, with NaN for its nulls."""
     validity, data = column.buffers()
     values = np.frombuffer(data, np.int64 if column.type == pa.int64() else np.float64, len(column))
     if not column.null_count:
@@ -163,9 +169,12 @@ def _with_nan(column: Any) -> Array:
 def _parse_lines(
     path: Path, start: int, block: bytes, layout: TextLayout, columns: Columns, has_tails: bool
 ) -> tuple[dict[int, Array], int]:
-    """Return the used columns, and the number of rows that hold coordinates and are no points."""
+    """Parse a block line by line. Return the used columns, and the number of rows that were skipped.
+
+    That counts only rows with three coordinates: totals, and points that are commented out.
+    """
     rows, points, skipped_count, used = [], [], 0, columns.used
-    # Without a separator to mark an empty token, a row of another width has its values in other columns.
+    # Blanks can't mark an empty token, so between blanks a short row's values may be in the wrong columns.
     least = layout.width if layout.separator == " " else 0
     most = max(layout.width, len(layout.header))
     for raw, line in records(block):
@@ -206,7 +215,7 @@ def _is_totals(row: list[str], decimal: str) -> bool:
     return bool(_TOTALS.fullmatch(" ".join(token for token in row if number(token, decimal) is None)))
 
 
-def _unrounded(name: str, values: Array, tokens: list[str]) -> Array:
+def _unrounded(name: str, values: Float64s, tokens: list[str]) -> Array:
     """Return a column as 64-bit integers if float64 has rounded some of its `tokens`."""
     pairs = list(zip(tokens, values.tolist(), strict=True))
     exact = [int(token) if LONG_INTEGER.fullmatch(token) else value for token, value in pairs]

@@ -119,6 +119,8 @@ def number(token: str, decimal: str) -> float | None:
 
 @dataclass(frozen=True)
 class TextLayout:
+    """How a text file lays out its points."""
+
     start: int
     """The offset of the first point."""
     separator: str
@@ -139,7 +141,7 @@ class TextLayout:
 
 
 def find_layout(head: bytes, columns: str | None, *, is_pts: bool) -> TextLayout:
-    """`head` is the start of a file, at most SAMPLE_BYTES."""
+    """Work out a file's layout from its first SAMPLE_BYTES. `columns` is the user's names for them."""
     if head.count(b"\0") > len(head) // 1000 + 1 or head.startswith(
         (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     ):
@@ -211,7 +213,7 @@ def _with_units(header: list[str], rows: list[list[str]]) -> list[str]:
 
 
 def may_hold_points(head: bytes) -> bool:
-    """Return whether a file is a cloud, or so much like one that it deserves an error, not silence."""
+    """Return whether a file in a folder is a cloud. One that is ambiguous counts, and so gets its error."""
     try:
         return any(map(is_axis, find_layout(head, None, is_pts=False).names))
     except _NoPointsError:
@@ -225,17 +227,18 @@ def _is_number(token: str) -> bool:
 
 
 def _is_data(line: str, row: list[str]) -> bool:
+    """Whether a line has three numbers, and is no comment."""
     return sum(map(_is_number, row)) >= 3 and not COMMENT.match(line)
 
 
 def _is_numbering(row: list[str]) -> bool:
-    """A data frame without names for its columns numbers them."""
+    """Whether a row is 0, 1, 2 and so on, the header of a data frame whose columns have no names."""
     tokens = row[1:] if row[:1] == [""] else row
     return tokens == [str(i) for i in range(len(tokens))]
 
 
 def _fit(lines: list[str], separator: str) -> tuple[int, int]:
-    """Return how many lines `separator` cuts into the same number of tokens, and how many into points."""
+    """Score a separator: the lines that it cuts into equally many numbers, then the headers it finds."""
 
     def is_uncut(token: str) -> bool:
         return not _is_number(token) and len(words := token.split()) > 1 and all(map(_is_number, words))
@@ -246,7 +249,7 @@ def _fit(lines: list[str], separator: str) -> tuple[int, int]:
 
 
 def _joined_unit(unit: re.Match[str]) -> str:
-    """Without blanks and separators, a unit stays in the token of its name."""
+    """Rewrite a unit without blanks and separators, so that it stays in its name's token."""
     return "[" + "_".join(re.findall(r"[\w\xb0]+", unit[0])) + "]"
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Bytes, Int64s
 from treeletcl.data.sources import Voxels
 from treeletcl.readers.reading import Axis, Reading, Request, checked_grid
 from treeletcl.readers.vox_materials import ATTRIBUTES, VoxMaterials
@@ -27,13 +27,14 @@ _Triple = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Pose:
-    """Output axis k is ``signs[k] * input[axes[k]] + shift[k]``."""
+    """A rotation by right angles, and a shift: output axis k is ``signs[k] * input[axes[k]] + shift[k]``."""
 
     axes: _Triple = (0, 1, 2)
     signs: _Triple = (1, 1, 1)
     shift: _Triple = (0, 0, 0)
 
     def after(self, inner: "Pose") -> "Pose":
+        """Return the pose that applies `inner` and then this one."""
         rows = list(zip(self.axes, self.signs, self.shift, strict=True))
         return Pose(
             tuple(inner.axes[axis] for axis in self.axes),
@@ -48,6 +49,8 @@ class Pose:
 
 @dataclass
 class _Node:
+    """A node of the scene graph: a transform, a group, or a shape that shows a model."""
+
     hidden: bool
     children: list[int] = field(default_factory=list)
     pose: Pose | None = None
@@ -78,13 +81,15 @@ class _Cursor:
 
 
 class _File:
+    """A parsed file. Each of `models` has a row of x, y, z and palette index for each voxel."""
+
     def __init__(self, data: bytes, reads_materials: bool = False) -> None:
         if data[:4] != b"VOX ":
             raise ValueError("it is not a MagicaVoxel file, which starts with 'VOX '")
         cursor = _Cursor(memoryview(data)[4:])
         self.version = cursor.integer()
         self.sizes: list[_Triple] = []
-        self.models: list[Array] = []
+        self.models: list[Bytes] = []
         self.nodes: dict[int, _Node] = {}
         self.hidden_layers: set[int] = set()
         self.palette = _default_palette()
@@ -109,6 +114,7 @@ class _File:
             raise ValueError(f"it has {len(self.sizes)} SIZE chunks and {len(self.models)} XYZI chunks")
 
     def _add(self, name: bytes, chunk: _Cursor) -> None:
+        """Take one chunk."""
         if name == b"SIZE":
             self.sizes.append((chunk.integer(), chunk.integer(), chunk.integer()))
         elif name == b"XYZI":
@@ -152,7 +158,7 @@ class _File:
         return placed[::-1] if self.version >= 200 else placed
 
     def _check_graph(self) -> None:
-        """Count the nodes and voxels that the graph places, visiting each node once."""
+        """Refuse a graph that is broken, or that places too much. Each node is visited only once."""
         known: dict[int, tuple[int, int]] = {}
 
         def counts(number: int, depth: int) -> tuple[int, int]:
@@ -181,6 +187,8 @@ class _File:
 
 
 def _read_node(name: bytes, chunk: _Cursor, node: _Node) -> _Node:
+    """Fill in a node from the rest of its chunk. Of an animation, it takes the first frame."""
+
     def frame_number(frame: dict[bytes, bytes]) -> int:
         return int(frame.get(b"_f", 0))
 
@@ -197,6 +205,7 @@ def _read_node(name: bytes, chunk: _Cursor, node: _Node) -> _Node:
 
 
 def _read_pose(frame: dict[bytes, bytes]) -> Pose:
+    """Decode a frame. In its rotation, bits 0-1 and 2-3 are the axes of x and y, and bits 4-6 the signs."""
     bits = int(frame.get(b"_r", 4))
     first, second = bits & 3, bits >> 2 & 3
     shift = tuple(map(int, frame.get(b"_t", b"0 0 0").split()))
@@ -208,7 +217,7 @@ def _read_pose(frame: dict[bytes, bytes]) -> Pose:
     return Pose((first, second, 3 - first - second), signs, shift)
 
 
-def _default_palette() -> Array:
+def _default_palette() -> Bytes:
     """Index 0 is unused. Then a colour cube without black, and ramps of red, green, blue and grey."""
     cube = list(itertools.product(range(255, -1, -51), repeat=3))[:-1]
     ramp = [level for level in range(238, 0, -17) if level % 51]
@@ -235,6 +244,7 @@ def read(path: Path, request: Request) -> Reading:
 
 
 def _recorded_grid(text: bytes | None) -> tuple[tuple[float, float, float], float, Axis, Pose]:
+    """Return the origin, voxel size, up axis and pose that an export recorded, or the defaults."""
     if text is None:
         return *checked_grid(), Pose()
     try:
@@ -247,8 +257,11 @@ def _recorded_grid(text: bytes | None) -> tuple[tuple[float, float, float], floa
         raise ValueError(f"the grid that it records is damaged: {error}") from error
 
 
-def _place(voxels: Array, size: _Triple, pose: Pose) -> Array:
-    """A voxel v lands at ``floor(R (v + 0.5 - size // 2) + t)``, so a mirrored axis moves it down by one."""
+def _place(voxels: Bytes, size: _Triple, pose: Pose) -> Int64s:
+    """Return the indices of a model's voxels in the world.
+
+    A voxel v lands at ``floor(R (v + 0.5 - size // 2) + t)``, so a mirrored axis moves it down by one.
+    """
     coords = np.empty((len(voxels), 3), np.int64)
     for out, axis, sign, shift in zip(coords.T, pose.axes, pose.signs, pose.shift, strict=True):
         if sign > 0:

@@ -24,7 +24,7 @@ class VoxMaterials:
         }
 
     def add(self, index: int, properties: Mapping[bytes, bytes]) -> None:
-        """Take a MATL chunk. It keeps the settings of types that were tried earlier, so the type decides."""
+        """Take a MATL chunk. The editor leaves in the settings of other types, so only its type's count."""
 
         def number(*keys: bytes, most: float = 1) -> float:
             value = float(next((properties[key] for key in keys if key in properties), 0))

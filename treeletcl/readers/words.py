@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import pyarrow as pa
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Bools, Bytes, Float64s, Int64s
 
 BLOCK_BYTES = 1 << 20
 MAX_LINE_BYTES = 16 << 20
@@ -33,13 +33,17 @@ def blocks(file: BinaryIO) -> Iterator[bytes]:
         yield rest
 
 
-def _to_floats(strings: Any) -> Array:
+def _to_floats(strings: Any) -> Float64s:
     """Convert an Arrow array of strings, which has no nulls."""
-    return np.from_dlpack(strings.cast(pa.float64()))
+    return np.from_dlpack(strings.cast(pa.float64())).view(np.float64)
 
 
 class Words:
-    """The words of a block, by index. Non-empty line i has `counts[i]` of them, from `firsts[i]`."""
+    """The words of a block of text, which are numbered in order.
+
+    Word i is the bytes of `block` from `starts[i]` up to `ends[i]`. Of the lines that are not empty, line j
+    has `counts[j]` words, from word `firsts[j]` on. A `separator` splits words as a blank does.
+    """
 
     def __init__(self, block: bytes, separator: bytes = b"") -> None:
         self.block = b"\n" + block + b"\n"
@@ -60,10 +64,10 @@ class Words:
     def __len__(self) -> int:
         return len(self.starts)
 
-    def match(self, words: Array, text: bytes) -> Array:
+    def match(self, words: Int64s, text: bytes) -> Bools:
         """Return which of `words` are `text`, a run of letters, in either case."""
         starts = self.starts[words]
-        same: Array = self.ends[words] - starts == len(text)
+        same: Bools = self.ends[words] - starts == len(text)
         for offset, letter in enumerate(text if same.any() else b""):
             same &= self.data.take(starts + offset, mode="clip") | 32 == letter
         return same
@@ -77,15 +81,15 @@ class Words:
         """Return a word's line for a message."""
         return repr(self.line(word)[:80].decode(errors="replace"))
 
-    def single_spaced(self) -> Array:
+    def single_spaced(self) -> Bytes:
         """Return the block's bytes with one space between words, and none at the ends of lines."""
         data, kept = self.data.copy(), self.data > ord(" ")
         data[self.ends], kept[self.ends] = ord(" "), True
         data[self.ends[self.firsts + self.counts - 1]] = ord("\n")
-        spaced: Array = data[kept]
+        spaced: Bytes = data[kept]
         return spaced
 
-    def numbers(self, words: Array) -> Array:
+    def numbers(self, words: Int64s) -> Float64s:
         """Return the float64 value of each of `words`, in the same shape."""
         if not words.size:
             return np.empty(words.shape)
@@ -96,7 +100,7 @@ class Words:
         try:
             return _to_floats(chosen).reshape(words.shape)
         except pa.ArrowInvalid:
-            word = words.flat[_first_fault(chosen)]
+            word = int(words.flat[_first_fault(chosen)])
             text = self.block[self.starts[word] : self.ends[word]][:40].decode(errors="replace")
             raise ValueError(f"{text!r} is not a number, in the line {self.quote(word)}") from None
 

@@ -10,17 +10,21 @@ from treeletcl.arrays.types import Array
 from treeletcl.data.crs import as_wkt1
 from treeletcl.data.sources import VoxelGrid, Voxels
 from treeletcl.errors import TreeletError
+from treeletcl.process.threads import THREAD_COUNT
 from treeletcl.readers.columns import plain
 from treeletcl.writers.stream import Chunks, write_each
 
 _SOFTWARE, _SOFTWARE_OFFSET = "treeletcl export", 58
 _MOST_EXTRAS, _NAME_LENGTH = 341, 32
 """The record that describes extra dimensions holds 65,535 bytes, and each takes 192."""
+_COMPRESSED_AT_ONCE = THREAD_COUNT << 22
+"""Bytes. lazrs gives each thread 50,000 points, so a single chunk would keep only one busy."""
 _STAND_INS = {"bool": "u1", "float16": "f4"}
 _RESERVED = ("X", "Y", "Z", "red", "green", "blue")
 
 
 def is_export(file: BinaryIO) -> bool:
+    """An export has our name as its generating software."""
     head = file.read(_SOFTWARE_OFFSET + len(_SOFTWARE))
     return head.startswith(b"LASF") and head[_SOFTWARE_OFFSET:] == _SOFTWARE.encode()
 
@@ -54,6 +58,7 @@ def write(file: BinaryIO, chunks: Chunks, grid: VoxelGrid, crs: str | None, comp
     if crs:
         header.vlrs.append(laspy.vlrs.known.WktCoordinateSystemVlr(as_wkt1(crs)))
     labels = {name: [label] for name, label in standard.items()} | extras
+    waiting: list[Array] = []
 
     def write_chunk(chunk: Voxels) -> None:
         points = laspy.PackedPointRecord.zeros(len(chunk), header.point_format)
@@ -67,18 +72,32 @@ def write(file: BinaryIO, chunks: Chunks, grid: VoxelGrid, crs: str | None, comp
             for label, column in zip(own, chunk.attributes[name].reshape(len(chunk), -1).T, strict=True):
                 kind = header.point_format.dimension_by_name(label).dtype  # None for a bit field.
                 points[label] = column.astype(kind or np.uint8, copy=False)
-        writer.write_points(points)
+        waiting.append(points.array)
+        if not compress or sum(records.nbytes for records in waiting) >= _COMPRESSED_AT_ONCE:
+            flush()
+
+    def flush() -> None:
+        if waiting:
+            records = np.concatenate(waiting) if len(waiting) > 1 else waiting[0]
+            writer.write_points(laspy.PackedPointRecord(records, header.point_format))
+            waiting.clear()
 
     with laspy.LasWriter(file, header, do_compress=compress, closefd=False) as writer:
-        return write_each(write_chunk, filter(len, chunks()))
+        count = write_each(write_chunk, filter(len, chunks()))
+        flush()
+    return count
 
 
 def _stored(values: Array) -> np.dtype[Any]:
+    """Return the dtype that LAS stores values as."""
     return np.dtype(_STAND_INS.get(values.dtype.name, values.dtype))
 
 
 def _standard_dimensions(point_format: Any, sample: Voxels, chunks: Chunks) -> dict[str, str]:
-    """Return the dimension of LAS for each attribute that has its name, and only values that it holds."""
+    """Return the standard dimension for each attribute that has its name and whose values all fit it.
+
+    Where the dtypes leave that in doubt, it takes a pass over the voxels.
+    """
     free = {plain(each.name): each for each in point_format.dimensions if each.name not in _RESERVED}
     found = {
         name: free.pop(plain(name))

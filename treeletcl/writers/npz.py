@@ -22,7 +22,7 @@ _COMMENT = b"treeletcl export"
 
 
 def is_export(file: BinaryIO) -> bool:
-    """An archive ends with its comment, which NumPy doesn't keep when it saves the arrays again."""
+    """An export ends with our archive comment, which is lost if NumPy saves the arrays again."""
     file.seek(max(0, file.seek(0, os.SEEK_END) - len(_COMMENT)))
     return file.read() == _COMMENT
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Bytes, Float64s, UInt32s
 
 SIZE = 255
 _SAMPLE = 1 << 14
@@ -13,7 +13,9 @@ _STEP = 256  # Larger products go to BLAS's threads, whose waiting costs far mor
 
 
 class Palette:
-    def __init__(self, chunks: Iterable[Array]) -> None:
+    """The palette's `colors`, and a table from each 24-bit colour to its nearest entry."""
+
+    def __init__(self, chunks: Iterable[Bytes]) -> None:
         """`chunks` are (n, 3) uint8 colours."""
         counts = np.zeros(1 << 24, np.uint32)
         for colors in chunks:
@@ -24,20 +26,21 @@ class Palette:
         self._index_of_key = np.zeros(1 << 24, np.uint8)
         self._index_of_key[keys] = _nearest(distinct, self.colors)
 
-    def indices(self, colors: Array) -> Array:
+    def indices(self, colors: Bytes) -> Bytes:
         """Return the nearest entry for each of `colors`, which were among those given at the start."""
         return self._index_of_key.take(_keys(colors))
 
 
-def _keys(colors: Array) -> Array:
+def _keys(colors: Bytes) -> UInt32s:
+    """Return each colour as one 24-bit number."""
     padded = np.zeros((len(colors), 4), np.uint8)
     for channel in range(3):
         padded[:, channel] = colors[:, channel]
     return padded.view("<u4")[:, 0]
 
 
-def _nearest(colors: Array, palette: Array) -> Array:
-    """The nearest entry e to a colour c has the largest ``c . e - e . e / 2``."""
+def _nearest(colors: Bytes, palette: Bytes | Float64s) -> Bytes:
+    """Return each colour's nearest entry. For a colour c, that is the e with the largest c.e - e.e / 2."""
     entries = palette.astype(np.float32).T
     entries = np.vstack([entries, (entries**2).sum(axis=0) / -2])
     rows = np.ones((_STEP, 4), np.float32)
@@ -49,10 +52,11 @@ def _nearest(colors: Array, palette: Array) -> Array:
     return nearest
 
 
-def _reduce(colors: Array, counts: Array) -> Array:
+def _reduce(colors: Bytes, counts: UInt32s) -> Bytes:
+    """Choose SIZE colours: Pillow's quantizer seeds a few rounds of k-means on a weighted sample."""
     from PIL import Image
 
-    # Weighing by the root of its count leaves entries for a rare colour beside a dominant one.
+    # A colour weighs the square root of its count, so that a dominant one leaves entries for the rare.
     weights = np.cumsum(np.sqrt(counts, dtype=np.float32), dtype=np.float64)
     sample = colors[np.searchsorted(weights, np.linspace(0, weights[-1], _SAMPLE, endpoint=False))]
     seeds = Image.fromarray(sample[None]).quantize(SIZE, Image.Quantize.MAXCOVERAGE).getpalette()

@@ -22,7 +22,7 @@ _STAND_INS = {"bool": "u1", "float16": "<f4", "int64": "<f8", "uint64": "<f8"}
 
 
 def is_export(file: BinaryIO) -> bool:
-    """Programs that edit a file may keep its comments, so it must still be just the points."""
+    """An export starts with our comment and has one element. Editors may keep the comment and add faces."""
     header = file.read(1 << 20).partition(b"end_header\n")[0]
     return header.startswith(_START.encode()) and header.count(b"\nelement ") == 1
 
@@ -60,11 +60,12 @@ def write(file: BinaryIO, chunks: Chunks, grid: VoxelGrid, crs: str | None) -> i
 
 
 def _stored(values: Array) -> np.dtype[np.generic]:
+    """Return the dtype that PLY stores values as."""
     return np.dtype(_STAND_INS.get(values.dtype.name, values.dtype)).newbyteorder("<")
 
 
 def _property_names(voxels: Voxels) -> dict[str, list[str]]:
-    """Return a distinct word for each value of each attribute."""
+    """Return a distinct property name for each component of each attribute."""
     taken = {"x", "y", "z", "red", "green", "blue"}
     properties = {}
     for name, values in voxels.attributes.items():
@@ -85,7 +86,7 @@ def _header(
     grid: VoxelGrid,
     crs: str | None,
 ) -> bytes:
-    """The length does not depend on `count`, which is known only at the end."""
+    """Return the header. It is padded to one length for any `count`, so it can be rewritten at the end."""
     attributes = [
         {"name": name, "dtype": values.dtype.name, "shape": values.shape[1:], "properties": properties[name]}
         for name, values in sample.attributes.items()

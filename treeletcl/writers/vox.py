@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Bytes, Int64s
 from treeletcl.data.sources import VoxelGrid, Voxels
 from treeletcl.readers.vox import GRID_KEY, MAX_PLACED_NODES, Pose
 from treeletcl.writers.palette import Palette
@@ -29,7 +29,7 @@ _UPRIGHT = {"x": Pose((1, 2, 0)), "y": Pose((0, 2, 1), (1, -1, 1)), "z": Pose()}
 
 
 def is_export(file: BinaryIO) -> bool:
-    """Editors drop the record of the grid, which they don't know, when they save."""
+    """An export has the record of its grid, which editors drop when they save."""
     with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         return data[:4] == b"VOX " and data.rfind(_string(GRID_KEY)) > 0
 
@@ -41,7 +41,10 @@ def voxel_bytes(voxels: Voxels) -> int:
 def write(
     file: BinaryIO, chunks: Chunks, grid: VoxelGrid, crs: str | None, keep_indices: bool = False
 ) -> int:
-    """The format has no place for an attribute other than colour."""
+    """Write a model for each cube of 256 that has voxels, then the scene graph that places them.
+
+    It takes two passes, the first for the palette. Colour is the only attribute that the format holds.
+    """
     palette = Palette(_colors(chunk) for chunk in chunks())
     file.seek(_HEADER_BYTES)
     pose = Pose() if keep_indices else _UPRIGHT[grid.up or "z"]
@@ -55,7 +58,7 @@ def write(
         voxels = np.concatenate([voxels for _, voxels in group])
         low, high = np.array([(column.min(), column.max()) for column in voxels.T[:3]], np.int64).T
         words, size = voxels.view("<u4"), high - low + 1
-        words -= np.uint32(low @ (1, 1 << 8, 1 << 16))  # No byte is below its own minimum, so none borrows.
+        words -= np.uint32(low @ (1, 1 << 8, 1 << 16))  # Subtracts from x, y and z at once; none borrows.
         file.write(_chunk(b"SIZE", *size) + _chunk(b"XYZI", len(voxels), voxels.tobytes()))
         boxes.append((np.left_shift(tile, 8) + low, size))
         count += len(voxels)
@@ -92,12 +95,12 @@ def write(
     return count
 
 
-def _turned(coords: Array, pose: Pose) -> Array:
-    """Reversing an axis takes voxel i to -1 - i, which is ~i. A cube of 256 stays one."""
+def _turned(coords: Int64s, pose: Pose) -> Int64s:
+    """Rotate indices. Reversing an axis takes i to -1 - i, which is ~i and keeps cubes of 256 aligned."""
     return coords if pose == Pose() else coords.take(pose.axes, axis=1) ^ np.minimum(pose.signs, 0)
 
 
-def _centring(low: Array, high: Array) -> tuple[int, ...]:
+def _centring(low: Int64s, high: Int64s) -> tuple[int, ...]:
     """Return the shift that centres a box. It stands on the ground, unless it is too tall for that."""
     extent = high - low
     if extent.max() > 2 * _EDITOR_REACH:
@@ -115,7 +118,7 @@ def _string(text: bytes) -> bytes:
     return struct.pack("<i", len(text)) + text
 
 
-def _colors(chunk: Voxels) -> Array:
+def _colors(chunk: Voxels) -> Bytes:
     return chunk.attributes.get("color", np.broadcast_to(_UNCOLORED, (len(chunk), 3)))
 
 
@@ -127,17 +130,18 @@ def _check_size(file: BinaryIO, model_count: int) -> None:
 
 
 def _chunk(name: bytes, *fields: int | bytes) -> bytes:
+    """Return a chunk without children. Integers take four bytes."""
     content = b"".join(field if isinstance(field, bytes) else struct.pack("<i", field) for field in fields)
     return struct.pack("<4sii", name, len(content), 0) + content
 
 
-def _by_tile(coords: Array, indices: Array) -> Iterator[tuple[list[int], Array]]:
-    """Yield each cube of 256 that has voxels, and their voxels in it."""
+def _by_tile(coords: Int64s, indices: Bytes) -> Iterator[tuple[list[int], Bytes]]:
+    """Yield the index of each cube of 256, and its voxels as rows of x, y, z and palette index."""
     voxels = np.empty((len(coords), 4), np.uint8)
     voxels[:, :3], voxels[:, 3] = coords, indices
     tiles = np.right_shift(coords.T, 8, out=np.empty((3, len(coords)), np.int64))
 
-    def starts() -> Array:
+    def starts() -> Int64s:
         return np.flatnonzero(np.append(True, (tiles[:, 1:] != tiles[:, :-1]).any(axis=0)))
 
     # A scene's voxels usually come a tile at a time, and then need no sorting.
