@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import traceback
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -58,6 +59,18 @@ def test_a_scene_on_a_web_server_answers_as_the_file_does(nginx, served, downwar
         assert scene._store.remote.fetched_bytes <= 1.5 * scene.stats.bytes_uploaded
         np.testing.assert_array_equal(scene.voxels().coords, local.voxels().coords)
         assert (scene.path.name, repr(scene).count("127.0.0.1")) == ("land.tlt", 1)
+
+
+def test_a_world_of_many_addresses_holds_few_connections(nginx, downward):
+    descriptors, (origins, directions) = Path("/proc/self/fd"), downward[0]
+    if not descriptors.exists():
+        pytest.skip("needs /proc to count sockets")
+    before = len(list(descriptors.iterdir()))
+    with tcl.World() as world:
+        for index in range(60):
+            world.add(f"{nginx}/land.tlt?tile={index}", np.eye(4) - 1000 * index * np.outer(*np.eye(4)[2:]))
+        assert len(list(descriptors.iterdir())) < before + 30
+        np.testing.assert_allclose(world.cast(origins, directions).t, downward[1].t, rtol=1e-5)
 
 
 def test_frames_never_wait_for_the_server_and_settle_on_the_same_picture(nginx, served):

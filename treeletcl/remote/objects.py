@@ -1,10 +1,12 @@
 """Reading byte ranges of one file on a server, through obstore."""
 
 import base64
+import functools
+import importlib
 import os
 import re
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from datetime import timedelta
 from http import HTTPStatus
 from pathlib import Path
@@ -16,6 +18,7 @@ from treeletcl.files.addresses import Address
 
 _THREADS, _RANGES_A_CALL = 12, 10
 """obstore keeps ten ranges of a call in flight, so at most 120 are."""
+_MOST_CLIENTS = 16
 _RETRY: Any = {
     "max_retries": 6,
     "retry_timeout": timedelta(seconds=30),
@@ -57,20 +60,20 @@ class RemoteFile:
     def __init__(self, address: Address) -> None:
         self.address = address
         try:
-            import obstore.store
+            importlib.import_module("obstore")
         except ImportError:
             raise SceneFileError(
                 f"{address} needs the remote extra: pip install 'treeletcl[remote]'"
             ) from None
-        self._store, self._key = self._explaining(lambda: _connect(obstore.store, address.url))
-        self._threads = ThreadPoolExecutor(_THREADS, "treeletcl-remote")
+        base, self._key = self._explaining(lambda: _split(address.url))
+        self._client = functools.partial(_client, base, (os.getpid(), *os.environ.items()))
         self.fetched_bytes, self.closed = 0, False
 
     def start(self, count: int) -> tuple[bytes, Version]:
         """Return the first `count` bytes, or as many as there are, and the file's version."""
 
         def get() -> tuple[bytes, Version]:
-            answer = self._store.get(self._key, options={"range": (0, count)})
+            answer = self._client().store.get(self._key, options={"range": (0, count)})
             version = Version(answer.meta["size"], answer.meta["e_tag"], answer.meta["last_modified"])
             return bytes(answer.bytes()), version
 
@@ -83,11 +86,15 @@ class RemoteFile:
 
         def get(first: int) -> Any:
             part = slice(first, first + _RANGES_A_CALL)
-            return self._store.get_ranges(self._key, starts=starts[part], ends=ends[part], coalesce=0)
+            if self.closed:
+                raise CancelledError
+            return self._client().store.get_ranges(
+                self._key, starts=starts[part], ends=ends[part], coalesce=0
+            )
 
         calls = range(0, len(starts), _RANGES_A_CALL)
         data = self._explaining(
-            lambda: b"".join(part for parts in self._threads.map(get, calls) for part in parts)
+            lambda: b"".join(part for parts in self._client().threads.map(get, calls) for part in parts)
         )
         self.fetched_bytes += len(data)
         return data
@@ -95,7 +102,6 @@ class RemoteFile:
     def close(self) -> None:
         """Drop the requests that have not begun."""
         self.closed = True
-        self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _explaining(self, call: Callable[[], _Result]) -> _Result:
         try:
@@ -106,9 +112,31 @@ class RemoteFile:
         raise SceneFileError(f"{self.address} cannot be read: {cause}")
 
 
-def _connect(stores: Any, url: str) -> tuple[Any, str]:
-    """Return obstore's store for a URL, and the file's key in it."""
-    scheme, _, rest = url.partition("://")
+def _split(url: str) -> tuple[str, str]:
+    """Return a URL's server or bucket, and the file's key there. One with a query or escapes stays whole."""
+    if not url.startswith("http"):
+        scheme, _, rest = url.partition("://")
+        bucket, _, key = rest.partition("/")
+        return f"{scheme}://{bucket}", key
+    match = re.fullmatch(r"(https?://[^/?#]+)((?:/\w[\w.-]*)+)", url, re.ASCII)
+    return (match[1], match[2][1:]) if match else (url, "")
+
+
+class _Client(NamedTuple):
+    store: Any
+    threads: ThreadPoolExecutor
+
+
+@functools.lru_cache(maxsize=_MOST_CLIENTS)
+def _client(base: str, process_and_environment: object) -> _Client:
+    """The files of one server share connections and threads, so that a world can have thousands of them."""
+    return _Client(_connect(base), ThreadPoolExecutor(_THREADS, "treeletcl-remote"))
+
+
+def _connect(url: str) -> Any:
+    """Return obstore's store for the first part of `_split`."""
+    stores: Any = importlib.import_module("obstore.store")
+    scheme = url.partition("://")[0]
     if scheme.startswith("http"):
         parts, options = urlsplit(url), dict[str, Any](allow_http=scheme == "http")
         user, _, host = parts.netloc.rpartition("@")
@@ -116,19 +144,17 @@ def _connect(stores: Any, url: str) -> tuple[Any, str]:
             login = base64.b64encode(unquote_to_bytes(user if ":" in user else f"{user}:")).decode()
             options["default_headers"] = {"Authorization": f"Basic {login}"}
         url = parts._replace(netloc=host).geturl()
-        return stores.HTTPStore(url, client_options=options, retry_config=_RETRY), ""
-    bucket, _, key = rest.partition("/")
+        return stores.HTTPStore(url, client_options=options, retry_config=_RETRY)
     has_credentials = any(re.fullmatch(_CREDENTIALS[scheme], name) for name in os.environ) or (
         scheme == "gs" and (Path.home() / ".config/gcloud/application_default_credentials.json").is_file()
     )
     endpoints = (value for name, value in os.environ.items() if re.match(r"(AWS|AZURE)_.*ENDPOINT", name))
-    store = stores.from_url(
-        f"{scheme}://{bucket}",
+    return stores.from_url(
+        url,
         config={} if has_credentials else {"skip_signature": True},
         client_options={"allow_http": True} if any(urlsplit(e).scheme == "http" for e in endpoints) else None,
         retry_config=_RETRY,
     )
-    return store, key
 
 
 def _cause(error: Exception) -> str:
