@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -21,7 +21,6 @@ from treeletcl.render.status import Status
 from treeletcl.render.style import SHADINGS, sun_behind
 from treeletcl.render.tools import Pointer, Tools
 from treeletcl.render.viewpoint import find_view
-from treeletcl.scene import Scene
 from treeletcl.scene.traced import Traced
 
 
@@ -54,9 +53,7 @@ class Stage:
         if "sun" not in options:
             self.renderer.configure(sun=sun_behind(camera, info.up))
         self.status = Status(self.renderer)
-        self.tools = Tools(
-            cast(Scene, scene), max(round(extent / info.voxel_size / 100), 0.5), self.status.tell
-        )
+        self.tools = Tools(scene, max(round(extent / info.voxel_size / 100), 0.5), self.status.tell)
         self.frame: Frame | None = None
         self.picture: Image.Image | None = None
         """The last frame, at its own size and without panels."""
@@ -109,8 +106,7 @@ class Stage:
                 in_voxel = info.origin + (hits.voxel[0] + 0.5) * info.voxel_size
                 self.controls.focus(in_voxel if hits.instance is None else on_face)
         elif kind == "key_down" and modifiers & {"Control", "Meta"}:
-            if isinstance(self.scene, Scene):
-                self.tools.command(event["key"].lower(), "Shift" in modifiers)
+            self.tools.command(event["key"].lower(), "Shift" in modifiers)
         elif kind == "key_down":
             self._key(event["key"].lower(), "Shift" in modifiers, surface)
 

@@ -9,6 +9,7 @@ from treeletcl.render.brush import TOOLS, BrushSettings
 from treeletcl.render.camera import Camera
 from treeletcl.scene import Scene
 from treeletcl.scene.results import Hits
+from treeletcl.scene.traced import Traced
 
 
 @dataclass(frozen=True)
@@ -20,15 +21,15 @@ class Pointer:
     position: tuple[float, float]
     where: Filter | None = None
 
-    def pick(self, scene: Scene) -> Hits:
+    def pick(self, scene: Traced) -> Hits:
         """Cast the one ray through the position."""
         return scene.cast(*self.camera.rays(self.window, scene.info.up, self.position), where=self.where)
 
 
 class Tools:
-    """Edits a scene with a brush of `radius` voxels. `tell` shows a notice."""
+    """Edits a scene with a brush of `radius` voxels. `tell` shows a notice. A world can't be edited."""
 
-    def __init__(self, scene: Scene, radius: float, tell: Callable[[str], None]) -> None:
+    def __init__(self, scene: Traced, radius: float, tell: Callable[[str], None]) -> None:
         self.brush, self._scene, self._tell = BrushSettings(radius), scene, tell
         if "color" in scene.info.attributes:
             self.brush.next_color()
@@ -46,7 +47,9 @@ class Tools:
     def continue_stroke(self, pointer: Pointer) -> None:
         """Dab at the pointer, unless this stroke's last dab was there: that would drill, or tower."""
         is_near = self._dabbed_at and math.dist(self._dabbed_at, pointer.position) < self._dab_pixels
-        if not self._stroke or is_near or not (hits := pointer.pick(self._scene)).hit[0]:
+        if not self._stroke or is_near or not isinstance(self._scene, Scene):
+            return
+        if not (hits := pointer.pick(self._scene)).hit[0]:
             return
         camera, self._dabbed_at = pointer.camera, pointer.position
         pixel = camera.pixel_size(pointer.window) * (1 if camera.orthographic else max(hits.t[0], 1e-30))
@@ -64,7 +67,9 @@ class Tools:
     def key(self, key: str, pointer: Pointer) -> None:
         """Follow a plain key, given in lower case."""
         if key in ("1", "2", "3", "4"):
-            if key != "1" and not self._scene.writable:
+            if key != "1" and not isinstance(self._scene, Scene):
+                self._tell("Brushes edit a single scene, and this is a world")
+            elif key != "1" and not self._scene.writable:
                 self._tell("The scene is read-only; open it with --edit, or writable=True")
             else:
                 self.brush.tool = TOOLS[int(key) - 1]
@@ -79,6 +84,8 @@ class Tools:
         """Follow a key that was pressed with Control or Command."""
         # With Control down, Qt gives the letter's control character.
         key = chr(ord(key) + 96) if len(key) == 1 and key < " " else key
+        if not isinstance(self._scene, Scene):
+            return
         if key == "s":
             self._scene.save()
             self._tell(f"Saved {self._scene.path.name}")
@@ -91,5 +98,6 @@ class Tools:
 
     def save_own_edits(self) -> None:
         """Save the scene if these tools have edited it."""
-        if self._has_edited and not self._scene.closed and self._scene.modified:
-            self._scene.save()
+        scene = self._scene
+        if self._has_edited and isinstance(scene, Scene) and not scene.closed and scene.modified:
+            scene.save()
