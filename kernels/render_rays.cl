@@ -1,6 +1,7 @@
 /* The renderer's rays. The host defines NEED, whether a hit's colour takes its value. */
 
 #include "treeletcl.h"
+#include "starts.h"
 #include "render.h"
 #include "render_tables.h"
 
@@ -57,7 +58,7 @@ INLINE tcl_ray camera_ray(const view_t *view, float3 across, float blend)
 }
 
 /* Where the camera rays of each tile may start, whatever the sample. */
-kernel void find_starts(TCL_PARAMS, view_t view, global float *starts)
+kernel void find_starts(TCL_PARAMS, view_t view, global tcl_start *starts)
 {
     TCL_BEGIN(task);
     int2 rows = camera_rows(&view), tile;
@@ -66,8 +67,8 @@ kernel void find_starts(TCL_PARAMS, view_t view, global float *starts)
     float2 from_middle = convert_float2(2 * (TILE * tile + (int2)(0, rows.x)) + TILE - view.size) / 2;
     tcl_ray middle = camera_ray(&view, across(&view, from_middle), 1.0f);
     float3 extent = (TILE / 2 + 0.01f) * view.pixel * (fabs(view.right) + fabs(view.down)), none = 0.0f;
-    starts[tile.y * columns + tile.x] =
-        tcl_beam(&task, &middle, view.orthographic ? extent : extent * view.skipped, view.orthographic ? none : extent);
+    tcl_store_start(&task, &middle, view.orthographic ? extent : extent * view.skipped, view.orthographic ? none : extent,
+                    starts + tile.y * columns + tile.x);
 }
 
 /* How far a ray starts above the plane through `voxel` that has this normal. */
@@ -140,7 +141,7 @@ INLINE uchar3 surface_color(const view_t *view, global const table_t *table, con
 }
 
 /* With no `times`, the rays only ask for what a coming frame will need. */
-kernel void trace_camera(TCL_PARAMS, view_t view, global const float *starts, global const table_t *table,
+kernel void trace_camera(TCL_PARAMS, view_t view, global const tcl_start *starts, global const table_t *table,
                          global float *times, global surface_t *surfaces FILTER_PARAMS MATERIAL_PARAMS)
 {
     TCL_BEGIN(task);
@@ -148,7 +149,7 @@ kernel void trace_camera(TCL_PARAMS, view_t view, global const float *starts, gl
     if (!find_position(task.item, view.size.x, camera_rows(&view), &pixel)) return;
     task.weight = times ? CAMERA_WEIGHT : PREFETCH_WEIGHT;
     tcl_ray ray = camera_ray(&view, pixel_across(&view, pixel), view.share);
-    if (starts) ray.t_min = starts[task.item / (TILE * TILE)];
+    if (starts) tcl_use_start(&ray, starts + task.item / (TILE * TILE));
     ray.where = WHERE;
     cut_ray(&view, &ray);
     int index = pixel_index(&view, pixel);

@@ -32,6 +32,7 @@ typedef struct {
     global tcl_request *requests;
     global tcl_waiter *waiters;
 #ifdef TCL_WORLD
+    global const tcl_waiter *woken;
     global const tcl_model *models;
     global const tcl_instance *instances;
     global const float4 *top_nodes;
@@ -46,7 +47,8 @@ typedef struct {
     , global const tcl_model *restrict tcl_models_, global const tcl_instance *restrict tcl_instances_,      \
         global const float4 *restrict tcl_top_nodes_
 #define TCL_BEGIN_WORLD(task)                                                                                \
-    task.models = tcl_models_, task.instance = task.instances = tcl_instances_, task.top_nodes = tcl_top_nodes_
+    task.woken = tcl_woken_, task.models = tcl_models_;                                                      \
+    task.instance = task.instances = tcl_instances_, task.top_nodes = tcl_top_nodes_
 #else
 #define TCL_WORLD_PARAMS
 #define TCL_BEGIN_WORLD(task)

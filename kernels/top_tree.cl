@@ -11,20 +11,29 @@
 
 static inline float3 unfixed(long3 fixed, int bits) { return convert_float3(fixed) * as_float((127 - bits) << 23); }
 
+static inline long3 three_words(global const long *words, int at)
+{
+    return (long3)(words[at * LANES], words[(at + 1) * LANES], words[(at + 2) * LANES]);
+}
+
 /* Fill in the instance and the box at each ordinal of the sorted order. A box is two float4, its low and high corner. */
-kernel void fill_instances(int count, uint row_bits, global const long *words, global const tcl_model *models,
+kernel void fill_instances(int count, int index_count, global const long *keys, global const tcl_model *models,
                             global tcl_instance *instances, global float4 *boxes)
 {
     int ordinal = get_global_id(0);
     if (ordinal >= count) return;
-    words += (words[(size_t)AT_COUNT * count + ordinal] & ((1 << row_bits) - 1)) * AT_COUNT;
+    /* The instances' words follow the keys, in blocks of LANES instances. A key ends in its instance's index. */
+    uint index = keys[ordinal] & (UINT_MAX >> clz(index_count));
+    global const long *words = keys + index_count + index / LANES * LANES * AT_COUNT + index % LANES;
     global tcl_instance *instance = instances + ordinal;
-    int exponent = instance->exponent = words[AT_EXPONENT];
-    global const tcl_model *model = models + (instance->model = words[AT_MODEL]);
-    instance->index = words[AT_MODEL] >> 32;
+    int exponent = instance->exponent = words[AT_MODEL * LANES] >> 32;
+    global const tcl_model *model = models + (instance->model = words[AT_MODEL * LANES]);
+    instance->index = index;
+    instance->low = (int4)(vload3(0, model->low), model->depth);
+    instance->last = (int4)(vload3(0, model->last), model->link);
 
-    long3 middle = vload3(0, words + AT_MIDDLE);
-    float3 center = unfixed(middle, TCL_FRACTION_BITS), extent = unfixed(vload3(0, words + AT_HALF), TCL_FRACTION_BITS);
+    long3 middle = three_words(words, AT_MIDDLE);
+    float3 center = unfixed(middle, TCL_FRACTION_BITS), extent = unfixed(three_words(words, AT_HALF), TCL_FRACTION_BITS);
     float gain = ldexp(3.0f, exponent), size = extent.x + extent.y + extent.z;
     vstore3(middle, 0, instance->middle);
     instance->middle_voxel = (int4)(convert_int3(middle >> TCL_FRACTION_BITS), 0);
@@ -35,7 +44,7 @@ kernel void fill_instances(int count, uint row_bits, global const long *words, g
 
     float3 rows[3];
     for (int axis = 0; axis < 3; axis++) {
-        long3 fixed = vload3(axis, words + AT_MATRIX);
+        long3 fixed = three_words(words, AT_MATRIX + 3 * axis);
         vstore3(fixed, axis, instance->fixed);
         rows[axis] = unfixed(fixed, TCL_MATRIX_BITS);
         float reach = 0.5f * (model->last[axis] + 1 - model->low[axis]) + SLACK * gain * (size + 4);
@@ -101,14 +110,43 @@ static inline int reach(global const long *keys, int count, int ordinal, int way
 
 /* Node i has ordinal i at one end of its range. It is four float4: the middle and half the extent of each child's box.
  * `w` of the middle is the child. */
-kernel void link_nodes(int count, global const long *words, global const float4 *boxes, global float4 *nodes)
+kernel void link_nodes(int count, global const long *keys, global const float4 *boxes, global float4 *nodes)
 {
     int node = get_global_id(0);
     if (node >= count - 1) return;
-    global const long *keys = words + (size_t)AT_COUNT * count;
     int after = shared_bits(keys, count, node, node + 1), before = shared_bits(keys, count, node, node - 1);
     int way = after > before ? 1 : -1, other = node + way * reach(keys, count, node, way, min(after, before));
     int split = node + way * reach(keys, count, node, way, shared_bits(keys, count, node, other)) + max(way, 0);
     store_child(nodes + 4 * node, boxes, count, min(node, other), split, split - 1);
     store_child(nodes + 4 * node + 2, boxes, count, split, max(node, other) + 1, split);
+}
+
+static inline int number_of(global const float4 *child) { return ((global const int *)child)[3]; }
+static inline float area(global const float4 *child) { return dot(child[1].xyz, child[1].yzx); }
+
+/* Turn each binary node into one of up to four children, by twice opening its child with the largest surface. Rays reach
+ * only about a third of these nodes. Each is eight float4: the x, y and z of the children's middles, the same of their
+ * half extents, and the children. A missing child has a negative extent, which no ray meets. */
+kernel void widen_nodes(int count, global const float4 *pairs, global float *nodes)
+{
+    int node = get_global_id(0), child_count = 2;
+    if (node >= count - 1) return;
+    global const float4 *children[4] = {pairs + 4 * node, pairs + 4 * node + 2};
+    for (; child_count < 4; child_count++) {
+        int largest = -1;
+        for (int index = 0; index < child_count; index++)
+            if (number_of(children[index]) >= 0 && (largest < 0 || area(children[index]) > area(children[largest])))
+                largest = index;
+        if (largest < 0) break;
+        children[largest] = pairs + 4 * number_of(children[largest]);
+        children[child_count] = children[largest] + 2;
+    }
+    for (int index = 0; index < 4; index++) {
+        global const float4 *child = children[min(index, child_count - 1)];
+        global float *out = nodes + 32 * (size_t)node + index;
+        float4 middle = child[0], extent = index < child_count ? child[1] : (float4)-0x1p40f;
+        out[0] = middle.x, out[4] = middle.y, out[8] = middle.z;
+        out[12] = extent.x, out[16] = extent.y, out[20] = extent.z;
+        ((global int *)out)[24] = index < child_count ? number_of(child) : TCL_EMPTY_WORLD;
+    }
 }

@@ -1,5 +1,7 @@
 """Edits between frames."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from edit_models import build_hills
@@ -9,6 +11,7 @@ from benchmarks import soak
 from treeletcl.render.tools import Pointer, Tools
 from treeletcl.streaming import rooting
 from treeletcl.testing.streaming import audit
+from treeletcl.tree import preview
 
 
 def test_a_short_soak(tmp_path):
@@ -50,10 +53,10 @@ def test_a_stroke_shows_as_it_is_drawn_and_is_one_step(tmp_path):
         assert [scene.undo() and scene.count() for _ in range(3)] == [counts[3], counts[0], False]
 
 
-@pytest.mark.parametrize("limit", [None, "_FEW_PAGES", "_MOST_SCANNED_SLOTS"])
+@pytest.mark.parametrize("limit", [None, (preview, "_MOST_PAGES"), (rooting, "_MOST_SCANNED_SLOTS")])
 def test_frames_keep_exactly_the_edited_scene_resident(tmp_path, limit, monkeypatch):
     if limit:
-        monkeypatch.setattr(rooting, limit, 0)
+        monkeypatch.setattr(*limit, 0)
     build_hills(tmp_path / "scene.tlt", size=100)
     random, camera = np.random.default_rng(0), tcl.Camera((50, 49, 200), (50, 50, 0))
     with tcl.open(tmp_path / "scene.tlt", writable=True) as scene:
@@ -67,3 +70,39 @@ def test_frames_keep_exactly_the_edited_scene_resident(tmp_path, limit, monkeypa
             renderer.step(camera)
             assert scene.stats.resident_count == scene.info.treelet_count
             audit(scene)
+
+
+@pytest.mark.parametrize("in_world", [False, True])
+def test_an_edit_on_another_thread_loads_before_it_shows(tmp_path, in_world, monkeypatch):
+    monkeypatch.setattr(preview, "_MOST_WAIT_SECONDS", 30)
+    build_hills(tmp_path / "scene.tlt", size=100)
+    camera = tcl.Camera((50, 49, 200), (50, 50, 0))
+    with (
+        tcl.open(tmp_path / "scene.tlt", writable=True) as scene,
+        tcl.World() as world,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        world.add(scene)
+        drawn = world if in_world else scene
+        renderer = tcl.Renderer(drawn, size=(16, 16), lod=0)
+        drawn.preload()
+        for top, is_undone in ((45, False), (50, True), (55, False)):
+            depth, loads = renderer.render(camera).depth[8, 8], drawn.stats.loads
+            with drawn.streaming():
+                pass
+            with drawn.streaming():
+                offered = scene._store.preview.new
+                edit = thread.submit(scene.fill, tcl.Box((30, 30, 40), (70, 70, top)), label=top)
+                while (new := scene._store.preview.new) is offered:
+                    assert not edit.done()
+            edit.result()
+            assert drawn._device.stats.loads == loads + len(new.treelets)
+            if is_undone:
+                scene.undo()
+            expected = depth if is_undone else pytest.approx(200 - top, abs=1)
+            assert renderer.step(camera).depth[8, 8] == expected
+            assert drawn.stats.loads == loads + len(new.treelets)
+            renderer.step(tcl.Camera((50, 48, 200), (50, 50, 0)))
+            assert drawn.stats.resident_count == drawn.info.treelet_count
+            if not in_world:
+                audit(scene)

@@ -37,6 +37,17 @@ def test_no_budget_changes_a_picture_and_frames_settle_on_it(scenes):
         assert frame.color.std() > 10
 
 
+@pytest.mark.parametrize("lod", [0, 4])
+def test_shortlists_change_no_pixel_even_where_they_overflow(scenes, lod):
+    random = np.random.default_rng(5)
+    with crowded(scenes) as world:
+        world.add_many(scenes[1].path, [random_transform(random) for _ in range(40)])
+        renderer = tcl.Renderer(world, SIZE, samples=1, lod=lod)
+        with_beams = renderer.render(CAMERA).color
+        renderer._passes.uses_beams = False
+        np.testing.assert_array_equal(with_beams, renderer.render(CAMERA).color)
+
+
 def test_one_instance_shadows_another_and_frames_follow_its_moves(scenes):
     floor = tcl.Voxels(np.argwhere(np.ones((8, 8, 1))))
     camera = tcl.Camera((16, 16, 20), (16, 16, 0), (0, 1, 0), fov=60)

@@ -98,6 +98,24 @@ def test_every_crossing_of_overlapping_instances_comes_once_and_in_order(scenes,
             np.testing.assert_allclose(np.bincount(ray_of, found, 12), right, atol=20 * TOLERANCE)
 
 
+@pytest.mark.parametrize("spare", [0, 1000])
+def test_a_march_goes_on_through_volumes_that_abut_nest_and_coincide(scenes, spare):
+    cube = tcl.Voxels(at := np.argwhere(np.ones((12, 12, 12))), label=np.int16(at.sum(axis=1) % 7))
+    transforms = [matrix(shift=(0, 0, z)) for z in (12, 0, 40, 40, 70)] + [matrix(np.eye(3) / 2, (3, 3, 73))]
+    origins = [(x, 5.2, -1.0) for x in (3.3, 4.7, 8.1)]
+    with with_all_kinds(scenes, least_budget(spare)) as world:
+        cubes = world.add_many(cube, transforms, treelet_bytes=1024)
+        crossed = world.cast_all(origins, (0, 0, 1))
+    rows = [
+        (m[2, 3] + m[2, 2] * z + 1, i, z)
+        for i, m in zip(cubes.indices, transforms, strict=True)
+        for z in range(12)
+    ]
+    found = np.column_stack([crossed.t_in, crossed.instance, crossed.voxel[:, 2]])
+    np.testing.assert_allclose(found, 3 * sorted(rows), atol=1e-4)
+    np.testing.assert_array_equal(crossed.attributes["label"], crossed.voxel.sum(axis=1) % 7)
+
+
 def test_one_instance_gives_a_volume_unequal_spacing(scenes):
     placed = scenes[2], matrix(np.diag([0.5, 0.5, 3.0]), (1, 2, 3))
     rays = rays_at(np.random.default_rng(0), {0: placed}, 60)

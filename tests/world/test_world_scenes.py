@@ -11,6 +11,7 @@ import treeletcl as tcl
 from treeletcl.streaming.budget import Budget, least_slots
 from treeletcl.tree.header import DATA_OFFSET
 from treeletcl.world import forest
+from treeletcl.world.top_tree import table_bytes
 
 DOT = tcl.Voxels([(0, 0, 0)])
 DOWN = (0, 0, -1)
@@ -95,6 +96,27 @@ def test_too_small_a_budget_gives_the_least_that_works(scenes):
         assert world.stats.resident_count == scenes[2].info.treelet_count + 1
 
 
+def test_instances_take_their_memory_from_the_budget(scenes):
+    budget = 200_000
+    with tcl.World(budget) as world:
+        world.add(scenes[0].path)
+        depth, slot_count = world.cast((0.5, 0.5, 99), DOWN).t, world.stats.slot_count
+        far = np.tile(matrix(shift=(0, 0, -500)), (200, 1, 1))
+        world.add_many(scenes[0].path, far)
+        assert world.cast((0.5, 0.5, 99), DOWN).t == depth
+        assert world.stats.slot_count < slot_count / 3
+        streamer = world._device.stream()
+        buffers = *streamer._top._buffers._buffers.values(), streamer._models_buffer
+        assert (
+            sum(buffer.size for buffer in buffers) + world.pool.device_bytes
+            < world.stats.device_bytes
+            <= budget
+        )
+        with pytest.raises(tcl.SceneError, match="least that works"):
+            world.add_many(scenes[0].path, far)
+        assert world.instance_count == 201
+
+
 def test_instances_share_their_treelets_and_built_files_go_with_them(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     tcl.export(
@@ -126,7 +148,7 @@ def test_a_thousand_tiles_work_in_a_small_pool_with_few_open_files(tile, tmp_pat
     shifts = np.argwhere(np.ones((40, 25, 1))) * 8.0
     descriptors = Path("/proc/self/fd")
     open_before = len(list(descriptors.iterdir())) if descriptors.exists() else 0
-    with tcl.World("64 KiB") as world:
+    with tcl.World(65_536 + table_bytes(1000, 1000)) as world:
         for index, shift in enumerate(shifts):
             world.add(shutil.copy(tile, tmp_path / f"{index}.tlt"), matrix(shift=shift))
         assert not world.stats.loads
@@ -155,7 +177,7 @@ def test_a_damaged_scene_is_named_and_the_rest_goes_on(tile, scenes, tmp_path):
         assert world.cast((0.5, 0.5, 99), DOWN).hit.all()
 
 
-@pytest.mark.parametrize("memory", [None, Budget(least_slots(15), 2048).total_bytes])
+@pytest.mark.parametrize("memory", [None, Budget(least_slots(15), 2048).total_bytes + table_bytes(8, 8)])
 def test_a_world_follows_the_edits_of_its_scenes(scenes, tmp_path, memory, monkeypatch):
     monkeypatch.setattr(forest, "_SPARE_PAGES", 0)
     random = np.random.default_rng(3)
@@ -205,7 +227,7 @@ def test_a_policy_sees_each_treelets_box_in_its_own_scene(scenes):
             return candidates.last_used
 
     placed = {index: (scene, matrix(shift=(1e4 * (index + 1), 0, 0))) for index, scene in enumerate(scenes)}
-    with tcl.World("30 KiB", eviction=Looking()) as world:
+    with tcl.World(30_720 + table_bytes(4, 4), eviction=Looking()) as world:
         for scene, transform in placed.values():
             world.add(scene, transform)
         world.cast(*rays_at(np.random.default_rng(0), placed, 100))

@@ -7,6 +7,7 @@ import numpy as np
 import treeletcl as tcl
 from benchmarks.scenes import colors, terrain
 from treeletcl.streaming.budget import Budget, least_slots
+from treeletcl.world.top_tree import table_bytes
 
 TOLERANCE = 2e-3
 
@@ -42,7 +43,7 @@ def random_transform(random):
 
 
 def least_budget(extra_slots=0):
-    return Budget(least_slots(5) + extra_slots, 2048).total_bytes
+    return Budget(least_slots(5) + extra_slots, 2048).total_bytes + table_bytes(32, 8)
 
 
 def to_scene(transform, origins, directions):
@@ -105,9 +106,9 @@ def assert_identical(first, second):
         np.testing.assert_equal(array, getattr(second, name), name)
 
 
-def with_all_kinds(scenes):
+def with_all_kinds(scenes, memory=None):
     """A world with each scene parked far below, so that it compiles the kernels that other tests have."""
-    world = tcl.World()
+    world = tcl.World(memory)
     for scene in scenes:
         world.add(scene.path, matrix(shift=(0, 0, -3000)))
     return world

@@ -1,6 +1,7 @@
 """The page cache."""
 
 import contextlib
+import functools
 import operator
 import threading
 import time
@@ -13,6 +14,7 @@ import pyopencl as cl
 from numpy.typing import ArrayLike, NDArray
 
 from treeletcl.arrays.groups import group_starts
+from treeletcl.arrays.types import Array, Bytes, Int64s
 from treeletcl.cache import flat
 from treeletcl.cache.admission import Admission
 from treeletcl.cache.backlog import Backlog
@@ -251,11 +253,23 @@ class PageCache:
         self.residents.grow(page_count)
         self._reader.grow(page_count)
 
-    def load(self, wanted: Wanted, keep: Slots = NO_SLOTS, evicts: bool = True) -> Slots:
-        """Read and upload the first of some missing pages that fit, now, and return their slots."""
+    def load(
+        self,
+        wanted: Wanted,
+        keep: Slots = NO_SLOTS,
+        evicts: bool = True,
+        rows: Mapping[str, Bytes] | None = None,
+    ) -> Slots:
+        """Read and upload the first of some missing pages that fit, now, and return their slots.
+
+        A caller that has read the pages already gives their `rows`, by stream. Short rows get zeros added.
+        """
         with self._admission.admitting(wanted, keep, np.inf if evicts else 0) as slots:
             order = wanted["page"][: len(slots)].argsort()
-            self._fill(wanted["page"][order], slots[order])
+            if rows is None:
+                self._fill(wanted["page"][order], slots[order])
+            else:
+                self.pool.fill(slots[order], functools.partial(_copy_rows, rows, order))
         return slots
 
     def fetch(self, wanted: Wanted, budget_bytes: int, room: int) -> None:
@@ -343,6 +357,12 @@ class PageCache:
     def _fill(self, pages: Pages, slots: Slots) -> None:
         if len(pages):
             self.pool.fill(slots, lambda part, rows: call_source(self._read, pages[part], rows))
+
+
+def _copy_rows(rows: Mapping[str, Bytes], order: Int64s, part: slice, out: Mapping[str, Array]) -> None:
+    for name, array in out.items():
+        width = rows[name].shape[1]
+        array[:, :width], array[:, width:] = rows[name][order[part]], 0
 
 
 def _distinct(pages: Pages) -> Pages:

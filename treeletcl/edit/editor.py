@@ -107,9 +107,11 @@ def apply(draft: Draft, changes: Sequence[Change]) -> None:
         brushes = _voxel_brushes(draft.header, changes, low, high)
     for brush in brushes:
         _apply_brush(draft, brush, mode, changes[0].byte_flags)
+    give_way()
     if draft.header.voxel_count != before.voxel_count:
         fills_box = mode is Mode.FILL and not any(shape.is_round for shape in shapes)
         _update_bounds(draft, before, low, high, fills_box=fills_box)
+    give_way()
     _shrink_root(draft)
 
 

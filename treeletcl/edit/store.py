@@ -23,6 +23,7 @@ from treeletcl.files.writing import StrPath, open_locked, rewrite
 from treeletcl.process.interrupts import uninterrupted
 from treeletcl.process.turns import give_way
 from treeletcl.tree.header import DATA_OFFSET, Header
+from treeletcl.tree.preview import Preview
 from treeletcl.tree.signature import COPY_BYTES
 from treeletcl.tree.store import Store
 
@@ -60,6 +61,7 @@ class WritableStore:
             disk.close()
             raise
         self._history, self._revisions = History(undo_bytes), itertools.count()
+        self._preview = Preview()
         self._in_use = weakref.WeakSet[State]()
         """The states that anyone still refers to. Their pages are kept."""
         self.state = self._saved = self.finished(disk.header)
@@ -119,6 +121,7 @@ class WritableStore:
         """Return an immutable state for a header, which queries and the history can use."""
         self._pages.count = max(self._pages.count, header.page_count)
         state = State(self._pages, self.with_all_pages(header), next(self._revisions), edit_count)
+        state.preview = self._preview
         self._in_use.add(state)
         return state
 
@@ -127,6 +130,8 @@ class WritableStore:
         before, after = self.state, self.state
         if header is not before.header:
             after = self.finished(header, before.edit_count + edit_count)
+            give_way()
+            self._preview.offer(before.header, after)
         new_count = header.page_count - before.header.page_count
         self._step_to(after, new_count + before.header.treelet_count - header.treelet_count, group)
 

@@ -11,6 +11,7 @@ import pyopencl.tools
 from treeletcl.arrays.types import Bytes
 from treeletcl.opencl.device import device_errors, is_cpu
 from treeletcl.pool.pinned import Block, PinnedMemory, pinned_memory
+from treeletcl.process import turns
 from treeletcl.tensors.bridge import Bridge
 
 _MAX_PINNED = 6
@@ -38,7 +39,7 @@ class FrameMemory:
 
     def download(self, buffer: cl.Buffer, size: int) -> Bytes:
         """Return a buffer's first `size` bytes, in an array that is the caller's to keep."""
-        with self._lock, device_errors("reading a frame"):
+        with self._lock, turns.Claimed(), device_errors("reading a frame"):
             array = self._host_array(size)
             cl.enqueue_copy(self.queue, array, buffer)
         return array

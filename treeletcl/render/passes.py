@@ -46,6 +46,8 @@ _BYTES_A_PIXEL = {
 _VOLUME_BYTES = _BYTES_A_PIXEL | {"veils": 16}
 _VEIL_BYTES = _BYTES_A_PIXEL | {"times": 8, "surfaces": 8, "normals": 8, "sunlight": 20, "veils": 48}
 """A translucent frame has two layers, and sunlight in colour."""
+_WORLD_START_BYTES = 72
+"""The size of ``tcl_start`` in a world, where it has a shortlist of instances."""
 
 
 def bytes_a_pixel(scene: Traced, materials: Materials) -> dict[str, int]:
@@ -195,7 +197,8 @@ class Passes:
     def _allocate(self, pixels: int) -> None:
         self._buffers, self._capacity = {}, 0
         self._memory.trim()
-        sizes = {name: size * pixels for name, size in self._bytes_a_pixel.items()} | {"starts": pixels // 16}
+        sizes = {name: size * pixels for name, size in self._bytes_a_pixel.items()}
+        sizes["starts"] = pixels // TILE**2 * (4 if isinstance(self._scene, Scene) else _WORLD_START_BYTES)
         context = self._queue.context
         self._buffers = {
             name: cl.Buffer(context, cl.mem_flags.READ_WRITE, size) for name, size in sizes.items()

@@ -61,13 +61,14 @@ def least_slots(depth: int) -> int:
 
 
 @functools.lru_cache
-def slots_within(device_memory: int, treelet_bytes: int, depth: int) -> int:
-    """Return how many slots a budget holds, or raise with the smallest budget that works."""
-    least = Budget(least_slots(depth), treelet_bytes).total_bytes
+def slots_within(device_memory: int, treelet_bytes: int, depth: int, reserved_bytes: int = 0) -> int:
+    """Return how many slots fit beside `reserved_bytes`, or raise with the smallest budget that works."""
+    least = Budget(least_slots(depth), treelet_bytes).total_bytes + reserved_bytes
     if device_memory < least:
         raise SceneError(
             f"device_memory of {device_memory} bytes is too small for this scene; "
             f"the least that works is {least} bytes ({format_size(least)})"
         )
     counts = range(1, MAX_POOL_BYTES // treelet_bytes + 1)
-    return bisect.bisect(counts, device_memory, key=lambda count: Budget(count, treelet_bytes).total_bytes)
+    room = device_memory - reserved_bytes
+    return bisect.bisect(counts, room, key=lambda count: Budget(count, treelet_bytes).total_bytes)

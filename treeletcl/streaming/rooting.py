@@ -3,17 +3,19 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from treeletcl.arrays.types import Int64s
 from treeletcl.cache.cache import PageCache
 from treeletcl.cache.table import NO_SLOTS, NONE, Slots, Wanted, grown
 from treeletcl.errors import SceneFileError
+from treeletcl.streaming.interface import STREAM
 from treeletcl.streaming.table import WANTED, LinkTable
 from treeletcl.tree.header import Header
-from treeletcl.tree.layout import HEADER, checksums, remote_links
+from treeletcl.tree.layout import HEADER, remote_links
+from treeletcl.tree.preview import NewTreelets
 from treeletcl.tree.store import Store
 
 _MOST_CHANGED_BYTES = 32 << 20
 """Of a larger edit, the lower treelets load when rays ask for them."""
-_FEW_PAGES = 128
 _MOST_SCANNED_SLOTS = 1 << 16
 """In a pool up to this size, the host finds a treelet's children sooner than the device can tell them."""
 
@@ -41,11 +43,15 @@ class Root:
         """The state that the cache holds."""
         self._was_freed = np.zeros(0, bool)
         """By page: whether an edit has replaced it, so that an undo loads it again."""
+        self.was_previewed = False
+        """Whether the last edit was loaded ahead, and so came while frames were following one another."""
+        self._ahead: tuple[NewTreelets, Slots] | None = None
+        """The treelets of a coming edit, and the slots that they are held in until `follow`."""
 
     def forget(self) -> None:
         """Empty the cache."""
         self._cache.clear()
-        self.slot, self._replaced, self.header = NONE, NONE, None
+        self.slot, self._replaced, self.header, self._ahead = NONE, NONE, None, None
 
     def follow(self, store: Store, *, may_leave: bool = False) -> None:
         """Change to the store's state: keep what the two share, free the rest, and load what is new.
@@ -57,12 +63,14 @@ class Root:
         cache.grow(self._first + header.page_count)
         self._was_freed = grown(self._was_freed, max(header.page_count, before.page_count))
         first_new = before.page_count
-        small = self._small_edit(store, first_new)
+        edit = self._new_treelets(store, first_new)
+        small = self._small_tree(edit) if edit else None
+        self.was_previewed = is_loaded = self.end_preview(keep=edit if small else None)
         tree, parent_rows, is_kept = small or self._upper_tree(store, first_new)
 
         kept = cache.residents.find(tree["page"].compress(is_kept))
         table.detach(kept)
-        new = tree.compress(~is_kept)
+        new = tree[:0] if is_loaded else tree.compress(~is_kept)
         if self.slot in kept:
             cache.residents.holds[self.slot] -= 1
         else:
@@ -71,10 +79,13 @@ class Root:
         has_room = len(new) <= cache.pool.free_count and cache.pool.slot_count <= _MOST_SCANNED_SLOTS
         if not (may_leave and small and has_room):
             self.free_replaced()
-        table.refuse_shared(new)
-        new["link"] = 0
-        if len(new) and not len(cache.load(new, evicts=False)):
-            cache.load(new[:1])
+        if len(new):
+            table.refuse_shared(new)
+            new["link"] = 0
+            if not len(
+                cache.load(new, evicts=False, rows={STREAM: edit.treelets} if edit and small else None)
+            ):
+                cache.load(new[:1])
 
         slots = cache.residents.find(tree["page"])
         self.slot, parents = slots.item(0), slots[parent_rows]
@@ -87,12 +98,37 @@ class Root:
             self.free(orphans)
         self.header = header
 
-    def free_replaced(self) -> None:
-        """Free the last root, and all below it that the new one doesn't share."""
+    def load_preview(self, store: Store, page_limit: float = np.inf) -> bool:
+        """Load the treelets of an edit that is about to follow `store`, if any. Return whether it did."""
+        cache, new = self._cache, store.preview.take(store.header) if store.preview else None
+        if not new or self._ahead or self.header is not store.header:
+            return False
+        if len(new.treelets) > cache.pool.free_count or new.header.page_count > page_limit:
+            return False
+        cache.grow(self._first + new.header.page_count)
+        wanted = self._links_of(new, np.arange(len(new.treelets)))
+        wanted["link"] = 0
+        self._ahead = new, (slots := cache.load(wanted, evicts=False, rows={STREAM: new.treelets}))
+        cache.residents.holds[slots] += 1
+        return True
+
+    def end_preview(self, keep: NewTreelets | None = None) -> bool:
+        """Free what `load_preview` has loaded, unless that is the edit to `keep`. Return whether it was."""
+        if not self._ahead:
+            return False
+        (new, slots), self._ahead = self._ahead, None
+        self._cache.residents.holds[slots] -= 1
+        if new is not keep:
+            self._cache.drop(slots)
+        return new is keep
+
+    def free_replaced(self) -> bool:
+        """Free the last root, and all below it that the new one doesn't share. Return whether it did."""
         if (slot := self._replaced) != NONE:
             self._replaced = NONE
             self._cache.residents.holds[slot] -= 1
             self.free(np.array([slot]))
+        return slot != NONE
 
     def load_file(self, store: Store) -> bool:
         """Load the whole file in one go, if it holds nothing but its tree, and an empty pool has room."""
@@ -121,46 +157,31 @@ class Root:
         root["checksum"], root["level"] = header.root.checksum, header.depth
         return root
 
-    def _small_edit(self, store: Store, first_new: int) -> _Tree | None:
-        """Return what `_upper_tree` would from one read, if a few new pages are all that must load.
+    def _new_treelets(self, store: Store, first_new: int) -> NewTreelets | None:
+        """Return the treelets of a small edit: as its writer has offered them, or else from the store."""
+        new = store.preview.new if store.preview else None
+        if not (new and new.header is store.header and new.first_page == first_new):
+            new = NewTreelets.read(store, first_new)
+        return new if new and len(new.treelets) <= self._cache.pool.slot_count // 2 else None
 
-        A frame waits for this, and going down a level at a time takes several times as long.
-        """
-        header, residents, table = store.header, self._cache.residents, self._table
-        count = header.root.page + 1 - first_new
-        if not 0 < count <= min(_FEW_PAGES, self._cache.pool.slot_count // 2):
+    def _small_tree(self, new: NewTreelets) -> _Tree | None:
+        """Return what `_upper_tree` would, in a fraction of the time, if only the new treelets must load."""
+        table, count = self._table, len(new.treelets)
+        slots = self._cache.residents.find(new.pages + self._first)
+        is_listed = (slots != NONE) & (table.checksum[slots] == new.checksums)
+        is_listed[:count] = True
+        if self._was_freed[new.pages[~is_listed]].any():
             return None
-        # Links lead to lower pages, so from the root down to `first_new` parents come first.
-        treelets = np.empty((count, header.treelet_bytes), np.uint8)
-        store.read_unchecked(np.arange(first_new, first_new + count), treelets)
-        owners, quads, links = remote_links(treelets, np.arange(count)[::-1])
-        targets = owners + links["distance"]
-        inner, is_reached = (targets < count).nonzero()[0], np.arange(count) == 0
-        for _ in range(header.depth):
-            is_reached[targets[inner].compress(is_reached[owners[inner]])] = True
-        inner = inner.compress(is_reached[owners[inner]])
-        inner = inner[targets[inner].argsort()]
-        outer = ((targets >= count) & is_reached[owners]).nonzero()[0]
-        pages = header.root.page - targets[outer]
-        if pages.min(initial=0) < 0:
-            return None
-        slots = residents.find(pages + self._first)
-        is_there = (slots != NONE) & (table.checksum[slots] == links["checksum"][outer])
-        chosen, new_count = np.concatenate([inner, outer[is_there]]), 1 + len(inner)
+        tree = self._links_of(new, rows := is_listed.nonzero()[0])
+        tree["level"][count:] = table.level[slots[rows[count:]]]
+        return tree, new.parents[rows], rows >= count
 
-        tree = np.zeros(1 + len(chosen), WANTED)
-        tree["page"], tree["parent"] = self._first + header.root.page, NONE
-        tree["page"][1:] -= targets[chosen]
-        tree["checksum"][0], tree["checksum"][1:] = header.root.checksum, links["checksum"][chosen]
-        tree["link"][1:] = quads[chosen]
-        rows = count - 1 - is_reached.nonzero()[0]
-        is_intact = np.array_equal(checksums(treelets)[rows], tree["checksum"][:new_count])
-        if not is_intact or self._was_freed[pages[~is_there]].any():
-            return None
-        tree["level"][:new_count] = treelets.view(HEADER)["level"][rows, 0]
-        tree["level"][new_count:] = table.level[slots[is_there]]
-        parent_rows = np.concatenate([[0], (is_reached.cumsum() - 1)[owners[chosen]]])
-        return tree, parent_rows, np.arange(len(tree)) >= new_count
+    def _links_of(self, new: NewTreelets, rows: Int64s) -> Wanted:
+        """Return some links of an edit, which start with all those to its new treelets."""
+        wanted = self._table.wanted(new.pages[rows] + self._first)
+        wanted["checksum"], wanted["link"] = new.checksums[rows], new.quads[rows]
+        wanted["level"][: len(new.levels)] = new.levels
+        return wanted
 
     def _upper_tree(self, store: Store, first_new: int) -> _Tree:
         """Read the store's tree from the root down through changed treelets, as far as resident ones.

@@ -128,9 +128,7 @@ class Streamer(ABC):
                 yield frame
             finally:
                 self._frame = None
-            if self._is_behind:
-                self._catch_up()
-            else:
+            if not (self._use_spare_time() or self._is_behind):
                 turns.let_go()
             self._is_behind = False
             counts, wanted = self.table.take_frame()
@@ -157,15 +155,16 @@ class Streamer(ABC):
             raise ValueError(f"cannot {doing} within `with scene.streaming(...)`; end that block first")
 
     def changed(self) -> None:
-        """Follow an edit, in a new pool if the scene has outgrown this one and the budget allows it."""
+        """Follow an edit, in a new pool if the scene has outgrown this one, or the budget has shrunk."""
         slot_count, slot_bytes, header = self.cache.pool.slot_count, self.cache.page_bytes, self.header()
-        if slot_count < min(header.treelet_count, self._most_slots()) or slot_bytes != header.treelet_bytes:
+        most = self._most_slots()
+        if not min(header.treelet_count, most) <= slot_count <= most or slot_bytes != header.treelet_bytes:
             totals = self.cache.totals
             self.close()
             try:
                 self._allocate()
             except (DeviceError, PoolError):
-                self._device_memory = Budget(slot_count, slot_bytes).total_bytes
+                self._device_memory = Budget(slot_count, slot_bytes).total_bytes + self._reserved_bytes()
                 self._allocate()
             self.cache.totals.update(totals)
         with self._working():
@@ -191,9 +190,9 @@ class Streamer(ABC):
 
     def _most_slots(self) -> int:
         header, device = self.header(), self.queue.device
-        within = slots_within(
-            self._device_memory or default_memory(device), header.treelet_bytes, self._depth()
-        )
+        reserved = self._reserved_bytes()
+        memory = self._device_memory or default_memory(device) + reserved
+        within = slots_within(memory, header.treelet_bytes, self._depth(), reserved)
         return min(within, device.max_mem_alloc_size // header.treelet_bytes)
 
     def _allocate(self) -> None:
@@ -236,12 +235,17 @@ class Streamer(ABC):
     def _load_below(self) -> None:
         """Fill the free slots."""
 
-    def _catch_up(self) -> None:  # noqa: B027
-        """Do what `_follow` has left for while the frame's kernels run."""
+    @abstractmethod
+    def _use_spare_time(self) -> bool:
+        """Work on edits while the frame's kernels run. Return whether there was any such work."""
 
     def _depth(self) -> int:
         """How many treelets may lie below the topmost on a ray's way down."""
         return self.header().depth
+
+    def _reserved_bytes(self) -> int:
+        """What the budget must leave for buffers other than the cache's."""
+        return 0
 
     def _held_count(self) -> int:
         """How many slots are always in use, though no ray stamps them."""
@@ -304,8 +308,11 @@ class SceneStreamer(Streamer):
             describe(store.header, self.launcher.scene)
             self.launcher.scene["root"] = root.slot << self.table.quad_shift | 1
 
-    def _catch_up(self) -> None:
-        self.root.free_replaced()
+    def _use_spare_time(self) -> bool:
+        if self._is_behind and self.root.was_previewed:
+            return False  # Another frame will soon come, with more time to spare.
+        has_freed = self.root.free_replaced()
+        return self.root.load_preview(self._store()) or has_freed
 
     def _load_below(self) -> None:
         load_below(self.cache, self.table, np.array([self.root.slot]))

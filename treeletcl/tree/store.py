@@ -15,6 +15,7 @@ from treeletcl.files.writing import StrPath
 from treeletcl.system import is_at, open_file, read_at
 from treeletcl.tree.header import DATA_OFFSET, BadHeader, Header, NewerHeader
 from treeletcl.tree.layout import checksums
+from treeletcl.tree.preview import Preview
 from treeletcl.tree.signature import COPY_BYTES
 
 
@@ -25,6 +26,8 @@ class Store:
     """
 
     path: Location
+    preview: Preview | None = None
+    """All states of a writable scene share one."""
     read_bytes = 1 << 21
     """Long reads are split, so that each part is still in the CPU's cache when its checksums are taken."""
 

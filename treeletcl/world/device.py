@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class WorldDevice(DeviceSide):
-    """It shows whatever `layout` returns."""
+    """The device side of a world. `layout` returns the state to show."""
 
     def __init__(
         self,
@@ -34,14 +34,18 @@ class WorldDevice(DeviceSide):
         self._layout, self._models = layout, models
         super().__init__(checked_budget(device_memory, MIN_TREELET_BYTES, 1), queue, upload, eviction)
 
-    def check_budget(self, model: Model) -> None:
-        """Raise unless the budget allows one more model."""
+    def check_budget(self, model: Model, instance_count: int) -> None:
+        """Raise unless the budget holds this model, which may be new, and so many instances in all."""
         if self.budget is not None:
+            from treeletcl.world.top_tree import table_bytes
+
             summaries, header = self._models.summaries, model.header
             treelet_bytes = int(summaries["treelet_bytes"].max(initial=header.treelet_bytes))
-            depth = MAX_DEPTH if model.may_change else int(summaries["depth"].max(initial=header.depth))
-            directory = directory_length(len(self._models.by_number) + 1, treelet_bytes)
-            slots_within(self.budget, treelet_bytes, depth + directory)
+            may_deepen = model.may_change or self._models.editable
+            depth = MAX_DEPTH if may_deepen else int(summaries["depth"].max(initial=header.depth))
+            model_count = self._models.count_with(model)
+            depth += directory_length(model_count, treelet_bytes)
+            slots_within(self.budget, treelet_bytes, depth, table_bytes(instance_count, model_count))
 
     def _new_stream(self, queue: "cl.CommandQueue") -> "Streamer":
         from treeletcl.world.streamer import WorldStreamer

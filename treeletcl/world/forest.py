@@ -12,10 +12,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from treeletcl.arrays.groups import group_starts
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Bools, Bytes, Int64s, UInt32s
 from treeletcl.cache.cache import PageCache
 from treeletcl.cache.table import NO_SLOTS, NONE, Pages, Slots, Wanted, grown
 from treeletcl.errors import SceneFileError
@@ -35,9 +34,10 @@ def directory_length(scene_count: int, treelet_bytes: int) -> int:
 
 DIRECTORY_PAGES = directory_length(MAX_INSTANCES, MIN_TREELET_BYTES)
 _SPARE_PAGES = 1 << 20
-"""Ranges are not used twice. All are dealt anew once those given up outweigh the rest by this much."""
+"""Page numbers are not reused, since reads of old ones may be in flight. The cache is emptied, and all scenes
+renumbered, once the pages of removed scenes outnumber those in use by this many."""
 _RANGE_PAGES = 1 << 10
-"""In that balance a range weighs this much more than its pages."""
+"""In that comparison each scene counts as this many pages more than it has."""
 
 
 @dataclass(eq=False)
@@ -50,10 +50,10 @@ class Tree:
     store: Store
     root: Root
 
-    def read(self, pages: Pages, rows: Array) -> None:
+    def read(self, pages: Pages, rows: Bytes) -> None:
         """Fill rows with sorted pages. A smaller treelet ends in zeros, which change no checksum.
 
-        A read may outlive its scene, or that scene's range. Nothing will link to what it brings then.
+        A read may still be in flight when its scene is removed or renumbered. Its pages are then ignored.
         """
         own, size = pages[pages < self.first + self.page_count] - self.first, self.store.header.treelet_bytes
         try:
@@ -67,36 +67,36 @@ class Tree:
                 raise
 
 
-class Shelf:
-    """The ranges of pages, in ascending order. Reading threads see each change whole."""
+class PageRanges:
+    """Maps the cache's pages to scenes. Each change is one assignment, so reader threads need no lock."""
 
     def __init__(self) -> None:
         self.clear()
 
     def clear(self) -> None:
-        """Give up all ranges."""
-        self._ranges: tuple[Pages, Sequence[Tree]] = np.empty(0, np.int64), ()
+        """Forget all ranges."""
+        self._index: tuple[Pages, Sequence[Tree]] = np.empty(0, np.int64), ()
         self.end = DIRECTORY_PAGES
 
     def arrange(self, trees: Iterable[Tree]) -> None:
         """Make these the scenes that pages are read from."""
         ordered = sorted(trees, key=lambda tree: tree.first)
-        self._ranges = np.array([tree.first for tree in ordered], np.int64), ordered
+        self._index = np.array([tree.first for tree in ordered], np.int64), ordered
 
     def firsts(self, pages: Pages) -> Pages:
         """Return where the range of each of some scenes' pages starts."""
-        firsts = self._ranges[0]
+        firsts = self._index[0]
         return firsts[firsts.searchsorted(pages, "right") - 1]
 
     def home(self, page: int) -> tuple[Store, int]:
         """Return the store of a scene's page, and where its range starts."""
-        firsts, trees = self._ranges
+        firsts, trees = self._index
         tree = trees[int(firsts.searchsorted(page, "right")) - 1]
         return tree.store, tree.first
 
-    def read(self, pages: Pages, out: Array) -> None:
+    def read(self, pages: Pages, out: Bytes) -> None:
         """Fill rows with sorted pages."""
-        firsts, trees = self._ranges
+        firsts, trees = self._index
         owners = firsts.searchsorted(pages, "right") - 1
         starts = group_starts(owners).tolist()
         for start, end in zip(starts, [*starts[1:], len(pages)], strict=True):
@@ -106,7 +106,7 @@ class Shelf:
                 trees[owner].read(pages[start:end], out[start:end])
 
 
-def _write_directory(rows: Array) -> None:
+def _write_directory(rows: Bytes) -> None:
     rows[:] = 0
     rows.view(HEADER)["link_count"][:, 0] = rows.shape[1] // QUAD_BYTES - 1
     links = rows.view(LINK)[:, 1:]
@@ -114,40 +114,42 @@ def _write_directory(rows: Array) -> None:
 
 
 class ForestTable(LinkTable):
-    """A link table with a directory. Its links don't say where they lead: `roots` does, by scene."""
+    """A link table with a directory. The directory's links hold no page: `roots` has each one's target."""
 
-    def __init__(self, cache: PageCache, shelf: Shelf, budget: Budget) -> None:
-        super().__init__(cache, shelf.home, budget)
-        self._shelf, self.links_each = shelf, budget.quad_mask
+    def __init__(self, cache: PageCache, ranges: PageRanges, budget: Budget) -> None:
+        super().__init__(cache, ranges.home, budget)
+        self._ranges, self.links_each = ranges, budget.quad_mask
         self.roots = self.wanted(NO_SLOTS)
+        self.own_bytes = self.device_bytes
+        """The streamer adds its buffers of instances to `device_bytes`."""
 
     def parents(self, slots: Slots) -> Slots:
         parents = super().parents(slots)
         return np.where(self._residents.page[parents] < DIRECTORY_PAGES, NONE, parents)
 
-    def is_current(self, wanted: Wanted) -> NDArray[np.bool_]:
+    def is_current(self, wanted: Wanted) -> Bools:
         current = super().is_current(wanted)
         rows, roots = self._roots_among(wanted, self._residents.page[wanted["parent"]])
         if len(rows):
             current[rows] &= wanted[rows] == roots
         return current
 
-    def _roots_among(self, wanted: Wanted, parent_pages: Pages) -> tuple[Array, Wanted]:
+    def _roots_among(self, wanted: Wanted, parent_pages: Pages) -> tuple[Int64s, Wanted]:
         """Return the rows whose links are the directory's, and the roots that those lead to now."""
         rows = (parent_pages < DIRECTORY_PAGES).nonzero()[0]
         numbers = parent_pages[rows] * self.links_each + (wanted["link"][rows] & self.links_each) - 1
         return rows, self.roots.take(numbers)
 
-    def _follow_links(self, wanted: Wanted, parent_pages: Pages, distances: Array) -> None:
+    def _follow_links(self, wanted: Wanted, parent_pages: Pages, distances: UInt32s) -> None:
         wanted["page"] = pages = parent_pages - distances
         rows, roots = self._roots_among(wanted, parent_pages)
-        is_astray = (pages < self._shelf.firsts(parent_pages)) | (distances == 0)
+        is_astray = (pages < self._ranges.firsts(parent_pages)) | (distances == 0)
         is_astray[rows], wanted[rows] = False, roots
         if is_astray.any():
             raise self.malformed(parent_pages.item(is_astray.argmax()), "a link leads outside the file")
 
     def _find_boxes(self, members: Slots) -> None:
-        firsts = self._shelf.firsts(self._residents.page[members])
+        firsts = self._ranges.firsts(self._residents.page[members])
         for first in np.unique(firsts):
             super()._find_boxes(members[firsts == first])
 
@@ -155,27 +157,28 @@ class ForestTable(LinkTable):
 class Forest:
     """Keeps the cache in step with a world's models, which go by their numbers."""
 
-    def __init__(self, cache: PageCache, table: ForestTable, shelf: Shelf) -> None:
-        self._cache, self._table, self._shelf = cache, table, shelf
+    def __init__(self, cache: PageCache, table: ForestTable, ranges: PageRanges) -> None:
+        self._cache, self._table, self._ranges = cache, table, ranges
         self._trees: dict[int, Tree] = {}
         self.directory = NO_SLOTS
         self._balance = 0
+        """The pages of the present scenes, less those of removed ones."""
 
     @property
     def is_cluttered(self) -> bool:
-        """Whether so many ranges have been given up that it is time to `forget`."""
+        """Whether so many page numbers belong to removed scenes that it is time to `forget`."""
         return self._balance < -_SPARE_PAGES
 
     def forget(self) -> None:
         """Empty the cache."""
         self._cache.clear()
-        self._shelf.clear()
+        self._ranges.clear()
         self._table.roots = self._table.wanted(NO_SLOTS)
         self._trees, self.directory, self._balance = {}, NO_SLOTS, 0
 
     def follow(self, models: Sequence[Model | None], numbers: Iterable[int]) -> None:
-        """Take up that some models were added, edited or removed."""
-        cache, table, shelf = self._cache, self._table, self._shelf
+        """Update the cache for the models that were added, edited or removed."""
+        cache, table, ranges = self._cache, self._table, self._ranges
         self._extend_directory(directory_length(len(models), cache.page_bytes))
         table.roots = grown(table.roots, len(models))
         edited, has_moved = [], False
@@ -186,18 +189,24 @@ class Forest:
                 continue
             has_moved = True
             if tree:
+                tree.root.end_preview()
                 tree.root.free(self._unlink(number))
                 table.roots["page"][number] = 0
                 self._balance -= 2 * (tree.page_count + _RANGE_PAGES)
                 del self._trees[number]
             if model:
-                self._trees[number] = self._plant(model)
-                self._point(number)
+                self._trees[number] = self._new_tree(model)
+                self._set_root(number)
         if has_moved:
-            cache.grow(shelf.end)
-            shelf.arrange(self._trees.values())
+            cache.grow(ranges.end)
+            ranges.arrange(self._trees.values())
         for number in edited:
             self._follow_edit(number)
+
+    def load_previews(self, numbers: Iterable[int]) -> bool:
+        """As `Root.load_preview`, for some models."""
+        trees = [self._trees[number] for number in numbers]
+        return any([tree.root.load_preview(tree.store, tree.page_count) for tree in trees])  # noqa: C419
 
     def load_below(self) -> None:
         """Fill the free slots, from the roots down."""
@@ -215,16 +224,16 @@ class Forest:
             cache.residents.holds[slots] += 1
             self.directory = np.append(self.directory, slots)
 
-    def _plant(self, model: Model) -> Tree:
-        first, count = self._shelf.end, model.header.page_count
+    def _new_tree(self, model: Model) -> Tree:
+        first, count = self._ranges.end, model.header.page_count
         if model.may_change:
             count += count + (1 << 16)
-        self._shelf.end += count
+        self._ranges.end += count
         self._balance += count + _RANGE_PAGES
         return Tree(model, first, count, model.store, Root(self._cache, self._table, first))
 
-    def _point(self, number: int) -> None:
-        """Have a scene's link in the directory stand for its model's root."""
+    def _set_root(self, number: int) -> None:
+        """Make a model's current root the target of its link in the directory."""
         tree, table = self._trees[number], self._table
         header, (page, quad) = tree.model.header, divmod(number, table.links_each)
         slot = self.directory.item(page)
@@ -254,6 +263,7 @@ class Forest:
             holds[root.slot] += 1
             root.follow(tree.store)
             holds[root.slot] -= 1
-        self._point(number)
+        root.end_preview()
+        self._set_root(number)
         if len(slots):
             self._table.attach(self._table.roots[number : number + 1], np.array([root.slot]))

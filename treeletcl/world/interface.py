@@ -1,4 +1,4 @@
-"""What a world's kernels share with the host beyond a scene's: structs, and the headers with them."""
+"""The structs that a world's kernels share with the host, and the headers that declare them."""
 
 import functools
 from typing import Any
@@ -17,7 +17,7 @@ def _integers(*names: str) -> list[Any]:
 
 
 EMPTY_WORLD = 2**31
-"""As the top-level tree's root. Otherwise that is node 0, or the complement of an instance's ordinal."""
+"""A child in the top-level tree is a node's number, the complement of an instance's ordinal, or this."""
 MODEL = np.dtype(
     [
         # As in a `SCENE`.
@@ -30,12 +30,15 @@ MODEL = np.dtype(
 )
 INSTANCE = np.dtype(
     [
-        # The rows of the matrix that takes a step in the world's tree space to one in the model's. `w` is
-        # how far the voxels reach from their middle on that axis, and a margin for rounding.
+        # The rows of the matrix that takes a vector in the world's tree space to one in the model's. `w` is
+        # half the extent of the voxels on that axis, plus a margin for rounding.
         ("rows", cltypes.float4, 3),
-        # That middle in the world's tree space, as a point. `w` of the offset bounds a row's sum.
+        # The middle of the voxels in the world's tree space. `w` of the offset bounds the matrix's row sums.
         ("middle_voxel", cltypes.int4),
         ("middle_offset", cltypes.float4),
+        # Copies from the model, which save a dependent load: `low` and `depth`, then `last` and `link`.
+        ("low", cltypes.int4),
+        ("last", cltypes.int4),
         *_integers("exponent", "model", "index"),
         # A voxel's three edges in the world's tree space, and the lengths of the longest and the shortest.
         ("width", np.float32),
@@ -47,7 +50,7 @@ INSTANCE = np.dtype(
         ("middle", np.int64, 3),
     ]
 )
-"""Instances lie in the order of their keys. An ordinal counts in that order."""
+"""The device's instances are sorted by their keys. An instance's ordinal is its position in that order."""
 WAITER = np.dtype(
     [
         *interface.WAITER.descr,
@@ -60,6 +63,9 @@ WAITER = np.dtype(
         ("last_ordinal", np.int32),
         ("last_t", np.float32),
         ("last_cell", np.int32, 3),
+        # No other instance has a hit before `horizon`. Up to there the march `is_alone` in that instance.
+        ("horizon", np.float32),
+        ("is_alone", np.int32),
     ]
 )
 

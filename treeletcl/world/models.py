@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Bytes, Int64s
 from treeletcl.cache.table import grown
 from treeletcl.data.sources import Mesh, Points, Voxels
 from treeletcl.errors import SceneError, SceneFileError
@@ -36,10 +36,10 @@ SUMMARY = np.dtype(
         *((name, np.int64) for name in ("depth", "treelet_bytes", "treelet_count", "used_bytes")),
     ]
 )
-"""What a world needs of all its models at once. `box` is as `transforms` describes it."""
+"""A row for each model, so that sums over them need no Python loop. `box` is as in `transforms`."""
 
 
-class _RestingStore(Store):
+class _ReopeningStore(Store):
     """A store that has its file open only while it reads."""
 
     def __init__(self, path: StrPath) -> None:
@@ -47,7 +47,7 @@ class _RestingStore(Store):
         with self.file:
             self._status = os.fstat(self.file.fileno())
 
-    def read_unchecked(self, pages: Array, out: Array) -> None:
+    def read_unchecked(self, pages: Int64s, out: Bytes) -> None:
         with Store(str(self.path)) as store:
             if not os.path.samestat(self._status, os.fstat(store.file.fileno())):
                 raise SceneFileError(f"{self.path} was replaced after it joined the world; add it again")
@@ -69,7 +69,7 @@ class Model:
         return _state_of(self.scene) if self.scene else self.store
 
     def close(self) -> None:
-        """Let go of what the world itself opened or built."""
+        """Close the file if the world opened it, and delete it if the world built it."""
         if self.scene is None:
             self.store.close()
         if self._is_built:
@@ -117,8 +117,9 @@ class Models:
         return model
 
     def join(self, model: Model, check_budget: Callable[[Model], None]) -> None:
-        """Give a number to a model that has none, unless it doesn't go with the others."""
+        """Give a number to a model that has none. Raise if it clashes with the others, or with the budget."""
         if model.key in self._by_key:
+            check_budget(model)
             return
         try:
             joined(tuple(dict.fromkeys([*self._schemas, model.header.schema])))
@@ -138,6 +139,10 @@ class Models:
             self._with_files.add(model)
         self._summarize(model)
 
+    def count_with(self, model: Model) -> int:
+        """Return how long `by_number` is once a model has joined."""
+        return len(self.by_number) + (model.key not in self._by_key and not self._free)
+
     def count(self, number: int, change: int) -> None:
         """Change a model's count of instances. With none, the model goes."""
         model = self[number]
@@ -153,7 +158,7 @@ class Models:
             model.close()
 
     def follow_edits(self) -> bool:
-        """Take up the last finished state of each writable scene. Return whether any has changed."""
+        """Switch to the last finished state of each writable scene. Return whether any has changed."""
         states = {model: model.snapshot() for model in self.editable}
         edited = [model for model, store in states.items() if store.header is not model.header]
         if edited:
@@ -172,7 +177,7 @@ class Models:
             self._folder.cleanup()
 
     def _make(self, key: Hashable, source: ModelSource, options: dict[str, Any]) -> Model:
-        opener = Store if len(self._with_files) < _MOST_OPEN_FILES else _RestingStore
+        opener = Store if len(self._with_files) < _MOST_OPEN_FILES else _ReopeningStore
         if isinstance(source, Scene | Address) or (isinstance(source, Path) and is_scene(source)):
             if options:
                 raise ValueError(
@@ -205,7 +210,7 @@ def _state_of(scene: Scene) -> Store:
 
 
 def _key(source: ModelSource, options: dict[str, Any]) -> Hashable:
-    """Return what is equal for two sources only if they make the same model."""
+    """Return a key that two sources share only if they make the same model."""
     if isinstance(source, Scene | Address):
         return source, repr(options)
     if isinstance(source, Voxels | Points | Mesh):

@@ -1,14 +1,15 @@
-"""Where a world's instances stand."""
+"""The table of a world's instances: each one's model and transform."""
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from treeletcl.arrays.compiled import plain
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Float64s, Int64s
 from treeletcl.world import transforms
+from treeletcl.world.transforms import LANES
 
 FREE = -1
-"""As an index's model: no instance has that index."""
+"""In `Placements.models`: no instance has this index."""
 MAX_INSTANCES = 1 << 24
 _FAULTS = {
     transforms.NOT_FINITE: "is not finite (NaN or inf)",
@@ -18,10 +19,8 @@ _FAULTS = {
     ),
 }
 
-Rows = slice | Array
 
-
-def as_transforms(matrices: ArrayLike, name: str, shape: tuple[int, ...]) -> Array:
+def as_transforms(matrices: ArrayLike, name: str, shape: tuple[int, ...]) -> Float64s:
     """Check the argument `name`, an array of `shape` invertible affine matrices, and return it as (n, 16)."""
     given = np.asarray(matrices)
     if given.dtype.kind not in "iuf":
@@ -36,18 +35,14 @@ def as_transforms(matrices: ArrayLike, name: str, shape: tuple[int, ...]) -> Arr
     return rows
 
 
-def as_rows(indices: Array) -> Rows:
-    """Return consecutive indices as a slice, which is faster to store through."""
-    if len(indices) and (indices[1:] - indices[:-1] == 1).all():
-        return slice(indices.item(0), indices.item(-1) + 1)
-    return indices
-
-
 class Placements:
-    """The model and the transform of each index. `serials` tells which call of `add` gave it out."""
+    """The model and the transform of each index. Indices are reused, so `serials` numbers the call of
+    `add` that gave each out: a handle with another serial is stale.
+    """
 
     def __init__(self) -> None:
-        self.transforms = np.empty((0, 16))
+        self.transforms = np.empty((0, 12 * LANES))
+        """In blocks, as the module `transforms` has them."""
         self.models, self.serials = np.empty(0, np.int64), np.empty(0, np.int64)
         self.count = self.end = self.serial = 0
         """How many instances there are, a bound on their indices, and the last serial."""
@@ -57,23 +52,35 @@ class Placements:
         if self.count + count > MAX_INSTANCES:
             raise ValueError(f"that makes {self.count + count:,} instances; the most is {MAX_INSTANCES:,}")
 
-    def add(self, model: int, rows: Array) -> Array:
+    def add(self, model: int, rows: Float64s) -> Int64s:
         """Give the lowest free indices to instances with these transforms, and return them."""
         end = max(self.end, self.count + len(rows))
         if end > len(self.models):
-            self.transforms = np.append(self.transforms, np.empty((end, 16)), axis=0)
-            self.models = np.append(self.models, np.full(end, FREE))
-            self.serials = np.append(self.serials, np.zeros(end, np.int64))
+            block_count = -(-end // LANES)
+            self.transforms = np.append(self.transforms, np.zeros((block_count, 12 * LANES)), axis=0)
+            self.models = np.append(self.models, np.full(block_count * LANES, FREE))
+            self.serials = np.append(self.serials, np.zeros(block_count * LANES, np.int64))
         if self.count == self.end:
             indices = np.arange(self.end, end)
         else:
             indices = np.flatnonzero(self.models[:end] == FREE)[: len(rows)]
         self.serial += 1
-        self.transforms[indices], self.models[indices], self.serials[indices] = rows, model, self.serial
+        self.move(indices, rows)
+        self.models[indices], self.serials[indices] = model, self.serial
         self.count, self.end = self.count + len(rows), end
         return indices
 
-    def remove(self, indices: Array) -> None:
+    def move(self, indices: Int64s, rows: Float64s) -> None:
+        """Give some indices, which must be in range, new transforms from `as_transforms`."""
+        transforms.store(rows, plain(indices), self.transforms)
+
+    def matrices(self, indices: Int64s) -> Float64s:
+        """Return a copy of some transforms, as (n, 4, 4)."""
+        matrices = np.tile(np.eye(4), (len(indices), 1, 1))
+        matrices[:, :3] = self.transforms.reshape(-1, 3, 4, LANES)[indices // LANES, :, :, indices % LANES]
+        return matrices
+
+    def remove(self, indices: Int64s) -> None:
         """Free distinct indices that are in use."""
         self.models[indices], self.serials[indices] = FREE, 0
         self.count -= len(indices)

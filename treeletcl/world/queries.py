@@ -36,7 +36,9 @@ class _WorldRunner(Runner):
     def filter_buffer(self, where: Filter | None) -> cl.Buffer | None:
         if checked_filter(where) is None:
             return None
-        return _filter_buffer(where, self._header(), self._layout().cast.kinds, self._stream.queue.context)
+        return _filter_buffer(
+            where, self._header(), self._layout().contents.kinds, self._stream.queue.context
+        )
 
 
 class WorldQueries(Queries):

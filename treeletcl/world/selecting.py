@@ -1,11 +1,11 @@
-"""A filter placed on a world: a scene's filter for each kind, with its shapes in the world's tree space."""
+"""Filters in a world: a ``tcl_filter`` for each kind of scene, with shapes in the world's tree space."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Float64s, Int64s
 from treeletcl.data.filters import Filter
 from treeletcl.data.shapes import Box, HalfSpace, Sphere
 from treeletcl.streaming.interface import FRACTION_BITS
@@ -15,14 +15,14 @@ from treeletcl.tree.selecting import Selection
 from treeletcl.world.attributes import Kinds
 
 _CLOSED, _OPEN = -1, -2
-"""As the radius of a half-space: it has the points on its plane, or it has not."""
+"""A negative radius marks a half-space. A closed one includes its plane, and an open one doesn't."""
 _FAR = 2.0**30
 _SHAPE_COUNT, _SHAPES = 6, 8
 """Positions among the words of a ``tcl_filter``."""
 
 
-def filter_words(where: Filter, header: Header, kinds: Kinds) -> Array:
-    """Return where each kind's ``tcl_filter`` starts, and then those. An attribute that one lacks is 0."""
+def filter_words(where: Filter, header: Header, kinds: Kinds) -> Int64s:
+    """Return the offset of each kind's ``tcl_filter``, and then the filters. A missing attribute is 0."""
     shapes = [shape for region in where.within for shape in _shapes(region, header)]
     everywhere = replace(header, corner=(0, 0, 0), low=(0, 0, 0), high=(4**MAX_DEPTH,) * 3)
     zero = np.zeros((1, header.schema.value_bytes), np.uint8)
@@ -40,12 +40,12 @@ def filter_words(where: Filter, header: Header, kinds: Kinds) -> Array:
     return np.concatenate([np.cumsum([len(kinds), *map(len, filters[:-1])]), *filters])
 
 
-def _shapes(region: Box | Sphere | HalfSpace, header: Header) -> Iterator[Array]:
+def _shapes(region: Box | Sphere | HalfSpace, header: Header) -> Iterator[Int64s]:
     corner, middle = np.multiply(header.corner, header.voxel_size), np.subtract(header.high, header.low) / 2
 
-    def in_tree(point: Array) -> Array:
+    def in_tree(point: Float64s) -> Float64s:
         with np.errstate(over="ignore"):
-            placed: Array = ((point - corner) / header.voxel_size).clip(-1e100, 1e100)
+            placed: Float64s = ((point - corner) / header.voxel_size).clip(-1e100, 1e100)
         return placed
 
     if isinstance(region, Box):
@@ -59,7 +59,7 @@ def _shapes(region: Box | Sphere | HalfSpace, header: Header) -> Iterator[Array]
         reach = _FAR / np.abs(normal).max()
         yield _shape(middle + np.clip(along, -reach, reach) * normal, normal, _CLOSED)
     else:
-        # A ball whose centre is far off is all but flat where it meets the world, so a smaller one stands in.
+        # A distant centre would overflow. Such a ball is nearly flat in the world, so use a nearer one.
         away, radius = in_tree(region.center) - middle, min(region.radius / header.voxel_size, 1e101)
         distance = float(np.linalg.norm(away))
         excess = max(distance - _FAR, 0)
@@ -68,7 +68,7 @@ def _shapes(region: Box | Sphere | HalfSpace, header: Header) -> Iterator[Array]
         )
 
 
-def _shape(point: Array, normal: Array, radius: float) -> Array:
+def _shape(point: Float64s, normal: Float64s, radius: float) -> Int64s:
     """Return a ``tcl_world_shape`` as words."""
     fixed = np.rint(point.clip(-2 * _FAR, 2 * _FAR) * 2.0**FRACTION_BITS).astype(np.int64)
     return np.append(fixed, np.array([*normal, radius], np.float32).view(np.int64))

@@ -1,4 +1,4 @@
-"""A world's place on a device."""
+"""Streaming the treelets of all a world's scenes through one cache."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -15,11 +15,11 @@ from treeletcl.streaming.interface import STREAM, describe
 from treeletcl.streaming.launcher import Launcher
 from treeletcl.streaming.streamer import Streamer
 from treeletcl.world.attributes import Kinds
-from treeletcl.world.forest import Forest, ForestTable, Shelf
+from treeletcl.world.forest import Forest, ForestTable, PageRanges
 from treeletcl.world.interface import MODEL, WAITER, headers
-from treeletcl.world.layout import Cast, WorldLayout
+from treeletcl.world.layout import Contents, WorldLayout
 from treeletcl.world.models import Models
-from treeletcl.world.top_tree import TopTree
+from treeletcl.world.top_tree import TopTree, capacity, table_bytes
 
 
 class _WorldLauncher(Launcher):
@@ -28,12 +28,12 @@ class _WorldLauncher(Launcher):
 
 
 class WorldStreamer(Streamer):
-    """The stream of all a world's scenes. Its kernels also take the models, the instances and their tree."""
+    """A streamer whose kernels also take the models, the instances and their tree."""
 
     table: ForestTable
     register_counts = 64, 128
-    """For one instance, and for several: then a ray also holds its place in the tree and its nearest hit."""
-    _on_device: cl.Buffer
+    """For one instance, and for several: then a ray also holds its top-level stack and its nearest hit."""
+    _models_buffer: cl.Buffer
 
     def __init__(
         self,
@@ -46,31 +46,33 @@ class WorldStreamer(Streamer):
     ) -> None:
         self._layout, self._models, self._top = layout, models, TopTree(queue)
         self._records, self._buffers = np.zeros(1, MODEL), KeptBuffers(queue.context)
-        self._shelf = Shelf()
+        self._ranges = PageRanges()
         self._kinds: Kinds = ()
         self._built: WorldLayout | None = None
-        self._followed: Cast | None = None
+        self._followed: Contents | None = None
         super().__init__(lambda: layout().header, device_memory, queue, upload, policy, grows=True)
 
     def run(self, kernel: cl.Kernel, count: int, arguments: Sequence[object]) -> int | None:
         if not self._frame and (self._built is not self._layout() or not self._is_sound):
             with self._working():
                 pass
-        return super().run(kernel, count, [self._on_device, self._top.instances, self._top.nodes, *arguments])
+        return super().run(
+            kernel, count, [self._models_buffer, self._top.instances, self._top.nodes, *arguments]
+        )
 
     def close(self) -> None:
         super().close()
         self._top.close()
 
     def _read(self, pages: Pages, rows: Mapping[str, Array]) -> None:
-        self._shelf.read(pages, rows[STREAM])
+        self._ranges.read(pages, rows[STREAM])
 
     def _new_table(self, cache: PageCache, budget: Budget) -> ForestTable:
-        return ForestTable(cache, self._shelf, budget)
+        return ForestTable(cache, self._ranges, budget)
 
     def _start(self, budget: Budget) -> None:
-        self._shelf.clear()
-        self.forest = Forest(self.cache, self.table, self._shelf)
+        self._ranges.clear()
+        self.forest = Forest(self.cache, self.table, self._ranges)
         self.launcher = _WorldLauncher(self.cache, self.table, None, budget)
         self._built = self._followed = None
 
@@ -79,11 +81,12 @@ class WorldStreamer(Streamer):
         if not is_sound or self.forest.is_cluttered:
             self.forest.forget()
             self._built = self._followed = None
-        if self._followed is not layout.cast:
-            self._follow_models(layout.cast.kinds)
-            self._followed = layout.cast
+        if self._followed is not layout.contents:
+            self._follow_models(layout.contents.kinds)
+            self._followed = layout.contents
+            self.table.device_bytes = self.table.own_bytes + self._reserved_bytes()
         if self._built is not layout:
-            self._top.build(layout, self._on_device)
+            self._top.build(layout, self._models_buffer)
             describe(layout.header, self.launcher.scene)
             self.launcher.scene["root"], self._built = self._top.root, layout
 
@@ -91,35 +94,41 @@ class WorldStreamer(Streamer):
         models, changed = self._models.by_number, self._models.changed
         numbers = sorted(changed) if self._followed else range(len(models))
         self.forest.follow(models, numbers)
-        self._records = grown(self._records, len(models))
+        self._records = grown(self._records, len(models))[: capacity(len(models))]
         for number in numbers if kinds == self._kinds else range(len(models)):
             if model := models[number]:
                 header, link = model.header, self.table.roots["link"][number]
                 low, high = np.subtract([header.low, header.high], header.corner)
                 own = header.depth, link, kinds.index(header.schema), header.schema.value_bytes
                 self._records[number] = header.corner, low, high - 1, *own
-        self._on_device = self._buffers.get("models", self._records.nbytes)
-        cl.enqueue_copy(self.queue, self._on_device, self._records)
+        self._models_buffer = self._buffers.get("models", self._records.nbytes)
+        cl.enqueue_copy(self.queue, self._models_buffer, self._records)
         self._kinds = kinds
         changed.clear()
 
     def _load_below(self) -> None:
         self.forest.load_below()
 
+    def _use_spare_time(self) -> bool:
+        return self.forest.load_previews(model.number for model in self._models.editable)
+
     def _depth(self) -> int:
-        return self._layout().cast.depth
+        return self._layout().contents.depth
+
+    def _reserved_bytes(self) -> int:
+        return table_bytes(*self._layout().contents.most_counts)
 
     def _held_count(self) -> int:
         return len(self.forest.directory)
 
     def _numbering(self) -> object:
-        return self._layout().cast
+        return self._layout().contents
 
     def _kernel_key(self) -> object:
-        cast = self._layout().cast
-        return cast.kinds, len(cast.indices) == 1
+        contents = self._layout().contents
+        return contents.kinds, contents.count == 1
 
     def _headers(self) -> Mapping[str, str]:
-        cast = self._layout().cast
-        self.register_count = self.register_counts[len(cast.indices) != 1]
-        return headers(cast.kinds, len(cast.indices) == 1)
+        contents = self._layout().contents
+        self.register_count = self.register_counts[contents.count != 1]
+        return headers(contents.kinds, contents.count == 1)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Float64s, Int64s
 from treeletcl.cache.eviction import EvictionPolicy
 from treeletcl.display.sizes import Size
 from treeletcl.errors import SceneError
@@ -18,9 +18,9 @@ from treeletcl.scene import Scene
 from treeletcl.scene.traced import Traced
 from treeletcl.tree.info import SceneInfo
 from treeletcl.world.device import WorldDevice
-from treeletcl.world.layout import Cast, WorldLayout
+from treeletcl.world.layout import Contents, WorldLayout
 from treeletcl.world.models import Model, Models, ModelSource
-from treeletcl.world.placements import FREE, Placements, Rows, as_rows, as_transforms
+from treeletcl.world.placements import FREE, Placements, as_transforms
 
 if TYPE_CHECKING:
     import pyopencl as cl
@@ -29,8 +29,8 @@ if TYPE_CHECKING:
 class Instances:
     """Instances that were added together. `indices` are what hits report."""
 
-    def __init__(self, world: "World", indices: Array, serial: int) -> None:
-        self.world, self.indices, self._rows, self._serial = world, indices, as_rows(indices), serial
+    def __init__(self, world: "World", indices: Int64s, serial: int) -> None:
+        self.world, self.indices, self._serial = world, indices, serial
         indices.flags.writeable = False
 
     def __len__(self) -> int:
@@ -40,10 +40,10 @@ class Instances:
         return Instance(self.world, self.indices[[row]], self._serial)
 
     @property
-    def transforms(self) -> Array:
+    def transforms(self) -> Float64s:
         """A read-only (n, 4, 4) copy. Assign an array to move them all."""
         with self.world._turn():
-            matrices = self.world._placements.transforms[self._current_rows()].reshape(-1, 4, 4).copy()
+            matrices = self.world._placements.matrices(self._current_indices())
         matrices.flags.writeable = False
         return matrices
 
@@ -51,25 +51,25 @@ class Instances:
     def transforms(self, matrices: ArrayLike) -> None:
         self.world._move(self, as_transforms(matrices, "transforms", (len(self),)))
 
-    def _current_rows(self) -> Rows:
-        if (is_gone := self.world._placements.serials[self._rows] != self._serial).any():
+    def _current_indices(self) -> Int64s:
+        if (is_gone := self.world._placements.serials[self.indices] != self._serial).any():
             raise ValueError(f"instance {self.indices[is_gone.argmax()]} was removed from its world")
-        return self._rows
+        return self.indices
 
 
 class Instance:
     """One placement of a scene in a world. `index` is what hits report, and a new instance may reuse it."""
 
-    def __init__(self, world: "World", indices: Array, serial: int) -> None:
+    def __init__(self, world: "World", indices: Int64s, serial: int) -> None:
         self.world, self.index, self._group = world, int(indices[0]), Instances(world, indices, serial)
 
     def __repr__(self) -> str:
         return f"<Instance {self.index}>"
 
     @property
-    def transform(self) -> Array:
+    def transform(self) -> Float64s:
         """A read-only copy of the matrix from the scene's coordinates to the world's. Assign to move."""
-        matrix: Array = self._group.transforms[0]
+        matrix: Float64s = self._group.transforms[0]
         return matrix
 
     @transform.setter
@@ -88,7 +88,7 @@ class Instance:
 
     def _model(self) -> Model:
         with self.world._turn():
-            self._group._current_rows()
+            self._group._current_indices()
             return self.world._models[self.world._placements.models.item(self.index)]
 
 
@@ -115,11 +115,13 @@ class World(Traced):
             raise ValueError(f"up is {up!r}; choose from x, y, z")
         self._lock, self._process, self._up = threading.RLock(), os.getpid(), up
         self._models, self._placements = Models(), Placements()
-        self._cast: Cast | None = None
-        self._layout = WorldLayout.of(Cast.of(self._models, self._placements), self._placements, up or "z")
+        self._contents: Contents | None = None
+        self._layout = WorldLayout.of(
+            Contents.of(self._models, self._placements), self._placements, up or "z"
+        )
         self._is_stale = self.closed = False
         self._user: int | None = None
-        """The thread whose turn with the device it is."""
+        """The thread that is in a query or a frame, if any."""
         self._change_count = 0
         self._device: WorldDevice = WorldDevice(
             lambda: self._layout, self._models, device_memory, queue, upload, eviction
@@ -194,36 +196,36 @@ class World(Traced):
             indices = np.unique(self._indices(instances))
             numbers, counts = np.unique(self._placements.models[indices], return_counts=True)
             self._placements.remove(indices)
-            self._cast = None
+            self._contents = None
             for number, count in zip(numbers.tolist(), counts.tolist(), strict=True):
                 self._models.count(number, -count)
 
-    def _add(self, source: ModelSource, transforms: Array, options: dict[str, Any]) -> Instances:
+    def _add(self, source: ModelSource, transforms: Float64s, options: dict[str, Any]) -> Instances:
         with self._turn():
             self._refuse_in_use()
             self._placements.check_room(count := len(transforms))
-        prepared = self._models.prepare(source, options)  # Building takes long, and needs no turn.
+        prepared = self._models.prepare(source, options)  # Building is slow, so it runs without the lock.
         with self._changing():
-            self._models.join(model := prepared(), self._device.check_budget)
+            total = max(self._placements.end, self._placements.count + count)
+            self._models.join(model := prepared(), lambda model: self._device.check_budget(model, total))
             indices = self._placements.add(model.number, transforms)
-            self._up, self._cast = self._up or model.header.up, None
+            self._up, self._contents = self._up or model.header.up, None
             self._models.count(model.number, count)
             return Instances(self, indices, self._placements.serial)
 
-    def _move(self, instances: Instances | Array, transforms: Array) -> None:
+    def _move(self, instances: Instances | Int64s, transforms: Float64s) -> None:
         with self._changing():
-            rows = instances._current_rows() if isinstance(instances, Instances) else as_rows(instances)
-            self._placements.transforms[rows] = transforms
+            indices = instances._current_indices() if isinstance(instances, Instances) else instances
+            self._placements.move(indices, transforms)
 
-    def _indices(self, instances: Any) -> Array:
+    def _indices(self, instances: Any) -> Int64s:
         """Return the indices of instances that are in this world, or raise."""
         if isinstance(instances, Instance):
             instances = instances._group
         if isinstance(instances, Instances):
             if instances.world is not self:
                 raise ValueError("that instance is of another world")
-            instances._current_rows()
-            return instances.indices
+            return instances._current_indices()
         if isinstance(instances, list | tuple | set) and any(
             isinstance(each, Instance | Instances) for each in instances
         ):
@@ -260,17 +262,17 @@ class World(Traced):
             yield
 
     def _using(self) -> AbstractContextManager[WorldDevice]:
-        """Take a turn with the world as it is now. It stays so until the outermost turn ends."""
+        """Lock the world, and bring the device up to date. Nested calls see the same state."""
         return nullcontext(self._device) if self._user == threading.get_ident() else self._first_turn()
 
     @contextmanager
     def _first_turn(self) -> Iterator[WorldDevice]:
         with self._turn():
             if self._models.editable and self._models.follow_edits():
-                self._cast, self._is_stale = None, True
+                self._contents, self._is_stale = None, True
             if self._is_stale:
-                self._cast = self._cast or Cast.of(self._models, self._placements)
-                self._layout = WorldLayout.of(self._cast, self._placements, self._up or "z")
+                self._contents = self._contents or Contents.of(self._models, self._placements)
+                self._layout = WorldLayout.of(self._contents, self._placements, self._up or "z")
                 self._device.changed()
                 self._is_stale = False
             try:
