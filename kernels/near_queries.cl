@@ -17,7 +17,8 @@ kernel void lookup(QUERY_PARAMS, global const uint *order)
 #endif
 
 #ifdef WITH_NEAREST
-/* An item is a point and its max_distance. Stage 0 finds the voxel, and stage 1 its value. */
+/* An item is a point and its max_distance. Stage 0 finds the voxel, and mostly its value too. If that was not
+ * resident, or the voxel was found before a wait, stage 1 looks it up. */
 kernel void nearest(QUERY_PARAMS, global const uint *order)
 {
     QUERY_BEGIN_IN(order);
@@ -25,7 +26,7 @@ kernel void nearest(QUERY_PARAMS, global const uint *order)
     tcl_point point;
     bool is_near = tcl_to_tree(task, world, &point);
     bool is_finite = max(max(tcl_log2(world[0]), tcl_log2(world[1])), tcl_log2(world[2])) < TCL_NO_LOG2;
-    /* A little too far: the distance that the caller is given decides. */
+    /* Search a little beyond the limit. The rounded distance that the caller gets is compared with it below. */
     float reach = in_voxels(task, limit, task->scene.voxel_exponent) * (1 + TCL_SLACK) + 1e-12f;
     if (!is_finite || is_nan(limit) || (!is_near && reach >= TCL_MAX_DISTANCE)) {
         tcl_reject(task);
@@ -34,16 +35,18 @@ kernel void nearest(QUERY_PARAMS, global const uint *order)
     global tcl_closest *kept = FIELD(tcl_closest, AT_SCRATCH, 1);
     tcl_closest best = {{0, 0, 0}, reach * reach, false, 0};
     if (task->resumed) best = *kept;
+    tcl_hit hit;
+    hit.value = 0;
     tcl_status status = TCL_MISS;
     if (task->stage) status = TCL_HIT;
-    else if (is_near && to_real(limit).significand >= 0) status = tcl_nearest(task, point, where, &best);
+    else if (is_near && to_real(limit).significand >= 0)
+        status = tcl_nearest_hit(task, point, where, TCL_VALUE_IF_RESIDENT, &best, &hit);
 
     float gap = best.squared < 1e-28f ? 0.0f : sqrt(best.squared);
     number distance = to_number(gap * task->scene.voxel_significand, task->scene.voxel_exponent);
     int3 voxel = (int3)(best.voxel[0], best.voxel[1], best.voxel[2]);
-    tcl_hit hit;
     if (status == TCL_HIT && distance > UNSIGNED(limit)) status = TCL_MISS;
-    if (status == TCL_HIT && TCL_VALUE_BYTES) {
+    if (status == TCL_HIT && TCL_VALUE_BYTES && !hit.value) {
         task->stage = 1;
         status = tcl_lookup(task, voxel, 0, TCL_VALUE, &hit);
     }

@@ -177,8 +177,9 @@ TCL_INLINE bool tcl_holds_ball(const tcl_walk *walk, tcl_point point, float squa
     return to_wall > 0 && to_wall * to_wall >= squared;
 }
 
-/* Improve `best` to the voxel nearest to a point. After TCL_WAIT, call it with the same `best`. */
-TCL_INLINE tcl_status tcl_nearest(tcl_task *task, tcl_point point, global const tcl_filter *where, tcl_closest *best)
+/* As tcl_nearest. If this run improves `best`, `found` is that voxel's hit, and else it stays as it is. */
+TCL_INLINE tcl_status tcl_nearest_hit(tcl_task *task, tcl_point point, global const tcl_filter *where, tcl_need need,
+                                      tcl_closest *best, tcl_hit *found)
 {
     uint4 unfinished[TCL_MAX_DEPTH];
     tcl_search search;
@@ -228,13 +229,21 @@ TCL_INLINE tcl_status tcl_nearest(tcl_task *task, tcl_point point, global const 
         }
 
         /* Test a voxel against the filter, or request a node that is missing. */
-        status = tcl_report(task, &search, TCL_NO_VALUE, &hit, &missing_link);
+        status = tcl_report(task, &search, need, &hit, &missing_link);
         if (status != TCL_WAIT) missing_link = 0;
         if (status != TCL_HIT) continue;
         tcl_closest nearer = {{hit.voxel.x, hit.voxel.y, hit.voxel.z}, squared, true, 0};
         *best = nearer;
+        *found = hit;
         walk->cells = 0;
     }
     if (!is_catching_up) best->shift = walk->shift;
     return tcl_conclude(task, &search, status == TCL_WAIT ? status : best->is_found ? TCL_HIT : TCL_MISS, missing_link, &hit);
+}
+
+/* Improve `best` to the voxel nearest to a point. After TCL_WAIT, call it with the same `best`. */
+TCL_INLINE tcl_status tcl_nearest(tcl_task *task, tcl_point point, global const tcl_filter *where, tcl_closest *best)
+{
+    tcl_hit unused;
+    return tcl_nearest_hit(task, point, where, TCL_NO_VALUE, best, &unused);
 }
