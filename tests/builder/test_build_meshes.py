@@ -115,6 +115,25 @@ def test_many_small_meshes_equal_one(out):
     assert out.read_bytes() == whole
 
 
+@pytest.mark.parametrize("dtype", ["f2", ">f4", ">i2"])
+def test_vertices_of_any_type_and_layout_give_one_scene(out, dtype):
+    vertices = np.multiply(CUBE_VERTICES, 9.0)
+    tcl.build(tcl.Mesh(vertices, CUBE_FACES, color=(1, 2, 3)), out, voxel_size=1)
+    expected = out.read_bytes()
+    faces = np.asfortranarray(CUBE_FACES, ">u2")
+    tcl.build(tcl.Mesh(np.asfortranarray(vertices, dtype), faces, color=(1, 2, 3)), out, voxel_size=1)
+    assert out.read_bytes() == expected
+
+
+@pytest.mark.parametrize("colors", [{}, {"face_color": (9, 8, 7)}])
+def test_triangles_under_a_voxel_and_slivers_along_an_axis(out, colors):
+    random = np.random.default_rng(0)
+    sizes = random.choice([0.1, 0.1, 0.1, 0.6, 5], (300, 1, 3))
+    triangles = random.uniform(0, 15, (300, 1, 3)) + random.random((300, 3, 3)) * sizes
+    tcl.build(soup(triangles, **colors), out, voxel_size=1)
+    assert_conservative(voxels(out)[0], triangles, cells_in((0, 0, 0), (20, 20, 20)))
+
+
 def test_vertex_colours_blend_and_face_colours_multiply(out):
     tcl.build(box(0, 1, color=CUBE_VERTICES * 255, face_color=(255, 255, 51)), out, resolution=64)
     coords, attributes = voxels(out)

@@ -71,8 +71,10 @@ class MeshPiece:
 
 def gatherable(array: Array) -> Array:
     """Return a mesh's array as `corners_of` takes it: contiguous, and of a type that Numba has."""
-    is_odd_float = array.dtype.kind == "f" and array.itemsize != 4
-    return np.require(array, np.float64 if is_odd_float else array.dtype.newbyteorder("="), ["C", "A"])
+    dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
+    return np.require(
+        array, np.float64 if dtype.kind == "f" and dtype.itemsize not in (4, 8) else dtype, "CA"
+    )
 
 
 def corners_of(per_vertex: Array, faces: Array, out: Float64s | None = None) -> Float64s:
