@@ -1,34 +1,38 @@
-/* One instance of a world: taking a ray into its scene's tree space, and a filter's shapes to its cells. */
+/* One instance of a world: its transform, and a filter's shapes as seen from its cells.
+ *
+ * "Outer" and "outward" mean the world's tree space, and "inner" and "inward" that of the instance's scene.
+ */
 
 /* For exponents from -126 to 127. */
 TCL_INLINE float tcl_power_of_two(int exponent) { return as_float((exponent + 127) << 23); }
 
-/* A step in the world's tree space as one in the instance's, and the most that one within `v` of zero can be. */
+/* Transform a vector into the instance's tree space. */
 TCL_INLINE float3 tcl_inward(global const tcl_instance *instance, float3 v)
 {
     float4 x = instance->rows[0], y = instance->rows[1], z = instance->rows[2];
     return (float3)(x.x * v.x + x.y * v.y + x.z * v.z, y.x * v.x + y.y * v.y + y.z * v.z, z.x * v.x + z.y * v.y + z.z * v.z);
 }
 
+/* The half extent, in the instance's tree space, of a box of half extent `v` in the world's. */
 TCL_INLINE float3 tcl_inward_bound(global const tcl_instance *instance, float3 v)
 {
     global const float4 *rows = instance->rows;
     return (float3)(dot(fabs(rows[0].xyz), v), dot(fabs(rows[1].xyz), v), dot(fabs(rows[2].xyz), v));
 }
 
-/* A step in the instance's tree space as one in the world's. */
+/* Transform a vector into the world's tree space. */
 TCL_INLINE float3 tcl_outward(global const tcl_instance *instance, float3 v)
 {
     return v.x * vload3(0, instance->edges) + v.y * vload3(1, instance->edges) + v.z * vload3(2, instance->edges);
 }
 
-/* How far the instance's voxels reach from their middle, at most, in its own tree space. */
+/* Half the extent of the instance's voxels, in its own tree space, rounded up. */
 TCL_INLINE float3 tcl_extent(global const tcl_instance *instance)
 {
     return (float3)(instance->rows[0].w, instance->rows[1].w, instance->rows[2].w);
 }
 
-/* The step from that middle to a point of the world's tree space. */
+/* The vector from the middle of those voxels to a point, in the world's tree space. */
 TCL_INLINE float3 tcl_from_middle(global const tcl_instance *instance, tcl_point point)
 {
     return convert_float3(point.voxel - instance->middle_voxel.xyz) + (point.offset - instance->middle_offset.xyz);
@@ -38,7 +42,7 @@ TCL_INLINE float3 tcl_from_middle(global const tcl_instance *instance, tcl_point
 TCL_INLINE long3 tcl_fixed(float3 v) { return convert_long3(v * (1 << TCL_FRACTION_BITS)); }
 TCL_INLINE float3 tcl_unfixed(long3 v) { return convert_float3(v) * (1.0f / (1 << TCL_FRACTION_BITS)); }
 
-/* tcl_inward in fixed point, less the factor 2**exponent. Floats misplace a point by 2**-23 of a large scene. */
+/* tcl_inward in fixed point, without the factor 2**exponent. Floats would misplace a point by 2**-23 of a large scene. */
 TCL_INLINE long3 tcl_fixed_inward(global const tcl_instance *instance, long3 v)
 {
     global const long *rows = instance->fixed;

@@ -4,8 +4,8 @@
 
 #define TCL_NO_INSTANCE (-1) /* As an instance's ordinal. */
 #define TCL_TOP_STACK 192 /* A level pushes up to three children, and uses at least one bit of the 64-bit keys. */
-#define TCL_TOP_QUEUE 8
-#define TCL_TOP_ENOUGH 2
+#define TCL_TOP_QUEUE 8   /* The most instances that a ray collects before it searches them, */
+#define TCL_TOP_ENOUGH 2  /* and how many it needs to stop collecting. */
 
 /* A ray, or a box that moves and grows as in beam.h, with a high and a low face on each axis. A ray uses only the high. */
 typedef struct {
@@ -28,7 +28,8 @@ TCL_INLINE tcl_sweep tcl_ray_sweep(float3 origin, float3 direction)
 
 TCL_INLINE tcl_sweep tcl_beam_sweep(float3 origin, float3 direction, float3 width, float3 opening)
 {
-    tcl_sweep high = tcl_ray_sweep(origin + width, direction + opening), low = tcl_ray_sweep(origin - width, direction - opening);
+    tcl_sweep high = tcl_ray_sweep(origin + width, direction + opening);
+    tcl_sweep low = tcl_ray_sweep(origin - width, direction - opening);
     tcl_sweep sweep = {true, high.high_inverse, low.high_inverse, high.high_time, low.high_time};
     return sweep;
 }
@@ -59,13 +60,14 @@ TCL_INLINE float tcl_instance_entry(global const tcl_instance *instance, const t
     float3 origin = tcl_inward(instance, outer), direction = tcl_inward(instance, ray->direction);
     float3 extent = tcl_extent(instance) + TCL_SLACK * instance->middle_offset.w * tcl_greatest(fabs(outer));
     tcl_sweep sweep = tcl_ray_sweep(origin, direction);
-    if (is_beam) sweep = tcl_beam_sweep(origin, direction, tcl_inward_bound(instance, width), tcl_inward_bound(instance, opening));
+    if (is_beam)
+        sweep = tcl_beam_sweep(origin, direction, tcl_inward_bound(instance, width), tcl_inward_bound(instance, opening));
     return tcl_entry_time(&sweep, (float3)0.0f, extent, t_min, t_max);
 }
 
 TCL_INLINE float3 tcl_rounded(tcl_point point) { return convert_float3(point.voxel) + point.offset; }
 
-/* A child of a node, or the complement of an instance's ordinal, and the bits of its entry time. */
+/* `x` is a node's number, or the complement of an instance's ordinal. `y` has the bits of its entry time. */
 typedef int2 tcl_candidate;
 
 typedef struct {
@@ -88,6 +90,7 @@ TCL_INLINE void tcl_push_root(const tcl_task *task, tcl_top *top)
 
 TCL_INLINE float tcl_time_of(tcl_candidate candidate) { return as_float(candidate.y); }
 
+/* The child that a sort key stands for. */
 TCL_INLINE tcl_candidate tcl_pick(int4 children, int key)
 {
     int2 pair = key & 2 ? children.hi : children.lo;
@@ -102,9 +105,11 @@ TCL_INLINE tcl_candidate tcl_open_top_node(const tcl_task *task, tcl_top *top, u
     float4 x = node[0], y = node[1], z = node[2], half_x = node[3], half_y = node[4], half_z = node[5];
     int4 children = ((global const int4 *)node)[6];
     /* Positive floats sort as their bits do. Each child's number goes in the lowest two, which also breaks ties. */
-#define TCL_KEY(i) \
-    (as_int(tcl_entry_time(sweep, (float3)(x.s##i, y.s##i, z.s##i), (float3)(half_x.s##i, half_y.s##i, half_z.s##i), t_min, t_max)) & 0x7ffffffc | i)
+#define TCL_KEY(i)                                                                                        \
+    (i | 0x7ffffffc & as_int(tcl_entry_time(sweep, (float3)(x.s##i, y.s##i, z.s##i),                      \
+                                            (float3)(half_x.s##i, half_y.s##i, half_z.s##i), t_min, t_max)))
     int2 first = (int2)(TCL_KEY(0), TCL_KEY(1)), second = (int2)(TCL_KEY(2), TCL_KEY(3));
+    /* A sorting network of five comparators. */
     int2 low = min(first, second), high = max(first, second);
     int b = max(low.x, low.y), c = min(high.x, high.y);
     int4 keys = (int4)(min(low.x, low.y), min(b, c), max(b, c), max(high.x, high.y));

@@ -1,8 +1,9 @@
-/* Builds a world's top-level tree, a binary hierarchy of boxes, anew for each state of the world.
+/* Builds a world's top-level tree, a bounding volume hierarchy over its instances, anew for each state of the world.
  *
  * The host sorts the instances along a Morton curve (treeletcl/world/transforms.py). Each node then finds its own range
  * of them, and where it splits, from the keys alone: T. Karras, "Maximizing Parallelism in the Construction of BVHs,
- * Octrees, and k-d Trees", 2012. It takes its boxes from that range, so no node waits for another.
+ * Octrees, and k-d Trees", 2012. It takes its boxes from that range, so no node waits for another. Last, the
+ * binary nodes are collapsed into the wider ones that top.h traverses.
  */
 
 #include "scene.h"
@@ -16,9 +17,9 @@ static inline long3 three_words(global const long *words, int at)
     return (long3)(words[at * LANES], words[(at + 1) * LANES], words[(at + 2) * LANES]);
 }
 
-/* Fill in the instance and the box at each ordinal of the sorted order. A box is two float4, its low and high corner. */
-kernel void fill_instances(int count, int index_count, global const long *keys, global const tcl_model *models,
-                            global tcl_instance *instances, global float4 *boxes)
+/* Fill in the instance and the box for each of the sorted keys. A box is two float4, its low and high corner. */
+kernel void fill_instances(int count, int index_count, global const long *keys,
+                           global const tcl_model *models, global tcl_instance *instances, global float4 *boxes)
 {
     int ordinal = get_global_id(0);
     if (ordinal >= count) return;
@@ -52,7 +53,8 @@ kernel void fill_instances(int count, int index_count, global const long *keys, 
     }
     /* The voxel's edges are the columns of the matrix's inverse. */
     float3 x = cross(rows[1], rows[2]), y = cross(rows[2], rows[0]), z = cross(rows[0], rows[1]);
-    float determinant = dot(rows[0], x), scale = ldexp(1 / copysign(max(fabs(determinant), 0x1p-46f), determinant), -exponent);
+    float determinant = dot(rows[0], x);
+    float scale = ldexp(1 / copysign(max(fabs(determinant), 0x1p-46f), determinant), -exponent);
     vstore3(x * scale, 0, instance->edges);
     vstore3(y * scale, 1, instance->edges);
     vstore3(z * scale, 2, instance->edges);

@@ -1,0 +1,90 @@
+/* All hits of a ray in a world, in order. A march alternates between two ways of finding its next hit:
+ *
+ * - A search of all instances gives one hit, and a *horizon*: a time before which no other instance has one.
+ * - Up to the horizon the march is *alone* in that hit's instance, and goes on as it would in a scene.
+ *
+ *     instance A   |a|a|a|a|a|a|a|a|
+ *     instance B                |b|b|b|b|b|b|         S: found by a search    -: found alone
+ *                   S S - - - - SSSSS - - -
+ *                               ^ the horizon of A's second hit
+ *
+ * So only where the voxels of instances interleave does each take a search. With one instance a march is always alone.
+ */
+
+typedef struct {
+    tcl_ray ray;
+    tcl_waiter progress; /* A copy, so that the kernel can trace other rays between two hits. */
+    tcl_inside inside;
+    uint4 *unfinished;
+    struct { bool merges; } search;
+    tcl_status start; /* What entering the instance returned; TCL_MISS until then. */
+    bool is_plain, is_exact;
+} tcl_world_march;
+
+/* Enter the instance of the last hit, at that hit or, after a wait, at the cursor. */
+TCL_INLINE void tcl_go_on_alone(tcl_task *task, tcl_world_march *march)
+{
+    const tcl_waiter *progress = &task->progress;
+    const tcl_ray *ray = &march->ray;
+    int ordinal = TCL_ONE_INSTANCE ? 0 : progress->last_ordinal;
+    float t_max = TCL_ONE_INSTANCE ? ray->t_max : fmin(progress->horizon, ray->t_max);
+    march->start = tcl_enter_instance(task, ray, TCL_NEXT, ordinal, !task->resumed, ray->t_min, t_max, march->unfinished,
+                                      &march->inside, &march->is_exact);
+    task->resumed = false;
+}
+
+TCL_INLINE void tcl_begin_world_march(tcl_task *task, const tcl_ray *ray, bool is_plain, uint4 *unfinished,
+                                      tcl_world_march *march)
+{
+    march->ray = *ray;
+    march->unfinished = unfinished;
+    march->is_plain = is_plain;
+    march->is_exact = march->search.merges = true;
+    if (is_plain) return;
+    march->progress = task->progress;
+    if (!task->resumed) march->progress.last_ordinal = TCL_NO_INSTANCE, march->progress.is_alone = false;
+    march->start = TCL_MISS;
+    if (TCL_ONE_INSTANCE && ray->t_min != INFINITY) tcl_go_on_alone(task, march);
+}
+
+TCL_INLINE tcl_status tcl_world_next(tcl_task *task, tcl_world_march *march, tcl_need need, tcl_hit *hit)
+{
+    const tcl_ray *ray = &march->ray;
+    bool merges = march->search.merges;
+    if (march->is_plain) return tcl_search_world(task, ray, TCL_NEAREST, merges, need, hit);
+    tcl_waiter *progress = &task->progress;
+    *progress = march->progress;
+    tcl_status status = TCL_MISS;
+    hit->value = 0;
+    hit->steps = 0;
+    hit->exact = true;
+    if (TCL_ONE_INSTANCE) {
+        status = march->start;
+        if (status == TCL_HIT) status = tcl_next_inside(task, ray, TCL_NEXT, merges, 0, &march->inside, need, hit);
+    } else {
+        if (progress->is_alone) {
+            if (march->start == TCL_MISS) tcl_go_on_alone(task, march);
+            status = march->start;
+            if (status == TCL_HIT)
+                status = tcl_next_inside(task, ray, TCL_NEXT, merges, progress->last_ordinal, &march->inside, need, hit);
+            march->is_exact &= hit->exact;
+            if (status == TCL_HIT && hit->t < progress->horizon) {
+                task->instance = hit->instance;
+                tcl_note_last_hit(progress, progress->last_ordinal, hit->t, tcl_cursor_of(&march->inside.march.search, hit));
+            } else if (status != TCL_WAIT && progress->horizon != INFINITY) {
+                /* All hits before the horizon are reported, so search on from the float just below it. */
+                progress->is_alone = false;
+                progress->last_t = as_float(as_int(progress->horizon) - 1);
+            }
+        }
+        if (!progress->is_alone) {
+            status = tcl_search_world(task, ray, TCL_NEXT, merges, need, hit);
+            /* Overwriting the last instance's march frees its registers for that search. */
+            tcl_inside none = {0};
+            march->inside = none, march->start = TCL_MISS;
+        }
+    }
+    march->progress = *progress;
+    hit->exact = march->is_exact &= hit->exact;
+    return status;
+}
