@@ -109,9 +109,8 @@ class Materials:
         self.limits = limits = float(low), float(high)
         self._legend = lambda: Legend(title, colors, limits)
         ends = (low, high) if column else self._scene.to_tree([[low] * 3, [high] * 3])[:, axis].tolist()
-        return tables.ramp(
-            column or "height_of(view, hit)", ends, color_entries(colors), color_entries(_GREY)
-        )
+        ramp = tables.ramp if self._style.shading == "maximum" else tables.fast_ramp
+        return ramp(column or "height_of(view, hit)", ends, color_entries(colors), color_entries(_GREY))
 
     def _label_colors(self, column: Column, name: str, title: str, colormap: Colormap, is_las: bool) -> Table:
         colors, grey, is_cycle = colormap.colors, color_entries(_GREY), colormap.kind == "cycle"
@@ -173,7 +172,7 @@ class Materials:
         if amount.amounts is None:
             most = MAX_GLOW if option == "glow" and column.dtype.kind == "f" else 1
             top = 255 if column.dtype == np.uint8 else most
-            return tables.ramp(
+            return tables.fast_ramp(
                 column, (0, top), entries(np.linspace(0, most, _CURVE_ENTRIES)), entries(default_amount)
             )
         if amount.labels is not None:
@@ -181,7 +180,7 @@ class Materials:
         assert amount.values is not None
         limits = amount.values[[0, -1]].tolist()
         curve = np.interp(np.linspace(limits[0], limits[1], _CURVE_ENTRIES), amount.values, amount.amounts)
-        return tables.ramp(column, limits, entries(curve), entries(0))
+        return tables.fast_ramp(column, limits, entries(curve), entries(0))
 
     def _default_attribute(self, option: str) -> str:
         """Return the attribute for a table or a curve that names none."""

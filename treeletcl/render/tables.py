@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Int64s
 
 _HEADER = np.dtype([("base", "u8"), ("low", "f4"), ("scale", "f4"), ("count", "u4"), ("other", "u4")])
 
@@ -34,6 +34,16 @@ class Column:
     @property
     def code(self) -> str:
         return f"tcl_get_{self.index}(hit, 0)"
+
+    @property
+    def is_short(self) -> bool:
+        """Whether it is an integer of up to 16 bits, so that a table can have an entry for every value."""
+        return self.dtype.kind in "iu" and self.dtype.itemsize <= 2
+
+    @property
+    def every_value(self) -> Int64s:
+        """A short column's values, in order."""
+        return np.arange(np.iinfo(self.dtype).min, np.iinfo(self.dtype).max + 1, dtype=np.int64)
 
 
 def color_entries(colors: Any) -> Array:
@@ -67,6 +77,14 @@ def ramp(value: Column | str, limits: Sequence[float], entries: Array, other: Ar
     )
 
 
+def fast_ramp(value: Column | str, limits: Sequence[float], entries: Array, other: Array) -> Table:
+    """As `ramp`, but for a short column it has an entry for every value, and no `fraction`."""
+    if isinstance(value, str) or not value.is_short:
+        return ramp(value, limits, entries, other)
+    fractions = ((value.every_value - limits[0]) / (limits[1] - limits[0])).clip(0, 1)
+    return _by_value(value, entries[(fractions * (len(entries) - 1) + 0.5).astype(int)], other)
+
+
 def cycle(column: Column, entries: Array, other: Array) -> Table:
     """Return a table that gives labels its entries in turn."""
     return Table(_by_label("entry_in_turn", column), _data(entries, other))
@@ -74,9 +92,19 @@ def cycle(column: Column, entries: Array, other: Array) -> Table:
 
 def by_label(column: Column, labels: Array, entries: Array, other: Array) -> Table:
     """Return a table with an entry for each of some labels, and `other` for the rest."""
+    if column.is_short:
+        values = column.every_value
+        listed, fits = np.full(len(values), other[0], entries.dtype), np.isin(labels, values)
+        listed[labels[fits].astype(np.int64) - values[0]] = entries[fits]
+        return _by_value(column, listed, other)
     order = labels.argsort()
     data = _data(entries[order], other, labels=labels[order].tobytes())
     return Table(_by_label("entry_of_label", column), data)
+
+
+def _by_value(column: Column, entries: Array, other: Array) -> Table:
+    """Return a table with an entry for every value of a short column. Reading it is one load."""
+    return Table(f"entry(table, {column.code} - {np.iinfo(column.dtype).min})", _data(entries, other))
 
 
 def _by_label(function: str, column: Column) -> str:
