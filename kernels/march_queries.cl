@@ -51,9 +51,15 @@ kernel void integrate(QUERY_PARAMS)
     tcl_status status;
     TCL_MARCH(march, task, &ray);
     while ((status = tcl_next(task, &march, NEED, &hit)) == TCL_HIT) {
+        float terms[COMPONENTS] = {0.0f};
+        do {
+            for (int component = 0; component < COMPONENTS; component++) {
+                float term = INTEGRAND(&hit, component) * (hit.t_out - hit.t);
+                terms[component] += hit.t_out > hit.t ? term : 0.0f;
+            }
+        } while (terms[0] != INFINITY && tcl_next_in_leaf(task, &march, NEED, &hit));
         for (int component = 0; component < COMPONENTS; component++) {
-            float term = hit.t_out > hit.t ? INTEGRAND(&hit, component) * (hit.t_out - hit.t) : 0.0f;
-            float corrected = term - errors[component], sum = sums[component] + corrected;
+            float corrected = terms[component] - errors[component], sum = sums[component] + corrected;
             errors[component] = isfinite(sum) ? sum - sums[component] - corrected : 0.0f;
             sums[component] = sum;
         }

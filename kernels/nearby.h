@@ -68,6 +68,7 @@ TCL_INLINE tcl_status tcl_next_in_box(tcl_task *task, tcl_search *search, tcl_ne
         tcl_take_next(task, walk);
         if (!tcl_is_in_region(search)) continue;
         missing_link = 0;
+        bool is_cube = false;
         if (walk->shift && !tcl_is_solid_cell(search)) {
             tcl_entry child;
             if (walk->steps > TCL_STEP_LIMIT) {
@@ -75,13 +76,17 @@ TCL_INLINE tcl_status tcl_next_in_box(tcl_task *task, tcl_search *search, tcl_ne
                 break;
             }
             if (tcl_look_below(task, walk, &child)) {
-                tcl_open(task, search, child, tcl_cells_in_box(search) & tcl_cells_from_start(search));
-                if (!tcl_take_solid_node(task, search)) continue;
+                is_cube = tcl_holds_cube(task, search, child, walk->shift == 2);
+                if (!is_cube) {
+                    tcl_open(task, search, child, tcl_cells_in_box(search) & tcl_cells_from_start(search));
+                    continue;
+                }
             } else {
                 missing_link = child.link;
             }
         }
         status = tcl_report(task, search, need, hit, &missing_link);
+        hit->solid |= is_cube;
     }
     return tcl_conclude(task, search, status, missing_link, hit);
 }

@@ -56,6 +56,7 @@ TCL_INLINE bool tcl_is_fine(const tcl_limits *limits, const tcl_walk *walk, uint
 /* The state of a search along a ray. */
 typedef struct {
     tcl_search search;
+    tcl_leaf leaf;
     tcl_path path;
     tcl_line line;
     tcl_limits limits;

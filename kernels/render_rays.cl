@@ -1,7 +1,6 @@
 /* The renderer's rays. The host defines NEED, whether a hit's colour takes its value. */
 
 #include "treeletcl.h"
-#include "starts.h"
 #include "render.h"
 #include "render_tables.h"
 

@@ -40,6 +40,19 @@ INLINE void end_run(veil_t *veil)
     veil->through.xyz -= cover;
 }
 
+INLINE tcl_status next_cell(tcl_task *task, tcl_march *march, tcl_hit *hit)
+{
+    return tcl_next_in_leaf(task, march, NEED, hit) ? TCL_HIT : tcl_next(task, march, NEED, hit);
+}
+
+/* The time that the ray spends in a hit. In a solid leaf, the voxels that follow look the same, and are added. */
+INLINE float duration(tcl_task *task, tcl_march *march, tcl_hit *hit)
+{
+    float sum = hit->t_out - hit->t;
+    while (MERGES && hit->solid && tcl_next_in_leaf(task, march, TCL_NO_VALUE, hit)) sum += hit->t_out - hit->t;
+    return sum;
+}
+
 /* Fill in a pixel's two layers and its veil, or with no `times` only ask for what they need. */
 INLINE void see_through(tcl_task *task, const view_t *view, const tcl_ray *ray, materials_t materials, int index,
                         global float *times, global surface_t *surfaces, global veil_t *veils)
@@ -52,7 +65,7 @@ INLINE void see_through(tcl_task *task, const view_t *view, const tcl_ray *ray, 
     tcl_status status;
     TCL_MARCH(march, task, ray);
     march.search.merges = MERGES;
-    while ((status = tcl_next(task, &march, NEED, &hit)) == TCL_HIT) {
+    while ((status = next_cell(task, &march, &hit)) == TCL_HIT) {
         float stopping = density(view, materials.densities, &hit);
         if (stopping == 0) continue;
         uchar3 own = paint(view, materials.colors, &hit);
@@ -68,7 +81,7 @@ INLINE void see_through(tcl_task *task, const view_t *view, const tcl_ray *ray, 
             break;
         }
         if (isinf(t)) t = hit.t, surface = surface_of(view, &hit, own);
-        veil.color.w += stopping * speed * (hit.t_out - hit.t);
+        veil.color.w += stopping * speed * duration(task, &march, &hit);
         if (veil.color.w > MOST_THICKNESS) break;
     }
     if (!times) return;
@@ -94,11 +107,11 @@ INLINE void shine_through(tcl_task *task, const view_t *view, const tcl_ray *ray
     tcl_status status;
     TCL_MARCH(march, task, ray);
     march.search.merges = MERGES;
-    while ((status = tcl_next(task, &march, NEED, &hit)) == TCL_HIT) {
+    while ((status = next_cell(task, &march, &hit)) == TCL_HIT) {
         float stopping = density(view, materials.densities, &hit);
         if (stopping == 0 || is_stand_in(&hit)) continue;
         if (isinf(stopping)) thickness = 100.0f;
-        else thickness += stopping * (hit.t_out - hit.t) * tint(squared(paint(view, materials.colors, &hit)));
+        else thickness += stopping * duration(task, &march, &hit) * tint(squared(paint(view, materials.colors, &hit)));
         if (-greatest(-thickness) > MOST_THICKNESS) break;
     }
     *light = (float4)(status == TCL_WAIT ? thickness : native_exp2(-min(thickness, 100.0f)), 0);
@@ -117,23 +130,27 @@ INLINE void see_through(tcl_task *task, const view_t *view, const tcl_ray *ray, 
     tcl_hit hit;
     TCL_MARCH(march, task, ray);
     march.search.merges = MERGES;
-    while (tcl_next(task, &march, NEED, &hit) == TCL_HIT) {
 #if HAS_MAXIMUM
-        t = fmin(t, hit.t);
-        sum.x = fmax(sum.x, ramp_fraction(view, materials.colors, &hit)), sum.w = 0;
-        if (sum.x >= 1) break;
-#else
-        float stopping = density(view, materials.densities, &hit);
-        if (stopping == 0) continue;
-        t = fmin(t, hit.t);
-        float cover = sum.w * (1 - native_exp2(-fmin(stopping, 1e9f) * speed * (hit.t_out - hit.t)));
-        sum += cover * (float4)(squared(paint(view, materials.colors, &hit)), -1.0f);
-        if (sum.w < LEAST_LIGHT) break;
-#endif
+    while (sum.x < 1 && tcl_next(task, &march, NEED, &hit) == TCL_HIT) {
+        t = fmin(t, hit.t), sum.w = 0;
+        do sum.x = fmax(sum.x, ramp_fraction(view, materials.colors, &hit));
+        while (tcl_next_in_leaf(task, &march, NEED, &hit));
     }
+#else
+    while (sum.w >= LEAST_LIGHT && tcl_next(task, &march, NEED, &hit) == TCL_HIT) {
+        do {
+            float stopping = density(view, materials.densities, &hit);
+            if (stopping == 0) continue;
+            t = fmin(t, hit.t);
+            float cover = sum.w * (1 - native_exp2(-fmin(stopping, 1e9f) * speed * (hit.t_out - hit.t)));
+            float3 color = convert_float3(paint(view, materials.colors, &hit));
+            sum += cover * (float4)(color * color, -1.0f);
+        } while (sum.w >= LEAST_LIGHT && tcl_next_in_leaf(task, &march, NEED, &hit));
+    }
+#endif
     if (!times) return;
     uchar3 color = HAS_MAXIMUM ? as_uchar4(entry_at(materials.colors, fmin(sum.x, 1.0f))).xyz
-                               : mean_color(sum.xyz, (float3)(1 - sum.w));
+                               : mean_color(sum.xyz, (float3)(255 * 255 * (1 - sum.w)));
     gathered[index] = sum, times[index] = t, surfaces[index] = make_surface(color, (int3)0, 0);
 }
 

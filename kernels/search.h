@@ -1,8 +1,22 @@
 /* A search is a walk that reports cells one by one. This file has what all searches share: filters, values, solid
- * nodes and waiting. Those along a ray are in trace.h, and those of a box or around a point in nearby.h.
+ * nodes and waiting. Searches along a ray are in trace.h, those of a box in nearby.h, and those around a point in
+ * nearest.h.
  *
- * A search reports cells in a fixed order, and a wait notes the cell in hand. The next run drops all cells before
- * that one, so none is reported twice, and what is reported doesn't depend on what is resident.
+ * A search reports cells in a fixed order, that of the walk. When it needs a treelet that isn't resident, it requests
+ * the treelet and ends the run. All that it keeps is a cursor: the first voxel of the cell that it stopped at. The
+ * next run starts from the root again, and drops every cell before the cursor as it opens each node.
+ *
+ *     cells in walk order     A      B      C      D      E
+ *
+ *     first run              hit    hit    missing: request C's treelet, cursor = C, return TCL_WAIT
+ *                                           |                            (the kernel stores its sum of A and B)
+ *     host                                  | loads that treelet, and may evict A's and B's
+ *                                           v
+ *     second run             drop   drop   hit    hit    hit    TCL_MISS (the kernel goes on from its sum)
+ *
+ * So no cell is reported twice, and the hits don't depend on what is resident. A run needs only the treelets on the
+ * path from the root to its cursor, so it makes progress in any pool. In a frame (`scene.approximate`) a search
+ * doesn't wait for a treelet: C is reported as filled, with its parent's value, and `hit.exact` turns false.
  */
 
 typedef struct {
@@ -34,22 +48,23 @@ typedef enum { TCL_NO_VALUE, TCL_VALUE_IF_RESIDENT, TCL_VALUE } tcl_need;
 
 typedef struct {
     tcl_walk walk;
-    int3 flip;  /* XOR takes a coordinate from the walk's mirrored space to tree space. */
-    int3 start; /* Cells before the one with this voxel are dropped. */
+    int3 flip;          /* XOR takes a coordinate from the walk's mirrored space to tree space. */
+    int3 start;         /* Cells before the one with this voxel are dropped. After a wait, it is the cursor. */
+    bool is_past_start; /* Once it is true, no cell needs comparing with `start`. */
     bool is_resumed, is_exact;
-    /* A plain search has no filter and ends at its first hit. It uses nothing below, which then folds away. */
+    /* A plain search has no filter and ends at its first hit. It uses no member below, so their code folds away. */
     bool is_plain;
-    bool merges; /* Whether a solid cube is reported whole, and not voxel by voxel. */
+    bool merges; /* Whether a cube of equal voxels is one hit, and not one for each voxel. */
     global const tcl_filter *where;
-    int3 low, last;    /* The voxels that may count, in tree space. */
-    uint inside_shift; /* That of the cell in hand, or of a cube around it, that is all in the region. Else 0. */
-    uint2 leaf;        /* tcl_pointer for a packed leaf, which takes several loads. */
+    int3 low, last; /* The voxels that may count, in tree space. */
+    /* The shift of a cube around the current cell that lies wholly in the filter's region, or 0 if none is known. */
+    uint inside_shift;
 #ifdef TCL_WORLD
     global const tcl_instance *instance;
 #endif
 } tcl_search;
 
-#define TCL_ALL_INSIDE 32u
+#define TCL_ALL_INSIDE 32u /* The `inside_shift` of a search that has no region. */
 
 TCL_INLINE void tcl_begin_search(tcl_task *task, global const tcl_filter *where, uint cell_flip, uint4 *unfinished,
                                  tcl_search *search)
@@ -60,12 +75,11 @@ TCL_INLINE void tcl_begin_search(tcl_task *task, global const tcl_filter *where,
     search->is_resumed = task->resumed;
     task->resumed = false;
     search->is_exact = search->merges = true;
-    search->is_plain = false;
+    search->is_plain = search->is_past_start = false;
     search->where = where;
     search->low = tcl_low(task);
     search->last = tcl_last(task);
     search->inside_shift = where ? 0 : TCL_ALL_INSIDE;
-    search->leaf = 0;
 #ifdef TCL_WORLD
     search->instance = task->instance;
 #endif
@@ -74,7 +88,7 @@ TCL_INLINE void tcl_begin_search(tcl_task *task, global const tcl_filter *where,
     search->last = min(search->last, convert_int3(tcl_long3(where->last)));
 }
 
-/* Whether any of the cell in hand may lie in the search's region. Within a cube that is all inside, it tests nothing. */
+/* Whether any of the current cell may lie in the search's region. Within a cube that is wholly inside, it skips the test. */
 TCL_INLINE bool tcl_is_in_region(tcl_search *search)
 {
     uint shift = search->walk.shift;
@@ -91,29 +105,26 @@ TCL_INLINE bool tcl_is_in_region(tcl_search *search)
     return cover != TCL_OUTSIDE;
 }
 
-/* Where the children of the node in hand are: its `first` and `link`, and how many ranks on from there. */
-TCL_INLINE uint2 tcl_read_pointer(const tcl_task *task, const tcl_walk *walk)
-{
-    tcl_node node = walk->node;
-    uint skipped = node.is_packed ? tcl_point_leaf(task, walk->address, &node) : 0;
-    return (uint2)(node.pointer, skipped);
-}
-
-TCL_INLINE uint2 tcl_pointer(const tcl_task *task, const tcl_search *search)
-{
-    return search->walk.node.is_packed && !search->is_plain ? search->leaf : tcl_read_pointer(task, &search->walk);
-}
-
+/* Whether the current cell's node is solid. */
 TCL_INLINE bool tcl_in_solid(const tcl_task *task, const tcl_search *search)
 {
-    return tcl_pointer(task, search).x >> 16 == TCL_SOLID;
+    tcl_node node = search->walk.node;
+    if (node.is_packed) tcl_point_leaf(task, search->walk.address, &node);
+    return tcl_is_solid(node);
 }
 
-/* The entry of the node in hand itself. */
-TCL_INLINE tcl_entry tcl_own_entry(const tcl_walk *walk)
+/* The entry of a node that tcl_read_node gave, by which to find the node's own value. */
+TCL_INLINE tcl_entry tcl_entry_of(uint address, tcl_node node)
 {
-    tcl_entry entry = {walk->address, walk->node.is_packed ? walk->node.pointer : 1, 0, 0};
+    tcl_entry entry = {address, node.is_packed ? node.pointer : 1, 0, 0};
     return entry;
+}
+
+TCL_INLINE tcl_entry tcl_own_entry(const tcl_walk *walk) { return tcl_entry_of(walk->address, walk->node); }
+
+TCL_INLINE bool tcl_reads_values(const tcl_search *search, tcl_need need)
+{
+    return need != TCL_NO_VALUE || tcl_has_tests(search->where);
 }
 
 TCL_INLINE bool tcl_entry_passes(const tcl_task *task, const tcl_search *search, tcl_entry entry)
@@ -123,9 +134,10 @@ TCL_INLINE bool tcl_entry_passes(const tcl_task *task, const tcl_search *search,
     return tcl_passes(search->where, value, stored);
 }
 
-/* Those cells of the cube in hand that don't come before the start. */
+/* Of the 64 cells within the current one, those that don't come before the start. */
 TCL_INLINE ulong tcl_cells_from_start(const tcl_search *search)
 {
+    if (search->is_past_start) return ULONG_MAX;
     tcl_triple at = tcl_shift_each_down(tcl_to_triple(search->start), search->walk.shift - 2);
     int3 apart = tcl_to_vector(at) >> 2 ^ tcl_to_vector(search->walk.at);
     return apart.x | apart.y | apart.z ? ULONG_MAX : ULONG_MAX << tcl_cell_number(at);
@@ -137,57 +149,55 @@ TCL_INLINE void tcl_open(const tcl_task *task, tcl_search *search, tcl_entry ent
     tcl_walk *walk = &search->walk;
     tcl_go_down(task, walk, entry, wanted);
     if (search->is_plain || !tcl_has_bits(walk->cells)) return;
-    if (walk->node.is_packed) search->leaf = tcl_read_pointer(task, walk);
     if (tcl_has_tests(search->where) && tcl_in_solid(task, search) && !tcl_entry_passes(task, search, tcl_own_entry(walk)))
         walk->cells = 0;
 }
 
-/* Whether the cell in hand, which is no voxel, is to be reported as one solid cube. */
-TCL_INLINE bool tcl_is_solid_cell(const tcl_search *search)
+/* Equal voxels come as one hit in two ways: as a cell of a solid node, or as a solid node with all 64 cells, a "cube".
+ * Either must lie wholly in the region. */
+TCL_INLINE bool tcl_may_merge(const tcl_search *search) { return !search->is_plain && search->merges && search->inside_shift; }
+TCL_INLINE bool tcl_is_solid_cell(const tcl_search *search) { return tcl_may_merge(search) && tcl_is_solid(search->walk.node); }
+TCL_INLINE bool tcl_is_cube(tcl_node node) { return node.mask == ULONG_MAX && tcl_is_solid(node); }
+
+/* Whether the current cell, which is `entry`, is to be reported as a cube instead of being opened. */
+TCL_INLINE bool tcl_holds_cube(const tcl_task *task, const tcl_search *search, tcl_entry entry, bool is_leaf)
 {
-    return !search->is_plain && search->merges && search->inside_shift && tcl_is_solid(search->walk.node);
+    if (!tcl_may_merge(search)) return false;
+    uint address;
+    ulong none = 0;
+    tcl_node node = tcl_read_node(task, entry, is_leaf, &address, &none);
+    if (is_leaf && node.is_packed && node.mask == ULONG_MAX) tcl_point_leaf(task, address, &node);
+    return tcl_is_cube(node);
 }
 
-/* If the node just opened is one solid cube, take that in hand instead of its cells. */
-TCL_INLINE bool tcl_take_solid_node(const tcl_task *task, tcl_search *search)
-{
-    tcl_walk *walk = &search->walk;
-    if (search->is_plain || !search->merges || !search->inside_shift || walk->node.mask != ULONG_MAX) return false;
-    if (!tcl_has_bits(walk->cells) || !tcl_in_solid(task, search)) return false;
-    walk->cells = 0;
-    walk->at = tcl_shift_each_down(walk->at, 2);
-    walk->shift += 2;
-    return true;
-}
-
-/* Point the hit at its cell's value, or at its node's where that is missing. */
-TCL_INLINE void tcl_fetch_value(tcl_task *task, const tcl_search *search, tcl_need need, tcl_hit *hit, uint *missing_link)
-{
-    const tcl_walk *walk = &search->walk;
-    tcl_entry entry = tcl_own_entry(walk), child;
-    if (TCL_VALUE_BYTES && !*missing_link) {
-        uint2 pointer = tcl_pointer(task, search);
-        tcl_node node = {walk->node.mask, pointer.x, 0};
-        if (!tcl_is_solid(node)) {
-            if (tcl_child(task, walk->address, node, pointer.y, walk->cell ^ walk->cell_flip, &child)) entry = child;
-            else if (need == TCL_VALUE) *missing_link = child.link;
-            else return;
-        }
-    }
-    hit->value = tcl_find_value(task, entry, &hit->stored);
-}
-
-/* Describe the cell in hand, and request what it lacks. Returns TCL_MISS if its value fails the filter. */
+/* Describe the current cell, and request what it lacks. Returns TCL_MISS if its value fails the filter.
+ *
+ * `missing_link` is the link that kept the walk from opening the cell, or 0. It may be set here, for a missing value.
+ */
 TCL_INLINE tcl_status tcl_report(tcl_task *task, tcl_search *search, tcl_need need, tcl_hit *hit, uint *missing_link)
 {
     const tcl_walk *walk = &search->walk;
+    tcl_node node = walk->node;
+    uint skipped = node.is_packed ? tcl_point_leaf(task, walk->address, &node) : 0;
+    search->is_past_start = true;
     hit->voxel = (tcl_lowest_voxel(walk) ^ search->flip) & -(1 << walk->shift);
     hit->level = walk->shift >> 1;
     hit->slot = walk->address >> task->scene.quad_shift;
-    hit->solid = tcl_in_solid(task, search);
+    hit->solid = tcl_is_solid(node);
     hit->value = 0;
-    bool is_tested = tcl_has_tests(search->where) && !hit->solid;
-    if (is_tested || need != TCL_NO_VALUE) tcl_fetch_value(task, search, is_tested ? TCL_VALUE : need, hit, missing_link);
+    bool is_tested = tcl_has_tests(search->where) && !hit->solid; /* tcl_open has tested a solid node. */
+    if (is_tested) need = TCL_VALUE;
+    if (need != TCL_NO_VALUE) {
+        /* The node's own value is that of a solid node's cells, and stands in for one that is missing. */
+        tcl_entry entry = tcl_own_entry(walk), child;
+        bool has_value = true;
+        if (TCL_VALUE_BYTES && !*missing_link && !hit->solid) {
+            if (tcl_child(task, walk->address, node, skipped, walk->cell ^ walk->cell_flip, &child)) entry = child;
+            else if (need == TCL_VALUE) *missing_link = child.link;
+            else has_value = false;
+        }
+        if (has_value) hit->value = tcl_find_value(task, entry, &hit->stored);
+    }
     if (*missing_link) {
         tcl_request_link(task, *missing_link, hit->level);
         search->is_exact = false;
@@ -202,7 +212,8 @@ TCL_INLINE int3 tcl_cursor_of(const tcl_search *search, const tcl_hit *hit)
     return (hit->voxel ^ search->flip) & -(1 << 2 * hit->level);
 }
 
-/* The last step of every call that reports. On TCL_WAIT, it has the next run go on from the cell in hand. */
+/* The last step of every call that reports. On TCL_WAIT, it saves the cursor, and tells the host whether this run
+ * made progress. The cursor never moves back: if the current cell holds the start, the start stays. */
 TCL_INLINE tcl_status tcl_conclude(tcl_task *task, const tcl_search *search, tcl_status status, uint missing_link,
                                    tcl_hit *hit)
 {

@@ -1,8 +1,16 @@
 /* The search along a ray. There is only one: every ray of every query and picture comes through tcl_next.
  *
- * It never steps through empty space. In each node it takes the cells that are both occupied and on the ray's
- * line, nearest first, and goes down into them. The hits are the filled cells on the line, so where the search
- * started and how often it waited can't change them.
+ * It never steps through empty space. In each node it takes the cells that are both occupied and on the ray's line,
+ * nearest first, and goes down into them. The hits are the filled cells on the line, so where the search started and
+ * how often it waited can't change them. search.h shows how it waits and resumes.
+ *
+ *     tcl_next --> tcl_take_voxel: is one left in the open leaf? -- yes --> a hit --> tcl_next_in_leaf --> a hit ...
+ *                      ^                   | no
+ *                      |                   v
+ *                tcl_open_leaf <------ tcl_find --> a solid, coarse or missing cell --> tcl_report --> a hit, or a wait
+ *                               a leaf
+ *
+ * A plain search, which ends at its first hit, has no use for an open leaf: tcl_find takes it down to the voxel.
  */
 
 /* Time the faces across an axis that the ray all but runs along by its line, not by its floats. The two may cross
@@ -56,6 +64,7 @@ TCL_INLINE void tcl_begin_march(tcl_task *task, const tcl_ray *ray, bool is_plai
     tcl_begin_search(task, ray->where, march->path.cell_flip, unfinished, search);
     search->flip = march->path.flip;
     search->is_plain = is_plain;
+    tcl_close_leaf(&march->leaf);
     if (ray->t_min == INFINITY || !(search->is_resumed || tcl_find_start(march))) return;
     tcl_find_line(&march->path, &march->line);
     uint3 intercepts = tcl_intercepts(&march->line, search->walk.at, search->walk.shift);
@@ -72,54 +81,67 @@ TCL_INLINE void tcl_begin_march(tcl_task *task, const tcl_ray *ray, bool is_plai
     tcl_march march;                         \
     tcl_begin_march(task, ray, false, march##_unfinished, &march)
 
-/* Walk to the next cell on the line that is filled or lies behind a missing link. */
-TCL_INLINE tcl_status tcl_find(tcl_task *task, tcl_march *march, uint *missing_link)
+/* Where tcl_find stops. */
+typedef enum {
+    TCL_AT_END,   /* No cell is left. */
+    TCL_AT_CELL,  /* At a cell to report: a voxel, or one that is solid, fine enough or behind a missing link. */
+    TCL_AT_LIMIT, /* At a cell that it leaves unopened, being past the ray's end or TCL_STEP_LIMIT. */
+    TCL_AT_CUBE,  /* At a cube of equal voxels. */
+    TCL_AT_LEAF   /* At a leaf, for tcl_open_leaf. */
+} tcl_stop;
+
+/* Walk on along the line. All reasons to stop but a cube share one exit, which keeps the loop short on a GPU. */
+TCL_INLINE tcl_stop tcl_find(tcl_task *task, tcl_march *march, uint *missing_link)
 {
     tcl_search *search = &march->search;
     tcl_walk *walk = &search->walk;
     const tcl_limits *limits = &march->limits;
     tcl_entry child;
     while (true) {
-        if (tcl_is_over(walk)) return TCL_MISS;
+        if (tcl_is_over(walk)) return TCL_AT_END;
         tcl_take_next(task, walk);
         uint3 intercepts = tcl_intercepts(&march->line, walk->at, walk->shift);
         if (!tcl_crosses(intercepts) || !tcl_is_in_region(search)) continue;
+        if (tcl_is_solid_cell(search)) break;
         /* A coarse cell whose merged value fails the filter may hold voxels that pass. It is opened one level. */
         bool is_fine = tcl_is_fine(limits, walk, 0);
         bool is_doubtful = is_fine && tcl_has_tests(search->where) && walk->shift && !tcl_is_solid(walk->node)
                            && !tcl_is_fine(limits, walk, 2);
-        if (tcl_is_solid_cell(search) && walk->shift) return TCL_HIT;
         if (!is_doubtful && (is_fine || tcl_distance_sum(walk) > limits->end_sum || walk->steps > TCL_STEP_LIMIT)) break;
+        if (!is_doubtful && !search->is_plain && walk->shift <= 2) break;
         if (!tcl_look_below(task, walk, &child)) {
             *missing_link = child.link;
             break;
         }
         if (is_doubtful && tcl_entry_passes(task, search, child)) break;
+        if (!is_doubtful && tcl_holds_cube(task, search, child, false)) return TCL_AT_CUBE;
         tcl_open_on_line(task, march, child, intercepts);
-        if (tcl_take_solid_node(task, search)) return TCL_HIT;
     }
-    return *missing_link || tcl_is_fine(limits, walk, 0) ? TCL_HIT : TCL_WAIT;
+    if (*missing_link || tcl_is_fine(limits, walk, 0) || tcl_is_solid_cell(search)) return TCL_AT_CELL;
+    return search->is_plain || walk->shift > 2 || walk->steps > TCL_STEP_LIMIT ? TCL_AT_LIMIT : TCL_AT_LEAF;
 }
 
-/* Fill in when and where the ray enters and leaves the cell in hand. Returns false if that lies before t_min. */
-TCL_INLINE bool tcl_enter(const tcl_march *march, tcl_hit *hit)
+/* Fill in when and where the ray enters and leaves a cell, which spans `size` voxels from `lowest` on. Returns false
+ * if the ray leaves it before t_min. */
+TCL_INLINE bool tcl_enter(const tcl_march *march, int3 lowest, int size, tcl_hit *hit)
 {
     const tcl_path *path = &march->path;
-    int size = 1 << march->search.walk.shift;
-    int3 between = tcl_lowest_voxel(&march->search.walk) - 1 - path->origin;
+    /* On each axis: the whole voxels between the origin's and the cell, then the distances to its two faces. */
+    int3 between = lowest - 1 - path->origin;
     float3 near = convert_float3(between) + path->ahead, far = convert_float3(between + size) + path->ahead;
+    /* A face behind the origin's voxel is never the one entered, even if the origin lies on it. */
     float3 entries = select(near * path->inverse, (float3)-1.0f, between);
-    float t = tcl_greatest(entries), t_out = tcl_least(far * path->inverse);
+    float t_face = tcl_greatest(entries), t_out = tcl_least(far * path->inverse);
     float t_min = march->search.is_plain ? 0.0f : march->t_min;
-    int axis = t < t_min ? -1 : entries.z == t ? 2 : entries.y == t ? 1 : 0;
+    int axis = t_face < t_min ? -1 : entries.z == t_face ? 2 : entries.y == t_face ? 1 : 0;
     hit->normal = ((int3)(0, 1, 2) == axis) & select((int3)-1, (int3)1, path->flip != 0);
     if (march->search.is_plain) {
         /* A face that the ray all but runs along has a vague time, which the others bound. Each is moved out by the
          * gap between the ray and its line, so that a vague one bounds nothing. */
         float gap = TCL_SLACK / 4 + TCL_SLACK / 64 * max(tcl_greatest(near), 0.0f);
-        t = min(t, tcl_least((far + gap) * path->inverse));
+        t_face = min(t_face, tcl_least((far + gap) * path->inverse));
     }
-    hit->t = max(t, t_min);
+    hit->t = max(t_face, t_min);
     hit->t_out = max(hit->t, fmin(t_out, march->t_max));
     return t_out > t_min || t_min == 0;
 }
@@ -129,21 +151,59 @@ TCL_INLINE bool tcl_enter(const tcl_march *march, tcl_hit *hit)
 TCL_INLINE tcl_status tcl_next(tcl_task *task, tcl_march *march, tcl_need need, tcl_hit *hit)
 {
     tcl_search *search = &march->search;
+    tcl_walk *walk = &search->walk;
+    tcl_leaf *leaf = &march->leaf;
     tcl_status status;
     uint missing_link;
     hit->value = 0;
+    leaf->cells &= ~1UL << leaf->cell; /* Those that tcl_next_in_leaf has passed. */
     while (true) {
         missing_link = 0;
-        status = tcl_find(task, march, &missing_link);
-        if (march->t_max != INFINITY && any(tcl_lowest_voxel(&search->walk) > march->end)) status = TCL_MISS;
-        if (status != TCL_HIT) break;
-        if (!tcl_enter(march, hit)) continue;
-        status = TCL_MISS;
+        if (!search->is_plain && tcl_take_voxel(walk, &march->line, leaf)) {
+            if (!tcl_enter(march, tcl_to_vector(leaf->at), 1, hit)) continue;
+            status = hit->t > march->t_max ? TCL_MISS : TCL_HIT;
+            if (status == TCL_MISS || tcl_report_voxel(search, leaf, need, hit)) break;
+            continue;
+        }
+        tcl_close_leaf(leaf);
+
+        tcl_stop stop = tcl_find(task, march, &missing_link);
+        if (march->t_max != INFINITY && any(tcl_lowest_voxel(walk) > march->end)) stop = TCL_AT_END;
+        if (stop == TCL_AT_LEAF) {
+            tcl_entry entry;
+            if (!tcl_look_below(task, walk, &entry)) missing_link = entry.link;
+            else if (tcl_open_leaf(task, search, &march->line, entry, need, leaf)) continue;
+            else stop = TCL_AT_CUBE;
+        }
+        status = stop == TCL_AT_LIMIT ? TCL_WAIT : TCL_MISS;
+        if (stop == TCL_AT_END || stop == TCL_AT_LIMIT) break;
+
+        if (!tcl_enter(march, tcl_lowest_voxel(walk), 1 << walk->shift, hit)) continue;
         if (hit->t > march->t_max && !missing_link) break;
         status = tcl_report(task, search, need, hit, &missing_link);
+        hit->solid |= stop == TCL_AT_CUBE;
         if (status != TCL_MISS) break;
     }
     return tcl_conclude(task, search, status, missing_link, hit);
+}
+
+/* Move the march's last hit on to its next one, if that is in the same leaf. Otherwise return false, and leave it to
+ * tcl_next; the hit is then spent. Looping over this within a loop over tcl_next is the fastest way to cross voxels. */
+TCL_INLINE bool tcl_next_in_leaf(tcl_task *task, tcl_march *march, tcl_need need, tcl_hit *hit)
+{
+    const tcl_search *search = &march->search;
+    tcl_leaf *leaf = &march->leaf;
+    int3 back;
+    do {
+        if (leaf->cell >= leaf->last_cell || hit->t_out >= march->t_max) return false;
+        if (!tcl_step_in_leaf(&march->line, leaf, &back)) return false;
+        float t_out = tcl_least(tcl_exit_times(&march->path, tcl_to_vector(leaf->at)));
+        hit->t = hit->t_out;
+        hit->t_out = max(hit->t, fmin(t_out, march->t_max));
+        /* The blend is `mask & 1`, in a form that NVIDIA's compiler keeps to 32 bits. */
+    } while (!tcl_blend(0, tcl_mask_from_voxel(search, leaf), 1) || !tcl_report_voxel(search, leaf, need, hit));
+    hit->normal = select(back, -back, march->path.flip != 0);
+    return true;
 }
 
 /* Find the nearest hit. It is a single voxel, even of a solid node, unless the level of detail says otherwise. */

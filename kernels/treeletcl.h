@@ -15,6 +15,7 @@
 #include "instance.h"
 #endif
 #include "search.h"
+#include "leaf.h"
 #include "ray.h"
 #include "trace.h"
 #include "nearby.h"
@@ -26,6 +27,7 @@
 #include "instances.h"
 #endif
 #include "hits.h"
+#include "starts.h"
 #include "attributes.h"
 
 /* Intel's CPU runtime would run 16 rays in lockstep, which is up to twice as slow as one at a time. */

@@ -32,6 +32,27 @@ kernel void march(TCL_PARAMS, global const tcl_filter *where, global const float
     sums[task.item] = sum;
 }
 
+/* A checksum of a ray's voxels and labels in order, their count, and how many tcl_next_in_leaf gave. */
+kernel void order(TCL_PARAMS, global const tcl_filter *where, global const int *rays, int in_leaf,
+                  global int4 *sums)
+{
+    TCL_BEGIN(task);
+    uint4 sum = task.resumed ? as_uint4(sums[task.item]) : 0;
+    tcl_point origin = tcl_point_at((int3)0, 0.5f * convert_float3(vload3(2 * task.item, rays)));
+    tcl_ray ray = tcl_make_ray(origin, convert_float3(vload3(2 * task.item + 1, rays)));
+    ray.where = where;
+    ray.t_max = task.item % 3 ? INFINITY : 3.3f;
+    tcl_hit hit;
+    TCL_MARCH(march, &task, &ray);
+    while (tcl_next(&task, &march, TCL_VALUE, &hit) == TCL_HIT) {
+        do {
+            sum.x = 31 * sum.x + tcl_sum(hit.voxel << (int3)(0, 6, 12)) + 65537 * tcl_get_label(&hit, 0);
+            sum.y++;
+        } while (in_leaf && tcl_next_in_leaf(&task, &march, TCL_VALUE, &hit) && ++sum.z);
+    }
+    sums[task.item] = as_int4(sum);
+}
+
 /* The voxels of a box, the sum of their labels, and whether its first voxel is there. */
 kernel void visit(TCL_PARAMS, global const tcl_filter *where, global const int *boxes, global int4 *sums)
 {
@@ -86,6 +107,20 @@ def test_marches_and_visits_count_each_voxel_once(tmp_path_factory, seed):
         ]
         for scene in scenes:
             assert run(scene, "visit", where, boxes).tolist() == expected
+
+
+@pytest.mark.parametrize("where", [None, tcl.Filter(within=tcl.Sphere((20, 20, 20), 17), label=range(50))])
+def test_stepping_in_a_leaf_finds_the_same_voxels_even_through_corners(tmp_path, where):
+    random = np.random.default_rng(0)
+    coords = np.argwhere(random.random((40, 40, 40)) < 0.8)
+    labels = np.where(coords[:, 0] < 8, 7, random.integers(0, 99, len(coords))).astype(np.int8)
+    tcl.build(tcl.Voxels(coords, label=labels), tmp_path / "a.tlt", treelet_bytes=1024)
+    rays = np.int32(np.hstack([random.integers(0, 80, (4000, 3)), random.integers(-7, 8, (4000, 3))]))
+    rays = rays[rays[:, 3:].any(axis=1)]
+    with tcl.open(tmp_path / "a.tlt") as scene:
+        one_by_one, in_leaves = (run(scene, "order", where, rays, in_leaf) for in_leaf in (0, 1))
+    np.testing.assert_array_equal(in_leaves[:, :2], one_by_one[:, :2])
+    assert in_leaves[:, 2].sum() > in_leaves[:, 1].sum() / 5
 
 
 def test_a_solid_node_is_crossed_in_one_step(tmp_path):

@@ -5,6 +5,8 @@ from treeletcl.tree.schema import Attribute, Schema
 
 _MAX_UNROLLED = 8
 """Up to this many attributes, queries have unrolled code for each. With more, they loop over a table."""
+_MAX_EAGER = 4
+"""A hit unpacks up to this many attributes as soon as it is found. See ``tcl_stored``."""
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
 _AS_FLOAT = {
     2: "vload_half(0, (const half *)&bits)",
@@ -26,18 +28,20 @@ def definitions(schema: Schema) -> str:
         "EACH_ATTRIBUTE(F)": " ".join(
             f"F({index}, {a.offset}, {a.dtype.itemsize})" for index, a in enumerate(schema.attributes)
         ),
+        "MAX_EAGER": _MAX_EAGER,
+        "EACH_EAGER(F)": " ".join(
+            f"F({index}, {_column_arguments(schema, a, '0')})" for index, a in enumerate(_eager(schema))
+        ),
     }
-    for index, column in enumerate(layout.columns(schema)):
-        if column["is_color"]:
-            constants |= {"COLOR_COLUMN": index, "COLOR_OFFSET": column["offset"]}
     return "".join(f"#define TCL_{name} {value}\n" for name, value in constants.items())
 
 
 def getters(schema: Schema) -> str:
     """Return ``attributes.h``, which has a ``tcl_get_`` function for each attribute."""
+    eager = {a.name: f"hit->stored.eager[{index}]" for index, a in enumerate(_eager(schema))}
     return _column_table(schema) + "\n".join(
-        getter(str(index), attribute, word_reader(schema, attribute)) + names(index, attribute)
-        for index, attribute in enumerate(schema.attributes)
+        getter(str(index), a, eager.get(a.name) or word_reader(schema, a)) + names(index, a)
+        for index, a in enumerate(schema.attributes)
     )
 
 
@@ -56,16 +60,25 @@ constant tcl_column tcl_columns[] = {{{rows}}};
 """
 
 
-def word_reader(schema: Schema, attribute: Attribute, has_color: bool = True) -> str:
-    """Return the expression for an attribute's `word`-th four bytes. A hit that `has_color` holds its own."""
+def _eager(schema: Schema) -> list[Attribute]:
+    """Return the attributes that a hit unpacks at once: the colour, and the first others that fit a word."""
+    small = [attribute for attribute in schema.attributes if attribute.dtype.itemsize <= 4]
+    return sorted(small, key=lambda attribute: attribute.name != "color")[:_MAX_EAGER]
+
+
+def _column_arguments(schema: Schema, attribute: Attribute, word: str) -> str:
+    """Return the arguments of ``tcl_read_column`` that select an attribute's `word`-th four bytes."""
     columns = layout.columns(schema)
     column = columns[first := columns["offset"].searchsorted(attribute.offset)]
-    if column["is_color"] and has_color:
-        return "hit->stored.color"
     return (
-        f"tcl_read_column(hit->value, hit->stored, {first} + word, {attribute.offset} + 4 * word, "
-        f"min({attribute.dtype.itemsize} - 4 * word, 4), {column['lane_bits']}, {column['is_color']})"
+        f"{first} + {word}, {attribute.offset} + 4 * {word}, "
+        f"min({attribute.dtype.itemsize} - 4 * {word}, 4), {column['lane_bits']}, {column['is_color']}"
     )
+
+
+def word_reader(schema: Schema, attribute: Attribute) -> str:
+    """Return the expression that unpacks the `word`-th four bytes of an attribute of `hit`."""
+    return f"tcl_read_column(hit->value, hit->stored, {_column_arguments(schema, attribute, 'word')})"
 
 
 def getter(label: str, attribute: Attribute, read_word: str) -> str:

@@ -38,7 +38,7 @@ def getters(kinds: Kinds) -> str:
             for own in schema.attributes:
                 if own.name != attribute.name:
                     continue
-                word = accessors.word_reader(schema, own, has_color=False)
+                word = accessors.word_reader(schema, own)
                 if own.dtype != attribute.dtype:
                     parts.append(accessors.getter(f"{index}_{kind}", own, word))
                     word = _widened(f"{index}_{kind}", own, attribute)

@@ -83,5 +83,5 @@ def headers(kinds: attributes.Kinds, has_one_instance: bool) -> dict[str, str]:
     ]
     if len(kinds) < 2:
         return own | {"scene.h": "\n".join(scene)}
-    scene.append("#undef TCL_COLOR_COLUMN\n#undef TCL_VALUE_BYTES\n#define TCL_VALUE_BYTES task->value_bytes")
+    scene.append("#undef TCL_VALUE_BYTES\n#define TCL_VALUE_BYTES task->value_bytes")
     return {"scene.h": "\n".join(scene), "attributes.h": attributes.getters(kinds)}
