@@ -48,7 +48,7 @@ def first_view(path, camera, size, is_cold=False):
         started = time.perf_counter()
         while (frame := renderer.step(camera)).color.size and not frame.settled:
             frames += 1
-        elapsed, residents = time.perf_counter() - started, scene._device.stream().cache.residents
+        elapsed, residents = time.perf_counter() - started, scene._device.streamer().cache.residents
         return 1000 * elapsed, frames, np.sort(residents.page[residents.occupied()])
 
 

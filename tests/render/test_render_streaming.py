@@ -21,7 +21,7 @@ LARGE = (200, 150)
 @pytest.fixture
 def patient_frames(monkeypatch):
     """Let each read land in the next frame, however busy the machine is."""
-    monkeypatch.setattr("treeletcl.streaming.streamer._PATIENCE_SECONDS", 60)
+    monkeypatch.setattr("treeletcl.streaming.streamer._READ_WAIT_SECONDS", 60)
 
 
 @pytest.mark.parametrize("camera", [OVER_LAND, tcl.Camera((300, 0, 200), (128, 128, 0), orthographic=True)])

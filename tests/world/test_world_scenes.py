@@ -105,7 +105,7 @@ def test_instances_take_their_memory_from_the_budget(scenes):
         world.add_many(scenes[0].path, far)
         assert world.cast((0.5, 0.5, 99), DOWN).t == depth
         assert world.stats.slot_count < slot_count / 3
-        streamer = world._device.stream()
+        streamer = world._device.streamer()
         buffers = *streamer._top._buffers._buffers.values(), streamer._models_buffer
         assert (
             sum(buffer.size for buffer in buffers) + world.pool.device_bytes

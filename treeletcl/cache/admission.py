@@ -36,7 +36,7 @@ class Admission:
             self.pinned_count += step * len(changed)
             self._cache.residents.holds[slots[slots != NONE]] += step
 
-    def land(self, finished: list[Read], budget_bytes: int, spare: int = 0) -> int:
+    def upload_finished(self, finished: list[Read], budget_bytes: int, spare: int = 0) -> int:
         """Upload finished reads and begin a frame. Return the pages loaded, or raise a read's error."""
         cache = self._cache
         failed = [read for read in finished if read.error]

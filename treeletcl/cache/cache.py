@@ -1,4 +1,4 @@
-"""The page cache."""
+"""The page cache. The package's docstring has the states that a page goes through."""
 
 import contextlib
 import functools
@@ -7,14 +7,14 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 import pyopencl as cl
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from treeletcl.arrays.groups import group_starts
-from treeletcl.arrays.types import Array, Bytes, Int64s
+from treeletcl.arrays.types import Array, Bools, Bytes, Int64s
 from treeletcl.cache import flat
 from treeletcl.cache.admission import Admission
 from treeletcl.cache.backlog import Backlog
@@ -24,7 +24,7 @@ from treeletcl.cache.launching import Launches
 from treeletcl.cache.reader import Reader, Source, call_source
 from treeletcl.cache.residents import Residents
 from treeletcl.cache.stats import CacheStats, Totals, UpdateReport
-from treeletcl.cache.table import NO_SLOTS, NONE, Pages, PageTable, Slots, Wanted
+from treeletcl.cache.table import NO_SLOTS, NONE, Pages, PageTable, Recorder, Slots, Wanted
 from treeletcl.display.sizes import DEFAULT_UPLOAD_BUDGET, Size, parse_size, parse_upload_budget
 from treeletcl.errors import PoolError
 from treeletcl.opencl.device import check_process, default_memory, device_errors, resolve_queue
@@ -34,16 +34,14 @@ from treeletcl.pool.streams import Stream, StreamSpec
 from treeletcl.pool.upload import StrategyFactory
 from treeletcl.process.interrupts import uninterrupted
 
-if TYPE_CHECKING:
-    from treeletcl.stress.recording import PageRecorder
-
 MAX_PAGES = 2**32 - 1
-_MOST_BYTES_IN_FLIGHT = 64 << 20
-"""Reads in flight hold pinned memory."""
+_MAX_BYTES_IN_FLIGHT = 64 << 20
+"""Bounds the pinned memory that reads in flight take."""
 _FEW_PAGES, _FETCH_SECONDS = 256, 0.003
-_SPARE_SHARE = 64
-"""When a frame of `land` must evict, it also frees 1/64 of the pool."""
-_SERVE_SHARE = 4
+"""`fetch` starts a read of fewer pages than this at most once in this time."""
+_SPARE_DIVISOR = 64
+"""When `upload_finished` must evict, it frees another 1/64 of the pool."""
+_SERVE_DIVISOR = 4
 """`serve` evicts at most a quarter of the pool. Less takes more passes; more evicts pages needed soon."""
 
 
@@ -55,7 +53,7 @@ class PageCache:
     its tables: by default 1 GiB, or a quarter of a smaller device. `slot_count` sizes the pool instead.
     `table` is for clients, such as scenes, that bring a `PageTable` of their own.
 
-    Threads may share a cache; its calls take turns.
+    Threads may share a cache; a lock serializes its calls.
     """
 
     def __init__(
@@ -86,9 +84,9 @@ class PageCache:
         self.page_bytes = sum(self.pool.slot_bytes.values())
         self.totals: Totals = defaultdict(int)
         self.now = self.frame_start = 1
-        """The clock that stamps and eviction go by, and its time when the current frame began."""
+        """A clock that ticks for each frame, kernel pass and load; and its time when this frame began."""
         self.closed, self._fetched_at = False, 0.0
-        self.recorder: PageRecorder | None = None
+        self.recorder: Recorder | None = None
         with device_errors("allocating a page table"):
             self.residents = Residents(self.queue, self.pool.slot_count, self.page_count)
             self.launches = Launches(self.queue, self.totals)
@@ -157,7 +155,7 @@ class PageCache:
             self._fetch_backlog()
 
     def pin(self, pages: ArrayLike) -> Slots:
-        """`require` pages, and keep them in those slots until `unpin`. Pinning twice is as pinning once."""
+        """`require` pages, and keep them in those slots until `unpin`. Pins are not counted."""
         with self.using():
             slots = self.require(pages)
             self._admission.set_pinned(_distinct(self._checked(pages)), True)
@@ -169,7 +167,7 @@ class PageCache:
             self._admission.set_pinned(_distinct(self._checked(pages)), False)
 
     def invalidate(self, pages: ArrayLike) -> None:
-        """Tell that some pages have changed at the source. No later kernel sees their old contents.
+        """Declare that some pages have changed at the source. No later kernel sees their old contents.
 
         Pinned pages are read again at once, into the same slots. The others load when they are next wanted.
         """
@@ -195,7 +193,7 @@ class PageCache:
         """End a frame: start reading what its kernels requested, and upload what has been read by now.
 
         It waits for the kernels, but never for a read. It uploads at most `upload_budget`, and evicts nothing
-        that this frame used. If the source has raised meanwhile, so does this, once the rest is done.
+        that this frame used. If a background read has failed, this raises its error after the uploads.
         """
         with self.using():
             self._budget_bytes = parse_upload_budget(upload_budget, self.page_bytes)
@@ -204,10 +202,12 @@ class PageCache:
             self._reader.prefer(requested["page"])
             finished = self._reader.finished(self._budget_bytes // self.page_bytes, 0)
             try:
-                loaded_count = self._admission.land(finished, self._budget_bytes)
+                loaded_count = self._admission.upload_finished(finished, self._budget_bytes)
             finally:
                 self._fetch_backlog()  # Last, since threads that start reading compete for the GIL.
-            return UpdateReport(len(requested), loaded_count, len(self._backlog) + self._reader.page_count)
+            return UpdateReport(
+                len(requested), loaded_count, len(self._backlog) + self._reader.in_flight_count
+            )
 
     def serve(self) -> int:
         """Load what kernels have requested, or its most wanted part, now. Return how many pages that loaded.
@@ -219,9 +219,10 @@ class PageCache:
             wanted, pool = self._take_requests(), self.pool
             if not len(wanted):
                 return 0
-            if len(wanted) > pool.free_count:
+            if len(wanted) > pool.free_count:  # Keep the parents of requests that wait for a later pass.
                 self.residents.touched_at[self.table.needs(wanted)] = self.now
-            some = wanted[: max(pool.free_count, pool.slot_count // _SERVE_SHARE, 1)]
+            some = wanted[: max(pool.free_count, pool.slot_count // _SERVE_DIVISOR, 1)]
+            # The parents of `some` may fill the pool. Then load the first alone, which protects only its own.
             if not (count := len(self.load(some)) or len(self.load(wanted[:1]))):
                 raise PoolError(f"No requested page can load: all {pool.slot_count} slots are pinned")
             return count
@@ -240,7 +241,7 @@ class PageCache:
 
     @contextlib.contextmanager
     def using(self) -> Iterator[None]:
-        """Admit one thread at a time to an open cache."""
+        """Take the lock, check that the cache is open, and turn OpenCL errors into `DeviceError`."""
         check_process()
         with self._lock, device_errors("using a page cache"):
             if self.closed:
@@ -260,9 +261,10 @@ class PageCache:
         evicts: bool = True,
         rows: Mapping[str, Bytes] | None = None,
     ) -> Slots:
-        """Read and upload the first of some missing pages that fit, now, and return their slots.
+        """Read and upload missing pages now, in order, until no slot can be had. Return their slots.
 
-        A caller that has read the pages already gives their `rows`, by stream. Short rows get zeros added.
+        The slots in `keep` are not evicted. Without `evicts`, only free slots are used. A caller that has
+        read the pages already gives their `rows`, by stream. Short rows are padded with zeros.
         """
         with self._admission.admitting(wanted, keep, np.inf if evicts else 0) as slots:
             order = wanted["page"][: len(slots)].argsort()
@@ -273,11 +275,11 @@ class PageCache:
         return slots
 
     def fetch(self, wanted: Wanted, budget_bytes: int, room: int) -> None:
-        """Start reading the first of some missing pages, so that at most `room` are in flight.
+        """Start reading the most wanted of some missing pages, so that at most `room` are in flight.
 
-        A read and its upload take the host about as long for few pages as for many. So a few that come right
-        after the last read are left for the next frame to request again. So are any that find every thread
-        busy: they gather into fewer reads, and a server takes a round trip for each read.
+        A read costs the host about the same for few pages as for many, and costs a round trip to a server.
+        So this skips a small read right after another, and any read while all threads are busy. The next
+        frame requests those pages again, in a larger batch.
         """
         if self._reader.is_busy:
             return
@@ -289,16 +291,16 @@ class PageCache:
                     wanted.take((~self._reader.is_reading(wanted["page"])).nonzero()[0][:count])
                 )
 
-    def land(self, budget_bytes: int, patience: float) -> None:
-        """Upload what has been read within `patience` seconds, and begin a frame.
+    def upload_finished(self, budget_bytes: int, timeout: float) -> None:
+        """Wait up to `timeout` seconds for the reads, upload the finished ones, and begin a frame.
 
-        Choosing victims costs the same for few as for many, so this evicts enough for some frames to come.
+        Choosing victims costs the same for few as for many, so this evicts extra for the next frames.
         """
-        finished = self._reader.finished(budget_bytes // self.page_bytes, patience)
-        self._admission.land(finished, budget_bytes, self.pool.slot_count // _SPARE_SHARE)
+        finished = self._reader.finished(budget_bytes // self.page_bytes, timeout)
+        self._admission.upload_finished(finished, budget_bytes, self.pool.slot_count // _SPARE_DIVISOR)
 
     def drop(self, slots: Slots) -> None:
-        """Free slots whose pages are of no more use."""
+        """Free slots whose pages are obsolete. This does not count as eviction."""
         if len(slots):
             if self.recorder:
                 self.recorder.dropped(self.residents.page[slots])
@@ -340,13 +342,13 @@ class PageCache:
         self.launches.ended()
         return wanted
 
-    def _is_needed(self, pages: Pages) -> NDArray[np.bool_]:
+    def _is_needed(self, pages: Pages) -> Bools:
         return np.where(self._reader.is_reading(pages), False, self.residents.find(pages) == NONE)
 
     def _fetch_count(self, budget_bytes: int, room: int) -> int:
-        """One budget is read while the one before waits to be uploaded."""
-        most = min(2 * budget_bytes, max(_MOST_BYTES_IN_FLIGHT, self.page_bytes)) // self.page_bytes
-        return max(min(budget_bytes // self.page_bytes, min(most, room) - self._reader.page_count), 0)
+        """How many pages to start reading: one budget, while the one before may still await its upload."""
+        limit = min(2 * budget_bytes, max(_MAX_BYTES_IN_FLIGHT, self.page_bytes)) // self.page_bytes
+        return max(min(budget_bytes // self.page_bytes, min(limit, room) - self._reader.in_flight_count), 0)
 
     def _fetch_backlog(self) -> None:
         count = self._fetch_count(self._budget_bytes, 2 * self.pool.slot_count)

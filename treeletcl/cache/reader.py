@@ -74,7 +74,7 @@ class Reader:
     def __init__(self, source: Source, pool: SlotPool, page_count: int) -> None:
         self._source, self._pool = source, pool
         self._reads: list[Read] = []
-        self.page_count = 0
+        self.in_flight_count = 0
         self._state = np.zeros(page_count, np.uint8)
         self._page_seconds = math.inf
         """The source's time for one page in the last read. Until there is one, reads count as slow."""
@@ -113,7 +113,7 @@ class Reader:
             else:
                 reads += self._split(wanted, 1, min(int(seconds / _MIN_CALL_SECONDS), _FAST_SOURCE_THREADS))
         self._reads += reads
-        self.page_count += sum(len(read.pages) for read in reads)
+        self.in_flight_count += sum(len(read.pages) for read in reads)
         while len(self._threads) < min(sum(read.call_count for read in self._reads), _THREADS):
             self._threads.append(
                 threading.Thread(target=_work, args=[self._jobs], name="treeletcl-reader", daemon=True)
@@ -151,7 +151,7 @@ class Reader:
     def end(self, read: Read) -> None:
         """Take a read out of flight, so that its pages can be read again."""
         self._reads.remove(read)
-        self.page_count -= len(read.pages)
+        self.in_flight_count -= len(read.pages)
         self._state[read.wanted["page"][read.is_valid]] = _FAILED if read.error else _IDLE
         if read.is_done and not read.error:
             self._page_seconds = sum(s for s in read.outcomes if isinstance(s, float)) / len(read.pages)

@@ -39,9 +39,9 @@ def row_width(rays: QueryItems) -> int:
 class Beams:
     """Finds where the tiles of a batch start, and keeps the buffer for that."""
 
-    def __init__(self, stream: Streamer) -> None:
-        self._stream, self._buffers = stream, KeptBuffers(stream.queue.context)
-        self._is_cpu = is_cpu(stream.queue.device)
+    def __init__(self, streamer: Streamer) -> None:
+        self._streamer, self._buffers = streamer, KeptBuffers(streamer.queue.context)
+        self._is_cpu = is_cpu(streamer.queue.device)
 
     def of(self, source: str, rays: QueryItems, triples: list[Any]) -> tuple[Any, np.uint32]:
         """Return a kernel's `beam_starts` and `width`. `triples` are the two buffers and their steps."""
@@ -53,7 +53,7 @@ class Beams:
         tile_count = -(-width // _TILE) * -(-rays.item_count // (width * _TILE))
         starts = self._buffers.get("starts", 4 * tile_count)
         arguments = [*triples, np.uint32(rays.item_count), np.uint32(width), starts]
-        self._stream.run(self._stream.kernel(source, "find_beam_starts"), tile_count, arguments)
+        self._streamer.run(self._streamer.kernel(source, "find_beam_starts"), tile_count, arguments)
         return starts, np.uint32(width)
 
     def close(self) -> None:

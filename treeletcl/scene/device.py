@@ -1,4 +1,4 @@
-"""The device side of a scene or a world: its stream of treelets and its built-in kernels."""
+"""The device side of a scene or a world: its streamer and its built-in kernels."""
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
@@ -31,30 +31,30 @@ class DeviceSide(ABC):
         eviction: EvictionPolicy | None,
     ) -> None:
         self.budget, self._queue, self._upload, self._policy = budget, queue, upload, checked_policy(eviction)
-        self._stream: Streamer | None = None
+        self._streamer: Streamer | None = None
         self._queries: Queries | None = None
         if queue is not None or upload != "auto":
-            self.stream()  # A bad choice fails here, where it was made.
+            self.streamer()  # A bad choice fails here, where it was made.
 
-    def stream(self) -> "Streamer":
-        """Return the stream, which the first call makes."""
-        if self._stream is None:
+    def streamer(self) -> "Streamer":
+        """Return the streamer, which the first call makes."""
+        if self._streamer is None:
             from treeletcl.scene.selection import tracing_queue
 
-            self._stream = self._new_stream(tracing_queue(self._queue))
-        return self._stream
+            self._streamer = self._new_streamer(tracing_queue(self._queue))
+        return self._streamer
 
     def queries(self) -> "Queries":
         """Return the built-in kernels, which the first call makes."""
         if self._queries is None:
-            self._queries = self._new_queries(self.stream())
+            self._queries = self._new_queries(self.streamer())
         return self._queries
 
     @abstractmethod
-    def _new_stream(self, queue: "cl.CommandQueue") -> "Streamer": ...
+    def _new_streamer(self, queue: "cl.CommandQueue") -> "Streamer": ...
 
     @abstractmethod
-    def _new_queries(self, stream: "Streamer") -> "Queries": ...
+    def _new_queries(self, streamer: "Streamer") -> "Queries": ...
 
     def filter_buffer(self, where: Filter | None) -> "cl.Buffer | None":
         """Return a filter as kernels take it, for the scene as it is now."""
@@ -62,37 +62,37 @@ class DeviceSide(ABC):
 
     @property
     def queue(self) -> "cl.CommandQueue":
-        return self.stream().queue
+        return self.streamer().queue
 
     @property
     def pool(self) -> "SlotPool":
-        return self.stream().cache.pool
+        return self.streamer().cache.pool
 
     @property
     def stats(self) -> SceneStats:
-        return self._stream.cache.stats if self._stream else SceneStats()
+        return self._streamer.cache.stats if self._streamer else SceneStats()
 
     def frame(self, upload_budget: Size, waits: bool) -> "AbstractContextManager[StreamedFrame]":
         """Surround the kernels of one frame, whose rays don't wait for treelets."""
-        stream = self.stream()
-        return stream.frame(parse_upload_budget(upload_budget, stream.cache.page_bytes), waits)
+        streamer = self.streamer()
+        return streamer.frame(parse_upload_budget(upload_budget, streamer.cache.page_bytes), waits)
 
     def refuse_in_frame(self, doing: str) -> None:
         """Raise if a frame is in progress."""
-        if self._stream:
-            self._stream.refuse_in_frame(doing)
+        if self._streamer:
+            self._streamer.refuse_in_frame(doing)
 
     def changed(self) -> None:
-        """Follow a change of what the stream shows."""
-        if self._stream:
-            self._stream.changed()
+        """Follow a change of what the streamer shows."""
+        if self._streamer:
+            self._streamer.changed()
 
     def close(self) -> None:
         """Free the device's memory."""
         if self._queries:
             self._queries.runner.close()
-        if self._stream:
-            self._stream.close()
+        if self._streamer:
+            self._streamer.close()
 
 
 class SceneDevice(DeviceSide):
@@ -119,16 +119,17 @@ class SceneDevice(DeviceSide):
             self.store = store
             self.changed()
 
-    def _new_stream(self, queue: "cl.CommandQueue") -> "Streamer":
+    def _new_streamer(self, queue: "cl.CommandQueue") -> "Streamer":
         from treeletcl.streaming.streamer import SceneStreamer
 
-        # The cycle through `self` leaves the stream to the collector, which a forked child keeps away.
+        # The cycle through `self` is deliberate: only the garbage collector can free the streamer, and a
+        # forked child freezes that, so it never releases its parent's OpenCL objects.
         return SceneStreamer(lambda: self.store, self.budget, queue, self._upload, self._policy, self._grows)
 
-    def _new_queries(self, stream: "Streamer") -> "Queries":
+    def _new_queries(self, streamer: "Streamer") -> "Queries":
         from treeletcl.scene.queries import Queries
 
-        return Queries(stream, stream.header)
+        return Queries(streamer, streamer.header)
 
 
 def checked_budget(device_memory: Size | None, treelet_bytes: int, depth: int) -> int | None:

@@ -18,7 +18,9 @@ class SceneKernel:
     def __init__(self, scene: "Traced", source: str, name: str) -> None:
         self._scene, self._source, self.name = scene, source, name
         with scene._using() as device:
-            self._arguments = KernelArguments(self._kernel(), device.stream().launcher.argument_count, source)
+            self._arguments = KernelArguments(
+                self._kernel(), device.streamer().launcher.argument_count, source
+            )
 
     def __call__(self, count: int, *arguments: object) -> None:
         """Run items 0 to `count` - 1, serving their requests until all are done.
@@ -27,14 +29,14 @@ class SceneKernel:
         """
         with self._scene._using() as device:
             values = self._arguments([device.filter_buffer(a) if type(a) is Filter else a for a in arguments])
-            stream = device.stream()
-            if not 0 <= operator.index(count) <= stream.launcher.max_items:
+            streamer = device.streamer()
+            if not 0 <= operator.index(count) <= streamer.launcher.max_items:
                 raise ValueError(
-                    f"count is {count}; this device runs 0 to {stream.launcher.max_items} items a call"
+                    f"count is {count}; this device runs 0 to {streamer.launcher.max_items} items a call"
                 )
-            rejected = stream.run(self._kernel(), count, values)
+            rejected = streamer.run(self._kernel(), count, values)
         if rejected is not None:
             raise ValueError(f"{self.name} rejected item {rejected}")
 
     def _kernel(self) -> cl.Kernel:
-        return self._scene._device.stream().kernel(self._source, self.name)
+        return self._scene._device.streamer().kernel(self._source, self.name)

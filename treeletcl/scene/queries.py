@@ -44,7 +44,7 @@ _NEAREST = Query(
 )
 _OVERLAPS = Query("overlaps", _NEAR, (_HIT,), is_ordered=True)
 _SAMPLED_RAYS = 256
-"""So many of a large `cast_all`'s rays go first, to tell whether its rows are far too many."""
+"""A large `cast_all` first counts this many of its rays, to refuse early what can't fit in memory."""
 
 
 class Queries:
@@ -52,8 +52,8 @@ class Queries:
 
     cast_query, list_query = _CAST, _LIST
 
-    def __init__(self, stream: Streamer, header: Callable[[], Header]) -> None:
-        self._header, self.runner = header, Runner(stream, header)
+    def __init__(self, streamer: Streamer, header: Callable[[], Header]) -> None:
+        self._header, self.runner = header, Runner(streamer, header)
 
     def rays(self, origins: Arrays, directions: Arrays, t_max: Arrays, t_min: Arrays) -> QueryItems:
         triples = {"origins": origins, "directions": directions}
@@ -135,7 +135,7 @@ class Queries:
                 sample = self.runner.run(
                     _COUNT, rays, where, spacing=count // _SAMPLED_RAYS | 1, to_host=True
                 )
-                # The longest few are left out, so that chance can't refuse a call that would fit.
+                # Drop the 8 longest, so that outliers in the sample can't refuse a call that would fit.
                 estimate = int(np.sort(sample["count"])[:-8].mean() * count)
                 if estimate > 2 * most:
                     raise MemoryError(

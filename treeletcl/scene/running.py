@@ -9,7 +9,7 @@ import numpy as np
 import pyopencl as cl
 import pyopencl.array
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Int64s
 from treeletcl.data.filters import Filter, checked_filter
 from treeletcl.opencl.device import device_errors, kernel_source
 from treeletcl.scene.batches import QueryItems, check_fits
@@ -25,8 +25,9 @@ from treeletcl.tree.selecting import Selection
 _MAX_BATCH = 1 << 24
 """The more rays are in flight together, the more of them share each load."""
 _FINE_FROM_DEPTH = 9
-"""Exact slopes take time, and across 4**8 voxels a float32 direction strays by less than 0.01 of one."""
+"""From this depth on, kernels use exact slopes. Across 4**8 voxels float32 errs by under 0.01 voxel."""
 _DEFER_VALUES_FROM = 1 << 12
+"""From this many rays on, `cast` in a partial pool finds all hits first, and then loads their values."""
 _SCOUTS_FROM = 1 << 16
 _SCOUT_SPACING = 37
 """A sample of the rays goes first and loads most of what all need, so that few wait at every level."""
@@ -34,7 +35,7 @@ _STEPS = np.uint32(0), np.uint32(3)
 """Row strides: 0 if broadcast, else 3."""
 
 Fields = dict[str | int, Any]
-"""Result arrays by name; an attribute goes by its index, since its name could be any."""
+"""Result arrays by name; an attribute goes by its index, since its name could clash."""
 
 
 class Rejected(Exception):
@@ -43,7 +44,7 @@ class Rejected(Exception):
 
 @dataclass(frozen=True)
 class Query:
-    """A kernel and its results. A field is a name, a type and a row's shape; `float` is the batch's own."""
+    """A kernel and its results. A field is a name, a type and a row's shape; `float` is the batch's dtype."""
 
     name: str
     file: str
@@ -100,22 +101,22 @@ def _filter_buffer(where: Filter, header: Header, context: cl.Context) -> cl.Buf
 
 
 class Runner:
-    """Runs queries on one stream, and keeps the buffers that they need."""
+    """Runs queries on one streamer, and keeps the buffers that they need."""
 
     defers_values_from: float = _DEFER_VALUES_FROM
 
-    def __init__(self, stream: Streamer, header: Callable[[], Header]) -> None:
-        self._stream, self._header = stream, header
-        self._transfers, self.bridge = Transfers(stream.queue), Bridge(stream.queue)
-        self._ordering, self._beams = Ordering(stream), Beams(stream)
-        self._max_buffer_bytes = stream.queue.device.max_mem_alloc_size
-        self._alignment = stream.queue.device.mem_base_addr_align // 8
+    def __init__(self, streamer: Streamer, header: Callable[[], Header]) -> None:
+        self._streamer, self._header = streamer, header
+        self._transfers, self.bridge = Transfers(streamer.queue), Bridge(streamer.queue)
+        self._ordering, self._beams = Ordering(streamer), Beams(streamer)
+        self._max_buffer_bytes = streamer.queue.device.max_mem_alloc_size
+        self._alignment = streamer.queue.device.mem_base_addr_align // 8
 
     def filter_buffer(self, where: Filter | None) -> cl.Buffer | None:
         """Return a filter as kernels take it, for the scene as it is now."""
         if checked_filter(where) is None:
             return None
-        return _filter_buffer(where, self._header(), self._stream.queue.context)
+        return _filter_buffer(where, self._header(), self._streamer.queue.context)
 
     def run(
         self,
@@ -123,17 +124,17 @@ class Runner:
         batch: QueryItems,
         where: Filter | None,
         *,
-        offsets: Array | None = None,
+        offsets: Int64s | None = None,
         spacing: int = 1,
         to_host: bool = False,
     ) -> Fields:
         """Return flat results, on the device if the batch is. Raise `Rejected` if the kernel rejects an item.
 
         offsets: item i has the rows from ``offsets[i]`` to ``offsets[i + 1]``, and not just row i.
-        spacing: run only one item in so many, which must then fit in one part.
+        spacing: run only every `spacing`-th item. Those must fit in one part.
         """
-        stream, header = self._stream, self._header()
-        stream.refuse_in_frame(f"call {query.name}")
+        streamer, header = self._streamer, self._header()
+        streamer.refuse_in_frame(f"call {query.name}")
         buffer, start = self.filter_buffer(where), batch.numbers.get("t_min")
         triples = [array.dtype.itemsize for array in batch.triples.values()]
         has_start = start is not None and bool(start.shape or start)
@@ -148,7 +149,7 @@ class Runner:
         most_rows = (
             self._max_buffer_bytes // max(layout.row_bytes + query.scratch_bytes, 24) - self._alignment
         )
-        most = min(most_rows, stream.launcher.max_items, 2**32 if batch.device_queue else _MAX_BATCH)
+        most = min(most_rows, streamer.launcher.max_items, 2**32 if batch.device_queue else _MAX_BATCH)
         if max(count, rows) <= most:
             with device_errors(f"running {query.name}"):
                 return self._run_part(query, layout, batch, buffer, offsets, spacing, on_device)
@@ -188,24 +189,24 @@ class Runner:
         layout: _Layout,
         batch: QueryItems,
         where: cl.Buffer | None,
-        offsets: Array | None,
+        offsets: Int64s | None,
         spacing: int,
         on_device: bool,
     ) -> Fields:
-        stream, transfers, count = self._stream, self._transfers, batch.item_count
+        streamer, transfers, count = self._streamer, self._transfers, batch.item_count
         rows = count // spacing if offsets is None else int(offsets[-1] - offsets[0])
         stride = rows + -rows % (self._alignment if on_device else 8)
         size = stride * (layout.row_bytes + query.scratch_bytes)
         results = (
-            cl.Buffer(stream.queue.context, cl.mem_flags.READ_WRITE, size)
+            cl.Buffer(streamer.queue.context, cl.mem_flags.READ_WRITE, size)
             if on_device
             else transfers.results(size)
         )
         inputs, output = self._inputs(batch), [results, np.uint32(stride)]
-        defers = query.name == "cast" and count >= self.defers_values_from and not stream.holds_scene
+        defers = query.name == "cast" and count >= self.defers_values_from and not streamer.holds_scene
         options: list[Any] = [np.uint32(defers)] if query.name == "cast" else []
         options += [] if offsets is None else [transfers.upload(4, offsets)]
-        has_scouts = count >= _SCOUTS_FROM and stream.holds_scene and not stream.is_resident
+        has_scouts = count >= _SCOUTS_FROM and streamer.holds_scene and not streamer.is_resident
         for step in (_SCOUT_SPACING, 1) if has_scouts and spacing == 1 and offsets is None else (spacing,):
             every = [*inputs, np.uint32(step), where, *output]
             if query.takes_beams:
@@ -221,17 +222,17 @@ class Runner:
                 every.append(
                     self._ordering.of(layout.source, query.name, inputs[0], count) if is_whole else None
                 )
-            if stream.run(stream.kernel(layout.source, query.name), count // step, every) is not None:
+            if streamer.run(streamer.kernel(layout.source, query.name), count // step, every) is not None:
                 raise Rejected
         if defers:
-            stream.run(stream.kernel(layout.source, "fetch_values"), count, output)
+            streamer.run(streamer.kernel(layout.source, "fetch_values"), count, output)
         if not on_device:
             block = transfers.download(results, stride * layout.row_bytes)
             return {field: np.ndarray(rows, dtype, block, at * stride) for field, at, dtype in layout.fields}
         fields: Fields = {}
         for field, at, dtype in layout.fields:
             part = results.get_sub_region(at * stride, rows * dtype.itemsize)
-            fields[field] = pyopencl.array.Array(stream.queue, (rows, *dtype.shape), dtype.base, data=part)
+            fields[field] = pyopencl.array.Array(streamer.queue, (rows, *dtype.shape), dtype.base, data=part)
         return fields
 
     def _inputs(self, batch: QueryItems) -> list[Any]:

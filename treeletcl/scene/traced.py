@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Float64s
 from treeletcl.cache.stats import SceneStats
 from treeletcl.data.filters import Filter
 from treeletcl.data.sources import as_triples
@@ -59,10 +59,10 @@ class Traced(ABC):
     def info(self) -> SceneInfo:
         """What it holds."""
 
-    def to_tree(self, points: ArrayLike) -> Array:
+    def to_tree(self, points: ArrayLike) -> Float64s:
         """Return world points in the kernels' tree space, as float64. Any change may move that space."""
         info = self.info
-        tree: Array = (as_triples(points, "points") - info.origin) / info.voxel_size - info.corner
+        tree: Float64s = (as_triples(points, "points") - info.origin) / info.voxel_size - info.corner
         return tree.reshape(np.shape(points))
 
     @property
@@ -86,7 +86,7 @@ class Traced(ABC):
     def cache(self) -> "PageCache":
         """The page cache that streams the treelets, to look at but not to change."""
         with self._using() as device:
-            return device.stream().cache
+            return device.streamer().cache
 
     def cast(
         self,
@@ -146,7 +146,7 @@ class Traced(ABC):
     def preload(self) -> None:
         """Fill the pool's free slots now, from the root down, instead of as rays ask."""
         with self._using() as device:
-            device.stream().preload()
+            device.streamer().preload()
 
     def kernel(self, source: str, name: str) -> "SceneKernel":
         """Build a kernel of your own that includes ``treeletcl.h``. See docs/kernels.md."""
@@ -173,4 +173,4 @@ class Traced(ABC):
 
     @abstractmethod
     def _using(self) -> AbstractContextManager[DeviceSide]:
-        """Take this thread's turn with the device."""
+        """Lock the device for this thread."""

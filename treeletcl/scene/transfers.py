@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import pyopencl as cl
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Array, Bytes
 from treeletcl.opencl.device import KeptBuffers
 from treeletcl.pool import aligned_zeros
 from treeletcl.pool.pinned import pinned_memory
@@ -36,7 +36,7 @@ class Transfers:
             return buffer
         source = array.reshape(-1).view(np.uint8)
 
-        def send(pinned: Array, part: slice) -> None:
+        def send(pinned: Bytes, part: slice) -> None:
             pinned[:] = source[part]
             cl.enqueue_copy(self._queue, buffer, pinned, dst_offset=part.start)
 
@@ -50,11 +50,11 @@ class Transfers:
         flags = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
         return cl.Buffer(self._queue.context, flags, hostbuf=aligned_zeros(size + -size % 64))
 
-    def download(self, buffer: cl.Buffer, size: int) -> Array:
+    def download(self, buffer: cl.Buffer, size: int) -> Bytes:
         """Return the first `size` bytes of a `results` buffer, as an array of their own."""
-        array: Array = np.empty(size, np.uint8) if buffer.hostbuf is None else np.asarray(buffer.hostbuf)
+        array: Bytes = np.empty(size, np.uint8) if buffer.hostbuf is None else np.asarray(buffer.hostbuf)
 
-        def receive(pinned: Array, part: slice) -> None:
+        def receive(pinned: Bytes, part: slice) -> None:
             cl.enqueue_copy(self._queue, pinned, buffer, src_offset=part.start)
             array[part] = pinned
 
@@ -71,8 +71,8 @@ class Transfers:
         self._buffers.clear()
         self._writes.clear()
 
-    def _in_chunks(self, move: Callable[[Array, slice], None], size: int) -> None:
-        """Call `move` on threads, with each part of `size` bytes and as many pinned bytes. It must block."""
+    def _in_chunks(self, move: Callable[[Bytes, slice], None], size: int) -> None:
+        """Call ``move(pinned, part)`` on threads, for each chunk of `size` bytes. `move` must block."""
         pinned = pinned_memory(self._queue)
 
         def work(share: slice) -> None:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import UInt64s
 from treeletcl.tree.morton import CELL_OFFSETS
 
 SLOPE_BITS = 5
@@ -10,7 +10,7 @@ INTERCEPT_BITS = 7
 """A finer table proposes fewer cells in vain, but no longer stays in a GPU's first cache."""
 
 
-def crossing_table() -> Array:
+def crossing_table() -> UInt64s:
     """Return a mask of cells for each part, plane (xy, xz, yz), range of slopes and range of intercepts.
 
     Seen in a plane, a line with slope `a` that crosses a node at intercept `u` crosses its cell (i, j) at

@@ -1,9 +1,8 @@
-"""Giving the cache a scene's root: at first, after each edit, and with all that fits below it."""
+"""Loading a scene's root into the cache, replacing it after an edit, and preloading what is below it."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-from treeletcl.arrays.types import Int64s
+from treeletcl.arrays.types import Bools, Int64s
 from treeletcl.cache.cache import PageCache
 from treeletcl.cache.table import NO_SLOTS, NONE, Slots, Wanted, grown
 from treeletcl.errors import SceneFileError
@@ -15,15 +14,19 @@ from treeletcl.tree.preview import NewTreelets
 from treeletcl.tree.store import Store
 
 _MOST_CHANGED_BYTES = 32 << 20
-"""Of a larger edit, the lower treelets load when rays ask for them."""
+"""At most this much of an edit loads at once. The rest loads when rays request it."""
 _MOST_SCANNED_SLOTS = 1 << 16
-"""In a pool up to this size, the host finds a treelet's children sooner than the device can tell them."""
+"""Up to this pool size, scanning all slots for a treelet's children is faster than asking the device."""
 
-_Tree = tuple[Wanted, Slots, NDArray[np.bool_]]
+_Tree = tuple[Wanted, Slots, Bools]
+"""The top of a new state: its treelets, the row of each one's parent, and which are already resident.
+
+The root is row 0. "link" is the link's quad within the parent treelet.
+"""
 
 
 class Root:
-    """Keeps the resident tree that of the store's header.
+    """Keeps the resident treelets in step with the scene's state.
 
     An edit copies the path from the root to each treelet that it changes, and shares all the rest::
 
@@ -44,7 +47,7 @@ class Root:
         self._was_freed = np.zeros(0, bool)
         """By page: whether an edit has replaced it, so that an undo loads it again."""
         self.was_previewed = False
-        """Whether the last edit was loaded ahead, and so came while frames were following one another."""
+        """Whether the last edit was loaded by `load_preview`, which means that frames are running."""
         self._ahead: tuple[NewTreelets, Slots] | None = None
         """The treelets of a coming edit, and the slots that they are held in until `follow`."""
 
@@ -53,10 +56,10 @@ class Root:
         self._cache.clear()
         self.slot, self._replaced, self.header, self._ahead = NONE, NONE, None, None
 
-    def follow(self, store: Store, *, may_leave: bool = False) -> None:
+    def follow(self, store: Store, *, defer_free: bool = False) -> None:
         """Change to the store's state: keep what the two share, free the rest, and load what is new.
 
-        With `may_leave`, what a small edit has replaced can stay until `free_replaced`. No ray reaches it.
+        With `defer_free`, the treelets that a small edit replaced stay, unreachable, until `free_replaced`.
         """
         self.free_replaced()
         cache, table, header, before = self._cache, self._table, store.header, self.header or store.header
@@ -68,6 +71,7 @@ class Root:
         self.was_previewed = is_loaded = self.end_preview(keep=edit if small else None)
         tree, parent_rows, is_kept = small or self._upper_tree(store, first_new)
 
+        # Take the shared subtrees off the old tree, so that freeing it spares them.
         kept = cache.residents.find(tree["page"].compress(is_kept))
         table.detach(kept)
         new = tree[:0] if is_loaded else tree.compress(~is_kept)
@@ -75,18 +79,20 @@ class Root:
             cache.residents.holds[self.slot] -= 1
         else:
             self._replaced = self.slot
-        # A larger pool is searched on the device, which a frame in progress forbids.
+        # In a larger pool `free` uses the request list, which it can't while a frame's kernels run.
         has_room = len(new) <= cache.pool.free_count and cache.pool.slot_count <= _MOST_SCANNED_SLOTS
-        if not (may_leave and small and has_room):
+        if not (defer_free and small and has_room):
             self.free_replaced()
         if len(new):
             table.refuse_shared(new)
+            # Load the new treelets unlinked, into free slots. Only the root may evict.
             new["link"] = 0
             if not len(
                 cache.load(new, evicts=False, rows={STREAM: edit.treelets} if edit and small else None)
             ):
                 cache.load(new[:1])
 
+        # Link each treelet to its parent. Free those whose parent got no slot.
         slots = cache.residents.find(tree["page"])
         self.slot, parents = slots.item(0), slots[parent_rows]
         cache.residents.holds[self.slot] += 1
@@ -165,7 +171,7 @@ class Root:
         return new if new and len(new.treelets) <= self._cache.pool.slot_count // 2 else None
 
     def _small_tree(self, new: NewTreelets) -> _Tree | None:
-        """Return what `_upper_tree` would, in a fraction of the time, if only the new treelets must load."""
+        """A fast `_upper_tree` for a small edit. None if older treelets must load too, as after an undo."""
         table, count = self._table, len(new.treelets)
         slots = self._cache.residents.find(new.pages + self._first)
         is_listed = (slots != NONE) & (table.checksum[slots] == new.checksums)
@@ -184,11 +190,7 @@ class Root:
         return wanted
 
     def _upper_tree(self, store: Store, first_new: int) -> _Tree:
-        """Read the store's tree from the root down through changed treelets, as far as resident ones.
-
-        Returns both kinds, parents first, with the link's quad in its parent as "link"; each one's parent as
-        a row of that array; and which are resident.
-        """
+        """Read the new state level by level, through changed treelets, and stop at resident ones."""
         cache, size = self._cache, store.header.treelet_bytes
         room = min(max(cache.pool.slot_count // 2, 1), _MOST_CHANGED_BYTES // size)
         found: list[_Tree] = []

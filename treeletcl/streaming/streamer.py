@@ -1,4 +1,11 @@
-"""Treelets on a device: the cache that a budget allows, and the kernels and frames that use it."""
+"""Treelets on a device: the cache that a budget allows, and the kernels and frames that use it.
+
+An exact call loads what it needs between passes (`launcher`). A frame never waits for a page::
+
+    frame n       | upload | kernels vote and stamp | start reads |
+    read threads                                                  | read requests |
+    frame n + 1                                                                   | upload | kernels ...
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,8 +33,9 @@ from treeletcl.tree.header import Header
 from treeletcl.tree.store import Store
 
 _EDIT_ROOM_BYTES = 32 << 20
-_PATIENCE_SECONDS = 0.0002
-"""A read that is this close to done is worth a wait: it saves a frame of coarse detail."""
+"""A writable scene's pool has room for half as many treelets again, plus this, if its budget allows."""
+_READ_WAIT_SECONDS = 0.0002
+"""A frame waits this long for reads in flight, which may save it from showing coarse detail."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +46,7 @@ class Demand:
     used_count: int
     slot_count: int
     holds_scene: bool
-    """Whether the pool has a slot for every treelet, so that no view can be too much for it."""
+    """Whether the pool has a slot for every treelet, so that every view fits."""
 
 
 @dataclass
@@ -55,11 +63,12 @@ class Streamer(ABC):
     """Everything that a scene or a world holds on its device. `header` describes what its kernels see."""
 
     register_count = 64
-    """The traversal fits these. Left alone NVIDIA's compiler takes more, and fewer rays are in flight."""
+    """A cap for NVIDIA's compiler, which otherwise takes more registers and so runs fewer rays at once."""
     launcher: Launcher
     _is_sound: bool
+    """False once a use has raised, so that the cache may be inconsistent."""
     _is_behind = False
-    """Whether this frame had to follow an edit. It then keeps edits paused, so as to lose no more time."""
+    """Whether this frame has applied an edit. It is then late, so it keeps editing threads paused."""
 
     def __init__(
         self,
@@ -77,7 +86,7 @@ class Streamer(ABC):
         self._frame: StreamedFrame | None = None
         self._allocate()
         self._fetched_for = self._numbering()
-        """The state whose pages the reads in flight were started for."""
+        """What `_numbering` was when the reads in flight started."""
 
     @property
     def holds_scene(self) -> bool:
@@ -112,15 +121,15 @@ class Streamer(ABC):
 
     @contextmanager
     def frame(self, upload_bytes: int, waits: bool) -> Iterator[StreamedFrame]:
-        """Surround the kernels of one frame. It uploads what earlier frames requested, and reads its own."""
+        """Surround the kernels of one frame. Upload finished reads before them, and start new ones after."""
         self.refuse_in_frame("start another")
         frame = StreamedFrame(waits)
         with turns.Claimed(), self._working():
             cache, numbering = self.cache, self._numbering()
             try:
-                cache.land(upload_bytes, _PATIENCE_SECONDS)
+                cache.upload_finished(upload_bytes, _READ_WAIT_SECONDS)
             except SceneFileError:
-                # The read may have been for a page that has gone since. If not, the rays will ask again.
+                # After an edit the page may no longer exist. If it does, rays request it again.
                 if self._fetched_for is numbering:
                     raise
             try:
@@ -177,7 +186,7 @@ class Streamer(ABC):
 
     @contextmanager
     def _working(self, loads_file: bool = False) -> Iterator[None]:
-        """Surround all use. Whatever an error or an interrupt left half done, the next use starts afresh."""
+        """Surround every use, with the device brought up to date. After an error the cache is emptied."""
         with self.cache.using():
             was_sound, self._is_sound = self._is_sound, False
             self._follow(was_sound, loads_file)
@@ -229,7 +238,10 @@ class Streamer(ABC):
 
     @abstractmethod
     def _follow(self, is_sound: bool, loads_file: bool) -> None:
-        """Give the device the current state. Unless it `is_sound`, first forget all that it holds."""
+        """Bring the device to the current state. Unless it `is_sound`, empty the cache first.
+
+        With `loads_file` the caller is about to preload, so the whole file may be read at once.
+        """
 
     @abstractmethod
     def _load_below(self) -> None:
@@ -240,7 +252,7 @@ class Streamer(ABC):
         """Work on edits while the frame's kernels run. Return whether there was any such work."""
 
     def _depth(self) -> int:
-        """How many treelets may lie below the topmost on a ray's way down."""
+        """The most treelets on a path from the root, not counting the root's."""
         return self.header().depth
 
     def _reserved_bytes(self) -> int:
@@ -264,7 +276,7 @@ class Streamer(ABC):
 
 
 class SceneStreamer(Streamer):
-    """The stream of one scene. Its root is always resident, so rays start there with no test."""
+    """Streams one scene. Its root is always resident, so rays start there with no test."""
 
     root: Root
 
@@ -298,13 +310,13 @@ class SceneStreamer(Streamer):
         root, store = self.root, self._store()
         if not is_sound:
             root.forget()
-        if not turns.has_claimed():  # No frame is about to do it.
+        if not turns.has_claimed():  # In a frame, `_use_spare_time` does it.
             root.free_replaced()
         if root.header is not store.header:
             if not (loads_file and root.load_file(store)):
                 self._is_behind = True
-                with uninterrupted():  # Once, and not in each of its steps.
-                    root.follow(store, may_leave=turns.has_claimed())
+                with uninterrupted():  # One swap of the signal handler, instead of one for each step.
+                    root.follow(store, defer_free=turns.has_claimed())
             describe(store.header, self.launcher.scene)
             self.launcher.scene["root"] = root.slot << self.table.quad_shift | 1
 

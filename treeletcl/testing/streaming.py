@@ -131,9 +131,9 @@ class StreamingMachine(Machine[CheckedScene]):
 
 def audit(scene: "tcl.Scene") -> None:
     """Assert that the device's treelets and links are the file's, and agree with the host's records."""
-    stream = scene._device.stream()
-    assert isinstance(stream, SceneStreamer)
-    cache, table, residents = stream.cache, stream.table, stream.cache.residents
+    streamer = scene._device.streamer()
+    assert isinstance(streamer, SceneStreamer)
+    cache, table, residents = streamer.cache, streamer.table, streamer.cache.residents
     slots = residents.occupied()
     pages = residents.page[slots]
     assert len(slots) == cache.stats.resident_count, "the pool has slots that no treelet owns"
@@ -147,7 +147,7 @@ def audit(scene: "tcl.Scene") -> None:
     assert not links["stamp"][is_missing].any(), "a missing link has a stamp"
     parents, quads, links = slots[rows[~is_missing]], quads[~is_missing], links[~is_missing]
     targets = parents ^ links["target"] >> table.quad_shift
-    owned = np.append(targets, stream.root.slot)
+    owned = np.append(targets, streamer.root.slot)
     assert np.array_equal(np.sort(owned), slots), "the resident treelets don't form one tree"
     assert (residents.page[targets] == residents.page[parents] - links["distance"]).all(), (
         "a link leads to an evicted treelet"
@@ -155,7 +155,7 @@ def audit(scene: "tcl.Scene") -> None:
     assert (table.link[targets] == parents << table.quad_shift | quads).all(), (
         "the host doesn't know of a link"
     )
-    holds = np.bincount(np.append(parents, stream.root.slot), minlength=len(residents.holds))
+    holds = np.bincount(np.append(parents, streamer.root.slot), minlength=len(residents.holds))
     assert (residents.holds == holds).all(), "a parent isn't held by exactly its resident children"
 
     for treelets in (on_device, in_file):

@@ -47,12 +47,12 @@ class WorldDevice(DeviceSide):
             depth += directory_length(model_count, treelet_bytes)
             slots_within(self.budget, treelet_bytes, depth, table_bytes(instance_count, model_count))
 
-    def _new_stream(self, queue: "cl.CommandQueue") -> "Streamer":
+    def _new_streamer(self, queue: "cl.CommandQueue") -> "Streamer":
         from treeletcl.world.streamer import WorldStreamer
 
         return WorldStreamer(self._layout, self._models, self.budget, queue, self._upload, self._policy)
 
-    def _new_queries(self, stream: "Streamer") -> "Queries":
+    def _new_queries(self, streamer: "Streamer") -> "Queries":
         from treeletcl.world.queries import WorldQueries
 
-        return WorldQueries(stream, self._layout)
+        return WorldQueries(streamer, self._layout)

@@ -29,15 +29,15 @@ class _WorldRunner(Runner):
     defers_values_from = np.inf
     """Fetching values afterwards goes by `lookup`, which a world lacks."""
 
-    def __init__(self, stream: Streamer, layout: Callable[[], WorldLayout]) -> None:
-        super().__init__(stream, stream.header)
+    def __init__(self, streamer: Streamer, layout: Callable[[], WorldLayout]) -> None:
+        super().__init__(streamer, streamer.header)
         self._layout = layout
 
     def filter_buffer(self, where: Filter | None) -> cl.Buffer | None:
         if checked_filter(where) is None:
             return None
         return _filter_buffer(
-            where, self._header(), self._layout().contents.kinds, self._stream.queue.context
+            where, self._header(), self._layout().contents.kinds, self._streamer.queue.context
         )
 
 
@@ -50,6 +50,6 @@ class WorldQueries(Queries):
     )
     list_query = replace(Queries.list_query, fields=(*Queries.list_query.fields, _INSTANCE))
 
-    def __init__(self, stream: Streamer, layout: Callable[[], WorldLayout]) -> None:
-        super().__init__(stream, stream.header)
-        self.runner = _WorldRunner(stream, layout)
+    def __init__(self, streamer: Streamer, layout: Callable[[], WorldLayout]) -> None:
+        super().__init__(streamer, streamer.header)
+        self.runner = _WorldRunner(streamer, layout)
