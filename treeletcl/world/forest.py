@@ -128,23 +128,22 @@ class ForestTable(LinkTable):
         return np.where(self._residents.page[parents] < DIRECTORY_PAGES, NONE, parents)
 
     def is_current(self, wanted: Wanted) -> Bools:
-        current = super().is_current(wanted)
-        rows, roots = self._roots_among(wanted, self._residents.page[wanted["parent"]])
-        if len(rows):
-            current[rows] &= wanted[rows] == roots
+        current, parent_pages = super().is_current(wanted), self._residents.page[wanted["parent"]]
+        if len(rows := (parent_pages < DIRECTORY_PAGES).nonzero()[0]):
+            current[rows] &= wanted[rows] == self._roots_at(wanted["link"][rows], parent_pages[rows])
         return current
 
-    def _roots_among(self, wanted: Wanted, parent_pages: Pages) -> tuple[Int64s, Wanted]:
-        """Return the rows whose links are the directory's, and the roots that those lead to now."""
-        rows = (parent_pages < DIRECTORY_PAGES).nonzero()[0]
-        numbers = parent_pages[rows] * self.links_each + (wanted["link"][rows] & self.links_each) - 1
-        return rows, self.roots.take(numbers)
+    def _roots_at(self, links: Int64s, pages: Pages) -> Wanted:
+        """Return the roots that some links, in these pages of the directory, lead to now."""
+        return self.roots.take(pages * self.links_each + (links & self.links_each) - 1)
 
     def _follow_links(self, wanted: Wanted, parent_pages: Pages, distances: UInt32s) -> None:
         wanted["page"] = pages = parent_pages - distances
-        rows, roots = self._roots_among(wanted, parent_pages)
         is_astray = (pages < self._ranges.firsts(parent_pages)) | (distances == 0)
-        is_astray[rows], wanted[rows] = False, roots
+        if not is_astray.any():  # The directory's links have no distance, so none of those is here.
+            return
+        rows = (parent_pages < DIRECTORY_PAGES).nonzero()[0]
+        is_astray[rows], wanted[rows] = False, self._roots_at(wanted["link"][rows], parent_pages[rows])
         if is_astray.any():
             raise self.malformed(parent_pages.item(is_astray.argmax()), "a link leads outside the file")
 
