@@ -73,7 +73,7 @@ def gatherable(array: Array) -> Array:
     """Return a mesh's array as `corners_of` takes it: contiguous, and of a type that Numba has."""
     dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
     return np.require(
-        array, np.float64 if dtype.kind == "f" and dtype.itemsize not in (4, 8) else dtype, "CA"
+        array, np.float64 if dtype.kind == "f" and dtype.itemsize not in (4, 8) else dtype, ["C", "A"]
     )
 
 
