@@ -51,7 +51,7 @@ TCL_INLINE float4 tcl_squared_gaps(int4 low, float4 offset, uint shift)
     return gaps * gaps;
 }
 
-/* The squared distance from a point to the cell in hand. */
+/* The squared distance from a point to the current cell. */
 TCL_INLINE float tcl_squared_distance(const tcl_walk *walk, tcl_point point)
 {
     float4 gaps = tcl_squared_gaps((int4)(tcl_lowest_voxel(walk) - point.voxel, 0), (float4)(point.offset, 0), walk->shift);
@@ -117,7 +117,7 @@ TCL_INLINE ulong tcl_cells_within(const tcl_walk *walk, tcl_point point, float s
     return upsample(tcl_layers_within(to.xy, to.z.hi, squared), tcl_layers_within(to.xy, to.z.lo, squared));
 }
 
-/* Way 1: take in hand the cell that holds the point, if it is left to visit. */
+/* Way 1: go to the cell that holds the point, if it is left to visit. */
 TCL_INLINE bool tcl_take_own_cell(tcl_walk *walk, tcl_point point)
 {
     tcl_triple at = tcl_to_triple(point.voxel >> (int)walk->shift);
@@ -130,7 +130,7 @@ TCL_INLINE bool tcl_take_own_cell(tcl_walk *walk, tcl_point point)
     return true;
 }
 
-/* Way 2: take in hand the nearest cell left, and return its squared distance. If all are too far, drop them. */
+/* Way 2: go to the nearest cell left, and return its squared distance. If all are too far, drop them. */
 TCL_INLINE float tcl_take_nearest_cell(tcl_walk *walk, tcl_point point, float best)
 {
     int key = tcl_least_key(walk, point, ~63);
@@ -150,7 +150,7 @@ TCL_INLINE float tcl_take_nearest_cell(tcl_walk *walk, tcl_point point, float be
     return squared;
 }
 
-/* Way 3: take in hand the next leaf that has a voxel nearer than `best`, or that is missing. */
+/* Way 3: go to the next leaf that has a voxel nearer than `best`, or that is missing. */
 TCL_INLINE bool tcl_take_promising_leaf(tcl_task *task, tcl_walk *walk, tcl_point point, float best)
 {
     walk->cells &= tcl_cells_within(walk, point, best);
@@ -168,7 +168,23 @@ TCL_INLINE bool tcl_take_promising_leaf(tcl_task *task, tcl_walk *walk, tcl_poin
     return false;
 }
 
-/* Whether the cell in hand holds the whole ball around a point. */
+/* Of a leaf's voxels that are left, drop those that are too far or fail the filter's tests. Once one has failed,
+ * most of its neighbours will, and this loop is much quicker than finding each as the nearest. */
+TCL_INLINE void tcl_drop_failing_voxels(tcl_task *task, tcl_search *search, tcl_point point, float best)
+{
+    tcl_walk *walk = &search->walk;
+    walk->cells &= tcl_cells_within(walk, point, best);
+    tcl_node leaf = walk->node;
+    uint skipped = leaf.is_packed ? tcl_point_leaf(task, walk->address, &leaf) : 0;
+    for (ulong untested = walk->cells; tcl_has_bits(untested);) {
+        uint cell = tcl_take_lowest(&untested);
+        tcl_entry voxel;
+        if (!tcl_child(task, walk->address, leaf, skipped, cell, &voxel)) return; /* The search will wait for it. */
+        walk->cells ^= (ulong)!tcl_entry_passes(task, search, voxel) << cell;
+    }
+}
+
+/* Whether the current cell holds the whole ball around a point. */
 TCL_INLINE bool tcl_holds_ball(const tcl_walk *walk, tcl_point point, float squared)
 {
     int3 low = tcl_lowest_voxel(walk) - point.voxel;
@@ -198,7 +214,7 @@ TCL_INLINE tcl_status tcl_nearest_hit(tcl_task *task, tcl_point point, global co
             if (tcl_holds_ball(walk, point, best->squared)) break;
         }
 
-        /* Take the next cell in hand, and measure it. */
+        /* Go to the next cell, and measure it. */
         float squared = 0;
         if (TCL_SCANS_LEAVES && walk->shift == 2 && best->is_found) {
             if (is_catching_up) tcl_take_next(task, walk);
@@ -231,6 +247,7 @@ TCL_INLINE tcl_status tcl_nearest_hit(tcl_task *task, tcl_point point, global co
         /* Test a voxel against the filter, or request a node that is missing. */
         status = tcl_report(task, &search, need, &hit, &missing_link);
         if (status != TCL_WAIT) missing_link = 0;
+        if (where && status == TCL_MISS && !walk->shift) tcl_drop_failing_voxels(task, &search, point, best->squared);
         if (status != TCL_HIT) continue;
         tcl_closest nearer = {{hit.voxel.x, hit.voxel.y, hit.voxel.z}, squared, true, 0};
         *best = nearer;
