@@ -26,7 +26,7 @@ TCL_INLINE ulong tcl_mirror_mask(ulong mask, uint flip)
 #define TCL_SWAP(low, width) mask = (mask & low) << width | (mask >> width & low)
     if (flip & 1) TCL_SWAP(0x5555555555555555UL, 1), TCL_SWAP(0x3333333333333333UL, 2);
     if (flip & 4) TCL_SWAP(0x0f0f0f0f0f0f0f0fUL, 4), TCL_SWAP(0x00ff00ff00ff00ffUL, 8);
-    if (flip & 16) TCL_SWAP(0x0000ffff0000ffffUL, 16), TCL_SWAP(0x00000000ffffffffUL, 32);
+    if (flip & 16) TCL_SWAP(0x0000ffff0000ffffUL, 16), mask = rotate(mask, 32UL);
     return mask;
 }
 

@@ -126,7 +126,7 @@ TCL_INLINE int3 tcl_slopes(const tcl_path *path)
 #endif
     /* Adding 1.5 * 2**23 rounds to a whole number, and leaves it in the low bits. */
     int3 rest = as_int3(remainder * inverse * TCL_ONE + 0x1.8p23f) - as_int(0x1.8p23f);
-    return clamp(whole + rest, 0, TCL_ONE);
+    return clamp(whole + rest, (int3)0, (int3)TCL_ONE); /* Oclgrind 21.10 gets scalar bounds wrong. */
 }
 
 TCL_INLINE void tcl_project(uint plane, int2 origin, int2 offset, int slope, tcl_shadow *shadow)

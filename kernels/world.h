@@ -124,7 +124,7 @@ TCL_INLINE int3 tcl_split(const tcl_task *task, const tcl_real world[3], int3 *f
     double3 origin = as_double3((ulong3)(scene->origin[0], scene->origin[1], scene->origin[2]));
     double3 index = ((double3)(world[0].value, world[1].value, world[2].value) - origin) / as_double(scene->voxel_size);
     double3 whole = floor(index), voxel = whole - (double3)(scene->index[0], scene->index[1], scene->index[2]);
-    *fraction = min(convert_int3((index - whole) * TCL_ONE), TCL_ONE - 1);
+    *fraction = min(convert_int3((index - whole) * TCL_ONE), (int3)(TCL_ONE - 1));
     return convert_int3(select((double3)TCL_ONE, voxel, fabs(voxel) < TCL_ONE));
 }
 

@@ -29,7 +29,7 @@ class Launches:
         self._in_flight: list[tuple[cl.Event, Sequence[Any]]] = []
         self.on_end: Callable[[], None] | None = None
 
-    def start(self, kernel: cl.Kernel, count: int, arguments: Sequence[Any]) -> None:
+    def start(self, kernel: cl.Kernel, count: int, arguments: Sequence[Any], is_pass: bool = True) -> None:
         """Enqueue `count` work-items, rounded up to whole groups. The kernel must ignore the extra ones."""
         if len(self._in_flight) > _MOST_IN_FLIGHT:
             self._queue.finish()
@@ -41,7 +41,7 @@ class Launches:
             size += -size % GROUP_SIZE
             event = cl.enqueue_nd_range_kernel(self._queue, kernel, (size,), group, (first,))
             self._in_flight.append((event, arguments))
-        self._totals["passes"] += 1
+        self._totals["passes"] += is_pass
 
     def ended(self) -> None:
         """Release the arguments and count the kernels' time. Call it only after waiting for the queue."""

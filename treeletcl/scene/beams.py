@@ -53,7 +53,7 @@ class Beams:
         tile_count = -(-width // _TILE) * -(-rays.item_count // (width * _TILE))
         starts = self._buffers.get("starts", 4 * tile_count)
         arguments = [*triples, np.uint32(rays.item_count), np.uint32(width), starts]
-        self._streamer.run(self._streamer.kernel(source, "find_beam_starts"), tile_count, arguments)
+        self._streamer.prepare(self._streamer.kernel(source, "find_beam_starts"), tile_count, arguments)
         return starts, np.uint32(width)
 
     def close(self) -> None:

@@ -60,6 +60,10 @@ class Launcher:
         if count:
             self._pass(kernel, count, arguments, True, None, self._lists.get(0, count * self.waiter_bytes))
 
+    def prepare(self, kernel: cl.Kernel, count: int, arguments: Sequence[Any]) -> None:
+        """Enqueue a kernel that neither requests nor waits, so that there are no counts to read."""
+        self._pass(kernel, count, arguments, True, None, None)
+
     def run(self, kernel: cl.Kernel, count: int, arguments: Sequence[Any], approximate: bool) -> int | None:
         """Run passes until all `count` items are done. If the kernel rejects any, stop and return the lowest.
 
@@ -109,4 +113,5 @@ class Launcher:
         scene["stamp"], scene["link_stamp"] = now & 0xFFFFFFFF, now & 0x7FFF | 0x8000
         scene["item_count"], scene["approximate"] = count, approximate
         scene["resuming"], scene["in_place"] = woken is not None, woken is waiters
-        self._cache.launches.start(kernel, count, [scene[()], *self._buffers, woken, waiters, *arguments])
+        every = [scene[()], *self._buffers, woken, waiters, *arguments]
+        self._cache.launches.start(kernel, count, every, is_pass=waiters is not None)

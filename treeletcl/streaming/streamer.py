@@ -108,6 +108,11 @@ class Streamer(ABC):
             )
         return self._kernels[key]
 
+    def prepare(self, kernel: cl.Kernel, count: int, arguments: Sequence[object]) -> None:
+        """Enqueue a kernel that reads what is resident for the next `run`. It does not count as a pass."""
+        with self._working():
+            self.launcher.prepare(kernel, count, arguments)
+
     def run(self, kernel: cl.Kernel, count: int, arguments: Sequence[object]) -> int | None:
         """Run a kernel: within a frame on what is resident, and otherwise exactly. See `Launcher.run`."""
         if self._frame is None:
