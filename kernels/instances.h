@@ -9,7 +9,7 @@
 #define tcl_begin_march tcl_begin_world_march
 #define tcl_entered_voxel(march, hit) (hit)->entered
 #define tcl_next tcl_world_next
-#define tcl_next_in_leaf(task, march, need, hit) false
+#define tcl_next_in_leaf tcl_world_next_in_leaf
 #define tcl_trace(task, ray, need, hit) tcl_search_world(task, ray, TCL_NEAREST, false, need, hit)
 #define tcl_occluded tcl_world_occluded
 #define tcl_beam(task, middle, width, opening) tcl_listing_beam(task, middle, width, opening, 0)

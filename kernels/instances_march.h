@@ -47,6 +47,21 @@ TCL_INLINE void tcl_begin_world_march(tcl_task *task, const tcl_ray *ray, bool i
     if (TCL_ONE_INSTANCE && ray->t_min != INFINITY) tcl_go_on_alone(task, march);
 }
 
+/* Note a hit that was found alone, and return true, if it lies before the horizon. Otherwise the march needs a search. */
+TCL_INLINE bool tcl_stays_alone(tcl_waiter *progress, const tcl_inside *inside, bool is_hit, const tcl_hit *hit)
+{
+    if (is_hit && hit->t < progress->horizon) {
+        tcl_note_last_hit(progress, progress->last_ordinal, hit->t, tcl_cursor_of(&inside->march.search, hit));
+        return true;
+    }
+    if (progress->horizon != INFINITY) {
+        /* All hits before the horizon are reported, so search on from the float just below it. */
+        progress->is_alone = false;
+        progress->last_t = as_float(as_int(progress->horizon) - 1);
+    }
+    return false;
+}
+
 TCL_INLINE tcl_status tcl_world_next(tcl_task *task, tcl_world_march *march, tcl_need need, tcl_hit *hit)
 {
     const tcl_ray *ray = &march->ray;
@@ -68,14 +83,8 @@ TCL_INLINE tcl_status tcl_world_next(tcl_task *task, tcl_world_march *march, tcl
             if (status == TCL_HIT)
                 status = tcl_next_inside(task, ray, TCL_NEXT, merges, progress->last_ordinal, &march->inside, need, hit);
             march->is_exact &= hit->exact;
-            if (status == TCL_HIT && hit->t < progress->horizon) {
-                task->instance = hit->instance;
-                tcl_note_last_hit(progress, progress->last_ordinal, hit->t, tcl_cursor_of(&march->inside.march.search, hit));
-            } else if (status != TCL_WAIT && progress->horizon != INFINITY) {
-                /* All hits before the horizon are reported, so search on from the float just below it. */
-                progress->is_alone = false;
-                progress->last_t = as_float(as_int(progress->horizon) - 1);
-            }
+            if (status == TCL_HIT) task->instance = hit->instance;
+            if (status != TCL_WAIT) tcl_stays_alone(progress, &march->inside, status == TCL_HIT, hit);
         }
         if (!progress->is_alone) {
             status = tcl_search_world(task, ray, TCL_NEXT, merges, need, hit);
@@ -87,4 +96,17 @@ TCL_INLINE tcl_status tcl_world_next(tcl_task *task, tcl_world_march *march, tcl
     march->progress = *progress;
     hit->exact = march->is_exact &= hit->exact;
     return status;
+}
+
+/* As tcl_next_in_leaf, while the march is alone. */
+TCL_INLINE bool tcl_world_next_in_leaf(tcl_task *task, tcl_world_march *march, tcl_need need, tcl_hit *hit)
+{
+    if (march->is_plain || march->start != TCL_HIT) return false;
+    tcl_inside *inside = &march->inside;
+    tcl_task inner = tcl_inner_task(task, TCL_ONE_INSTANCE ? 0 : march->progress.last_ordinal);
+    hit->t_out = inside->t_out;
+    if (!tcl_next_in_leaf(&inner, &inside->march, need, hit)) return false;
+    float t_min = TCL_ONE_INSTANCE ? march->ray.t_min : march->progress.last_t;
+    if (!tcl_take_outside(&march->ray, TCL_NEXT, t_min, inside, hit)) return false;
+    return TCL_ONE_INSTANCE || tcl_stays_alone(&march->progress, inside, true, hit);
 }

@@ -14,6 +14,7 @@ typedef struct {
     tcl_march march;
     tcl_inner_ray ray;
     uint root;
+    float t_out; /* Of the last hit, in the instance's time. */
 } tcl_inside;
 
 /* Whether a march reported its last hit in this instance, and so goes on from that cell. */
@@ -57,6 +58,20 @@ TCL_INLINE tcl_status tcl_enter_instance(const tcl_task *task, const tcl_ray *ra
     return TCL_HIT;
 }
 
+/* Give a hit the world's times. A march's hits start no sooner than `t_min`. Returns false if it is past the ray's end. */
+TCL_INLINE bool tcl_take_outside(const tcl_ray *ray, tcl_goal goal, float t_min, tcl_inside *inside, tcl_hit *hit)
+{
+    hit->entered = tcl_entered_voxel(&inside->march, hit);
+    inside->t_out = hit->t_out;
+    hit->t = tcl_outer_time(&inside->ray, hit->t);
+    hit->t_out = tcl_outer_time(&inside->ray, hit->t_out);
+    if (goal == TCL_NEXT) {
+        hit->t = max(hit->t, t_min);
+        hit->t_out = max(hit->t, fmin(hit->t_out, ray->t_max));
+    }
+    return hit->t <= ray->t_max;
+}
+
 /* Find the instance's next hit, in the world's times. In a march, skip the cell that was reported last. */
 TCL_INLINE tcl_status tcl_next_inside(const tcl_task *task, const tcl_ray *ray, tcl_goal goal, bool merges, int ordinal,
                                       tcl_inside *inside, tcl_need need, tcl_hit *hit)
@@ -69,16 +84,9 @@ TCL_INLINE tcl_status tcl_next_inside(const tcl_task *task, const tcl_ray *ray, 
     do status = tcl_next(&inner, &inside->march, need, hit);
     while (goes_on && status == TCL_HIT && all(tcl_cursor_of(&inside->march.search, hit) == tcl_last_cell(&task->progress)));
     if (status != TCL_HIT) return status;
-    hit->entered = tcl_entered_voxel(&inside->march, hit);
     hit->instance = inner.instance;
     hit->model = tcl_model_of(task, inner.instance);
-    hit->t = tcl_outer_time(&inside->ray, hit->t);
-    hit->t_out = tcl_outer_time(&inside->ray, hit->t_out);
-    if (goal == TCL_NEXT) {
-        hit->t = max(hit->t, goes_on ? task->progress.last_t : ray->t_min);
-        hit->t_out = max(hit->t, fmin(hit->t_out, ray->t_max));
-    }
-    return hit->t <= ray->t_max ? TCL_HIT : TCL_MISS;
+    return tcl_take_outside(ray, goal, goes_on ? task->progress.last_t : ray->t_min, inside, hit) ? TCL_HIT : TCL_MISS;
 }
 
 /* Of two hits at one time, that of the instance with the lower index comes first. */

@@ -13,6 +13,7 @@ import numpy as np
 
 from treeletcl.arrays.compiled import as_index, as_int, compiled, copy_items, helper
 from treeletcl.arrays.types import Array, Bools, Bytes, Int64s, UInt32s
+from treeletcl.process.turns import give_way
 from treeletcl.tree import layout
 from treeletcl.tree.cutting import NONE, OUT_OF_SEGMENTS, SEGMENT, STUCK, TOP, Links, cut
 from treeletcl.tree.encoding import EncodingBuffers, Entries, advanced, split_columns, write_packed
@@ -64,6 +65,7 @@ class Packer:
                 if 0 <= obstacle < len(below.links):
                     above.children = open_links(below, np.arange(len(below.links)) == obstacle)
                 obstacle -= len(below.links)
+        give_way()
         # A head is a treelet's first segment. Sorted by level, children come before their parents, and
         # neighbours, which rays want together, take one read.
         heads = ((self._segments["link"] == NONE) & (self._segments["is_inline"] == 0)).nonzero()[0]
@@ -75,11 +77,13 @@ class Packer:
         levels, size = list(run.levels()), self._treelet_bytes
         top_count = run.entry_count + int(run.links["entry_count"].sum())
         self._entries = entries = _flatten(levels, top_count, schema)
+        give_way()
         self._links = links = join_links(levels)
         starts = link_ranks(links)
         extents = Links(starts, starts + links["entry_count"], links["row"].copy())
         max_entries = layout.max_entries(size, schema.value_bytes)
         self._buffers = EncodingBuffers.of(entries, size, max_entries)
+        give_way()
         # Compiled code can't grow an array, so guess the number of segments, and double it if need be.
         capacity = 64 + len(links) + 2 * (entries.values.size + QUAD_BYTES * len(entries.first_child)) // size
         count = OUT_OF_SEGMENTS

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from treeletcl.arrays.compiled import plain
-from treeletcl.arrays.types import Float64s, Int64s
+from treeletcl.arrays.types import Float64s, Int32s, Int64s
 from treeletcl.errors import SceneError
 from treeletcl.tree.header import Header
 from treeletcl.tree.layout import MIN_TREELET_BYTES, Link
@@ -34,8 +33,9 @@ class Contents:
 
     count: int
     """How many instances have voxels."""
+    models: Int32s
     boxes: Float64s
-    """For each index, in blocks, as the module `transforms` has them."""
+    """These two are as the module `transforms` describes them."""
     kinds: Kinds
     depth: int
     """The depth that the budget must allow for: that of the deepest scene, plus the directory's length."""
@@ -46,10 +46,7 @@ class Contents:
     @classmethod
     def of(cls, models: Models, placements: Placements) -> "Contents":
         summaries, numbers = models.summaries, placements.models[: placements.end + -placements.end % LANES]
-        rows = np.zeros((8, len(summaries) + 1))  # The last column stays empty, for `FREE`.
-        rows[:7, :-1], rows[7, :-1] = summaries["box"].T, np.arange(len(summaries))
-        boxes = rows.take(numbers, axis=1)
-        blocks = boxes.reshape(8, -1, LANES).swapaxes(0, 1).reshape(-1, 8 * LANES)
+        boxes = np.concatenate([summaries["box"], np.zeros((1, 7))])
         treelet_bytes = int(summaries["treelet_bytes"].max(initial=MIN_TREELET_BYTES))
         directory = directory_length(len(models.by_number), treelet_bytes)
         totals = {
@@ -59,8 +56,19 @@ class Contents:
             "voxel_count": sum(m.header.voxel_count * m.instance_count for m in models.by_number if m),
         }
         depth = int(summaries["depth"].max(initial=0)) + directory
-        count, most_counts = int(np.count_nonzero(boxes[3])), (placements.end, len(models.by_number))
-        return cls(count, plain(blocks), models.kinds, depth, totals, most_counts)
+        count, most_counts = (
+            int(np.count_nonzero(boxes[:, 3].take(numbers))),
+            (placements.end, len(models.by_number)),
+        )
+        return cls(
+            count,
+            numbers.astype(np.int32).reshape(-1, LANES),
+            boxes,
+            models.kinds,
+            depth,
+            totals,
+            most_counts,
+        )
 
 
 @dataclass(frozen=True)
@@ -81,7 +89,7 @@ class WorldLayout:
         if not contents.count:
             bounds = np.zeros((2, 3))
             return cls(contents, placements, _header(contents, bounds, 1.0, up), bounds, 0.0)
-        bounds, total_size, finest, index = measure(placements.transforms, contents.boxes)
+        bounds, total_size, finest, index = measure(placements.transforms, contents.models, contents.boxes)
         if not (farthest := np.abs(bounds).max()) <= _MAX_VOXELS * finest:
             raise SceneError(
                 f"The world reaches {farthest:.3g} from its origin, and instance {index} has voxels of "
@@ -95,12 +103,13 @@ class WorldLayout:
 
     def write(self, words: Int64s, keys: Int64s) -> None:
         """Fill in the blocks of `transforms.describe`, and sort the keys."""
-        header, boxes = self.header, self.contents.boxes
+        header, models = self.header, self.contents.models
         (x, y, z), unit = header.corner, header.voxel_size
         grid = (x * unit, y * unit, z * unit), unit, 4.0**header.depth
-        blocks = words.reshape(len(boxes), -1), keys.reshape(-1, LANES)
+        blocks = words.reshape(len(models), -1), keys.reshape(-1, LANES)
         large = _LARGE_FROM * self.mean_size
-        describe(self.placements.transforms, boxes, *grid, large, len(keys).bit_length(), *blocks)
+        instances = self.placements.transforms, models, self.contents.boxes
+        describe(*instances, np.empty(7 * LANES), *grid, large, len(keys).bit_length(), *blocks)
         keys.sort()
 
 

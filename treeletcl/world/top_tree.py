@@ -56,7 +56,7 @@ class TopTree:
 
     def build(self, layout: WorldLayout, models: cl.Buffer) -> None:
         """Upload the instances, and enqueue the kernels that build the tree."""
-        count, index_count = layout.contents.count, len(layout.contents.boxes) * LANES
+        count, index_count = layout.contents.count, layout.contents.models.size
         self.root = EMPTY_WORLD if not count else 0 if count > 1 else ~0 & 0xFFFFFFFF
         if not count:
             return

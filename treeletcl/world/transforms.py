@@ -4,9 +4,9 @@ A frame in which all instances move waits for these loops. So that the compiler 
 instance are in *blocks* of `LANES` instances. Number `k` of instance `i` is
 ``blocks[i // LANES, k * LANES + i % LANES]``.
 
-- A transform has 12 numbers, the top three rows of its matrix.
-- A box has 8, which describe the instance's model in its own coordinates: the middle of its voxels, half
-  their extent, a voxel's size, and the model's number. An unused index has no extent.
+A transform has 12 numbers, the top three rows of its matrix. `models` has each instance's model, or -1, by
+block and lane. A row of `boxes` describes a model in its own coordinates: the middle of its voxels, half
+their extent, and a voxel's size. The last row, for -1, has no extent.
 """
 
 import math
@@ -14,7 +14,7 @@ import math
 import numpy as np
 
 from treeletcl.arrays.compiled import as_index, compiled, helper
-from treeletcl.arrays.types import Float64s, Int64s
+from treeletcl.arrays.types import Float64s, Int32s, Int64s
 from treeletcl.streaming.interface import FRACTION_BITS
 
 MAX_CONDITION = 1 << 20
@@ -98,16 +98,16 @@ def _spread(bits: int) -> int:
 def first_fault(transforms: Float64s) -> tuple[int, int]:
     """Return the first of (n, 16) matrices that can't be used, and why."""
     for row in range(len(transforms)):
-        m, finite = transforms[row], True
-        for entry in range(16):
-            finite &= abs(m[entry]) < math.inf
-        if not finite:
-            return row, NOT_FINITE
-        if abs(m[12]) + abs(m[13]) + abs(m[14]) + abs(m[15] - 1) > 1e-12:
-            return row, NOT_AFFINE
+        m = transforms[row]
         adjugate, determinant = _adjugate(_linear(m))
-        if not 0 < _largest(adjugate) * abs(1 / determinant) * _largest(_linear(m)) <= MAX_CONDITION:
-            return row, SINGULAR
+        # A NaN fails each of these tests, and an infinity in the 3 x 3 part shows in the determinant.
+        is_affine = abs(m[12]) + abs(m[13]) + abs(m[14]) + abs(m[15] - 1) <= 1e-12
+        is_invertible = 0 < _largest(adjugate) * abs(1 / determinant) * _largest(_linear(m)) <= MAX_CONDITION
+        if not (is_affine & is_invertible & (m[3] * 0 + m[7] * 0 + m[11] * 0 == 0)):
+            for entry in range(16):
+                if not abs(m[entry]) < math.inf:
+                    return row, NOT_FINITE
+            return row, SINGULAR if is_affine else NOT_AFFINE
     return 0, SOUND
 
 
@@ -122,6 +122,18 @@ def store(matrices: Float64s, indices: Int64s, transforms: Float64s) -> None:
 
 
 @helper
+def _fill_boxes(models: Int32s, block: int, boxes: Float64s, out: Float64s) -> None:
+    """Update `out` from the previous block's boxes to this one's. Most lanes keep their model."""
+    changes = 0
+    for lane in range(LANES):
+        changes |= models[block, lane] ^ models[block - 1, lane]
+    if changes or not block:
+        for lane in range(LANES):
+            for k in range(7):
+                out[k * LANES + lane] = boxes[models[block, lane], k]
+
+
+@helper
 def _four(block: Float64s, k: int, lane: int) -> _Numbers:
     at = k * LANES + lane
     return block[at], block[at + LANES], block[at + 2 * LANES], block[at + 3 * LANES]
@@ -131,14 +143,17 @@ def _four(block: Float64s, k: int, lane: int) -> _Numbers:
 def _instance(transforms: Float64s, boxes: Float64s, lane: int) -> tuple[_Numbers, _Numbers]:
     """Return a lane's transform and box from their blocks."""
     m = _four(transforms, 0, lane) + _four(transforms, 4, lane) + _four(transforms, 8, lane)
-    return m, _four(boxes, 0, lane) + _four(boxes, 4, lane)
+    return m, _four(boxes, 0, lane) + _four(boxes, 3, lane)[1:]
 
 
 @compiled
-def _measure_lanes(transforms: Float64s, boxes: Float64s, out: Float64s) -> None:
+def _measure_lanes(
+    transforms: Float64s, models: Int32s, boxes: Float64s, own_boxes: Float64s, out: Float64s
+) -> None:
     """The low bounds and the finest width are negated, so that they take a maximum too."""
-    for block in range(len(boxes)):
-        own_transforms, own_boxes = transforms[block], boxes[block]
+    for block in range(len(models)):
+        _fill_boxes(models, block, boxes, own_boxes)
+        own_transforms = transforms[block]
         for lane in range(LANES):
             m, box = _instance(own_transforms, own_boxes, lane)
             is_used, size = box[3] > 0, 0.0
@@ -155,11 +170,11 @@ def _measure_lanes(transforms: Float64s, boxes: Float64s, out: Float64s) -> None
                 out[_FINEST * LANES + lane], out[_FINEST_INDEX * LANES + lane] = -width, block * LANES + lane
 
 
-def measure(transforms: Float64s, boxes: Float64s) -> tuple[Float64s, float, float, int]:
+def measure(transforms: Float64s, models: Int32s, boxes: Float64s) -> tuple[Float64s, float, float, int]:
     """Return the instances' bounds, the sum of their sizes, and the finest voxel's width and instance."""
     lanes = np.full((MEASURES["COUNT"], LANES), -np.inf)
     lanes[_SIZE] = 0
-    _measure_lanes(transforms, boxes, lanes.ravel())
+    _measure_lanes(transforms, models, boxes, np.empty(7 * LANES), lanes.ravel())
     most, finest_lane = lanes.max(axis=1), lanes[_FINEST].argmax()
     bounds = np.array([-most[_LOW:_HIGH], most[_HIGH:_SIZE]])
     return bounds, lanes[_SIZE].sum(), -most[_FINEST], int(lanes[_FINEST_INDEX, finest_lane])
@@ -168,7 +183,9 @@ def measure(transforms: Float64s, boxes: Float64s) -> tuple[Float64s, float, flo
 @compiled
 def describe(
     transforms: Float64s,
+    models: Int32s,
     boxes: Float64s,
+    own_boxes: Float64s,
     corner: tuple[float, float, float],
     unit: float,
     width: float,
@@ -180,11 +197,17 @@ def describe(
     """Write blocks of the instances' words, for a grid that is `width` units wide, and of their sort keys.
 
     A key is a bit for an instance whose size is above `large`, the Morton code of its middle, and its index.
-    Those of unused indices sort last.
+    Those of unused indices sort last. `own_boxes` is room for one block of boxes.
     """
     to_fixed, to_cells = 2.0**FRACTION_BITS / unit, (2**_KEY_BITS - 1) / (width * unit)
-    for block in range(len(boxes)):
-        own_transforms, own_boxes, out, own_keys = transforms[block], boxes[block], words[block], keys[block]
+    for block in range(len(models)):
+        _fill_boxes(models, block, boxes, own_boxes)
+        own_transforms, own_models, out, own_keys = (
+            transforms[block],
+            models[block],
+            words[block],
+            keys[block],
+        )
         for lane in range(LANES):
             m, box = _instance(own_transforms, own_boxes, lane)
             adjugate, determinant = _adjugate(_linear(m))
@@ -194,7 +217,7 @@ def describe(
             to_matrix = np.int64(1023 + MATRIX_BITS - exponent << 52).view(np.float64)
             for k in range(9):
                 out[(_MATRIX + k) * LANES + lane] = int(adjugate[k] * scale * to_matrix)
-            out[_MODEL * LANES + lane] = exponent << 32 | int(box[7])
+            out[_MODEL * LANES + lane] = exponent << 32 | own_models[lane]
         for lane in range(LANES):
             (m, box), code, size = _instance(own_transforms, own_boxes, lane), 0, 0.0
             for axis in range(3):
