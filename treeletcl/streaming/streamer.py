@@ -111,17 +111,17 @@ class Streamer(ABC):
     def prepare(self, kernel: cl.Kernel, count: int, arguments: Sequence[object]) -> None:
         """Enqueue a kernel that reads what is resident for the next `run`. It does not count as a pass."""
         with self._working():
-            self.launcher.prepare(kernel, count, arguments)
+            self.launcher.prepare(kernel, count, self._all(arguments))
 
     def run(self, kernel: cl.Kernel, count: int, arguments: Sequence[object]) -> int | None:
         """Run a kernel: within a frame on what is resident, and otherwise exactly. See `Launcher.run`."""
         if self._frame is None:
             with self._working():
-                return self.launcher.run(kernel, count, arguments, approximate=False)
+                return self.launcher.run(kernel, count, self._all(arguments), approximate=False)
         if self._frame.waits:
             turns.let_go()
-            return self.launcher.run(kernel, count, arguments, approximate=True)
-        self.launcher.start(kernel, count, arguments)
+            return self.launcher.run(kernel, count, self._all(arguments), approximate=True)
+        self.launcher.start(kernel, count, self._all(arguments))
         return None
 
     @contextmanager
@@ -201,6 +201,10 @@ class Streamer(ABC):
                 self.queue.finish()  # A kernel doesn't keep alive the memory that it writes to.
                 raise
             self._is_sound = True
+
+    def _all(self, arguments: Sequence[object]) -> Sequence[object]:
+        """Return a kernel's arguments after the launcher's. A world puts its own buffers first."""
+        return arguments
 
     def _most_slots(self) -> int:
         header, device = self.header(), self.queue.device

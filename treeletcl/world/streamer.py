@@ -52,17 +52,12 @@ class WorldStreamer(Streamer):
         self._followed: Contents | None = None
         super().__init__(lambda: layout().header, device_memory, queue, upload, policy, grows=True)
 
-    def run(self, kernel: cl.Kernel, count: int, arguments: Sequence[object]) -> int | None:
-        if not self._frame and (self._built is not self._layout() or not self._is_sound):
-            with self._working():
-                pass
-        return super().run(
-            kernel, count, [self._models_buffer, self._top.instances, self._top.nodes, *arguments]
-        )
-
     def close(self) -> None:
         super().close()
         self._top.close()
+
+    def _all(self, arguments: Sequence[object]) -> Sequence[object]:
+        return [self._models_buffer, self._top.instances, self._top.nodes, *arguments]
 
     def _read(self, pages: Pages, rows: Mapping[str, Array]) -> None:
         self._ranges.read(pages, rows[STREAM])
