@@ -166,7 +166,7 @@ def test_the_history_and_its_file_stay_within_their_bound(path, model, undo_memo
             scene.fill(BALL, label=label)
             if label % 25 == 0:
                 scene.save()
-            spill = scene._store.pages.layout.spill
+            spill = scene._store.pages.page_map.spill
             assert spill.seek(0, 2) <= 2 * undo_memory + 6 * 1024 * scene.info.treelet_count
         count = sum(iter(scene.undo, False))
         assert count == undo_memory if undo_memory < 2 else 5 < count < 50

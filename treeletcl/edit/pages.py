@@ -149,43 +149,46 @@ class Pages:
         self.path, self.target, self._page_bytes = store.path, target, store.header.treelet_bytes
         self.count = store.header.page_count
         """The first page number that no finished state has used."""
-        self.layout = PageMap(FilePages(store, self.count), self._new_spill(), self.count)
+        self.page_map = PageMap(FilePages(store, self.count), self._new_spill(), self.count)
         self.moving = threading.Lock()
-        """Held from before the file is replaced until `layout` refers to the new one."""
+        """Held from before the file is replaced until `page_map` refers to the new one."""
 
     @property
     def spill_bytes(self) -> int:
-        return self.layout.spill_row(self.count) * self._page_bytes
+        return self.page_map.spill_row(self.count) * self._page_bytes
 
     def read(self, pages: Int64s, out: Bytes) -> None:
         """Fill the rows of `out`. A read that overlaps a change of files is repeated, so it needs no lock."""
         while True:
-            layout = self.layout
+            page_map = self.page_map
             try:
-                layout.read(pages, out)
+                page_map.read(pages, out)
             except SceneFileError:
                 with self.moving:
-                    if layout is self.layout:
+                    if page_map is self.page_map:
                         raise
                 continue
-            if layout.spill is self.layout.spill and layout.file.store.file is self.layout.file.store.file:
+            if (
+                page_map.spill is self.page_map.spill
+                and page_map.file.store.file is self.page_map.file.store.file
+            ):
                 return
 
     def write(self, first_page: int, treelets: Bytes) -> None:
         """Put new pages in the spill file."""
-        system.write_at(self.layout.spill, self.layout.spill_row(first_page) * self._page_bytes, treelets)
+        system.write_at(self.page_map.spill, self.page_map.spill_row(first_page) * self._page_bytes, treelets)
 
-    def move_to(self, layout: PageMap) -> None:
+    def move_to(self, page_map: PageMap) -> None:
         """Switch to another page map, and close the files that only the old one has."""
-        old, self.layout = self.layout, layout
+        old, self.page_map = self.page_map, page_map
         self.discard(old)
 
-    def discard(self, layout: PageMap) -> None:
+    def discard(self, page_map: PageMap) -> None:
         """Close those files of a page map that the current one doesn't use."""
-        if layout.spill is not self.layout.spill:
-            layout.spill.close()
-        if layout.file.store.file is not self.layout.file.store.file:
-            layout.file.store.close()
+        if page_map.spill is not self.page_map.spill:
+            page_map.spill.close()
+        if page_map.file.store.file is not self.page_map.file.store.file:
+            page_map.file.store.close()
 
     def collected(self, file: FilePages, roots: Int64s) -> PageMap:
         """Return a page map with a new spill file, of only what `roots` lead to and `file` lacks."""
@@ -210,7 +213,7 @@ class Pages:
         It either adds all pages that only the old file has to the spill file, or collects a new spill file,
         whichever copies less.
         """
-        old = self.layout
+        old = self.page_map
         lost = np.concatenate([np.arange(old.file.unmoved), old.file.moves["page"]])
         lost = lost[(lost != NOWHERE) & (lost < old.first_new)]
         lost = lost[(file.file_pages(lost) == NOWHERE) & (old.kept.find(lost) == NOWHERE)]

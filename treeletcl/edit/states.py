@@ -3,7 +3,7 @@
 import copy
 from typing import BinaryIO, Self
 
-from treeletcl.arrays.types import Array
+from treeletcl.arrays.types import Bytes, Int64s
 from treeletcl.edit.pages import Pages
 from treeletcl.errors import SceneFileError
 from treeletcl.process.turns import give_way
@@ -23,32 +23,32 @@ class State(Store):
 
     @property
     def file(self) -> BinaryIO:  # type: ignore[override]
-        return self.pages.layout.file.store.file
+        return self.pages.page_map.file.store.file
 
     def close(self) -> None:
-        """The files are the writer's to close."""
+        """Do nothing: the `WritableStore` owns the files."""
 
-    def read_unchecked(self, pages: Array, out: Array) -> None:
+    def read_unchecked(self, pages: Int64s, out: Bytes) -> None:
         self.pages.read(pages, out)
 
 
 class Draft(State):
-    """A state in the making, whose header can change without anyone seeing it."""
+    """A state in the making. Nobody else sees it, so its header can change."""
 
-    def read_unchecked(self, pages: Array, out: Array) -> None:
+    def read_unchecked(self, pages: Int64s, out: Bytes) -> None:
         give_way()
         self.pages.read(pages, out)
 
     def draft(self) -> Self:
-        """Return a draft of this one, for work that may fail."""
+        """Return a copy for work that may fail, which leaves this one as it is."""
         return copy.copy(self)
 
     def commit(self, header: Header) -> None:
-        """Take over the header of such a draft."""
+        """Take the header of such a copy, once its work has succeeded."""
         self.header = header
 
-    def spill(self, treelets: Array) -> None:
-        """Keep new pages, the first of which is `header.page_count`."""
+    def spill(self, treelets: Bytes) -> None:
+        """Write new pages to the spill file, from page `header.page_count` on."""
         give_way()
         if self.header.page_count + len(treelets) > MAX_PAGES:
             raise SceneFileError(f"{self.path} has run out of page numbers; close it, and open it again")

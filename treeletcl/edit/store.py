@@ -80,13 +80,13 @@ class WritableStore:
         """Close the file, dropping what is unsaved."""
         if not self.disk.closed and os.getpid() == self._process:
             system.unlock(self.disk.file)
-        self._pages.layout.spill.close()
+        self._pages.page_map.spill.close()
         self.disk.close()
 
     @property
     def disk(self) -> Store:
         """The file as it was last saved, with its own page numbers."""
-        return self._pages.layout.file.store
+        return self._pages.page_map.file.store
 
     @property
     def modified(self) -> bool:
@@ -171,7 +171,7 @@ class WritableStore:
         pages, needed = self._pages, self._needed_bytes()
         if pages.spill_bytes > 2 * (needed + self._extra_spill_bytes) + SPILL_SLACK_BYTES:
             with contextlib.suppress(OSError, SceneFileError):  # On a full disk, keep the old one.
-                pages.move_to(pages.collected(pages.layout.file, self._roots()))
+                pages.move_to(pages.collected(pages.page_map.file, self._roots()))
             self._extra_spill_bytes = max(pages.spill_bytes - needed, 0)
 
     def _roots(self) -> Int64s:
@@ -185,7 +185,7 @@ class WritableStore:
             return
         self._check_in_place()
         try:
-            self._adopt(replace(self._pages.layout, file=self._append()))
+            self._adopt(replace(self._pages.page_map, file=self._append()))
         except OSError as error:
             raise SceneFileError(
                 f"{self.path} cannot be saved: {error.strerror}; the edits are still in the open scene"
@@ -207,10 +207,10 @@ class WritableStore:
             header = replace(self.state.header, generation=self.disk.header.generation)
             disk = self._disk_with(write_compact(Draft(self._pages, header), new, progress, moves))
             system.sync(new)
-            layout = self._pages.for_new_file(FilePages(disk).extended(disk, 0, moves), self._roots())
+            page_map = self._pages.for_new_file(FilePages(disk).extended(disk, 0, moves), self._roots())
             after_rename.enter_context(uninterrupted())
             after_rename.enter_context(self._pages.moving)
-            after_rename.callback(self._move_to, layout)
+            after_rename.callback(self._move_to, page_map)
             disk.file = os.fdopen(os.dup(new.fileno()), "r+b", buffering=0)
 
     def rewrite(self, write: Callable[[BinaryIO], object]) -> None:
@@ -230,7 +230,7 @@ class WritableStore:
 
     def _append(self) -> FilePages:
         """Add the unsaved pages to the file, then overwrite the header's copies, as docs/format.md says."""
-        file, written, latest = self.disk.file, self._pages.layout.file, self._failed or self.disk.header
+        file, written, latest = self.disk.file, self._pages.page_map.file, self._failed or self.disk.header
         if self.disk.size() < latest.file_bytes:
             raise SceneFileError(f"{self.path} was truncated while open, and cannot be saved")
         moves: list[Array] = []
@@ -270,15 +270,15 @@ class WritableStore:
         except OSError as error:
             raise SceneFileError(f"{self.path} cannot be {done}: {error.strerror or error}") from error
 
-    def _move_to(self, layout: PageMap) -> None:
+    def _move_to(self, page_map: PageMap) -> None:
         """Switch to the new file if the rename happened, even if syncing the folder then failed."""
-        file = layout.file.store.file
+        file = page_map.file.store.file
         if file is not self.disk.file and system.is_at(file, self.target):
-            self._adopt(layout)
+            self._adopt(page_map)
         else:
-            self._pages.discard(layout)
+            self._pages.discard(page_map)
 
-    def _adopt(self, layout: PageMap) -> None:
+    def _adopt(self, page_map: PageMap) -> None:
         with uninterrupted():
             self._saved, self._failed = self.state, None
-            self._pages.move_to(layout)
+            self._pages.move_to(page_map)

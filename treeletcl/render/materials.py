@@ -14,7 +14,7 @@ from treeletcl.render.colormaps import LAS_CLASSES, Colormap
 from treeletcl.render.legend import Legend
 from treeletcl.render.sampling import usual_limits
 from treeletcl.render.style import VOLUME_SHADINGS, Style
-from treeletcl.render.tables import Column, Table, color_entries
+from treeletcl.render.tables import Scalar, Table, color_entries
 from treeletcl.scene.traced import Traced
 
 _CLAY, _GREY = (204, 194, 180), (128, 128, 128)
@@ -61,12 +61,12 @@ class Materials:
     def _scalar_attributes(self) -> list[str]:
         return [name for name, dtype in self._info.attributes.items() if not dtype.shape]
 
-    def _column(self, name: str, option: str) -> Column:
+    def _scalar(self, name: str, option: str) -> Scalar:
         names = list(self._info.attributes)
         if name not in names:
             others = [*names, "height"] if option == "attribute" else names
             raise ValueError(f"{option} is {name!r}; this scene has {', '.join(others) or 'no attributes'}")
-        return Column(names.index(name), self._info.attributes[name].base)
+        return Scalar(names.index(name), self._info.attributes[name].base)
 
     def _colors(self) -> Table:
         info, style, name = self._info, self._style, self._attribute
@@ -77,7 +77,7 @@ class Materials:
             has_color = f"tcl_has_{list(info.attributes).index('color')}(hit)"
             return replace(clay, code=f"({has_color} ? (uint){_OWN_COLOR} : {clay.code})")
         title = style.legend if isinstance(style.legend, str) else name
-        column = None if name == "height" and name not in info.attributes else self._column(name, "attribute")
+        scalar = None if name == "height" and name not in info.attributes else self._scalar(name, "attribute")
         is_label = info.merge.get(name) == "mode" and style.limits is None
         default = _VOLUME_COLORMAPS.get(style.shading, "viridis")
         if is_label and not self.is_volume:
@@ -87,20 +87,20 @@ class Materials:
         goes_by_label = (
             colormap.kind == "table" or map_name == "labels" or (is_label and colormap.kind != "ramp")
         )
-        if column and goes_by_label and style.shading != "maximum":
-            return self._label_colors(column, name, title, colormap, map_name == "las")
+        if scalar and goes_by_label and style.shading != "maximum":
+            return self._label_colors(scalar, name, title, colormap, map_name == "las")
         if colormap.kind == "table":
             if style.shading != "maximum":
                 raise ValueError("a colormap by label needs an attribute with labels, not height")
             colormap = Colormap.of(default)
-        return self._ramp_colors(column, name, title, colormap.ramp())
+        return self._ramp_colors(scalar, name, title, colormap.ramp())
 
-    def _ramp_colors(self, column: Column | None, name: str, title: str, colors: Bytes) -> Table:
-        """With no column, it shows height."""
+    def _ramp_colors(self, scalar: Scalar | None, name: str, title: str, colors: Bytes) -> Table:
+        """With no scalar, it shows height."""
         info, axis = self._info, "xyz".index(self._info.up)
         if self._style.limits is not None:
             low, high = self._style.limits
-        elif column:
+        elif scalar:
             values = self._sample(name, self.is_volume or self._style.section is not None, self._style.where)
             low, high = usual_limits(values, 0.02 if self.is_volume else 2)
         else:
@@ -108,11 +108,11 @@ class Materials:
             high = max(high, low + info.voxel_size)
         self.limits = limits = float(low), float(high)
         self._legend = lambda: Legend(title, colors, limits)
-        ends = (low, high) if column else self._scene.to_tree([[low] * 3, [high] * 3])[:, axis].tolist()
+        ends = (low, high) if scalar else self._scene.to_tree([[low] * 3, [high] * 3])[:, axis].tolist()
         ramp = tables.ramp if self._style.shading == "maximum" else tables.fast_ramp
-        return ramp(column or "height_of(view, hit)", ends, color_entries(colors), color_entries(_GREY))
+        return ramp(scalar or "height_of(view, hit)", ends, color_entries(colors), color_entries(_GREY))
 
-    def _label_colors(self, column: Column, name: str, title: str, colormap: Colormap, is_las: bool) -> Table:
+    def _label_colors(self, scalar: Scalar, name: str, title: str, colormap: Colormap, is_las: bool) -> Table:
         colors, grey, is_cycle = colormap.colors, color_entries(_GREY), colormap.kind == "cycle"
         labels = np.arange(len(colors)) if colormap.labels is None else colormap.labels
 
@@ -128,8 +128,8 @@ class Materials:
 
         self._legend = legend
         if is_cycle:
-            return tables.cycle(column, color_entries(colors), grey)
-        return tables.by_label(column, labels, color_entries(colors), grey)
+            return tables.cycle(scalar, color_entries(colors), grey)
+        return tables.by_label(scalar, labels, color_entries(colors), grey)
 
     def _opacity(self) -> Amount:
         style, info = self._style, self._info
@@ -168,19 +168,19 @@ class Materials:
 
         if amount.constant is not None:
             return tables.constant(entries(amount.constant))
-        column = self._column(amount.attribute or self._default_attribute(option), option)
+        scalar = self._scalar(amount.attribute or self._default_attribute(option), option)
         if amount.amounts is None:
-            most = MAX_GLOW if option == "glow" and column.dtype.kind == "f" else 1
-            top = 255 if column.dtype == np.uint8 else most
+            most = MAX_GLOW if option == "glow" and scalar.dtype.kind == "f" else 1
+            top = 255 if scalar.dtype == np.uint8 else most
             return tables.fast_ramp(
-                column, (0, top), entries(np.linspace(0, most, _CURVE_ENTRIES)), entries(default_amount)
+                scalar, (0, top), entries(np.linspace(0, most, _CURVE_ENTRIES)), entries(default_amount)
             )
         if amount.labels is not None:
-            return tables.by_label(column, amount.labels, entries(amount.amounts), entries(default_amount))
+            return tables.by_label(scalar, amount.labels, entries(amount.amounts), entries(default_amount))
         assert amount.values is not None
         limits = amount.values[[0, -1]].tolist()
         curve = np.interp(np.linspace(limits[0], limits[1], _CURVE_ENTRIES), amount.values, amount.amounts)
-        return tables.fast_ramp(column, limits, entries(curve), entries(0))
+        return tables.fast_ramp(scalar, limits, entries(curve), entries(0))
 
     def _default_attribute(self, option: str) -> str:
         """Return the attribute for a table or a curve that names none."""

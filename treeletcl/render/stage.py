@@ -25,8 +25,8 @@ from treeletcl.scene.traced import Traced
 
 
 @dataclass(frozen=True)
-class Surface:
-    """Where a picture goes. `scale` is its pixels for each unit of the events' coordinates."""
+class Viewport:
+    """The canvas's size in `pixels`. `scale` is its pixels for each unit of the events' coordinates."""
 
     pixels: tuple[int, int]
     scale: float
@@ -40,7 +40,7 @@ class Surface:
 
 
 class Stage:
-    """Gives each event to the camera's controls or to the tools, and draws the result."""
+    """Passes each event to the camera's controls or to the tools, and draws the result."""
 
     def __init__(
         self, scene: Traced, size: tuple[int, int], camera: Camera | None, options: Mapping[str, Any]
@@ -71,15 +71,15 @@ class Stage:
 
     @contextmanager
     def noting_errors(self) -> Iterator[None]:
-        """Show why an action failed as a notice, since the view can go on."""
+        """Show an error in the block as a notice, and keep the viewer running."""
         try:
             yield
         except (TreeletError, OSError, ValueError) as error:
             self.tools.end_stroke()
             self.status.tell(str(error))
 
-    def handle(self, event: Event, surface: Surface) -> None:
-        """Follow an event of rendercanvas. A press with a false "has_focus" only came to give the focus."""
+    def handle(self, event: Event, viewport: Viewport) -> None:
+        """Handle an event of rendercanvas. A click that only gives the canvas the focus doesn't edit."""
         kind, modifiers = event["event_type"], set(event.get("modifiers") or ())
         before = self._position
         if "x" in event:
@@ -88,36 +88,36 @@ class Stage:
             self._drags_section = kind == "pointer_down" and bool(modifiers & {"Control", "Meta"})
         if self._drags_section and (section := self.renderer.style.section) and kind.startswith("pointer"):
             if kind == "pointer_move":
-                where = self.controls.camera, self.scene.info, surface.window
+                where = self.controls.camera, self.scene.info, viewport.window
                 self.renderer.configure(section=dragged(section, *where, np.subtract(self._position, before)))
             return
-        is_moving = self.tools.brush.tool == "move"
+        has_move_tool = self.tools.brush.tool == "move"
         is_plain_press = kind == "pointer_down" and event["button"] == LEFT and not modifiers
-        if is_plain_press and not is_moving and event.get("has_focus", True):
-            self.tools.begin_stroke(self._pointer(surface))
+        if is_plain_press and not has_move_tool and event.get("has_focus", True):
+            self.tools.begin_stroke(self._pointer(viewport))
             return
-        self.controls.handle(event, surface.window)
+        self.controls.handle(event, viewport.window)
         if kind == "pointer_up":
             self.tools.end_stroke()
-        elif kind == "double_click" and is_moving:
-            rays = self.controls.camera.rays(surface.window, self.scene.info.up, self._position)
-            if (hits := self.scene.cast(*rays, where=self._pointer(surface).where)).hit[0]:
+        elif kind == "double_click" and has_move_tool:
+            rays = self.controls.camera.rays(viewport.window, self.scene.info.up, self._position)
+            if (hits := self.scene.cast(*rays, where=self._pointer(viewport).where)).hit[0]:
                 info, on_face = self.scene.info, rays[0][0] + hits.t[0] * rays[1][0]
                 in_voxel = info.origin + (hits.voxel[0] + 0.5) * info.voxel_size
                 self.controls.focus(in_voxel if hits.instance is None else on_face)
         elif kind == "key_down" and modifiers & {"Control", "Meta"}:
             self.tools.command(event["key"].lower(), "Shift" in modifiers)
         elif kind == "key_down":
-            self._key(event["key"].lower(), "Shift" in modifiers, surface)
+            self._key(event["key"].lower(), "Shift" in modifiers, viewport)
 
-    def draw(self, surface: Surface) -> Image.Image:
+    def draw(self, viewport: Viewport) -> Image.Image:
         """Return the next picture. While the view changes it has as many pixels as time allows."""
         if self.scene.closed:
             raise SceneError(f"{self.scene.name} is closed. Open it again, and make a new viewer")
-        started, pacer, full = time.perf_counter(), self._pacer, surface.pixels
+        started, pacer, full = time.perf_counter(), self._pacer, viewport.pixels
         self.controls.advance(pacer.interval(started))
         with self.noting_errors():
-            self.tools.continue_stroke(self._pointer(surface))
+            self.tools.continue_stroke(self._pointer(viewport))
         view = self.controls.camera, self.scene.revision, self.renderer.style.section
         has_changed, self._drawn = view != self._drawn, view
         size = pacer.choose_size(full, has_changed, started)
@@ -128,16 +128,16 @@ class Stage:
         image = self.picture.resize(full, Image.Resampling.NEAREST)
         self.is_resting = frame.settled and size == full and not self.controls.is_flying
         self.status.measure(frame, pacer.seconds, self.is_resting)
-        self.status.write_over(image, surface.scale, self.tools.brush, surface.has_focus)
+        self.status.write_over(image, viewport.scale, self.tools.brush, viewport.has_focus)
         if not frame.settled or has_changed:
             pacer.record(size, time.perf_counter() - started)
         return image
 
-    def _pointer(self, surface: Surface) -> Pointer:
-        return Pointer(self.controls.camera, surface.window, self._position, self.renderer.style.shown)
+    def _pointer(self, viewport: Viewport) -> Pointer:
+        return Pointer(self.controls.camera, viewport.window, self._position, self.renderer.style.shown)
 
-    def _key(self, key: str, has_shift: bool, surface: Surface) -> None:
-        camera, style, (width, height) = self.controls.camera, self.renderer.style, surface.window
+    def _key(self, key: str, has_shift: bool, viewport: Viewport) -> None:
+        camera, style, (width, height) = self.controls.camera, self.renderer.style, viewport.window
         if key == "f":
             lens: dict[str, Any] = {
                 "aspect": width / height,
@@ -157,6 +157,6 @@ class Stage:
             self.renderer.configure(section=section_facing(camera, self.scene.info, not has_shift))
             self.status.tell("Drag with Ctrl to move the section")
         elif key == "h":
-            self.status.toggle(surface.window)
+            self.status.toggle(viewport.window)
         else:
-            self.tools.key(key, self._pointer(surface))
+            self.tools.key(key, self._pointer(viewport))

@@ -1,7 +1,7 @@
-"""Tables that take a voxel's value to a colour or a number, with the OpenCL C that reads each.
+"""Lookup tables from a voxel's value to a colour or a number, each with the OpenCL C that reads it.
 
-Their layout is that of render_tables.h. The code depends only on a table's kind, so new numbers compile
-nothing.
+Their layout is that of render_tables.h. Each holds 32-bit entries, and the entry `other` for values that it
+doesn't cover. The code depends only on a table's kind, so changing its numbers recompiles nothing.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from treeletcl.arrays.types import Array, Int64s
+from treeletcl.arrays.types import Array, Int64s, UInt32s
 
 _HEADER = np.dtype([("base", "u8"), ("low", "f4"), ("scale", "f4"), ("count", "u4"), ("other", "u4")])
 
@@ -25,8 +25,8 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Column:
-    """The first component of the attribute at `index`."""
+class Scalar:
+    """The number that a table goes by: the first component of the scene's attribute at `index`."""
 
     index: int
     dtype: np.dtype[Any]
@@ -42,11 +42,11 @@ class Column:
 
     @property
     def every_value(self) -> Int64s:
-        """A short column's values, in order."""
+        """A short scalar's values, in order."""
         return np.arange(np.iinfo(self.dtype).min, np.iinfo(self.dtype).max + 1, dtype=np.int64)
 
 
-def color_entries(colors: Any) -> Array:
+def color_entries(colors: Any) -> UInt32s:
     """Return RGB rows, or one colour, as entries."""
     return np.pad(np.array(colors, np.uint8, ndmin=2, order="C"), ((0, 0), (0, 1))).view(np.uint32)[:, 0]
 
@@ -56,18 +56,18 @@ def constant(entry: Array) -> Table:
     return Table("table->other", _data(entry, entry))
 
 
-def ramp(value: Column | str, limits: Sequence[float], entries: Array, other: Array) -> Table:
-    """Return a table whose entries span `limits` of a column, or of an expression. NaN gets `other`.
+def ramp(value: Scalar | str, limits: Sequence[float], entries: Array, other: Array) -> Table:
+    """Return a table whose entries span `limits` of a scalar, or of an expression. NaN gets `other`.
 
     A float32 has 24 bits, so wider values count from a base near the limits. GPS times or large ids would
     otherwise all get one entry.
     """
     code, base = value if isinstance(value, str) else value.code, np.zeros(1, np.int64)
-    if isinstance(value, Column) and value.dtype.kind in "iu" and value.dtype.itemsize > 2:
-        most = np.iinfo(value.dtype)
-        base = np.array([min(max(int(limits[0]), most.min), most.max)], f"{value.dtype.kind}8")
+    if isinstance(value, Scalar) and value.dtype.kind in "iu" and value.dtype.itemsize > 2:
+        bounds = np.iinfo(value.dtype)
+        base = np.array([min(max(int(limits[0]), bounds.min), bounds.max)], f"{value.dtype.kind}8")
         code = f"INTEGER_FROM_BASE({'long' if value.dtype.kind == 'i' else 'ulong'}, {code}, table)"
-    elif isinstance(value, Column) and value.dtype == np.float64:
+    elif isinstance(value, Scalar) and value.dtype == np.float64:
         base = np.array([limits[0]], np.float64)
         code = f"double_difference(tcl_get_bits_{value.index}(hit, 0), table->base)"
     low, high = (np.asarray(limit).item() - base.item() for limit in limits)
@@ -77,39 +77,39 @@ def ramp(value: Column | str, limits: Sequence[float], entries: Array, other: Ar
     )
 
 
-def fast_ramp(value: Column | str, limits: Sequence[float], entries: Array, other: Array) -> Table:
-    """As `ramp`, but for a short column it has an entry for every value, and no `fraction`."""
+def fast_ramp(value: Scalar | str, limits: Sequence[float], entries: Array, other: Array) -> Table:
+    """As `ramp`, but for a short scalar it has an entry for every value, and no `fraction`."""
     if isinstance(value, str) or not value.is_short:
         return ramp(value, limits, entries, other)
     fractions = ((value.every_value - limits[0]) / (limits[1] - limits[0])).clip(0, 1)
     return _by_value(value, entries[(fractions * (len(entries) - 1) + 0.5).astype(int)], other)
 
 
-def cycle(column: Column, entries: Array, other: Array) -> Table:
-    """Return a table that gives labels its entries in turn."""
-    return Table(_by_label("entry_in_turn", column), _data(entries, other))
+def cycle(scalar: Scalar, entries: Array, other: Array) -> Table:
+    """Return a table that gives label n the entry n modulo their number."""
+    return Table(_by_label("entry_in_turn", scalar), _data(entries, other))
 
 
-def by_label(column: Column, labels: Array, entries: Array, other: Array) -> Table:
+def by_label(scalar: Scalar, labels: Int64s, entries: Array, other: Array) -> Table:
     """Return a table with an entry for each of some labels, and `other` for the rest."""
-    if column.is_short:
-        values = column.every_value
+    if scalar.is_short:
+        values = scalar.every_value
         listed, fits = np.full(len(values), other[0], entries.dtype), np.isin(labels, values)
         listed[labels[fits].astype(np.int64) - values[0]] = entries[fits]
-        return _by_value(column, listed, other)
+        return _by_value(scalar, listed, other)
     order = labels.argsort()
     data = _data(entries[order], other, labels=labels[order].tobytes())
-    return Table(_by_label("entry_of_label", column), data)
+    return Table(_by_label("entry_of_label", scalar), data)
 
 
-def _by_value(column: Column, entries: Array, other: Array) -> Table:
-    """Return a table with an entry for every value of a short column. Reading it is one load."""
-    return Table(f"entry(table, {column.code} - {np.iinfo(column.dtype).min})", _data(entries, other))
+def _by_value(scalar: Scalar, entries: Array, other: Array) -> Table:
+    """Return a table with an entry for every value of a short scalar. Reading it is one load."""
+    return Table(f"entry(table, {scalar.code} - {np.iinfo(scalar.dtype).min})", _data(entries, other))
 
 
-def _by_label(function: str, column: Column) -> str:
-    code = f"{function}(table, (long){column.code})"
-    return f"(isfinite({column.code}) ? {code} : table->other)" if column.dtype.kind == "f" else code
+def _by_label(function: str, scalar: Scalar) -> str:
+    code = f"{function}(table, (long){scalar.code})"
+    return f"(isfinite({scalar.code}) ? {code} : table->other)" if scalar.dtype.kind == "f" else code
 
 
 def _data(

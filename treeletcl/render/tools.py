@@ -35,17 +35,17 @@ class Tools:
             self.brush.next_color()
         self._has_edited = False
         self._stroke: object = None
-        """Stands for the stroke in progress, whose dabs share a step to undo."""
+        """A token for the stroke in progress. Its dabs pass it to `batch`, and so share one step to undo."""
         self._dabbed_at: tuple[float, float] | None = None
         self._dab_pixels = 0.0
 
     def begin_stroke(self, pointer: Pointer) -> None:
-        """Follow a press of the button."""
+        """Handle a press of the button."""
         self._stroke, self._dabbed_at = object(), None
         self.continue_stroke(pointer)
 
     def continue_stroke(self, pointer: Pointer) -> None:
-        """Dab at the pointer, unless this stroke's last dab was there: that would drill, or tower."""
+        """Apply the brush once, unless the last dab was near: a still pointer would dig without end."""
         is_near = self._dabbed_at and math.dist(self._dabbed_at, pointer.position) < self._dab_pixels
         if not self._stroke or is_near or not isinstance(self._scene, Scene):
             return
@@ -61,11 +61,11 @@ class Tools:
             self.brush.apply(self._scene, hits)
 
     def end_stroke(self) -> None:
-        """Follow a release of the button."""
+        """Handle a release of the button."""
         self._stroke = None
 
     def key(self, key: str, pointer: Pointer) -> None:
-        """Follow a plain key, given in lower case."""
+        """Handle a plain key, given in lower case."""
         if key in ("1", "2", "3", "4"):
             if key != "1" and not isinstance(self._scene, Scene):
                 self._tell("Brushes edit a single scene, and this is a world")
@@ -81,7 +81,7 @@ class Tools:
             self.brush.pick(hits)
 
     def command(self, key: str, has_shift: bool) -> None:
-        """Follow a key that was pressed with Control or Command."""
+        """Handle a key that was pressed with Control or Command."""
         # With Control down, Qt gives the letter's control character.
         key = chr(ord(key) + 96) if len(key) == 1 and key < " " else key
         if not isinstance(self._scene, Scene):

@@ -19,7 +19,7 @@ from treeletcl.render.controls import Controls, Event
 from treeletcl.render.frame import Frame
 from treeletcl.render.overlay import message_over
 from treeletcl.render.renderer import Renderer
-from treeletcl.render.stage import Stage, Surface
+from treeletcl.render.stage import Stage, Viewport
 from treeletcl.scene.traced import Traced
 
 _EVENTS = "pointer_down pointer_up pointer_move pointer_leave double_click wheel key_down key_up resize"
@@ -115,7 +115,7 @@ class Viewer:
             self.canvas.close()
 
     def handle(self, event: Event) -> None:
-        """Follow an event of rendercanvas."""
+        """Handle an event of rendercanvas."""
         kind = event["event_type"]
         with self._lock:
             if stage := self._stage:
@@ -124,7 +124,7 @@ class Viewer:
                     if kind == "key_down" and event["key"] == "Escape":
                         (self._save if self._is_widget else self.close)()
                     else:
-                        stage.handle(event, self._surface())
+                        stage.handle(event, self._viewport())
         if kind != "pointer_move" or event.get("buttons"):
             self.canvas.request_draw()
 
@@ -137,10 +137,10 @@ class Viewer:
             return stage
         raise SceneError(_REPLACED)
 
-    def _surface(self) -> Surface:
+    def _viewport(self) -> Viewport:
         canvas = self.canvas
         has_focus = canvas.has_focus if self._is_widget else True
-        return Surface(canvas.get_physical_size(), canvas.get_pixel_ratio(), has_focus)
+        return Viewport(canvas.get_physical_size(), canvas.get_pixel_ratio(), has_focus)
 
     def _state(self) -> object:
         """Return a value that changes whenever the picture goes out of date. Any thread may call this."""
@@ -149,16 +149,16 @@ class Viewer:
 
     def _draw(self) -> None:
         with self._lock:
-            self._shown, surface, stage = self._state(), self._surface(), self._stage
+            self._shown, viewport, stage = self._state(), self._viewport(), self._stage
             try:
-                image = self._live_stage().draw(surface)
+                image = self._live_stage().draw(viewport)
             except Exception as error:  # The canvas would only log it. The next input or change tries again.
                 self.error = error
                 if self._is_running:
                     self.canvas.close()
                     return
                 cause = str(error) if isinstance(error, TreeletError) else f"{type(error).__name__}: {error}"
-                image = message_over(stage.picture if stage else None, cause, surface.pixels, surface.scale)
+                image = message_over(stage.picture if stage else None, cause, viewport.pixels, viewport.scale)
             else:
                 self.error = None
                 if stage and not stage.is_resting:
