@@ -9,7 +9,7 @@ TCL_INLINE tcl_ray load(global const float *origins, global const float *directi
 
 /* One item an 8 x 8 tile of a pinhole camera. Its rays lie between those of its corners, but for the bulge
  * that making them unit vectors adds, which is of second order. */
-kernel void beams(TCL_PARAMS, global const float *origins, global const float *directions, global float *starts)
+kernel void beams(TCL_PARAMS, global const float *origins, global const float *directions, global tcl_start *starts)
 {
     TCL_BEGIN(task);
     uint first = 64 * task.item;
@@ -18,20 +18,19 @@ kernel void beams(TCL_PARAMS, global const float *origins, global const float *d
     float3 low = min(min(a, b), min(c, d)), high = max(max(a, b), max(c, d));
     tcl_ray middle = load(origins, directions, first);
     middle.direction = (low + high) / 2;
-    starts[task.item] = tcl_beam(&task, &middle, (float3)0, (high - low) / 2 + dot(high - low, high - low));
+    tcl_store_start(&task, &middle, (float3)0, (high - low) / 2 + dot(high - low, high - low), starts + task.item);
 }
 
 kernel void nearest(TCL_PARAMS, global const float *origins, global const float *directions,
-                    global const float *starts, global float *times)
+                    global const tcl_start *starts, global float *times)
 {
     TCL_BEGIN(task);
-    float start = starts ? starts[task.item / 64] : 0.0f;
-    if (start == INFINITY) {
+    if (starts && starts[task.item / 64].t == INFINITY) {
         times[task.item] = INFINITY;
         return;
     }
     tcl_ray ray = load(origins, directions, task.item);
-    ray.t_min = start;
+    if (starts) tcl_use_start(&ray, starts + task.item / 64);
     tcl_hit hit;
     tcl_status status = tcl_trace(&task, &ray, TCL_NO_VALUE, &hit);
     if (status != TCL_WAIT) times[task.item] = status == TCL_HIT ? hit.t : INFINITY;
@@ -39,7 +38,7 @@ kernel void nearest(TCL_PARAMS, global const float *origins, global const float 
 
 /* What memory allows: `nearest` with no tracing. */
 kernel void only_read(TCL_PARAMS, global const float *origins, global const float *directions,
-                      global const float *starts, global float *times)
+                      global const tcl_start *starts, global float *times)
 {
     TCL_BEGIN(task);
     times[task.item] = dot(vload3(task.item, origins), vload3(task.item, directions));

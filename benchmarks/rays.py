@@ -36,6 +36,8 @@ from treeletcl.opencl.device import default_context, is_cpu
 KINDS = "Camera", "Scattered"
 HERE = Path(__file__).parent
 REPEATS = 5
+START_BYTES = 72
+"""The size of ``tcl_start`` in a world, which is the larger."""
 GPU_METHOD = (
     "Kernel time on resident scenes, with page table and feedback on, best of five. Ranges are over three "
     "cameras that `find_view` chooses: its own, that from a third of the distance, and a low one from "
@@ -121,7 +123,8 @@ def trace(
     source, count = (HERE / "rays.cl").read_text(encoding="utf-8"), len(origins)
     beams, nearest = scene.kernel(source, "beams"), scene.kernel(source, kernel)
     on_device = [pyopencl.array.to_device(scene.queue, array) for array in (origins, directions)]
-    starts, times = (pyopencl.array.empty(scene.queue, size, np.float32) for size in (count // 64 + 1, count))
+    starts = cl.Buffer(scene.queue.context, cl.mem_flags.READ_WRITE, (count // 64 + 1) * START_BYTES)
+    times = pyopencl.array.empty(scene.queue, count, np.float32)
     seconds = []
     for _ in range(REPEATS):
         before = scene.stats.kernel_seconds
