@@ -28,7 +28,7 @@ TCL_INLINE tcl_status tcl_lookup(tcl_task *task, int3 voxel, global const tcl_fi
     return tcl_conclude(task, &search, status, missing_link, hit);
 }
 
-/* The cells of the cube in hand that meet the search's box, which the cube does. */
+/* The cells of the current cube that meet the search's box, which the cube does. */
 TCL_INLINE ulong tcl_cells_in_box(const tcl_search *search)
 {
     int shift = search->walk.shift - 2;

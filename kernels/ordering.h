@@ -6,10 +6,14 @@
  * by itself, with bins of its own.
  */
 
-/* As QUERY_BEGIN, but work-item i takes item order[i], unless `order` is 0. An item that waits keeps its number. */
-#define QUERY_BEGIN_IN(order)                              \
-    TCL_BEGIN(own);                                        \
-    if (order && !own.resumed) own.item = order[own.item]; \
+/* As QUERY_BEGIN, but work-item i takes item order[i], unless `order` is 0. An item that waits keeps its number.
+ * The items' rows are now read at random, so each work-item prefetches that of a later one. */
+#define QUERY_BEGIN_IN(order)                                                          \
+    TCL_BEGIN(own);                                                                    \
+    if (order && !own.resumed) {                                                       \
+        prefetch(first + 3UL * order[min(own.item + 8, own.scene.item_count - 1)], 3); \
+        own.item = order[own.item];                                                    \
+    }                                                                                  \
     QUERY_TAKE_ITEM
 
 #define ORDER_SAMPLES 128
