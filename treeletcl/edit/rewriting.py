@@ -291,6 +291,9 @@ def _gather(
     A child that isn't stored starts solid, with its parent's value. It is full if its cell was occupied,
     which splits a solid parent, or is about to be written. Otherwise it is empty.
     """
+    values, masks, solid = children
+    old_values, old_masks, old_solid = old
+    node_values, _, _ = nodes
     row = written_count = visited_count = 0
     for index in range(len(touched)):
         plan = plans[index]
@@ -299,12 +302,12 @@ def _gather(
             bit = cells & -cells
             cells ^= bit
             is_stored, old_row = plan.stored & bit, old_starts[index] + count_bits(plan.stored & bit - 1)
-            source, source_row = (old.values, old_row) if is_stored else (nodes.values, touched[index])
-            copy_row(source, source_row, children.values, row, value_bytes)
-            if len(children.masks):  # They are nodes, not voxels.
+            source, source_row = (old_values, old_row) if is_stored else (node_values, touched[index])
+            copy_row(source, source_row, values, row, value_bytes)
+            if len(masks):  # They are nodes, not voxels.
                 new_mask = -1 if (plan.occupied | plan.written) & bit else 0
-                children.masks[row] = old.masks[old_row] if is_stored else new_mask
-                children.solid[row] = old.solid[old_row] if is_stored else True
+                masks[row] = old_masks[old_row] if is_stored else new_mask
+                solid[row] = old_solid[old_row] if is_stored else True
             if plan.written & bit:
                 written_count = _append(written, written_count, row, index, count_bits(bit - 1), old_row)
             elif plan.visited & bit:
@@ -345,6 +348,7 @@ def _prune(
     those left with no children; summarizing corrects the rest.
     """
     values, masks, solid = children
+    _, node_masks, node_solid = nodes
     row = kept_count = 0
     for index in range(len(touched)):
         start, cells, kept = kept_count, plans[index].gathered, plans[index].kept
@@ -361,7 +365,7 @@ def _prune(
         else:  # Every gathered voxel is kept.
             kept_count += count_bits(kept)
         if not is_childless[index]:
-            nodes.masks[touched[index]] = kept
-        nodes.solid[touched[index]] = True
+            node_masks[touched[index]] = kept
+        node_solid[touched[index]] = True
         replacements.new_starts[index], replacements.new_counts[index] = start, kept_count - start
     return kept_count

@@ -28,12 +28,9 @@ For a treelet's first run those are 1 and 0. Any later run is *inline*: it lies 
 _NO_MASKS, _NO_FLAGS, _NO_LINKS = np.empty(0, np.uint64), np.empty(0, bool), np.empty(0, RUN_LINK)
 
 
-class FlatRun(NamedTuple):
-    """Views of a run's arrays as compiled code takes them: `values` is flat, and a full mask is -1."""
-
-    values: Bytes
-    masks: Int64s
-    solid: Bools
+FlatRun = tuple[Bytes, Int64s, Bools]
+"""A run's values, masks and solid flags as compiled code takes them: the values are flat, and a full mask is
+-1. It is a plain tuple because Numba takes three times as long to dispatch on a named one."""
 
 
 class Replacements(NamedTuple):
@@ -76,7 +73,7 @@ class Run:
         return self.children or Run.linked(self.level - 1, self.values.shape[1])
 
     def flat(self) -> FlatRun:
-        return FlatRun(self.values.reshape(-1), self.masks.view(np.int64), self.solid)
+        return self.values.reshape(-1), self.masks.view(np.int64), self.solid
 
     def levels(self) -> Iterator["Run"]:
         """Yield this run and those below it."""
@@ -204,6 +201,7 @@ def _splice(
 ) -> None:
     """Copy from `old` and `new` in turn. `growth[i]` gets the rows that the first i replacements add."""
     old_starts, old_counts, new_starts, new_counts = replacements
+    out_values, out_masks, out_solid = out
     old_row = row = growth[0] = 0
     for step in range(2 * len(old_starts) + 1):
         index = step >> 1
@@ -214,10 +212,11 @@ def _splice(
         else:
             stop = old_starts[index] if index < len(old_starts) else old_count
             source, start, count = old, old_row, stop - old_row
-        copy_items(source.values, start * value_bytes, out.values, row * value_bytes, count * value_bytes)
-        if len(out.masks):
-            copy_items(source.masks, start, out.masks, row, count)
-            copy_items(source.solid, start, out.solid, row, count)
+        values, masks, solid = source
+        copy_items(values, start * value_bytes, out_values, row * value_bytes, count * value_bytes)
+        if len(out_masks):
+            copy_items(masks, start, out_masks, row, count)
+            copy_items(solid, start, out_solid, row, count)
         row += count
 
 
