@@ -135,9 +135,8 @@ def draw(pages, floors, device_memory):
         times = pyopencl.array.zeros(cache.queue, SIZE[::-1], np.float32)
         arguments = times.size, pyopencl.array.to_device(cache.queue, floors), times, pixels, SIZE[0]
         trace(*arguments)
-        while (
-            cache.serve()
-        ):  # Loads what the rays asked for. Between frames, `update` does that without waiting.
+        # `serve` loads what the rays asked for. Between frames, `update` does that without waiting.
+        while cache.serve():
             trace(*arguments)
         return pixels.get(), cache.stats
 

@@ -11,14 +11,16 @@
  *       +---+ ..___   |     |           |       |        that it doesn't go down into: one that is narrower than the
  *                  ---+-----+---..___   |       |        box, solid or missing.
  *       t = 0                        ---+-------+
+ *
+ * A beam has a kernel of its own before the rays': find_beam_starts (ray_beams.h) or find_starts (render_rays.cl).
  */
 
-/* After so many cells a beam goes down no further, since the slowest beam holds up the whole launch. */
+/* After this many cells, any that the beam touches counts as filled, since the slowest beam holds up the whole launch. */
 #define TCL_BEAM_TESTS 28
 
 /* The moving box, in mirrored space. Positions count from the voxel of the middle ray's origin. */
 typedef struct {
-    float3 middle, width, opening;
+    float3 middle, width, opening;      /* Its centre and half its size at t = 0, and how fast that half grows. */
     float3 front_inverse, back_inverse; /* 1 over the speeds of its faces. */
     int3 retreats;                      /* The axes on which the back face moves backwards. */
     float3 slopes;                      /* Of the middle ray in the planes xy, xz and yz, as in line.h. */
@@ -64,7 +66,7 @@ TCL_INLINE ulong tcl_swept_cells(const tcl_task *task, const tcl_box *box, float
     return tcl_table_cells(task, TCL_CROSSED_OR_ABOVE, least) & tcl_table_cells(task, TCL_CROSSED_OR_BELOW, most);
 }
 
-/* The cells whose x and y are no lower than those of `cell`. */
+/* The cells whose x and y are no lower than those of `cell`. Those that a walk has left have no lower z either. */
 TCL_INLINE ulong tcl_cells_from(uint cell)
 {
     return ((0xf << (cell & 3) & 0xf) * 0x1111 & 0xffff << (cell & 12)) * 0x0001000100010001UL;

@@ -16,8 +16,11 @@
  * For squares of 2**shift voxels, u and v count those squares, and c is shifted down likewise. c, s and intercepts are
  * fixed-point numbers with 30 fraction bits, and u and v are whole, so every square is tested against the same line:
  * no ray slips between two cells, and no error grows with the scene. As unsigned numbers, negative intercepts are large,
- * so one comparison tests both bounds. A table, indexed by the top bits of s and of a node's intercept, gives the cells of
- * the node that the line may cross in that plane.
+ * so one comparison tests both bounds. 32 bits hold an intercept modulo 4. That is enough for the cells of a node that the
+ * line crosses, whose intercepts lie between -3 and 4.
+ *
+ * A table (treeletcl/streaming/lines.py), indexed by the top bits of s and of a node's intercept, gives the cells of the node
+ * that the line may cross in that plane. It has a few too many, so each cell is then tested by its own intercepts.
  */
 
 /* A point, exact anywhere in the scene: a voxel, and an offset in [0, 1) from its lowest corner. */
@@ -48,8 +51,8 @@ typedef struct {
     int3 origin;
     float3 behind;  /* From the near faces of the origin's voxel to the origin. */
     float3 ahead;   /* From there to its far faces. */
-    float3 speed;
-    float3 inverse;
+    float3 speed;   /* The mirrored direction, so above 0. Time is in units of the direction's length. */
+    float3 inverse; /* 1 / speed. */
     float3 residue; /* See tcl_ray. */
 } tcl_path;
 
@@ -75,18 +78,19 @@ TCL_INLINE float3 tcl_exit_times(const tcl_path *path, int3 voxel)
     return (convert_float3(voxel - path->origin) + path->ahead) * path->inverse;
 }
 
-/* The ray's voxel at time `t`. Near a face, a negative `slack` gives one before and a positive one after. It grows
- * with the distance on every axis, as does the gap between the ray and its line of integer slopes. */
+/* The ray's voxel at time `t`. Near a face, a negative `slack` gives the voxel before and a positive one that after. The
+ * margin is slack * (1 + the distance travelled), since rounding and the gap between ray and line both grow with that. */
 TCL_INLINE int3 tcl_voxel_at(const tcl_path *path, float t, float slack)
 {
     float margin = slack * (1 + t * tcl_greatest(path->speed));
     return path->origin + convert_int3(clamp(path->behind + margin + t * path->speed, 0.0f, 0x1p29f));
 }
 
-/* The table has three parts: the cells that a line may cross, and those and all others on either side of it. */
+/* The table has three parts. Rays use the first: the cells that a line may cross. The other two, for beams, add all the
+ * cells on one side of the line. */
 enum { TCL_CROSSED, TCL_CROSSED_OR_ABOVE, TCL_CROSSED_OR_BELOW };
 
-/* Where a part of the table has a plane and a slope. The intercepts follow. */
+/* The table is [part][plane][slope][intercept]. This is the index of [0][plane][slope][0]. */
 TCL_INLINE uint tcl_row(uint plane, uint slope)
 {
     return (plane << TCL_SLOPE_BITS | min(slope, TCL_ONE - 1u) >> (30 - TCL_SLOPE_BITS)) << TCL_INTERCEPT_BITS;
@@ -99,11 +103,11 @@ TCL_INLINE ulong tcl_table_cells(const tcl_task *task, uint part, uint3 index)
     return table[index.x] & table[index.y] & table[index.z];
 }
 
-/* The line as seen in the plane of two axes, u and v. Unsigned numbers here wrap, and are right in the end. */
+/* The line as seen in the plane of two axes, u and v. */
 typedef struct {
-    ulong at_zero;
-    uint slope;
-    uint row;
+    ulong at_zero; /* c, in two's complement. */
+    uint slope;    /* s. */
+    uint row;      /* Its tcl_row. */
 } tcl_shadow;
 
 typedef struct {
@@ -153,7 +157,7 @@ TCL_INLINE uint tcl_intercept(tcl_shadow shadow, uint u, uint v, uint shift)
     return tcl_multiply_add(u + v + 1, shadow.slope, tcl_multiply_add(u, -TCL_ONE, at_zero));
 }
 
-/* The intercepts of a cube near the line: the one `at` so many cubes of 2**shift voxels from the corner. */
+/* The intercepts in xy, xz and yz of the cube that spans 2**shift voxels from at << shift. */
 TCL_INLINE uint3 tcl_intercepts(const tcl_line *line, tcl_triple at, uint shift)
 {
     return (uint3)(tcl_intercept(line->xy, at.x, at.y, shift), tcl_intercept(line->xz, at.x, at.z, shift),

@@ -1,5 +1,14 @@
 /* Reading resident treelets. docs/format.md has their layout; an address counts 16-byte quads in the pool.
  *
+ * Nodes hold no pointer for each child. Children lie side by side in a "run", in the order of their parents' mask bits,
+ * and one link leads to a run. So a child is found by counting bits:
+ *
+ *     node   mask ...0101100, pointer: link 9, after rank 40
+ *                     ^ cell 5 is the 3rd that is set, so its rank is 43
+ *     link   quad 9 of the node's treelet (links.cl): 50 entries. Rank 53 would be the 3rd behind link 10
+ *     run    in this treelet or in another. The child is its 43rd entry
+ *
+ * Ranks count from 1 in kernels, since that is what a popcount gives, and from 0 in the file and on the host.
  * Every address taken from a treelet is clamped, so a malformed tree can't lead out of the buffers.
  */
 
@@ -22,7 +31,7 @@ TCL_INLINE tcl_node tcl_node_at(const tcl_task *task, uint address)
 
 TCL_INLINE bool tcl_is_solid(tcl_node node) { return node.pointer >> 16 == TCL_SOLID; }
 
-/* A node or a voxel in the pool. A node's children lie in a row, or "run", of entries, and a link leads to that run. */
+/* Where a node or a voxel lies in the pool. */
 typedef struct {
     uint first;  /* The address of the run. */
     uint rank;   /* The entry's number in it, from 1. */
@@ -31,7 +40,7 @@ typedef struct {
 } tcl_entry;
 
 /* Find the entry of an occupied cell of the node at `address`, and stamp its treelet. Returns false where that
- * treelet is missing. The node's children start `skipped` ranks after those that it points at. */
+ * treelet is missing; `entry->link` is then the link to request. `skipped` is tcl_point_leaf's result, or else 0. */
 TCL_INLINE bool tcl_child(tcl_task *task, uint address, tcl_node node, uint skipped, uint cell, tcl_entry *entry)
 {
     uint quad_mask = task->scene.quad_mask, base = address & ~quad_mask;
@@ -41,7 +50,8 @@ TCL_INLINE bool tcl_child(tcl_task *task, uint address, tcl_node node, uint skip
     entry->filled = 0;
     uint2 words = task->quads[entry->link].xy;
     /* words.y is stamp << 16 | count, so one subtraction checks that the stamp is current and that rank <= count.
-     * A missing link has no stamp, and so fails. So does a solid node, whose link number 0 names the header. */
+     * A missing link has no stamp, and so fails. So does a solid node: its link 0 is the header, whose entry count
+     * is too small to pass for a stamp. That holds only above the leaves, so never call this on a solid leaf. */
     uint stamp = task->scene.link_stamp << 16;
     if (words.y - stamp - entry->rank >= 0x8000) {
         if (tcl_is_solid(node)) {
@@ -55,7 +65,7 @@ TCL_INLINE bool tcl_child(tcl_task *task, uint address, tcl_node node, uint skip
                 entry->rank -= words.y & 0xffff;
                 words = task->quads[++entry->link].xy;
             }
-            if ((words.y ^ stamp) > 0xffff) {
+            if ((words.y ^ stamp) > 0xffff) { /* No ray has come this way in this pass. */
                 if (words.x & TCL_MISSING) return false;
                 ((global ushort *)(task->quads + entry->link))[3] = task->scene.link_stamp;
                 tcl_stamp(task, min(base ^ words.x, task->scene.last_quad) >> task->scene.quad_shift);
@@ -81,14 +91,15 @@ TCL_INLINE tcl_treelet tcl_treelet_at(const tcl_task *task, uint address)
 
 TCL_INLINE uint tcl_word(tcl_treelet treelet, uint position) { return treelet.words[position & treelet.last]; }
 
-/* The 32 bits from the `bit`-th after a position on. */
+/* The 32 bits that start `bit` bits after the word at `position`. */
 TCL_INLINE uint tcl_bits(tcl_treelet treelet, uint position, uint bit)
 {
     position += bit >> 5;
     return tcl_shift_down(upsample(tcl_word(treelet, position + 1), tcl_word(treelet, position)), bit & 31);
 }
 
-/* A list is a word that gives the position of some items, that of a table, and the items' width in bits. */
+/* A "list" is one word that describes bit-packed items and their table: width << 28 | table << 14 | items. The last two
+ * are positions. */
 TCL_INLINE uint tcl_width(uint list) { return list >> TCL_WIDTH_SHIFT; }
 TCL_INLINE uint tcl_low_bits(uint bits, uint width) { return bits & ((1u << width) - 1); }
 
@@ -104,8 +115,12 @@ TCL_INLINE uint tcl_table(tcl_treelet treelet, uint list, uint index)
 
 /* Read an entry that is a node, and give its address.
  *
- * A leaf of a packed run has no quad of its own, so its address is the run's. Its mask is two halves from the run's
- * table. Only a ray that needs a value goes on to read its pointer, with tcl_point_leaf.
+ * A leaf of a packed run has no quad of its own, so its address is that of the run's one quad:
+ *
+ *     x: list of masks | y: list of children | z: word count | w: position of the values, never 0 (`is_packed`)
+ *
+ * The leaf has two items in the first list. They index the table, which gives the low and the high half of its mask.
+ * Its pointer is decoded only when it is needed, by tcl_point_leaf.
  */
 TCL_INLINE tcl_node tcl_read_node(const tcl_task *task, tcl_entry entry, bool is_leaf, uint *address, ulong *pending)
 {
@@ -132,8 +147,8 @@ TCL_INLINE tcl_node tcl_read_node(const tcl_task *task, tcl_entry entry, bool is
     return node;
 }
 
-/* Read a packed leaf's pointer. A block of TCL_BLOCK leaves shares one, so this also returns how many ranks past it
- * the leaf's own children start. */
+/* Fill in a packed leaf's `pointer`, from the list of children. Its table has one pointer for each TCL_BLOCK leaves. A
+ * leaf's item is 0 if it is solid, and else 1 + the voxels of the leaves before it in its block. Returns that count. */
 TCL_INLINE uint tcl_point_leaf(const tcl_task *task, uint address, tcl_node *leaf)
 {
     tcl_treelet treelet = tcl_treelet_at(task, address);

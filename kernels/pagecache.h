@@ -1,5 +1,6 @@
 /* The header for kernels that use the pages of a PageCache. docs/cache.md is its manual.
- * * The page table has one word a page. Kernels add votes; the host makes all other changes, between kernels.
+ *
+ * The page table has one word a page. Kernels add votes; the host makes all other changes, between kernels.
  *
  *                bit 31   bits 30-0
  *     resident   |  1  |  slot                                    |
@@ -9,7 +10,7 @@
  *
  * The work-item whose vote raises a word from 0 appends the page to the requests, so each is listed once.
  * collect_votes (pages.cl) later moves the votes there. treeletcl/cache/__init__.py has the states that follow.
-*/
+ */
 
 #include "streams.h" /* Made by the host for each cache: tcl_row_NAME(&cache, slot), and the constants below. */
 

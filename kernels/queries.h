@@ -41,7 +41,7 @@ typedef float number;
 #define UNSIGNED fabs
 #endif
 
-/* A step is 3 numbers, or 0 where one triple stands for all. Without `limits` or `starts`, one number does. */
+/* The steps are row strides: 0 if broadcast, else 3. Where `limits` or `starts` is null, `limit` or `start` is broadcast. */
 #define QUERY_PARAMS                                                                                         \
     TCL_PARAMS, global const first_number *first, global const second_number *second,                        \
         global const number *limits, global const number *starts, number limit, number start, uint first_step, \

@@ -27,11 +27,12 @@ TCL_INLINE tcl_ray tcl_make_ray(tcl_point origin, float3 direction)
 }
 
 /* How deep and how far a search goes. A "sum" is x + y + z of a voxel in mirrored space. It grows along the ray by
- * the sum of the speeds for each unit of time, so it measures distance in integers. */
+ * the sum of the speeds for each unit of time, so it measures distance in integers: `width <= spread * t` becomes
+ * `sum - origin_sum >= reach * width`, with reach = the sum of the speeds / spread. */
 typedef struct {
     int level;
     bool spreads;
-    int reach;               /* A cell is fine enough once (its sum - origin_sum) >= reach * its width. */
+    int reach;
     int origin_sum, end_sum; /* At time 0 and at t_max. */
 } tcl_limits;
 
@@ -53,7 +54,7 @@ TCL_INLINE bool tcl_is_fine(const tcl_limits *limits, const tcl_walk *walk, uint
     return shift <= 2 * limits->level || (limits->spreads && (distance_sum - limits->origin_sum) >> shift >= limits->reach);
 }
 
-/* The state of a search along a ray. */
+/* The state of any search along a ray. One for the first hit is a march too, with `search.is_plain`, and has no `leaf`. */
 typedef struct {
     tcl_search search;
     tcl_leaf leaf;

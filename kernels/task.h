@@ -162,8 +162,9 @@ TCL_INLINE bool tcl_begin(tcl_task *task, global const tcl_waiter *woken)
     task->item = waiter.item;
     task->stage = waiter.stage;
     task->cursor = (int3)(waiter.cursor[0], waiter.cursor[1], waiter.cursor[2]);
-    /* Most items wait for several passes, so skip the descent while the link is missing. But if the header's stamp
-     * says that the link's slot has just been given to another treelet, the saved address means nothing. */
+    /* Most items wait for several passes, so skip the descent while the link is missing. The saved address means nothing
+     * if the link's own treelet was evicted. Between passes the host refills each slot that it empties, so that shows as
+     * a header with this pass's stamp (links.cl). */
     bool is_same_treelet = task->quads[waiter.link & ~task->scene.quad_mask].w != task->scene.stamp;
     if (!waiter.link || !is_same_treelet || !(task->quads[waiter.link].x & TCL_MISSING)) {
         if (task->scene.in_place) task->waiters[id].level = TCL_DONE; /* Unless it waits again. */

@@ -16,7 +16,8 @@
  */
 
 typedef struct {
-    /* The current cell: its number in its node, and its cube, which spans 2**shift voxels from at << shift. */
+    /* The current cell: its number in its node, and its cube, which spans 2**shift voxels from at << shift.
+     * So shift is twice the cell's level: 0 for a voxel, and 2 for a leaf. */
     uint cell;
     tcl_triple at;
     uint shift;

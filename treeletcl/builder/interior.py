@@ -180,9 +180,8 @@ def _transitions(keys: Int64s, tags: UInt32s, grid: Grid) -> tuple[Int64s, UInt3
     """
     body, order = keying.sort((tags >> 1).astype(np.int64), np.arange(len(keys)))
     columns = keys[order] >> _AXIS_BITS
-    starts = np.flatnonzero(
-        np.diff(columns, prepend=-1) | np.diff(body, prepend=-1)
-    )  # Of a body in a column.
+    # Where each body's crossings of each column start.
+    starts = np.flatnonzero(np.diff(columns, prepend=-1) | np.diff(body, prepend=-1))
     sizes = group_sizes(starts, len(keys))
     if (sizes & 1).any():
         column = np.divmod(columns[starts[(sizes & 1).argmax()]], 1 << _AXIS_BITS)
@@ -218,9 +217,8 @@ def _find_cavities(crossings: Sequence[Shard], bodies: Bodies, grid: Grid, max_r
     is_hollow = np.where(
         bodies.is_unoriented | (unoriented > 0), (alike + opposite) % 2 == 1, opposite > alike
     )
-    is_cavity: Bools = is_hollow & (
-        size_sums > size_order
-    )  # Two bodies that coincide are not within each other.
+    # Two bodies that coincide are not within each other.
+    is_cavity: Bools = is_hollow & (size_sums > size_order)
     return is_cavity
 
 

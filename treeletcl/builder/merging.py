@@ -33,9 +33,8 @@ def common_schema(
     Floats that are not `fractional` are integers with gaps, and take the default rule of integers.
     """
     found: dict[str, list[Stored]] = {}
-    for piece in sorted(
-        pieces, key=lambda piece: not len(piece)
-    ):  # Empty ones add only attributes of their own.
+    # Empty pieces go last, so they add only the attributes that no other has.
+    for piece in sorted(pieces, key=lambda piece: not len(piece)):
         color: dict[str, Stored] = {"color": np.empty((0, 3), np.uint8)}
         own = piece.attributes if isinstance(piece, Piece) else color if piece.has_color else {}
         for name, array in own.items():

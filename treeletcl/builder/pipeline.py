@@ -231,9 +231,8 @@ def max_shard_records(schema: Schema, task_bytes: int) -> int:
 
 def max_batch_records(shards: Sequence[Shard], schema: Schema, grid: Grid) -> int:
     """Return the most records in a batch: what fits a task, or for small scenes less, to occupy several."""
-    node_bytes = grid.depth * (
-        24 + 2 * schema.value_bytes
-    )  # In a sparse cloud, each has a node on every level.
+    # In a sparse cloud, each record has a node of its own on every level.
+    node_bytes = grid.depth * (24 + 2 * schema.value_bytes)
     quarter = sum(len(shard.keys) for shard in shards) // 4
     return min(TASK_BYTES // (_record_bytes(schema) + node_bytes), max(quarter, _MIN_BATCH_RECORDS))
 

@@ -60,9 +60,7 @@ def make_shard(keys: Array, values: Bytes, names: frozenset[str], replaces: bool
 
 def slices_between(shards: Sequence[Shard], first_keys: Array) -> Iterator[list[Slice]]:
     """For each of some sorted keys, yield the records from it up to the next; for the last, all the rest."""
-    step = max(
-        1, _TABLE_ITEMS // len(shards)
-    )  # Bounds the table, which has a row a key and a column a shard.
+    step = max(1, _TABLE_ITEMS // len(shards))  # The table has a row a key and a column a shard.
     for first in range(0, len(first_keys), step):
         some = first_keys[first : first + step + 1]
         table = np.array([np.append(shard.count_before(some), len(shard.keys)) for shard in shards]).T[

@@ -27,8 +27,10 @@ admits, so that a slow or failed read evicts nothing. `update` keeps the wanted 
 `Backlog`.
 
 Eviction goes by a clock, `PageCache.now`. A kernel stores the time in the stamp of each slot that it uses,
-and the host reads stamps only when it needs victims. A slot with a *hold*, such as a pin or a resident child,
-is never a victim. A frame also spares all that was used since `PageCache.frame_start`.
+and the host reads stamps only when it needs victims. It reads a sample of the pool's, and a policy ranks
+those slots: by default, the least recently used go first. A slot with a *hold*, such as a pin or a resident
+child, is never a victim. Uploads between frames also spare all that the last frame used, so a view that is
+too large for the pool stops loading instead of thrashing.
 
 Read `cache` first. `reader` has the threads, `admission` the step from wanted to resident, and `residents`
 the choice of victims. `table` is the page table's interface: see `flat` and ``streaming/table.py``.

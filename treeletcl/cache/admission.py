@@ -37,7 +37,10 @@ class Admission:
             self._cache.residents.holds[slots[slots != NONE]] += step
 
     def upload_finished(self, finished: list[Read], budget_bytes: int, spare: int = 0) -> int:
-        """Upload finished reads and begin a frame. Return the pages loaded, or raise a read's error."""
+        """Upload finished reads, then begin a frame. Return the pages loaded, or raise a read's error.
+
+        `frame_start` moves only afterwards, so the uploads spare what the last frame used.
+        """
         cache = self._cache
         failed = [read for read in finished if read.error]
         reads = [read for read in finished if not read.error]

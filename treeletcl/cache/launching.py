@@ -28,9 +28,13 @@ class Launches:
         self._declared: dict[cl.Kernel, tuple[list[type | None], tuple[int]]] = {}
         self._in_flight: list[tuple[cl.Event, Sequence[Any]]] = []
         self.on_end: Callable[[], None] | None = None
+        """Called by `ended`, so that a recording can read the stamps after each pass."""
 
     def start(self, kernel: cl.Kernel, count: int, arguments: Sequence[Any], is_pass: bool = True) -> None:
-        """Enqueue `count` work-items, rounded up to whole groups. The kernel must ignore the extra ones."""
+        """Enqueue `count` work-items, rounded up to whole groups. The kernel must ignore the extra ones.
+
+        `is_pass` is whether it counts in `CacheStats.passes`.
+        """
         if len(self._in_flight) > _MOST_IN_FLIGHT:
             self._queue.finish()
             self.ended()

@@ -166,10 +166,8 @@ class Camera:
             down = forward * (upward @ forward) - upward
             if (length := math.hypot(*down)) > 1e-7:
                 break
-        (a, b, c), (x, y, z) = (
-            (down / length).tolist(),
-            forward.tolist(),
-        )  # For a cross product, without NumPy.
+        # The cross product is written out, since np.cross is slow for one pair.
+        (a, b, c), (x, y, z) = (down / length).tolist(), forward.tolist()
         return np.array([(b * z - c * y, c * x - a * z, a * y - b * x), (a, b, c), (x, y, z)])
 
     def pixel_size(self, size: tuple[int, int]) -> float:

@@ -33,7 +33,7 @@ class Budget:
 
     @property
     def request_capacity(self) -> int:
-        """How many requests one pass can list: at least one a slot. A reserve for each level follows."""
+        """How many requests one pass can list: one for each 2 KiB of pool up to 2**17, or else one a slot."""
         return max(self.slot_count, min(self.slot_count * (self.treelet_bytes >> 11), 1 << 17))
 
     @property

@@ -29,7 +29,7 @@ SCENE = np.dtype(
         # The grid, as the bits of float64 numbers.
         ("origin", np.uint64, 3),
         ("voxel_size", np.uint64),
-        # The root's corner: as a voxel index, and in the fixed point of world.h, wrapped and rounded.
+        # The root's corner: as a voxel index, and in the fixed point of coordinates.h, wrapped and rounded.
         ("index", np.int64, 3),
         ("corner", np.uint64, 3),
         ("voxel_inverse", np.int64),
@@ -40,11 +40,16 @@ SCENE = np.dtype(
         ("low", np.int32, 3),
         ("last", np.int32, 3),
         ("depth", np.int32),
+        # The pool: the address of the root's node, how an address splits (see `Budget`), and the last one.
         *_words("root", "quad_shift", "quad_mask", "last_quad", "request_capacity"),
-        *_words("stamp", "link_stamp", "item_count", "resuming", "approximate", "in_place"),
+        # The pass: the clock as slots and links store it (links.cl), and the work-items that have an item.
+        *_words("stamp", "link_stamp", "item_count"),
+        # Its flags: the items have waited; it is part of a frame; waiters keep their rows (task.h).
+        *_words("resuming", "approximate", "in_place"),
     ],
     align=True,
 )
+"""Every kernel's first argument, which it reads as ``task.scene``."""
 FEEDBACK = np.dtype(_words("waiter_count", "advanced", "rejected", "damaged", "used_count", "request_count"))
 """What kernels count, at the start of the feedback buffer::
 
@@ -55,6 +60,7 @@ CHANGE = np.dtype(_words("action", "link", "slot", "checksum"))
 LINK, CHECK, UNLINK = range(3)
 """Actions: point it at `slot`; the same, if the treelet has `checksum`; mark it as missing."""
 REQUEST = np.dtype(_words("link", "level", "votes", "distance", "checksum"))
+"""A ray writes a missing link's address and its target's level. ``collect_requests`` copies the rest."""
 WAITER = np.dtype([*_words("item", "stage", "link", "level"), ("cursor", np.int32, 3)])
 """What an item keeps while it waits. See kernels/task.h."""
 
@@ -70,7 +76,7 @@ def describe(header: Header, scene: Array) -> None:
 
 @functools.lru_cache(maxsize=16)
 def _grid_fields(origin: tuple[float, ...], voxel_size: float, index: Index) -> dict[str, Any]:
-    """The grid as kernels/world.h takes it. Cached: fractions are slow, and few edits move the corner."""
+    """The grid for kernels/coordinates.h. Cached: fractions are slow, and few edits move the corner."""
     scene: dict[str, Any] = {}
     fraction, exponent = math.frexp(voxel_size)
     significand, exponent = 2 * fraction, exponent - 1

@@ -21,6 +21,7 @@ from treeletcl.tree.layout import MAX_DEPTH
 from treeletcl.tree.store import Store
 
 _MAX_IDLE_PASSES = 4 * MAX_DEPTH
+"""A ray takes a pass a level to reach its cursor. Far more passes with no progress mean a fault."""
 _IN_PLACE_FROM, _COMPACT_EVERY = 1 << 12, 8
 """A list of at least 4,096 waiters is compacted only every eighth pass. In between, items keep their rows."""
 
@@ -71,7 +72,7 @@ class Launcher:
         steps.
         """
         cache = self._cache
-        cache.now += not approximate
+        cache.now += not approximate  # All kernels of a frame share its one stamp.
         woken, passes, idle_passes, sides = None, 0, 0, itertools.cycle((0, 1))
         while count:
             in_place = count >= _IN_PLACE_FROM and passes % _COMPACT_EVERY != 0

@@ -13,9 +13,10 @@ INTERCEPT_BITS = 7
 def crossing_table() -> UInt64s:
     """Return a mask of cells for each part, plane (xy, xz, yz), range of slopes and range of intercepts.
 
-    Seen in a plane, a line with slope `a` that crosses a node at intercept `u` crosses its cell (i, j) at
-    ``4 u - i + a (i + j - 3)``, if that lies in [0, 1). The first part has every cell for which it may. The
-    others keep one bound each, so a beam has the cells between its two edges in two look-ups.
+    In a plane, if the line has slope s and a node has intercept k, the node's cell (i, j) has the intercept
+    ``4 k - i + s (i + j - 3)``, and is crossed if that lies in [0, 1). The first part has the cells for which
+    that holds anywhere in the ranges of s and k. The others test one bound each, so a beam finds the cells
+    between its two edges in two look-ups.
     """
     slopes = np.linspace(0, 1, (1 << SLOPE_BITS) + 1)[:, None, None]
     intercepts = np.linspace(0, 1, (1 << INTERCEPT_BITS) + 1)[:, None]

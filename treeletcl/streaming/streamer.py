@@ -1,6 +1,6 @@
 """Treelets on a device: the cache that a budget allows, and the kernels and frames that use it.
 
-An exact call loads what it needs between passes (`launcher`). A frame never waits for a page::
+An exact call loads what it needs between passes (`launcher`). A frame draws with what is resident::
 
     frame n       | upload | kernels vote and stamp | start reads |
     read threads                                                  | read requests |
@@ -51,9 +51,10 @@ class Demand:
 
 @dataclass
 class StreamedFrame:
-    """A frame in progress. The other fields are set when its with block ends."""
+    """A frame in progress. `demand` and `is_unfinished` are set when its with block ends."""
 
     waits: bool
+    """Whether each kernel call waits for its kernel. Neither kind of frame waits for a treelet."""
     demand: Demand | None = None
     is_unfinished: bool = False
     """Whether, in a frame whose calls don't wait, some item returned ``TCL_WAIT`` and so has no result."""

@@ -211,9 +211,7 @@ def _best_length(
             or first_child[segment.row + length] <= segments[segment.last_child].rank
         )
         is_nearly_full = best_unused <= room // 128
-        keeps_all = (
-            segment.took_all and best == segment.entry_count
-        )  # Any shorter would need another treelet.
+        keeps_all = segment.took_all and best == segment.entry_count  # Any shorter needs another treelet.
         if best and (is_past_last_child or is_nearly_full or keeps_all):
             break
     return best, split_link
