@@ -11,7 +11,7 @@ from render_scenes import OVER_LAND, SIZE, assert_same_frame, least_memory, sett
 import treeletcl as tcl
 from treeletcl.render import passes
 from treeletcl.streaming.budget import Budget
-from treeletcl.testing import StreamingMachine
+from treeletcl.testing import CheckedScene
 from treeletcl.tree.store import Store
 
 LARGE = (200, 150)
@@ -150,13 +150,9 @@ def test_a_frame_with_rays_too_long_for_one_launch_is_drawn_again(land, queue, s
 
 @pytest.mark.parametrize("slot_count", [6, 7, 8])
 def test_every_legal_pool_settles(slot_count):
-    machine = StreamingMachine()
-    machine.open_with(slot_count)
-    try:
+    with CheckedScene(slot_count=slot_count) as checked:
         for seed in (18, 3, 44, 101):
-            machine.rest(seed)
-    finally:
-        machine.teardown()
+            checked.rest(seed)
 
 
 def test_render_and_step_can_alternate(scene):

@@ -41,10 +41,11 @@ def test_a_pattern_picks_so_many_different_slots(pattern, slot_count, count):
 def test_every_strategy_passes_and_is_reported(queue, tmp_path):
     report = run_stress(**SMALL, trace=[[700, 3, 4], [], [5]], queue=queue)
     assert report.wrong_bytes == 0
-    assert list(report.grid()) == [*((pattern, 64, 130) for pattern in PATTERNS), ("trace", 64, 3)]
-    assert all(tuple(cases) == tcl.UPLOAD_STRATEGIES for cases in report.grid().values())
-    strided = report.grid()["strided", 64, 130]
-    assert (strided["ranges"].range_count, strided["ranges"].command_count) == (130, 260)
+    cases = {(case.pattern, case.slot_bytes, case.dirty_count, case.strategy): case for case in report.cases}
+    workloads = [*((pattern, 64, 130) for pattern in PATTERNS), ("trace", 64, 3)]
+    assert list(cases) == [(*workload, name) for workload in workloads for name in tcl.UPLOAD_STRATEGIES]
+    strided = cases["strided", 64, 130, "ranges"]
+    assert (strided.range_count, strided.command_count) == (130, 260)
     report.save_plot(tmp_path / "plot.png")
     assert len(Image.open(tmp_path / "plot.png").getcolors(1 << 20)) > 50
 

@@ -13,7 +13,6 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import ArrayLike
 
-from treeletcl.arrays.groups import group_starts
 from treeletcl.arrays.types import Array, Bools, Bytes, Int64s
 from treeletcl.cache import flat
 from treeletcl.cache.admission import Admission
@@ -30,6 +29,7 @@ from treeletcl.errors import PoolError
 from treeletcl.opencl.device import check_process, default_memory, device_errors, resolve_queue
 from treeletcl.pool import LowestFirst, SlotPool, UploadStrategy
 from treeletcl.pool.allocator import AllocatorFactory
+from treeletcl.pool.slots import as_slots, distinct
 from treeletcl.pool.streams import Stream, StreamSpec
 from treeletcl.pool.upload import StrategyFactory
 from treeletcl.process.interrupts import uninterrupted
@@ -135,7 +135,7 @@ class PageCache:
         """
         with self.using():
             given = self._checked(pages)
-            ordered, room = _distinct(given), self.pool.slot_count - self._admission.pinned_count
+            ordered, room = distinct(given), self.pool.slot_count - self._admission.pinned_count
             if (needed := len(ordered) - np.count_nonzero(self._admission.is_pinned[ordered])) > room:
                 raise PoolError(
                     f"{needed} pages don't fit: the cache has {self.pool.slot_count} slots, of which "
@@ -158,13 +158,13 @@ class PageCache:
         """`require` pages, and keep them in those slots until `unpin`. Pins are not counted."""
         with self.using():
             slots = self.require(pages)
-            self._admission.set_pinned(_distinct(self._checked(pages)), True)
+            self._admission.set_pinned(distinct(self._checked(pages)), True)
             return slots
 
     def unpin(self, pages: ArrayLike) -> None:
         """Let pages be evicted again."""
         with self.using():
-            self._admission.set_pinned(_distinct(self._checked(pages)), False)
+            self._admission.set_pinned(distinct(self._checked(pages)), False)
 
     def invalidate(self, pages: ArrayLike) -> None:
         """Declare that some pages have changed at the source. No later kernel sees their old contents.
@@ -172,7 +172,7 @@ class PageCache:
         Pinned pages are read again at once, into the same slots. The others load when they are next wanted.
         """
         with self.using():
-            ordered = _distinct(self._checked(pages))
+            ordered = distinct(self._checked(pages))
             self._reader.invalidate(ordered)
             if self.recorder:
                 self.recorder.dropped(ordered)
@@ -327,15 +327,11 @@ class PageCache:
         return max(min(within, device.max_mem_alloc_size // max(sizes)), 1)
 
     def _checked(self, pages: ArrayLike) -> Pages:
-        array = np.atleast_1d(np.asarray(pages))
-        if array.dtype.kind not in "iu" and array.size:
-            raise TypeError(f"pages must be integers, not {array.dtype}")
-        if array.ndim > 1:
-            raise ValueError(f"pages must be a number or a flat sequence, not of shape {array.shape}")
+        array = as_slots(pages, "pages")
         if array.size and not 0 <= array.min() <= array.max() < self.page_count:
             stray = array.min() if array.min() < 0 else array.max()
             raise ValueError(f"page {stray} is out of range; the cache has pages 0 to {self.page_count - 1}")
-        return array.astype(np.int64)
+        return array
 
     def _take_requests(self) -> Wanted:
         wanted = self.table.take_requests()
@@ -346,7 +342,7 @@ class PageCache:
         return np.where(self._reader.is_reading(pages), False, self.residents.find(pages) == NONE)
 
     def _fetch_count(self, budget_bytes: int, room: int) -> int:
-        """How many pages to start reading: one budget, while the one before may still await its upload."""
+        """How many pages to start reading: up to one upload budget, with up to two budgets in flight."""
         limit = min(2 * budget_bytes, max(_MAX_BYTES_IN_FLIGHT, self.page_bytes)) // self.page_bytes
         return max(min(budget_bytes // self.page_bytes, min(limit, room) - self._reader.in_flight_count), 0)
 
@@ -365,8 +361,3 @@ def _copy_rows(rows: Mapping[str, Bytes], order: Int64s, part: slice, out: Mappi
     for name, array in out.items():
         width = rows[name].shape[1]
         array[:, :width], array[:, width:] = rows[name][order[part]], 0
-
-
-def _distinct(pages: Pages) -> Pages:
-    ordered = np.sort(pages)
-    return ordered[group_starts(ordered)]

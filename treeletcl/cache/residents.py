@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pyopencl as cl
 
-from treeletcl.arrays.types import UInt32s
+from treeletcl.arrays.types import Int64s, UInt32s
 from treeletcl.cache.eviction import Candidates, EvictionPolicy, lowest_ranked
 from treeletcl.cache.table import NO_SLOTS, STAMP_BYTES, Pages, PageTable, Slots, grown
 
@@ -14,6 +14,12 @@ SAMPLE_SLOTS = 1 << 13
 _RUN_SLOTS = 64
 """The sample is runs of this many slots, evenly spaced."""
 _ZERO = np.zeros(1, np.uint32)
+
+
+def last_uses(stamps: UInt32s, touched_at: Int64s, now: int) -> Int64s:
+    """Return when some slots were last used, by kernels or by the host."""
+    ages = np.uint32(now & 0xFFFFFFFF) - stamps  # Right even after 32 bits wrap around.
+    return np.maximum(now - ages.astype(np.int64), touched_at)
 
 
 class Residents:
@@ -73,8 +79,7 @@ class Residents:
         try:
             while True:
                 slots, stamps = self._sample(spacing)
-                ages = np.uint32(now & 0xFFFFFFFF) - stamps  # Right even after 32 bits wrap around.
-                last_used = np.maximum(now - ages.astype(np.int64), self.touched_at[slots])
+                last_used = last_uses(stamps, self.touched_at[slots], now)
                 is_evictable = (
                     (last_used < used_before) & (self.holds[slots] == 0) & (self.loaded_at[slots] > 0)
                 )

@@ -11,6 +11,7 @@ import pyopencl as cl
 
 from treeletcl.arrays.types import Float64s, Int64s
 from treeletcl.cache.cache import PageCache
+from treeletcl.cache.residents import last_uses
 from treeletcl.cache.table import NO_SLOTS, NONE, Pages, Slots
 from treeletcl.files.writing import StrPath, check_replaceable
 from treeletcl.pool import SlotPool
@@ -148,9 +149,7 @@ class PageRecorder:
             self._add_step(used, NO_SLOTS)
 
     def _last_used(self) -> Int64s:
-        now = self._cache.now
-        ages = np.uint32(now & 0xFFFFFFFF) - self._stamps
-        return np.maximum(now - ages.astype(np.int64), self._touched_at)
+        return last_uses(self._stamps, self._touched_at, self._cache.now)
 
     def _add_step(self, used: Slots, kept: Slots) -> None:
         residents, table = self._cache.residents, self._cache.table

@@ -10,7 +10,7 @@ from treeletcl.files.writing import Kind, StrPath, atomic_write
 from treeletcl.render.image_files import PICTURE, image_format, write_image
 from treeletcl.stress import tables
 from treeletcl.stress.allocators import AllocatorResult
-from treeletcl.stress.cases import Case, Soak
+from treeletcl.stress.cases import Case, Soak, by_workload
 from treeletcl.stress.estimates import Estimate
 from treeletcl.stress.policies import PolicyResult
 from treeletcl.stress.verdicts import Comparison, Recommendation, changes, recommend
@@ -55,13 +55,6 @@ class StressReport:
         before = baseline.cases if isinstance(baseline, StressReport) else load_cases(baseline)
         return replace(self, changes=changes(self.cases, before))
 
-    def grid(self) -> dict[tuple[str, int, int], dict[str, Case]]:
-        """Return the cases by pattern, slot bytes and dirty count, and then by strategy."""
-        points: dict[tuple[str, int, int], dict[str, Case]] = {}
-        for case in self.cases:
-            points.setdefault((case.pattern, case.slot_bytes, case.dirty_count), {})[case.strategy] = case
-        return points
-
     def table(self) -> str:
         """Return the results as text."""
         return "\n\n".join(tables.paragraphs(self))
@@ -90,7 +83,7 @@ def load_cases(path: StrPath) -> tuple[Case, ...]:
     """Read the timings of a report that `save_json` wrote."""
     try:
         cases = tuple(map(_case, json.loads(Path(path).read_bytes())["cases"]))
-        if cases and len({case.workload for case in cases}):
+        if by_workload(cases):  # Grouping also raises for a workload's fields of the wrong type.
             return cases
         raise ValueError("it has no timings")
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-HOST, CUDA, PINNED, MANAGED = 1, 2, 3, 13
+HOST, CUDA, MANAGED = 1, 2, 13
 """``DLDeviceType``."""
 _DEVICE_OFFSET = 8
 """A ``DLTensor`` starts with its address, and then its device's type and number as two int32."""

@@ -99,10 +99,7 @@ class StreamingMachine(Machine[CheckedScene]):
 
     @initialize(share=st.sampled_from([0, 0.02, 0.1, 0.3, 0.7]))
     def open(self, share: float) -> None:
-        self.open_with(share=share)
-
-    def open_with(self, slot_count: int = 0, share: float = 0) -> None:
-        self.checked = CheckedScene(type(self).eviction, type(self).path, slot_count, share)
+        self.checked = CheckedScene(type(self).eviction, type(self).path, share=share)
 
     @rule(seed=SEEDS, count=st.sampled_from([1, 7, 300]))
     def cast(self, seed: int, count: int) -> None:
