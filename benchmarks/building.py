@@ -1,6 +1,6 @@
 """Building scenes, beside Open3D and NanoVDB: ``python -m benchmarks.building [--huge]``.
 
-Open3D (``open3d-cpu``) runs in the Python that TREELETCL_OPEN3D_PYTHON names, or else in this one. NanoVDB
+Open3D (``open3d-cpu``) runs in the Python that TREELETCL_PEERS_PYTHON names, or else in this one. NanoVDB
 needs g++ and Debian's ``libnanovdb-dev``. ``--huge`` adds 500 M points, which need 12 GB of disk.
 """
 
@@ -52,7 +52,7 @@ def globe(rings: int) -> tcl.Mesh:
 def open3d(folder: Path, voxel_size: float, **arrays: Array) -> tuple[float, float]:
     """Return Open3D's seconds and voxels; NaN where it is not installed."""
     np.savez(folder / "peer.npz", **arrays)
-    python = os.environ.get("TREELETCL_OPEN3D_PYTHON", sys.executable)
+    python = os.environ.get("TREELETCL_PEERS_PYTHON", sys.executable)
     command = [python, PEERS / "open3d_building.py", folder / "peer.npz", repr(voxel_size)]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:

@@ -62,8 +62,15 @@ def open_small(path):
     return tcl.open(path, int(path.stat().st_size * POOL_SHARE))
 
 
-def resident_mib():
+def current_mib():
+    """Return the memory that this process has resident now. `report.resident_mib` gives its peak."""
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+def forget(path):
+    """Have the system drop a file's pages."""
+    with path.open("rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def first_frame(path, camera, size):
@@ -75,18 +82,17 @@ def first_frame(path, camera, size):
 
 def measure_start(path, cameras, size):
     """In a new process: milliseconds to a complete frame, and the memory that a flight adds."""
-    with path.open("rb") as file:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    forget(path)
     cold = first_frame(path, cameras[0], size)
     with tcl.open(path) as scene:
         views = cameras[0], tcl.Camera.framing(scene)
     warm = [np.median([first_frame(path, view, size) for _ in range(3)]) for view in views]
-    before = resident_mib()
+    before = current_mib()
     with open_small(path) as scene:
         renderer = tcl.Renderer(scene, size)
         for camera in cameras[::4]:
             assert renderer.step(camera).color.size
-        return [*warm, cold, scene.stats.device_bytes / 2**20, resident_mib() - before]
+        return [*warm, cold, scene.stats.device_bytes / 2**20, current_mib() - before]
 
 
 def fly(path, cameras, size):

@@ -3,14 +3,13 @@
 A GPU gets landscapes of 270 M and 1,400 M voxels at 1920 x 1080; a CPU gets smaller ones.
 """
 
-import os
 import time
 
 import numpy as np
 import pyopencl.array
 
 import treeletcl as tcl
-from benchmarks.flythrough import landscape_file, over_the_land
+from benchmarks.flythrough import forget, landscape_file, over_the_land
 from benchmarks.report import SCRATCH, Table, publish
 from treeletcl.files.gather import read_rows
 from treeletcl.opencl.device import default_context, is_cpu
@@ -31,12 +30,6 @@ def milliseconds(work):
     started = time.perf_counter()
     work()
     return 1000 * (time.perf_counter() - started)
-
-
-def forget(path):
-    """Have the system drop a file's pages."""
-    with path.open("rb") as file:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def first_view(path, camera, size, is_cold=False):
@@ -91,8 +84,8 @@ def paging(read, page_count, page_bytes, slot_count, batch, seconds):
         order = np.random.default_rng(0).permutation(page_count).astype(np.uint32)
         cache.require(order[-slot_count:])
         use, pages = cache.kernel(USE, "use"), pyopencl.array.to_device(cache.queue, order)
-        times, first = [], 0
-        for duration in (seconds / 4, seconds):
+        first = 0
+        for duration in (seconds / 4, seconds):  # The first round warms up.
             times, before, started = [], cache.stats.bytes_uploaded, time.perf_counter()
             while time.perf_counter() - started < duration:
                 use(batch, pages, first)

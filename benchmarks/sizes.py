@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +20,6 @@ import numpy as np
 import treeletcl as tcl
 from benchmarks.building import nanovdb_builder
 from benchmarks.report import SAMPLES, SCRATCH, Table, publish
-from treeletcl.arrays.types import Array
-from treeletcl.builder.landscape import landscape
 
 RELEASE = "db969f4"
 LIDR = Path(os.environ.get("TREELETCL_LIDR", "extdata"))
@@ -100,54 +97,10 @@ def size_table(folder: Path) -> Table:
     return table
 
 
-def scan_of(scene: tcl.Scene, random: np.random.Generator, count: int = 111_000) -> tcl.Points:
-    """Return points in up to `count` of the empty voxels in front of the surfaces that a scanner sees."""
-    low, high = scene.info.bounds
-    place = low[:2] + (high - low)[:2] * random.uniform(0.3, 0.7, 2)
-    origin = scene.cast([[*place, high[2] + 1]], [[0, 0, -1]]).voxel[0] + (0.5, 0.5, 60)
-    turn, tilt = np.meshgrid(np.linspace(0, 2 * np.pi, 2048, False), np.radians(np.linspace(-30, 2, 160)))
-    directions = np.stack([np.cos(turn) * np.cos(tilt), np.sin(turn) * np.cos(tilt), np.sin(tilt)], -1)
-    hits = scene.cast(origin, directions.reshape(-1, 3))
-    coords = random.permutation(np.unique((hits.voxel + hits.normal)[hits.hit], axis=0))[:count]
-    return tcl.Points(coords + 0.5, color=random.integers(0, 256, (len(coords), 3), np.uint8))
-
-
-def growth_table(folder: Path) -> Table:
-    count, random = tcl.build(landscape(4096, 2), folder / "land.tlt").voxel_count, np.random.default_rng(0)
-    times: dict[str, list[Array]] = {}
-    with tcl.open(folder / "land.tlt", writable=True) as scene:
-
-        def timed(name: str, call: Any, *arguments: object) -> None:
-            scene.preload()
-            start = np.array([time.perf_counter(), time.process_time()])
-            call(*arguments)
-            scene.queue.finish()
-            times.setdefault(name, []).append(
-                1e3 * (np.array([time.perf_counter(), time.process_time()]) - start)
-            )
-            scene.undo()
-
-        for _ in range(7):
-            scan = scan_of(scene, random)
-            voxels = tcl.Voxels(np.floor(scan.positions), **scan.attributes)
-            timed(f"`set` of a scan of {len(scan):,} voxels, as `Voxels`", scene.set, voxels)
-            timed(f"`set` of a scan of {len(scan):,} voxels, as `Points`", scene.set, scan)
-        timed("`add_attribute` of a float32", scene.add_attribute, "hours", np.float32)
-        timed("`build` from the scene", tcl.build, scene, folder / "copy.tlt")
-    return Table(
-        "Growing a scene",
-        f"`landscape(4096, 2)`, {count / 1e6:.0f} M voxels, all resident, until the queue is finished. "
-        "Scans are the median of seven, from 60 voxels above the ground, with random colours.",
-        ["Call", "ms", "ms of CPU time, all threads"],
-        [[name, *np.median(each, axis=0)] for name, each in times.items()],
-        summary={},
-    )
-
-
 def main() -> None:
     SCRATCH.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=SCRATCH) as name:
-        publish("sizes", [size_table(Path(name)), growth_table(Path(name))])
+        publish("sizes", [size_table(Path(name))])
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ or if memory grows.
 """
 
 import argparse
-import resource
 import sys
 import tempfile
 import threading
@@ -17,6 +16,7 @@ import numpy as np
 
 import treeletcl as tcl
 from benchmarks import scenes
+from benchmarks.flythrough import current_mib
 from benchmarks.report import Table, publish
 from treeletcl.arrays.types import Array
 from treeletcl.process.threads import CORE_COUNT
@@ -111,9 +111,7 @@ def soak(path: Path, frame_count: int, checkpoint_count: int, size: int = 256) -
                 yield Checkpoint(
                     frames=frame,
                     evictions=scene.stats.evictions,
-                    host_mib=int(Path("/proc/self/statm").read_text().split()[1])
-                    * resource.getpagesize()
-                    / 2**20,
+                    host_mib=current_mib(),
                     device_kib=scene.stats.device_bytes / 1024,
                     file_kib=path.stat().st_size / 1024,
                     open_files=len(list(Path("/proc/self/fd").iterdir())),

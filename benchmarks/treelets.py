@@ -1,7 +1,6 @@
 """What the size of a treelet changes: the measurements behind the default."""
 
 import time
-from functools import partial
 
 import treeletcl as tcl
 from benchmarks.report import SCRATCH, Table, median_seconds, publish
@@ -47,9 +46,7 @@ def main() -> None:
         with tcl.open(path, "64 MiB", queue, writable=True) as scene:
             scene.cast(*seen)
             spots = iter(coords[:: len(coords) // 99])
-            editing = median_seconds(
-                partial(lambda s, at: (s.erase(next(at)), queue.finish()), scene, spots), 50
-            )
+            editing = median_seconds(lambda spots=spots: (scene.erase(next(spots)), queue.finish()), 50)
         table.rows.append([size, 100 * info.fill, building, *cold, streamed[0], editing * 1e3])
     path.unlink()
     publish("treelets", [table], queue.device)
