@@ -26,7 +26,7 @@ def packed(schema: Schema, arrays: Mapping[str, Array], count: int) -> Bytes:
     if unknown := [name for name in arrays if name not in attributes]:
         raise ValueError(
             f"the scene has no attribute {unknown[0]!r}; it has {list(attributes) or 'none'}. "
-            "Attributes are set by the build, or by the first edit of an empty scene"
+            "Add one with add_attribute"
         )
     if not any(array.strides[0] for array in arrays.values()):
         count = min(count, 1)
