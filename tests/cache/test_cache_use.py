@@ -260,10 +260,10 @@ def test_a_source_that_replaces_its_rows_is_an_error_and_not_garbage(queue):
         rows["head"] = np.zeros((len(pages), 4), np.uint32)
 
     with tcl.PageCache(read, PAGES, STREAMS, queue=queue) as cache:
-        with pytest.raises(TypeError, match=r"read replaced rows\['head'\]"):
+        with pytest.raises(TypeError, match=r"rows\['head'\] was replaced"):
             cache.require([1])
         cache.prefetch([2])
-        with pytest.raises(TypeError, match="read replaced"):
+        with pytest.raises(TypeError, match="was replaced"):
             drain(cache)
         assert resident(cache) == []
 

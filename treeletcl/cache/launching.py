@@ -64,8 +64,7 @@ class Launches:
             kernel.set_scalar_arg_dtypes(
                 [np.dtype(each.dtype.str) if isinstance(each, np.generic) else None for each in arguments]
             )
-            most = largest_group(kernel, self._queue.device, GROUP_SIZE)
-            self._declared[kernel] = types, (1 << most.bit_length() - 1,)
+            self._declared[kernel] = types, (largest_group(kernel, self._queue.device, GROUP_SIZE),)
         return self._declared[kernel][1]
 
 

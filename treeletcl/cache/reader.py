@@ -18,7 +18,7 @@ import numpy as np
 from treeletcl.arrays.types import Array, Bools
 from treeletcl.cache.table import Pages, Wanted, grown
 from treeletcl.pool import SlotPool, Staged
-from treeletcl.pool.staged import refuse_returned
+from treeletcl.pool.staged import refuse_replaced, refuse_returned
 
 Source = Callable[[Pages, Mapping[str, Array]], object]
 """``read(pages, rows)`` fills ``rows[stream]``, which has a row for each of `pages`."""
@@ -213,13 +213,9 @@ class Reader:
 def call_source(source: Source, pages: Pages, rows: Mapping[str, Array]) -> None:
     """Call a source. Replacing or returning rows would upload stale memory, so both are errors."""
     pages.flags.writeable = False
-    refuse_returned(source(pages, _Rows(rows)), rows)
-
-
-class _Rows(dict[str, Array]):
-    def __setitem__(self, name: str, array: Array) -> None:
-        if array is not self.get(name):  # ``rows[name] += 1`` stores the same array.
-            raise TypeError(f"read replaced rows[{name!r}]; store into it, as in rows[{name!r}][:] = ...")
+    result = source(pages, given := dict(rows))
+    refuse_replaced(given, rows)
+    refuse_returned(result, rows)
 
 
 def _work(jobs: _Jobs) -> None:
