@@ -1,7 +1,7 @@
 """Reading, building and exporting each file format, at three sizes.
 
 Open3D (``open3d-cpu``) and trimesh are timed where they are installed: in the Python that
-TREELETCL_OPEN3D_PYTHON names, or else in this one.
+TREELETCL_PEERS_PYTHON names, or else in this one.
 """
 
 import json
@@ -45,7 +45,7 @@ def peer_seconds(path: Path) -> dict[str, float]:
         ".npy": ("NumPy", lambda: np.argwhere(np.load(path))),
         ".npz": ("NumPy", lambda: dict(np.load(path))),
     }
-    python = os.environ.get("TREELETCL_OPEN3D_PYTHON", sys.executable)
+    python = os.environ.get("TREELETCL_PEERS_PYTHON", sys.executable)
     output = subprocess.check_output([python, PEER_SCRIPT, path, open_source(path).kind], text=True)
     seconds = json.loads(output.splitlines()[-1])
     if path.suffix in here:

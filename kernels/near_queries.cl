@@ -46,7 +46,7 @@ kernel void nearest(QUERY_PARAMS, global const uint *order)
     number distance = to_number(gap * task->scene.voxel_significand, task->scene.voxel_exponent);
     int3 voxel = (int3)(best.voxel[0], best.voxel[1], best.voxel[2]);
     if (status == TCL_HIT && distance > UNSIGNED(limit)) status = TCL_MISS;
-    if (status == TCL_HIT && TCL_VALUE_BYTES > 0 && !hit.value) {
+    if (TCL_VALUE_BYTES && status == TCL_HIT && !hit.value) {
         task->stage = 1;
         status = tcl_lookup(task, voxel, 0, TCL_VALUE, &hit);
     }

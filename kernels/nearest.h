@@ -3,15 +3,15 @@
  * The search is depth-first branch and bound. No voxel is nearer than the cell that holds it, so a cell matters only
  * if it meets the ball around the point whose radius is the best distance so far. One node, in 2D:
  *
- *     +-----+-----+-----+-----+
- *     |     |   .-+-----+-.   |      p      the point
- *     +-----+--/--+-----+--\--+      b      the best voxel so far, on the ball
- *     |  x  | | 3 |  p  |   | |      1 2 3  occupied cells that meet the ball, nearest first
- *     +-----+--\--+-----+--/--+      x      occupied cells that miss it, and are never opened
- *     |  x  |  2'-+--1--+-b   |
- *     +-----+-----+-----+-----+
- *     |     |  x  |  x  |     |
- *     +-----+-----+-----+-----+
+ *     +-------+-------+-------+-------+
+ *     |       |    . .|. . .  |       |      p    the point, here in an empty cell
+ *     +-------+--.----+------.+-------+      .    the ball
+ *     |   x   | . 2   |  p    |.      |      b    the best voxel so far, which lies on the ball
+ *     +-------+--.----+------.+-------+      1    the nearest occupied cell, in which b was found
+ *     |   x   |    . .|. b 1  |       |      2    an occupied cell that meets the ball, so it is searched next
+ *     +-------+-------+-------+-------+      x    occupied cells that miss the ball, and are never opened
+ *     |       |   x   |   x   |       |
+ *     +-------+-------+-------+-------+
  *
  * A node's next cell is chosen in one of three ways:
  *
