@@ -19,6 +19,7 @@ from treeletcl.builder.scratch import Scratch
 from treeletcl.builder.triangles import expected_records
 from treeletcl.data.crs import is_known
 from treeletcl.data.merge_rules import MERGE_RULES
+from treeletcl.data.sources import VoxelGrid
 from treeletcl.display.sizes import format_size
 from treeletcl.errors import SceneFileError
 from treeletcl.files.writing import StrPath
@@ -34,9 +35,9 @@ _MIN_VOXELS_A_LEAF = 2
 
 def check_arguments(
     resolution: object,
-    voxel_size: object,
+    voxel_size: float | None,
     merge: Mapping[str, str] | None,
-    up: object,
+    up: str | None,
     crs: str | None,
     threshold: object,
     workers: object,
@@ -52,16 +53,10 @@ def check_arguments(
             raise TypeError(f"{name} must be an int, not {type(count).__name__}")
         if not 1 <= int(count) <= MAX_EXTENT:
             raise ValueError(f"{name} is {count}; it must be from 1 to {MAX_EXTENT:,}")
-    if voxel_size is not None:
-        if not isinstance(voxel_size, numbers.Real):
-            raise TypeError(f"voxel_size must be a number, not {type(voxel_size).__name__}")
-        if not 0 < float(voxel_size) < math.inf:
-            raise ValueError(f"voxel_size is {voxel_size}; it must be positive and finite")
+    VoxelGrid(voxel_size=1.0 if voxel_size is None else voxel_size, up=up)  # It checks both.
     for name, rule in (merge or {}).items():
         if rule not in MERGE_RULES:
             raise ValueError(f"{name!r} has merge rule {rule!r}; choose from {', '.join(MERGE_RULES)}")
-    if up not in (None, "x", "y", "z"):
-        raise ValueError(f"up is {up!r}; it must be 'x', 'y' or 'z'")
     if crs not in (None, "none") and not is_known(str(crs)):
         raise ValueError(f"crs is {crs!r:.80}; it must be WKT, a code such as 'EPSG:25832', or 'none'")
     if threshold is not None and (not isinstance(threshold, numbers.Real) or math.isnan(threshold)):
@@ -132,11 +127,8 @@ def check_spacing(entry_counts: Int64s, voxel_size: float, resolution: int | Non
     better_size = voxel_size * 4**level * math.sqrt(2 / voxels_a_node[level])
     name, given, advised = "voxel size", f"{voxel_size:.3g}", f"{float(f'{better_size:.2g}'):g}"
     if resolution:
-        name, given, advised = (
-            "resolution",
-            str(resolution),
-            str(math.ceil(resolution * voxel_size / better_size)),
-        )
+        better_resolution = math.ceil(resolution * voxel_size / better_size)
+        name, given, advised = "resolution", str(resolution), str(better_resolution)
     warnings.warn(
         f"the points lie far apart for a {name} of {given}, so pictures will look faint and most rays "
         f"will pass through; give a {name} of about {advised}, or let the build choose one",

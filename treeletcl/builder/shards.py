@@ -63,10 +63,8 @@ def slices_between(shards: Sequence[Shard], first_keys: Array) -> Iterator[list[
     step = max(1, _TABLE_ITEMS // len(shards))  # The table has a row a key and a column a shard.
     for first in range(0, len(first_keys), step):
         some = first_keys[first : first + step + 1]
-        table = np.array([np.append(shard.count_before(some), len(shard.keys)) for shard in shards]).T[
-            : step + 1
-        ]
-        for begin, end in itertools.pairwise(table):
+        table = np.array([np.append(shard.count_before(some), len(shard.keys)) for shard in shards]).T
+        for begin, end in itertools.pairwise(table[: step + 1]):
             used = (begin < end).nonzero()[0].tolist()
             yield list(map(Slice, [shards[i] for i in used], begin[used].tolist(), end[used].tolist()))
 

@@ -187,9 +187,8 @@ class RunningMerge:
             return
         _, examples, groups = np.unique(_codes(rows)[0], return_index=True, return_inverse=True)
         rows, counts = rows[examples], np.bincount(groups, np.append(self.counts, np.ones(len(values))))
-        best = np.lexsort((-counts, -_priority(rows, self.weak)))[
-            : max(_MOST_LABEL_BYTES // rows[0].nbytes, 1024)
-        ]
+        kept_count = max(_MOST_LABEL_BYTES // rows[0].nbytes, 1024)
+        best = np.lexsort((-counts, -_priority(rows, self.weak)))[:kept_count]
         self.rows, self.counts = rows[best], counts[best]
 
     def _add_to_mean(self, values: Array, whole: Int64s) -> None:

@@ -29,9 +29,8 @@ class BrushSettings:
     def next_color(self) -> None:
         """Take the next colour of a small palette."""
         color = self.attributes.get("color")
-        self.attributes["color"] = _COLORS[
-            (_COLORS.index(color) + 1) % len(_COLORS) if color in _COLORS else 0
-        ]
+        index = _COLORS.index(color) + 1 if color in _COLORS else 0
+        self.attributes["color"] = _COLORS[index % len(_COLORS)]
 
     def pick(self, hits: Hits) -> None:
         """Take the attributes of the voxel that one ray hit."""
