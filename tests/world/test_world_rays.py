@@ -85,7 +85,12 @@ def test_every_crossing_of_overlapping_instances_comes_once_and_in_order(scenes,
         rays, limits = rays_at(random, placed, 12), {"t_min": 7, "t_max": random.choice([np.inf, 310])}
         crossed = small.cast_all(*rays, **limits)
         assert_identical(crossed, large.cast_all(*rays, **limits))
+        sums = small.integrate(*rays, "label", **limits)
+        np.testing.assert_array_equal(sums, large.integrate(*rays, "label", **limits))
     ray_of, lengths = np.repeat(np.arange(12), np.diff(crossed.offsets)), crossed.t_out - crossed.t_in
+    np.testing.assert_allclose(
+        sums, np.bincount(ray_of, lengths * crossed.attributes["label"], 12), atol=0.01
+    )
     assert (np.diff(crossed.t_in)[np.diff(ray_of) == 0] >= 0).all()
     assert len(np.unique(np.column_stack([ray_of, crossed.instance, crossed.voxel]), axis=0)) == len(ray_of)
     for index, (scene, transform) in placed.items():
