@@ -1,6 +1,7 @@
 """Renderers and viewers take a world as they take a scene."""
 
 import numpy as np
+import pyopencl as cl
 import pytest
 from PIL import Image
 from world_cases import least_budget, matrix, random_transform, with_all_kinds
@@ -44,7 +45,10 @@ def test_shortlists_change_no_pixel_even_where_they_overflow(scenes, lod):
         world.add_many(scenes[1].path, [random_transform(random) for _ in range(40)])
         renderer = tcl.Renderer(world, SIZE, samples=1, lod=lod)
         with_beams = renderer.render(CAMERA).color
-        renderer._passes.uses_beams = False
+        # All zeros is a start at the eye, with an empty shortlist.
+        renderer._passes._find_starts = lambda count, view, starts: cl.enqueue_fill_buffer(
+            world.queue, starts, np.uint32(0), 0, starts.size
+        )
         np.testing.assert_array_equal(with_beams, renderer.render(CAMERA).color)
 
 
