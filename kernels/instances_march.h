@@ -21,6 +21,22 @@ typedef struct {
     bool is_plain, is_exact;
 } tcl_world_march;
 
+/* These copy member by member. After a few assignments of whole structs NVIDIA's compiler leaves the march in memory
+ * instead of registers, and it takes four times as long. */
+TCL_INLINE void tcl_copy_ray(tcl_ray *to, const tcl_ray *from)
+{
+    to->origin.voxel = from->origin.voxel, to->origin.offset = from->origin.offset, to->direction = from->direction;
+    to->t_min = from->t_min, to->t_max = from->t_max;
+    to->level = from->level, to->spread = from->spread, to->width = from->width;
+    to->where = from->where, to->shortlist = from->shortlist;
+}
+
+TCL_INLINE void tcl_copy_march_progress(tcl_waiter *to, const tcl_waiter *from)
+{
+    tcl_note_last_hit(to, from->last_ordinal, from->last_t, tcl_last_cell(from));
+    to->horizon = from->horizon, to->is_alone = from->is_alone;
+}
+
 /* Enter the instance of the last hit, at that hit or, after a wait, at the cursor. */
 TCL_INLINE void tcl_go_on_alone(tcl_task *task, tcl_world_march *march)
 {
@@ -36,12 +52,12 @@ TCL_INLINE void tcl_go_on_alone(tcl_task *task, tcl_world_march *march)
 TCL_INLINE void tcl_begin_world_march(tcl_task *task, const tcl_ray *ray, bool is_plain, uint4 *unfinished,
                                       tcl_world_march *march)
 {
-    march->ray = *ray;
+    tcl_copy_ray(&march->ray, ray);
     march->unfinished = unfinished;
     march->is_plain = is_plain;
     march->is_exact = march->search.merges = true;
     if (is_plain) return;
-    march->progress = task->progress;
+    tcl_copy_march_progress(&march->progress, &task->progress);
     if (!task->resumed) march->progress.last_ordinal = TCL_NO_INSTANCE, march->progress.is_alone = false;
     march->start = TCL_MISS;
     if (TCL_ONE_INSTANCE && ray->t_min != INFINITY) tcl_go_on_alone(task, march);
@@ -68,7 +84,7 @@ TCL_INLINE tcl_status tcl_world_next(tcl_task *task, tcl_world_march *march, tcl
     bool merges = march->search.merges;
     if (march->is_plain) return tcl_search_world(task, ray, TCL_NEAREST, merges, need, hit);
     tcl_waiter *progress = &task->progress;
-    *progress = march->progress;
+    tcl_copy_march_progress(progress, &march->progress);
     tcl_status status = TCL_MISS;
     hit->value = 0;
     hit->steps = 0;
@@ -93,7 +109,7 @@ TCL_INLINE tcl_status tcl_world_next(tcl_task *task, tcl_world_march *march, tcl
             march->inside = none, march->start = TCL_MISS;
         }
     }
-    march->progress = *progress;
+    tcl_copy_march_progress(&march->progress, progress);
     hit->exact = march->is_exact &= hit->exact;
     return status;
 }
