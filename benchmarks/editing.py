@@ -1,7 +1,7 @@
-"""Edits, saves and what they do to a scene: ``python -m benchmarks.editing [--quick]``.
+"""Small edits, batches, and frames beside them: ``python -m benchmarks.editing [--quick]``.
 
 The peer needs Debian's g++, libopenvdb-dev, libnanovdb-dev and libboost-dev; else its rows are left out.
-Edits are the host's work, so a GPU runs only the tables of batches and frames.
+Edits are the host's work, so a GPU runs only the tables of batches and frames. `calls` times large edits.
 """
 
 import argparse
@@ -22,9 +22,7 @@ from benchmarks import scenes
 from benchmarks.flythrough import landscape_file, over_the_land
 from benchmarks.report import Table, median_seconds, publish
 from treeletcl.arrays.types import Array
-from treeletcl.files.writing import atomic_write
 from treeletcl.opencl.device import default_context, is_cpu
-from treeletcl.tree.signature import SCENE
 
 RED = (200, 30, 30)
 SPOT_COUNT = 200
@@ -60,40 +58,6 @@ def time_brushes(scene: tcl.Scene, spots: Array) -> dict[str, float]:
     return times | {"undo": undo}
 
 
-def time_bulk(scene: tcl.Scene, coords: Array, spots: Array) -> dict[str, float]:
-    low, high = scene.info.bounds
-    middle, side = (low + high) / 2, high[0] - low[0]
-    scattered = np.random.default_rng(1).integers(len(coords), size=10**5)
-    patch = np.add(coords[: len(coords) // 10], (0, 0, 1))
-    edits = {
-        "set 100,000 scattered voxels": partial(scene.set, coords[scattered] + (0, 0, 1), color=RED),
-        "set a tenth as many voxels as it has": partial(scene.set, patch, color=scenes.colors(patch)),
-        "fill a box a quarter as wide as it": partial(
-            scene.fill, tcl.Box(middle + 1, middle + side / 4), color=RED
-        ),
-        "carve half of it": partial(scene.carve, tcl.Box(low, (middle[0], *high[1:]))),
-        "paint all of it": partial(scene.paint, tcl.Box(low, high), color=RED),
-    }
-    times = {}
-    for name, edit in edits.items():
-        times[name] = milliseconds(scene, edit)
-        scene.undo()
-    saves = []
-    for at in spots[:9]:
-        scene.fill(tcl.Sphere(at, 32), color=RED)
-        saves.append(milliseconds(scene, scene.save))
-    times["save after one sphere"] = statistics.median(saves)
-    for at in spots:
-        scene.carve(tcl.Sphere(at, 32))
-    times[f"save after {len(spots)} spheres"] = milliseconds(scene, scene.save)
-    times["compact"] = milliseconds(scene, scene.compact)
-    start = time.perf_counter()
-    with atomic_write(scene.path.with_suffix(".copy"), SCENE) as copy, scene.path.open("rb") as file:
-        shutil.copyfileobj(file, copy)
-    times["limit of compact: copy the file and sync it"] = (time.perf_counter() - start) * 1e3
-    return times
-
-
 def compile_peer(folder: Path) -> Path | None:
     if not (
         shutil.which("g++")
@@ -120,42 +84,28 @@ def time_peer(program: Path, coords: Array, spots: Array) -> dict[str, float]:
     }
 
 
-def speed_tables(folder: Path, sizes: list[int], peer: Path | None) -> list[Table]:
-    columns, brushes, bulk = ["ms"], [], []
+def speed_table(folder: Path, sizes: list[int], peer: Path | None) -> Table:
+    columns, results = ["ms"], []
     for size in sizes:
         coords = build_terrain(folder / "scene.tlt", size)
         spots = coords[np.random.default_rng(0).integers(len(coords), size=SPOT_COUNT)]
         columns.append(f"{len(coords) / 1e6:.0f} M voxels")
         with tcl.open(folder / "scene.tlt", writable=True) as scene:
-            brushes.append(time_brushes(scene, spots))
-            bulk.append(time_bulk(scene, coords, spots))
-        brushes[-1] |= time_peer(peer, coords, spots) if peer else {}
-
-    def rows(results: list[dict[str, float]]) -> list[list[str | float]]:
-        return [[name, *(result[name] for result in results)] for name in results[0]]
-
-    return [
-        Table(
-            "Edits",
-            f"A coloured terrain, all resident. The median at {SPOT_COUNT} random places on its surface, "
-            "from the call until the queue is finished. OpenVDB holds the same voxels in an Int32Grid and "
-            "converts on all cores, with no checksum and no value statistics; its times omit the upload.",
-            columns,
-            rows(brushes),
-            omit=[
-                "erase one voxel",
-                "paint a sphere of radius 32",
-                "OpenVDB: set one voxel, and convert to NanoVDB",
-            ],
-        ),
-        Table(
-            "Large edits, saving and compacting",
-            "The same scenes, one run each, until the queue is finished. Saves include their syncs.",
-            columns,
-            rows(bulk),
-            summary={},
-        ),
-    ]
+            results.append(time_brushes(scene, spots))
+        results[-1] |= time_peer(peer, coords, spots) if peer else {}
+    return Table(
+        "Edits",
+        f"A coloured terrain, all resident. The median at {SPOT_COUNT} random places on its surface, "
+        "from the call until the queue is finished. OpenVDB holds the same voxels in an Int32Grid and "
+        "converts on all cores, with no checksum and no value statistics; its times omit the upload.",
+        columns,
+        [[name, *(result[name] for result in results)] for name in results[0]],
+        omit=[
+            "erase one voxel",
+            "paint a sphere of radius 32",
+            "OpenVDB: set one voxel, and convert to NanoVDB",
+        ],
+    )
 
 
 def batch_brushes(scene: tcl.Scene) -> dict[str, Callable[[int, Array], object]]:
@@ -304,7 +254,7 @@ def main() -> None:
         tables = [batch_table(folder, 3100), frame_table(landscape_file(side), size, 3)]
         if not has_gpu:
             sizes = [1000, 3100] if quick else [1000, 3100, 10_000]
-            tables[:0] = speed_tables(folder, sizes, None if quick else compile_peer(folder))
+            tables.insert(0, speed_table(folder, sizes, None if quick else compile_peer(folder)))
             tables.append(wear_table(folder, 1024 if quick else 2048, 1000 if quick else 10_000))
     publish("editing", tables)
 
