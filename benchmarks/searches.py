@@ -103,8 +103,9 @@ def integrating(queue: cl.CommandQueue) -> Table:
         "core's time, summed over all threads. The city is 512 x 512 x 64, with rays from its streets to the"
         " sky. The clouds fill a fifth of 256^3 voxels, with a camera's rays. On a GPU, the peer is "
         "NanoVDB's HDDA over a float grid, in kernel time on both sides. On a CPU it is the fast sky view "
-        "routine of voxcity 1.8, against the call from NumPy. All stop at the first building.",
-        ["Scene", "treeletcl", "Peer", "Ratio"],
+        "routine of voxcity 1.8, against the call from NumPy. All stop at the first building. `occluded` "
+        "stops at the first voxel of any kind, and so bounds the rate.",
+        ["Scene", "treeletcl", "`occluded`", "Peer", "Ratio"],
         summary={
             "treeletcl": "`integrate`: M rays/s (GPU: kernel time; CPU: for one core)",
             "Ratio": "`integrate`: times as fast as NanoVDB's HDDA (GPU) or voxcity (CPU)",
@@ -122,18 +123,20 @@ def integrating(queue: cl.CommandQueue) -> Table:
             millions, sums, theirs = len(rays[0]) / 1e6, scene.integrate(*rays, "density"), 0.0
             if is_cpu(queue.device):
                 ours = fastest(partial(scene.integrate, *rays, "density"))
+                first = fastest(partial(scene.occluded, *rays))
                 if is_city:
                     theirs, passed = peer("voxcity", density=density, rays=np.hstack(rays))
                     assert np.isclose(passed, np.exp(-sums), atol=0.011).mean() > 0.9, "voxcity differs"
             else:
-                ours = kernel_seconds(scene, partial(scene.integrate, *on_device(scene, *rays), "density"))
+                arrays = on_device(scene, *rays)
+                ours = kernel_seconds(scene, partial(scene.integrate, *arrays, "density"))
+                first = kernel_seconds(scene, partial(scene.occluded, *arrays))
                 theirs, others = NanoGrid(scene.path, "density").trace(
                     np.float32(scene.to_tree(rays[0])), rays[1]
                 )
                 assert np.isclose(others, sums, rtol=0.05, atol=0.05).mean() > 0.9, "NanoVDB differs"
-        table.rows.append(
-            [name, millions / ours, *([millions / theirs, theirs / ours] if theirs else ["", ""])]
-        )
+        against = [millions / theirs, theirs / ours] if theirs else ["", ""]
+        table.rows.append([name, millions / ours, millions / first, *against])
     return table
 
 
