@@ -2,7 +2,8 @@
 
 #include "ray_queries.h"
 
-/* cast_all counts each ray's rows, and then lists them. The stage counts those so far, since a wait keeps it. */
+/* cast_all takes two kernels: one counts each ray's rows, and the other fills them in. Both count in `task->stage`,
+ * which survives a wait. */
 
 #ifdef WITH_COUNT_CROSSINGS
 kernel void count_crossings(QUERY_PARAMS)
@@ -41,7 +42,8 @@ kernel void list_crossings(QUERY_PARAMS, global const long *offsets)
 kernel void integrate(QUERY_PARAMS)
 {
     RAY_BEGIN(0.0f);
-    /* Kahan's sums: what each addition rounds off goes into the next. */
+    /* A leaf's few terms are added plainly, and the leaves by Kahan's method: what an addition rounds off goes into the
+     * next. A ray waits only between such groups, so they are the same for any pool. */
     float sums[COMPONENTS], errors[COMPONENTS];
     global float *kept = FIELD(float, AT_SCRATCH, 2 * COMPONENTS);
     for (int component = 0; component < COMPONENTS; component++) {
@@ -55,15 +57,15 @@ kernel void integrate(QUERY_PARAMS)
         do {
             for (int component = 0; component < COMPONENTS; component++) {
                 float term = INTEGRAND(&hit, component) * (hit.t_out - hit.t);
-                terms[component] += hit.t_out > hit.t ? term : 0.0f;
+                terms[component] += hit.t_out > hit.t ? term : 0.0f; /* With no length, even inf adds 0. */
             }
-        } while (terms[0] != INFINITY && tcl_next_in_leaf(task, &march, NEED, &hit));
+        } while (!(COMPONENTS == 1 && terms[0] == INFINITY) && tcl_next_in_leaf(task, &march, NEED, &hit));
         for (int component = 0; component < COMPONENTS; component++) {
             float corrected = terms[component] - errors[component], sum = sums[component] + corrected;
             errors[component] = isfinite(sum) ? sum - sums[component] - corrected : 0.0f;
             sums[component] = sum;
         }
-        if (COMPONENTS == 1 && sums[0] == INFINITY) break; /* An opaque voxel. */
+        if (COMPONENTS == 1 && (terms[0] == INFINITY || sums[0] == INFINITY)) break; /* An opaque voxel. */
     }
     float unit = length(ray.direction) * task->scene.voxel_significand;
     for (int component = 0; component < COMPONENTS; component++) {

@@ -91,10 +91,10 @@ TCL_INLINE void tcl_open_on_line(const tcl_task *task, tcl_march *march, tcl_ent
     tcl_open(task, &march->search, entry, march->search.is_plain ? wanted : wanted & tcl_cells_from_start(&march->search));
 }
 
-/* For a search of the first hit: go straight down through the cells that hold the start, and at each level drop the
- * cells before it. This stops at a cell that is empty, off the line, fine enough or missing, and tcl_find goes on from
- * there. It is a loop of its own so that the rays of a GPU's warp go down in step. */
-TCL_INLINE void tcl_go_to_start(tcl_task *task, tcl_march *march)
+/* For a search with no filter: go straight down through the cells that hold the start, and at each level drop the cells
+ * before it. This stops at a cell that is empty, off the line, fine enough, solid or missing, and tcl_find goes on from
+ * there. Returns false if that cell is still to visit. It is a loop of its own so that a GPU's warp goes down in step. */
+TCL_INLINE bool tcl_go_to_start(tcl_task *task, tcl_march *march)
 {
     tcl_walk *walk = &march->search.walk;
     tcl_entry child;
@@ -105,9 +105,11 @@ TCL_INLINE void tcl_go_to_start(tcl_task *task, tcl_march *march)
         uint3 intercepts = tcl_intercepts(&march->line, walk->at, walk->shift);
         /* The blend is `from_start & 1`, in a form that NVIDIA's compiler keeps to 32 bits. */
         if (!tcl_blend(0, from_start, 1) || !tcl_crosses(intercepts) || tcl_is_fine(&march->limits, walk, 0)) break;
-        if (!tcl_look_below(task, walk, &child)) break;
+        if (tcl_is_solid_cell(&march->search) || !tcl_look_below(task, walk, &child)) break;
+        if (walk->shift > 2 && tcl_holds_cube(task, &march->search, child, false)) break;
         walk->cells = (from_start & ~1UL) << walk->cell;
         tcl_open_on_line(task, march, child, intercepts);
     }
     walk->cells = from_start << walk->cell;
+    return !(from_start & 1);
 }

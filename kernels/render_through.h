@@ -1,6 +1,6 @@
-/* Rays that go on past their first voxel: through glass and water, and through volumes.
+/* Rays that go on past their first voxel: through glass and water (a "veil"), and through volumes.
  *
- * Each keeps what it has gathered in floats while it waits, and so adds the same numbers in the same order for any
+ * A ray that waits stores its sums as the floats that they are, and so adds the same numbers in the same order for any
  * pool. Colours are averaged as squares of sRGB, which is close to linear light and gives a single colour back exactly.
  */
 
@@ -25,12 +25,15 @@ INLINE uchar3 mean_color(float3 squares, float3 cover)
 
 #if HAS_VEIL
 
-/* What multiplies a voxel's density for each colour of light. */
+/* What multiplies a voxel's density for each colour of light: from 1 for its strongest, to 1 + TINT for one it lacks. */
 INLINE float3 tint(float3 color) { return 1 + TINT - (color + 1e-4f) * (TINT * native_recip(greatest(color) + 1e-4f)); }
 
-/* A veil's fourth components hold the current run of cells that look alike, which is added to it as one. */
+/* Consecutive cells of one colour and glow form a run, which is blended as one, to save an exp2 for each cell. While a
+ * ray is on its way, the veil's spare components hold that run: `through.w` its colour as a 24-bit number, `glow.w`
+ * its glow, and `color.w` its thickness, the sum of density times length. */
 INLINE uchar3 run_color(const veil_t *veil) { return as_uchar4((int)veil->through.w).xyz; }
 
+/* Blend the current run into the veil. */
 INLINE void end_run(veil_t *veil)
 {
     if (veil->color.w == 0) return;
@@ -38,11 +41,6 @@ INLINE void end_run(veil_t *veil)
     veil->color = (float4)(veil->color.xyz + cover * color, 0);
     veil->glow.xyz += cover * color * veil->glow.w;
     veil->through.xyz -= cover;
-}
-
-INLINE tcl_status next_cell(tcl_task *task, tcl_march *march, tcl_hit *hit)
-{
-    return tcl_next_in_leaf(task, march, NEED, hit) ? TCL_HIT : tcl_next(task, march, NEED, hit);
 }
 
 /* The time that the ray spends in a hit. In a solid leaf, the voxels that follow look the same, and are added. */
@@ -53,7 +51,7 @@ INLINE float duration(tcl_task *task, tcl_march *march, tcl_hit *hit)
     return sum;
 }
 
-/* Fill in a pixel's two layers and its veil, or with no `times` only ask for what they need. */
+/* Fill in a pixel's two layers and the veil between them (see veil_t). With no `times`, only request their treelets. */
 INLINE void see_through(tcl_task *task, const view_t *view, const tcl_ray *ray, materials_t materials, int index,
                         global float *times, global surface_t *surfaces, global veil_t *veils)
 {
@@ -65,7 +63,7 @@ INLINE void see_through(tcl_task *task, const view_t *view, const tcl_ray *ray, 
     tcl_status status;
     TCL_MARCH(march, task, ray);
     march.search.merges = MERGES;
-    while ((status = next_cell(task, &march, &hit)) == TCL_HIT) {
+    while ((status = tcl_next(task, &march, NEED, &hit)) == TCL_HIT) {
         float stopping = density(view, materials.densities, &hit);
         if (stopping == 0) continue;
         uchar3 own = paint(view, materials.colors, &hit);
@@ -75,7 +73,7 @@ INLINE void see_through(tcl_task *task, const view_t *view, const tcl_ray *ray, 
             veil.through.w = code, veil.glow.w = given;
             if (greatest(veil.through.xyz) < LEAST_LIGHT) break;
         }
-        if (isinf(stopping)) {
+        if (isinf(stopping)) { /* An opaque voxel is the second layer. */
             veil.glow.xyz += veil.through.xyz * squared(own) * given;
             t_behind = hit.t, behind = surface_of(view, &hit, own);
             break;
@@ -89,6 +87,7 @@ INLINE void see_through(tcl_task *task, const view_t *view, const tcl_ray *ray, 
         end_run(&veil);
         veil.through.w = isinf(t) ? 0.0f : 1.0f;
         if (status == TCL_MISS) t_behind = find_floor(view, ray, &behind);
+        /* If no voxel was translucent, the opaque one is the first layer, and there is no second. */
         if (isinf(t)) t = t_behind, surface = behind, t_behind = INFINITY, veil.through.xyz = 0.0f;
         else surface.s012 = mean_color(veil.color.xyz, 1 - veil.through.xyz);
         if (greatest(veil.through.xyz) < LEAST_LIGHT) veil.through.xyz = 0.0f;
@@ -107,7 +106,7 @@ INLINE void shine_through(tcl_task *task, const view_t *view, const tcl_ray *ray
     tcl_status status;
     TCL_MARCH(march, task, ray);
     march.search.merges = MERGES;
-    while ((status = next_cell(task, &march, &hit)) == TCL_HIT) {
+    while ((status = tcl_next(task, &march, NEED, &hit)) == TCL_HIT) {
         float stopping = density(view, materials.densities, &hit);
         if (stopping == 0 || is_stand_in(&hit)) continue;
         if (isinf(stopping)) thickness = 100.0f;
@@ -119,8 +118,10 @@ INLINE void shine_through(tcl_task *task, const view_t *view, const tcl_ray *ray
 
 #elif HAS_VOLUME
 
-/* Give a pixel the mean colour of the voxels on its ray, each by the share that it covers, and in `gathered.w` the
- * share that is left. For a maximum intensity projection, give it the colour of the greatest value. */
+/* Blend the voxels on a pixel's ray, front to back. `gathered.w` is the share of the pixel that is still uncovered. A
+ * voxel covers 1 - 2**(-density * length) of that, and adds as much of its squared colour, in 0 to 255**2, to `xyz`.
+ *
+ * For a maximum intensity projection, `gathered.x` is instead the greatest value so far, as a fraction of the ramp. */
 INLINE void see_through(tcl_task *task, const view_t *view, const tcl_ray *ray, materials_t materials, int index,
                         global float *times, global surface_t *surfaces, global float4 *gathered)
 {

@@ -3,18 +3,18 @@
  * nearest.h.
  *
  * A search reports cells in a fixed order, that of the walk. When it needs a treelet that isn't resident, it requests
- * the treelet and ends the run. All that it keeps is a cursor: the first voxel of the cell that it stopped at. The
- * next run starts from the root again, and drops every cell before the cursor as it opens each node.
+ * the treelet and ends the pass. All that it keeps is a cursor: the first voxel of the cell that it stopped at. The
+ * next pass starts from the root again, and drops every cell before the cursor as it opens each node.
  *
  *     cells in walk order     A      B      C      D      E
  *
- *     first run              hit    hit    missing: request C's treelet, cursor = C, return TCL_WAIT
+ *     first pass             hit    hit    missing: request C's treelet, cursor = C, return TCL_WAIT
  *                                           |                            (the kernel stores its sum of A and B)
  *     host                                  | loads that treelet, and may evict A's and B's
  *                                           v
- *     second run             drop   drop   hit    hit    hit    TCL_MISS (the kernel goes on from its sum)
+ *     second pass            drop   drop   hit    hit    hit    TCL_MISS (the kernel goes on from its sum)
  *
- * So no cell is reported twice, and the hits don't depend on what is resident. A run needs only the treelets on the
+ * So no cell is reported twice, and the hits don't depend on what is resident. A pass needs only the treelets on the
  * path from the root to its cursor, so it makes progress in any pool. In a frame (`scene.approximate`) a search
  * doesn't wait for a treelet: C is reported as filled, with its parent's value, and `hit.exact` turns false.
  */
@@ -212,7 +212,7 @@ TCL_INLINE int3 tcl_cursor_of(const tcl_search *search, const tcl_hit *hit)
     return (hit->voxel ^ search->flip) & -(1 << 2 * hit->level);
 }
 
-/* The last step of every call that reports. On TCL_WAIT, it saves the cursor, and tells the host whether this run
+/* The last step of every call that reports. On TCL_WAIT, it saves the cursor, and tells the host whether this pass
  * made progress. The cursor never moves back: if the current cell holds the start, the start stays. */
 TCL_INLINE tcl_status tcl_conclude(tcl_task *task, const tcl_search *search, tcl_status status, uint missing_link,
                                    tcl_hit *hit)

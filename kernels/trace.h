@@ -4,21 +4,19 @@
  * nearest first, and goes down into them. The hits are the filled cells on the line, so where the search started and
  * how often it waited can't change them. search.h shows how it waits and resumes.
  *
- *     tcl_next --> tcl_take_voxel: is one left in the open leaf? -- yes --> a hit --> tcl_next_in_leaf --> a hit ...
- *                      ^                   | no
- *                      |                   v
- *                tcl_open_leaf <------ tcl_find --> a solid, coarse or missing cell --> tcl_report --> a hit, or a wait
- *                               a leaf
+ *     tcl_next --> tcl_find --+--> a voxel --> tcl_open_leaf --> a hit --> tcl_next_in_leaf --> a hit ...
+ *                             |
+ *                             +--> a solid, coarse or missing cell --> tcl_report --> a hit, or a wait
  *
- * A plain search, which ends at its first hit, has no use for an open leaf: tcl_find takes it down to the voxel.
+ * A plain search ends at its first hit, so it opens no leaf, and its voxel goes to tcl_report too.
  */
 
-/* Time the faces across an axis that the ray all but runs along by its line, not by its floats. The two may cross
- * such a face far apart, and the cells between would have no length.
+/* Return `ahead` and `inverse` for a slow axis, one that the ray hardly moves along, computed from the integer line.
+ * The float ray may cross such an axis's faces far from where the line does, and cells between would get no length.
  *
- * `intercept` is that of the origin's voxel in the plane of this axis and the fastest one. The line leaves that voxel's
- * row intercept / own voxels along the fastest axis from the voxel's corner, and each further row after other / own more,
- * where `own` and `other` are the two axes' shares of the slope.
+ * Work in the plane of this axis and the fastest. `own` and `other` are their shares of the slope, and `intercept` is that
+ * of the origin's voxel. Along the fastest axis, the line leaves that voxel's row after intercept / own voxels from its
+ * corner, and each further row after other / own more.
  */
 TCL_INLINE float2 tcl_time_by_line(const tcl_path *path, tcl_shadow shadow, uint intercept, bool is_u, float behind)
 {
@@ -27,6 +25,7 @@ TCL_INLINE float2 tcl_time_by_line(const tcl_path *path, tcl_shadow shadow, uint
     return (float2)(ahead, own > 0 ? other / own * tcl_least(path->inverse) : 1 / TCL_TINY);
 }
 
+/* Do that for each axis on which the ray moves at less than 1/64 of its greatest speed. */
 TCL_INLINE void tcl_time_slow_axes(tcl_march *march)
 {
     tcl_path *path = &march->path;
@@ -50,6 +49,7 @@ TCL_INLINE void tcl_time_slow_axes(tcl_march *march)
     path->inverse = select(path->inverse, (float3)(x.y, y.y, z.y), is_slow);
 }
 
+/* Mirror the ray, find its start, and open the root. `is_plain` is for a first hit with no filter. */
 TCL_INLINE void tcl_begin_march(tcl_task *task, const tcl_ray *ray, bool is_plain, uint4 *unfinished, tcl_march *march)
 {
     tcl_search *search = &march->search;
@@ -69,9 +69,10 @@ TCL_INLINE void tcl_begin_march(tcl_task *task, const tcl_ray *ray, bool is_plai
     tcl_find_line(&march->path, &march->line);
     uint3 intercepts = tcl_intercepts(&march->line, search->walk.at, search->walk.shift);
     if (!tcl_crosses(intercepts)) return;
+    search->is_past_start = !ray->where; /* Without a filter, tcl_go_to_start drops the cells before the start. */
     tcl_open_on_line(task, march, tcl_root(task), intercepts);
-    if (is_plain) tcl_go_to_start(task, march);
-    else tcl_time_slow_axes(march);
+    if (!ray->where) search->is_past_start = tcl_go_to_start(task, march);
+    if (!is_plain) tcl_time_slow_axes(march);
 }
 
 /* Declares `march`, for tcl_next to report the ray's hits. The stack is a variable of its own, because indexing it
@@ -86,11 +87,10 @@ typedef enum {
     TCL_AT_END,   /* No cell is left. */
     TCL_AT_CELL,  /* At a cell to report: a voxel, or one that is solid, fine enough or behind a missing link. */
     TCL_AT_LIMIT, /* At a cell that it leaves unopened, being past the ray's end or TCL_STEP_LIMIT. */
-    TCL_AT_CUBE,  /* At a cube of equal voxels. */
-    TCL_AT_LEAF   /* At a leaf, for tcl_open_leaf. */
+    TCL_AT_CUBE   /* At a cube of equal voxels, larger than a leaf. */
 } tcl_stop;
 
-/* Walk on along the line. All reasons to stop but a cube share one exit, which keeps the loop short on a GPU. */
+/* Walk on along the line. */
 TCL_INLINE tcl_stop tcl_find(tcl_task *task, tcl_march *march, uint *missing_link)
 {
     tcl_search *search = &march->search;
@@ -108,17 +108,15 @@ TCL_INLINE tcl_stop tcl_find(tcl_task *task, tcl_march *march, uint *missing_lin
         bool is_doubtful = is_fine && tcl_has_tests(search->where) && walk->shift && !tcl_is_solid(walk->node)
                            && !tcl_is_fine(limits, walk, 2);
         if (!is_doubtful && (is_fine || tcl_distance_sum(walk) > limits->end_sum || walk->steps > TCL_STEP_LIMIT)) break;
-        if (!is_doubtful && !search->is_plain && walk->shift <= 2) break;
         if (!tcl_look_below(task, walk, &child)) {
             *missing_link = child.link;
             break;
         }
         if (is_doubtful && tcl_entry_passes(task, search, child)) break;
-        if (!is_doubtful && tcl_holds_cube(task, search, child, false)) return TCL_AT_CUBE;
+        if (walk->shift > 2 && tcl_holds_cube(task, search, child, false)) return TCL_AT_CUBE;
         tcl_open_on_line(task, march, child, intercepts);
     }
-    if (*missing_link || tcl_is_fine(limits, walk, 0) || tcl_is_solid_cell(search)) return TCL_AT_CELL;
-    return search->is_plain || walk->shift > 2 || walk->steps > TCL_STEP_LIMIT ? TCL_AT_LIMIT : TCL_AT_LEAF;
+    return *missing_link || tcl_is_fine(limits, walk, 0) || tcl_is_solid_cell(search) ? TCL_AT_CELL : TCL_AT_LIMIT;
 }
 
 /* Fill in when and where the ray enters and leaves a cell, which spans `size` voxels from `lowest` on. Returns false
@@ -136,14 +134,29 @@ TCL_INLINE bool tcl_enter(const tcl_march *march, int3 lowest, int size, tcl_hit
     int axis = t_face < t_min ? -1 : entries.z == t_face ? 2 : entries.y == t_face ? 1 : 0;
     hit->normal = ((int3)(0, 1, 2) == axis) & select((int3)-1, (int3)1, path->flip != 0);
     if (march->search.is_plain) {
-        /* A face that the ray all but runs along has a vague time, which the others bound. Each is moved out by the
-         * gap between the ray and its line, so that a vague one bounds nothing. */
+        /* The entry time on a slow axis is ill-conditioned, so cap it by the earliest exit. Each exit face is first moved
+         * out by the gap between ray and line, so that an ill-conditioned exit can't lower the cap. */
         float gap = TCL_SLACK / 4 + TCL_SLACK / 64 * max(tcl_greatest(near), 0.0f);
         t_face = min(t_face, tcl_least((far + gap) * path->inverse));
     }
-    hit->t = max(t_face, t_min);
+    /* A march's `t` needs no `select`: the times that it would replace are at most 0. */
+    hit->t = max(march->search.is_plain ? t_face : tcl_greatest(near * path->inverse), t_min);
     hit->t_out = max(hit->t, fmin(t_out, march->t_max));
     return t_out > t_min || t_min == 0;
+}
+
+/* Find the ray's next hit if that is in the same leaf as its last. Otherwise return false, and leave it to tcl_next.
+ * tcl_next tries this first, but a kernel that loops over it by itself keeps a GPU's rays in step. */
+TCL_INLINE bool tcl_next_in_leaf(tcl_task *task, tcl_march *march, tcl_need need, tcl_hit *hit)
+{
+    tcl_search *search = &march->search;
+    if (!march->leaf.is_open) return false;
+    march->leaf.is_open = false; /* Unless there is a hit. A compiler then drops tcl_next's own try after a failed one. */
+    do {
+        if (!tcl_take_voxel(&search->walk, &march->line)) return false;
+    } while (!tcl_report_in_leaf(task, search, &march->leaf, 0, need, hit));
+    tcl_enter(march, tcl_to_vector(search->walk.at), 1, hit);
+    return march->leaf.is_open = !(hit->t > march->t_max);
 }
 
 /* Find the ray's next hit. After TCL_MISS or TCL_WAIT, the march is over. On TCL_WAIT the kernel must return; it is
@@ -156,54 +169,30 @@ TCL_INLINE tcl_status tcl_next(tcl_task *task, tcl_march *march, tcl_need need, 
     tcl_status status;
     uint missing_link;
     hit->value = 0;
-    leaf->cells &= ~1UL << leaf->cell; /* Those that tcl_next_in_leaf has passed. */
     while (true) {
         missing_link = 0;
-        if (!search->is_plain && tcl_take_voxel(walk, &march->line, leaf)) {
-            if (!tcl_enter(march, tcl_to_vector(leaf->at), 1, hit)) continue;
-            status = hit->t > march->t_max ? TCL_MISS : TCL_HIT;
-            if (status == TCL_MISS || tcl_report_voxel(search, leaf, need, hit)) break;
-            continue;
-        }
+        status = TCL_HIT;
+        if (tcl_next_in_leaf(task, march, need, hit)) break;
         tcl_close_leaf(leaf);
 
         tcl_stop stop = tcl_find(task, march, &missing_link);
+        /* A cell past the end on any axis ends the ray. So a TCL_AT_LIMIT that remains is the step limit: wait, with no link. */
         if (march->t_max != INFINITY && any(tcl_lowest_voxel(walk) > march->end)) stop = TCL_AT_END;
-        if (stop == TCL_AT_LEAF) {
-            tcl_entry entry;
-            if (!tcl_look_below(task, walk, &entry)) missing_link = entry.link;
-            else if (tcl_open_leaf(task, search, &march->line, entry, need, leaf)) continue;
-            else stop = TCL_AT_CUBE;
-        }
         status = stop == TCL_AT_LIMIT ? TCL_WAIT : TCL_MISS;
         if (stop == TCL_AT_END || stop == TCL_AT_LIMIT) break;
+        if (!search->is_plain && !walk->shift) tcl_open_leaf(task, search, need, leaf);
 
-        if (!tcl_enter(march, tcl_lowest_voxel(walk), 1 << walk->shift, hit)) continue;
+        if (!tcl_enter(march, tcl_lowest_voxel(walk), 1 << walk->shift, hit)) {
+            leaf->is_open = false; /* Its next voxel may be before t_min too. */
+            continue;
+        }
         if (hit->t > march->t_max && !missing_link) break;
-        status = tcl_report(task, search, need, hit, &missing_link);
+        if (leaf->is_open) status = tcl_report_in_leaf(task, search, leaf, walk->shift, need, hit) ? TCL_HIT : TCL_MISS;
+        else status = tcl_report(task, search, need, hit, &missing_link);
         hit->solid |= stop == TCL_AT_CUBE;
         if (status != TCL_MISS) break;
     }
     return tcl_conclude(task, search, status, missing_link, hit);
-}
-
-/* Move the march's last hit on to its next one, if that is in the same leaf. Otherwise return false, and leave it to
- * tcl_next; the hit is then spent. Looping over this within a loop over tcl_next is the fastest way to cross voxels. */
-TCL_INLINE bool tcl_next_in_leaf(tcl_task *task, tcl_march *march, tcl_need need, tcl_hit *hit)
-{
-    const tcl_search *search = &march->search;
-    tcl_leaf *leaf = &march->leaf;
-    int3 back;
-    do {
-        if (leaf->cell >= leaf->last_cell || hit->t_out >= march->t_max) return false;
-        if (!tcl_step_in_leaf(&march->line, leaf, &back)) return false;
-        float t_out = tcl_least(tcl_exit_times(&march->path, tcl_to_vector(leaf->at)));
-        hit->t = hit->t_out;
-        hit->t_out = max(hit->t, fmin(t_out, march->t_max));
-        /* The blend is `mask & 1`, in a form that NVIDIA's compiler keeps to 32 bits. */
-    } while (!tcl_blend(0, tcl_mask_from_voxel(search, leaf), 1) || !tcl_report_voxel(search, leaf, need, hit));
-    hit->normal = select(back, -back, march->path.flip != 0);
-    return true;
 }
 
 /* Find the nearest hit. It is a single voxel, even of a solid node, unless the level of detail says otherwise. */
