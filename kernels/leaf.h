@@ -14,11 +14,13 @@ typedef struct {
     uint stride;
 } tcl_leaf;
 
-/* Every member is set, so that none holds a register while the walk goes on. */
+/* Every member is set, so that none holds a register while the walk goes on. They are set one by one, here and below:
+ * copies of whole structs make NVIDIA's compiler keep the march in memory. */
 TCL_INLINE void tcl_close_leaf(tcl_leaf *leaf)
 {
-    tcl_leaf none = {0};
-    *leaf = none;
+    leaf->is_open = leaf->solid = false;
+    leaf->value = 0;
+    leaf->stored.lists = leaf->stored.index = leaf->stored.last = leaf->stride = 0;
 }
 
 /* Open the leaf of the current voxel. If it is a cube of equal voxels, make that the current cell instead.
@@ -73,7 +75,8 @@ TCL_INLINE bool tcl_report_in_leaf(const tcl_task *task, const tcl_search *searc
     hit->value = leaf->value;
     if (!tcl_reads_values(search, need)) return true;
     uint from_here = popcount(walk->node.mask >> (walk->cell ^ walk->cell_flip));
-    hit->stored = leaf->stored;
+    hit->stored.lists = leaf->stored.lists;
+    hit->stored.last = leaf->stored.last;
     tcl_seek_value(hit->value, leaf->stored.index - from_here * leaf->stride, &hit->stored);
     return leaf->solid || !tcl_has_tests(search->where) || tcl_passes(search->where, hit->value, hit->stored);
 }
