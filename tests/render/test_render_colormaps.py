@@ -8,6 +8,7 @@ import treeletcl as tcl
 @pytest.mark.parametrize(
     ("dtype", "first", "step"),
     [
+        (np.int16, -32000, 2000),
         (np.int32, -2 * 10**9, 1),
         (np.uint64, 2**63 + 2**60, 2**14),
         (np.float64, 1.3e9, 0.01),

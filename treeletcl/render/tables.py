@@ -81,7 +81,8 @@ def fast_ramp(value: Scalar | str, limits: Sequence[float], entries: Array, othe
     """As `ramp`, but for a short scalar it has an entry for every value, and no `fraction`."""
     if isinstance(value, str) or not value.is_short:
         return ramp(value, limits, entries, other)
-    fractions = ((value.every_value - limits[0]) / (limits[1] - limits[0])).clip(0, 1)
+    low, high = map(float, limits)
+    fractions = ((value.every_value - low) / (high - low)).clip(0, 1)
     return _by_value(value, entries[(fractions * (len(entries) - 1) + 0.5).astype(int)], other)
 
 
