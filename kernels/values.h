@@ -10,7 +10,13 @@ typedef struct {
     uint eager[TCL_MAX_EAGER];
 } tcl_stored;
 
-/* Read one column of a value: its `size` bytes from `offset` on, at most four, in lanes of `lane_bits`. */
+/* Read one column of a value: its `size` bytes from `offset` on, at most four, in lanes of `lane_bits`. `value` is the
+ * treelet. A column has one of three forms:
+ *
+ *     raw       the bytes themselves
+ *     table     an item of the list is an index into the list's table
+ *     blocks    each lane is that of its block's base, plus an offset as wide as the block's header says
+ */
 TCL_INLINE uint tcl_read_column(global const uchar *value, tcl_stored stored, uint column, uint offset, uint size,
                                 uint lane_bits, bool is_color)
 {
