@@ -63,8 +63,6 @@ class StreamedFrame:
 class Streamer(ABC):
     """Everything that a scene or a world holds on its device. `header` describes what its kernels see."""
 
-    register_count = 64
-    """A cap for NVIDIA's compiler, which otherwise takes more registers and so runs fewer rays at once."""
     launcher: Launcher
     _is_sound: bool
     """False once a use has raised, so that the cache may be inconsistent."""
@@ -103,7 +101,7 @@ class Streamer(ABC):
         """Return a kernel of `source`, built for the scene's attributes."""
         if (key := (source, name, self._kernel_key())) not in self._kernels:
             is_nvidia = "cl_nv_compiler_options" in self.queue.device.extensions
-            options = (f"-cl-nv-maxrregcount={self.register_count}",) if is_nvidia else ()
+            options = (f"-cl-nv-maxrregcount={self._register_count()}",) if is_nvidia else ()
             self._kernels[key] = kernel_named(
                 build_program(self.queue.context, source, self._headers(), options), name
             )
@@ -276,6 +274,10 @@ class Streamer(ABC):
     def _numbering(self) -> object:
         """An object that is replaced whenever a page number may have changed its meaning."""
         return self.header()
+
+    def _register_count(self) -> int:
+        """A cap for NVIDIA's compiler, which otherwise takes more registers and so runs fewer rays at once."""
+        return 64
 
     def _kernel_key(self) -> object:
         """What `_headers` depends on."""

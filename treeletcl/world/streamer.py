@@ -31,8 +31,6 @@ class WorldStreamer(Streamer):
     """A streamer whose kernels also take the models, the instances and their tree."""
 
     table: ForestTable
-    register_counts = 64, 128
-    """For one instance, and for several: then a ray also holds its top-level stack and its nearest hit."""
     _models_buffer: cl.Buffer
 
     def __init__(
@@ -119,11 +117,14 @@ class WorldStreamer(Streamer):
     def _numbering(self) -> object:
         return self._layout().contents
 
+    def _register_count(self) -> int:
+        """Among several instances a ray also holds its top-level stack and its nearest hit."""
+        return super()._register_count() if self._layout().contents.count == 1 else 128
+
     def _kernel_key(self) -> object:
         contents = self._layout().contents
         return contents.kinds, contents.count == 1
 
     def _headers(self) -> Mapping[str, str]:
         contents = self._layout().contents
-        self.register_count = self.register_counts[contents.count != 1]
         return headers(contents.kinds, contents.count == 1)
