@@ -74,7 +74,7 @@ def frames(path, queue, size, count, frame_count=FRAME_COUNT):
         "Frames of a world",
         f"Milliseconds for `step` at {size[0]} x {size[1]}, lit, with the colours brought to the host, "
         f"on the second round of the fly-through of `{path.stem}` in a 1 GiB pool. "
-        "The instances are of four models, 32 voxels a side. Each "
+        "The instances, of four models 32 voxels a side, then join that world for two more rounds. Each "
         "frame gives them all new transforms with `world.move`, which is counted. `Host` is that call and "
         "all the work that follows from it, timed apart.",
         ["What is drawn", "Median", "99th percentile", "Tracing kernels", "Host, for the moves"],

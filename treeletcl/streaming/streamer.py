@@ -276,7 +276,7 @@ class Streamer(ABC):
         return self.header()
 
     def _register_count(self) -> int:
-        """A cap for NVIDIA's compiler, which otherwise takes more registers and so runs fewer rays at once."""
+        """A cap for NVIDIA's compiler, which otherwise takes more and so runs fewer rays at once."""
         return 64
 
     def _kernel_key(self) -> object:
