@@ -89,12 +89,11 @@ def median_seconds(work: Callable[[], object], repeats: int = 5) -> float:
     return statistics.median(times[1:])
 
 
-def best_seconds(work: Callable[[], object], after: Callable[[], object] = lambda: None) -> float:
-    """Return the best of three runs, or of fewer once they have taken two seconds. `after` is not timed."""
+def best_seconds(work: Callable[[], object]) -> float:
+    """Return the best of three runs, or of fewer once they have taken two seconds."""
     times: list[float] = []
     while len(times) < 3 and sum(times) < 2:
         times.append(timeit.timeit(work, number=1))
-        after()
     return min(times)
 
 

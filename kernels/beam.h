@@ -12,7 +12,7 @@
  *                  ---+-----+---..___   |       |        box, solid or missing.
  *       t = 0                        ---+-------+
  *
- * A beam has a kernel of its own before the rays': find_beam_starts (ray_beams.h) or find_starts (render_rays.cl).
+ * A beam has a kernel of its own before the rays': find_beam_starts (ray_beams.cl) or find_starts (render_rays.cl).
  */
 
 /* After this many cells, any that the beam touches counts as filled, since the slowest beam holds up the whole launch. */

@@ -1,7 +1,6 @@
 /* cast and occluded. */
 
 #include "ray_queries.h"
-#include "ray_beams.h"
 
 #define VALUE_PENDING 2 /* In `hit`, until fetch_values has run. */
 #define IS_PLAIN !(WITH_START | WITH_FILTER)

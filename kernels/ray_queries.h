@@ -117,3 +117,8 @@ TCL_INLINE tcl_status next_hit(tcl_task *task, tcl_march *march, ray_clock clock
     if (*t_out > clock.limit) *t_out = clock.limit;
     return *t_in <= clock.limit ? TCL_HIT : TCL_MISS;
 }
+
+/* ray_beams.cl takes the rays as an image, `width` a row, in square tiles. */
+#define TILE 8u
+TCL_INLINE uint tiles_across(uint width) { return (width + TILE - 1) / TILE; }
+TCL_INLINE uint tile_of(uint ray, uint width) { return ray / width / TILE * tiles_across(width) + ray % width / TILE; }

@@ -1,4 +1,4 @@
-"""OptiX, through Mitsuba 3, on instances of the exposed faces of some voxel models."""
+"""OptiX, through Mitsuba 3, on a mesh, or on instances of the exposed faces of some voxel models."""
 
 import os
 
@@ -7,6 +7,7 @@ import mitsuba as mi
 import numpy as np
 
 REPEATS = 5
+mi.set_variant(os.environ.get("MI_VARIANT", "cuda_ad_rgb"))  # llvm_ad_rgb runs Embree instead.
 
 
 def exposed_faces(coords):
@@ -22,27 +23,18 @@ def exposed_faces(coords):
     return vertices, quads.reshape(-1, 4)[:, [0, 1, 2, 0, 2, 3]]
 
 
-class OptixWorld:
-    """Each of `models` is voxel indices and transforms. MI_VARIANT=llvm_ad_rgb runs Embree instead."""
+def mesh_of(name, vertices, triangles):
+    mesh = mi.Mesh(name, len(vertices), triangles.size // 3)
+    parameters = mi.traverse(mesh)
+    parameters["vertex_positions"] = mi.Float(vertices.astype(np.float32).ravel())
+    parameters["faces"] = mi.UInt32(triangles.astype(np.uint32).ravel())
+    parameters.update()
+    return mesh
 
-    def __init__(self, models):
-        mi.set_variant(os.environ.get("MI_VARIANT", "cuda_ad_rgb"))
-        description = {"type": "scene"}
-        for number, (coords, transforms) in enumerate(models):
-            vertices, triangles = exposed_faces(coords)
-            mesh = mi.Mesh(f"mesh{number}", len(vertices), triangles.size // 3)
-            parameters = mi.traverse(mesh)
-            parameters["vertex_positions"] = mi.Float(vertices.astype(np.float32).ravel())
-            parameters["faces"] = mi.UInt32(triangles.astype(np.uint32).ravel())
-            parameters.update()
-            description[f"model{number}"] = {"type": "shapegroup", "mesh": mesh}
-            for index, transform in enumerate(transforms):
-                description[f"instance{number}_{index}"] = {
-                    "type": "instance",
-                    "to_world": mi.ScalarTransform4f(transform.tolist()),
-                    "model": {"type": "ref", "id": f"model{number}"},
-                }
-        self._scene = mi.load_dict(description)
+
+class OptixScene:
+    def __init__(self, shapes):
+        self._scene = mi.load_dict({"type": "scene", **shapes})
 
     def trace(self, origins, directions):
         """Return the kernel seconds of the fastest run, and each ray's time."""
@@ -59,3 +51,20 @@ class OptixWorld:
                 dr.sync_thread()
             seconds.append(sum(kernel["execution_time"] for kernel in dr.kernel_history()) / 1000)
         return min(seconds), times.numpy()
+
+
+class OptixWorld(OptixScene):
+    """Each of `models` is voxel indices and transforms."""
+
+    def __init__(self, models):
+        description = {}
+        for number, (coords, transforms) in enumerate(models):
+            mesh = mesh_of(f"mesh{number}", *exposed_faces(coords))
+            description[f"model{number}"] = {"type": "shapegroup", "mesh": mesh}
+            for index, transform in enumerate(transforms):
+                description[f"instance{number}_{index}"] = {
+                    "type": "instance",
+                    "to_world": mi.ScalarTransform4f(transform.tolist()),
+                    "model": {"type": "ref", "id": f"model{number}"},
+                }
+        super().__init__(description)

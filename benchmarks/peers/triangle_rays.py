@@ -28,20 +28,9 @@ def embree(vertices, triangles):
 
 
 def optix(vertices, triangles):
-    import mitsuba
-    from optix_instances import OptixWorld
+    from optix_instances import OptixScene, mesh_of
 
-    class OptixMesh(OptixWorld):
-        def __init__(self):
-            mitsuba.set_variant("cuda_ad_rgb")
-            mesh = mitsuba.Mesh("mesh", len(vertices), len(triangles))
-            parameters = mitsuba.traverse(mesh)
-            parameters["vertex_positions"] = mitsuba.Float(vertices.ravel())
-            parameters["faces"] = mitsuba.UInt32(triangles.ravel())
-            parameters.update()
-            self._scene = mitsuba.load_dict({"type": "scene", "mesh": mesh})
-
-    scene = OptixMesh()
+    scene = OptixScene({"mesh": mesh_of("mesh", vertices, triangles)})
     return lambda rays: scene.trace(*rays)
 
 

@@ -1,6 +1,7 @@
 """Some devices have forms of their own for the traversal's small operations."""
 
 import numpy as np
+import pyopencl as cl
 import pyopencl.array
 import pytest
 
@@ -48,3 +49,16 @@ def test_small_operations_agree_with_python(scene_of, prefix):
         ]
         product = np.uint32(reciprocal).view(np.float32).item() * 1.5 * 2.0 ** (y % 128 - 90)
         assert product == pytest.approx(1, abs=2**-22)
+
+
+def test_nvidia_s_compiler_keeps_a_search_in_registers(world):
+    """A copy of a whole struct can make it keep all of them in memory, and rays are then five times slower."""
+    with tcl.open(world[0]) as scene:
+        device = scene.queue.device
+        if "cl_nv_compiler_options" not in device.extensions:
+            pytest.skip("needs an NVIDIA GPU")
+        ray = (0, 0, 0), (1, 1, 1)
+        scene.cast(*ray), scene.occluded(*ray), scene.cast_all(*ray), scene.integrate(*ray, None)
+        for kernel in scene._device.streamer()._kernels.values():
+            private_bytes = kernel.get_work_group_info(cl.kernel_work_group_info.PRIVATE_MEM_SIZE, device)
+            assert private_bytes < 700, kernel.function_name

@@ -1,4 +1,4 @@
-"""A head start for neighbouring rays of `cast` and `occluded`. See kernels/ray_beams.h.
+"""A head start for neighbouring rays of `cast` and `occluded`. See kernels/ray_beams.cl.
 
 A camera's or a scanner's rays cross the same empty space as their neighbours. One beam crosses it for a
 whole tile of them, and they start where it stops. The answers are the same with or without it.
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from treeletcl.opencl.device import KeptBuffers, is_cpu
+from treeletcl.opencl.device import KeptBuffers, is_cpu, kernel_source
 from treeletcl.scene.batches import QueryItems
 from treeletcl.streaming.streamer import Streamer
 
@@ -43,7 +43,7 @@ class Beams:
         self._streamer, self._buffers = streamer, KeptBuffers(streamer.queue.context)
         self._is_cpu = is_cpu(streamer.queue.device)
 
-    def of(self, source: str, rays: QueryItems, triples: list[Any]) -> tuple[Any, np.uint32]:
+    def of(self, defines: str, rays: QueryItems, triples: list[Any]) -> tuple[Any, np.uint32]:
         """Return a kernel's `beam_starts` and `width`. `triples` are the two buffers and their steps."""
         if rays.item_count < (_LEAST_RAYS if self._is_cpu else _LEAST_GPU_RAYS):
             return NO_BEAMS
@@ -53,7 +53,8 @@ class Beams:
         tile_count = -(-width // _TILE) * -(-rays.item_count // (width * _TILE))
         starts = self._buffers.get("starts", 4 * tile_count)
         arguments = [*triples, np.uint32(rays.item_count), np.uint32(width), starts]
-        self._streamer.prepare(self._streamer.kernel(source, "find_beam_starts"), tile_count, arguments)
+        kernel = self._streamer.kernel(defines + kernel_source("ray_beams.cl"), "find_beam_starts")
+        self._streamer.prepare(kernel, tile_count, arguments)
         return starts, np.uint32(width)
 
     def close(self) -> None:

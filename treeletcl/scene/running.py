@@ -61,6 +61,7 @@ class Query:
 class _Layout:
     """A kernel's results, each with its offset and dtype, and the source that writes them there."""
 
+    defines: str
     source: str
     fields: list[tuple[str | int, int, np.dtype[Any]]]
     row_bytes: int
@@ -91,7 +92,7 @@ def _layout(
     defines |= {"AT_SCRATCH": offset, "WITH_FILTER": int(has_filter), "WITH_START": int(has_start)}
     defines |= {"TCL_FINE_DIRECTIONS": 1} if is_fine else {}
     source = "".join(f"#define {name} {value}\n" for name, value in defines.items())
-    return _Layout(source + kernel_source(query.file), fields, offset, not (has_filter or has_start))
+    return _Layout(source, source + kernel_source(query.file), fields, offset, not (has_filter or has_start))
 
 
 @functools.lru_cache(maxsize=16)
@@ -212,7 +213,7 @@ class Runner:
             if query.takes_beams:
                 triples = [*inputs[:2], *inputs[-2:]]
                 every += (
-                    self._beams.of(layout.source, batch, triples)
+                    self._beams.of(layout.defines, batch, triples)
                     if step == 1 and layout.is_plain
                     else NO_BEAMS
                 )

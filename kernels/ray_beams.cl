@@ -4,12 +4,10 @@
  * them: a tile whose rays part widely, or that has a bad ray, gets a start of 0.
  */
 
-#define TILE 8u
+#include "ray_queries.h"
+
 #define MOST_OPENING 0.125f /* Between a tile's directions, whose longest component is 1 to 2. */
 #define MOST_WIDTH 1024.0f  /* Between its origins, in voxels. Rounding there is well within the beam's margin. */
-
-TCL_INLINE uint tiles_across(uint width) { return (width + TILE - 1) / TILE; }
-TCL_INLINE uint tile_of(uint ray, uint width) { return ray / width / TILE * tiles_across(width) + ray % width / TILE; }
 
 /* An item is a tile. Its start is the tree time before which none of its rays hits, for directions as given. */
 kernel void find_beam_starts(TCL_PARAMS, global const first_number *origins, global const second_number *directions,
