@@ -52,7 +52,7 @@ def test_small_operations_agree_with_python(scene_of, prefix):
 
 
 def test_nvidia_s_compiler_keeps_a_search_in_registers(world):
-    """A copy of a whole struct can make it keep all of them in memory, and rays are then five times slower."""
+    """Copying a whole struct can make it keep the search in memory, which is five times slower."""
     with tcl.open(world[0]) as scene:
         device = scene.queue.device
         if "cl_nv_compiler_options" not in device.extensions:
