@@ -104,9 +104,7 @@ TCL_INLINE tcl_status tcl_world_next(tcl_task *task, tcl_world_march *march, tcl
         }
         if (!progress->is_alone) {
             status = tcl_search_world(task, ray, TCL_NEXT, merges, need, hit);
-            /* Overwriting the last instance's march frees its registers for that search. */
-            tcl_inside none = {0};
-            march->inside = none, march->start = TCL_MISS;
+            march->start = TCL_MISS;
         }
     }
     tcl_copy_march_progress(&march->progress, progress);
