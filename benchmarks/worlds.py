@@ -81,6 +81,8 @@ def frames(path, queue, size, count, frame_count=FRAME_COUNT):
     )
     with tcl.open(path, queue=queue) as land:
         cameras, transforms = over_the_land(land, frame_count), poses(land, count)
+    # Those calls load much of the land. The scene must start with an empty pool, as the world does.
+    with tcl.open(path, queue=queue) as land:
         table.rows.append(["The landscape as a scene", *frame_milliseconds(land, cameras, size), ""])
     with tcl.World(queue=queue) as world:
         world.add(path)
