@@ -7,7 +7,6 @@ Mitsuba (OptiX) or Open3D (Embree) runs in the Python that TREELETCL_PEERS_PYTHO
 import ctypes
 import functools
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -96,18 +95,15 @@ class NanoGrid:
         self._peer.release(self._handle)
 
 
-class TrianglePeer:
-    """Embree or OptiX on a scene's exposed faces, in a process of its own."""
+def triangle_peer(name: str, mesh: Path, rays: list[Path]) -> Array:
+    """Return the seconds and the hits of Embree or OptiX for each file of rays; NaN if it can't run."""
+    python = os.environ.get("TREELETCL_PEERS_PYTHON", sys.executable)
+    command = [python, HERE / "peers" / "triangle_rays.py", name, mesh, *rays]
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+    return np.full((len(rays), 2), np.nan) if done.returncode else np.loadtxt(done.stdout.splitlines())
 
-    def __init__(self, name: str, scene: tcl.Scene, folder: Path) -> None:
-        vertices, triangles = exposed_faces(scene)
-        np.savez(folder / "mesh.npz", vertices=vertices, triangles=triangles)
-        python = os.environ.get("TREELETCL_PEERS_PYTHON", sys.executable)
-        command = [python, HERE / "peers" / "triangle_rays.py", name, folder / "mesh.npz"]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        assert self._process.stdout.readline(), f"{name} did not start"
 
-    def trace(self, rays: Path) -> list[float]:
+def trace(self, rays: Path) -> list[float]:
         """Return the seconds of the fastest run, and the number of hits."""
         print(rays, file=self._process.stdin, flush=True)
         return [float(word) for word in self._process.stdout.readline().split()]
@@ -144,32 +140,30 @@ class Contest:
         size, folder = (1280, 720) if self._on_cpu else (3840, 2160), Path(self._folder.name)
         self.scene = scene = tcl.open(scene_file(name), queue=queue)
         scene.preload()
-        self._rays: dict[str, list[Path]] = {kind: [] for kind in KINDS}
+        self._rays: list[Path] = []
         for index, camera in enumerate(chosen_cameras(scene, size)):
             seen = row_rays(scene, camera, size)
             seen = seen if self._on_cpu else in_tiles(seen, size)
             for kind, (origins, directions) in zip(KINDS, (seen, scattered_rays(scene, *seen)), strict=True):
-                self._rays[kind].append(folder / f"{kind}{index}.npy")
-                np.save(self._rays[kind][-1], [np.float32(scene.to_tree(origins)), directions])
+                self._rays.append(folder / f"{kind}{index}.npy")
+                np.save(self._rays[-1], [np.float32(scene.to_tree(origins)), directions])
         self._grid = NanoGrid(scene.path)
-        self._triangles = TrianglePeer("embree" if self._on_cpu else "optix", scene, folder)
+        self._mesh, (vertices, triangles) = folder / "mesh.npz", exposed_faces(scene)
+        np.savez(self._mesh, vertices=vertices, triangles=triangles)
 
-    def run(self, kind: str) -> list[list[float]]:
-        """Return, for each camera: our M rays a second, and its ratios to NanoVDB and the triangle peer."""
-        results = []
-        for path in self._rays[kind]:
-            rays = np.load(path)
-            ours, times = self._cast(rays) if self._on_cpu else trace(self.scene, *rays, kind == "Camera")
-            triangles, hit_count = self._triangles.trace(path)
-            assert abs(hit_count - np.isfinite(times).sum()) < 0.01 * len(times), (
-                "the peer hits with other rays"
-            )
+    def run(self) -> Array:
+        """Return a row for each camera. For each kind of ray it has our M rays a second, and two ratios."""
+        results, peer = [], triangle_peer("embree" if self._on_cpu else "optix", self._mesh, self._rays)
+        for path, (triangles, hit_count) in zip(self._rays, peer, strict=True):
+            rays, tiled = np.load(path), path.name.startswith("Camera")
+            ours, times = self._cast(rays) if self._on_cpu else trace(self.scene, *rays, tiled)
+            assert not abs(hit_count - np.isfinite(times).sum()) > 0.01 * len(times), "the peer's hits differ"
             results.append([len(times) / ours / 1e6, self._grid.trace(*rays)[0] / ours, triangles / ours])
-        return results
+        return np.reshape(results, (-1, 3 * len(KINDS)))
 
     def reading_rate(self) -> float:
         """Return the M rays a second of a kernel that only reads each ray and writes a number."""
-        rays = np.load(self._rays["Camera"][0])
+        rays = np.load(self._rays[0])
         return len(rays[0]) / trace(self.scene, *rays, False, "only_read")[0] / 1e6
 
     def _cast(self, rays: Array) -> tuple[float, Array]:
@@ -203,11 +197,11 @@ def main(names: list[str]) -> None:
         contests = map(prepare, names) if on_cpu else list(workers.map(prepare, names))
     results = []
     for name, contest in zip(names, contests, strict=True):
-        results.append(np.hstack([contest.run(kind) for kind in KINDS]))
-        ranges: list[Cell] = [[column.min(), column.max()] for column in results[-1].T]
+        results.append(contest.run())
+        ranges: list[Cell] = ["" if np.isnan(c).any() else [c.min(), c.max()] for c in results[-1].T]
         table.rows.append([f"{name}, {contest.scene.info.voxel_count / 1e6:.2g} M voxels", *ranges])
         print(name, results[-1].round(2).tolist(), flush=True)
-    table.rows.append(["Geometric mean", *map(statistics.geometric_mean, np.vstack(results).T)])
+    table.rows.append(["Geometric mean", *np.exp(np.nanmean(np.log(np.vstack(results)), axis=0))])
     if not on_cpu:
         table.rows.append(["Only reading the rays", contest.reading_rate(), *[""] * 5])
     publish("rays", [table], context.devices[0])

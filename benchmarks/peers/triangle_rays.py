@@ -1,8 +1,8 @@
 """First hits on a mesh, by Embree (through Open3D) or OptiX (through Mitsuba 3).
 
-It needs no treeletcl, so that it can run in another environment. It takes the peer's name and an .npz file
-of `vertices` and `triangles`, and prints a line once it is ready. Each line of input then names an .npy file
-of origins and directions, and it answers with the seconds of the best run and the number of hits.
+It needs no treeletcl, so that it can run in another environment. It takes the peer's name, an .npz file of
+`vertices` and `triangles`, and .npy files of origins and directions. For each of those it prints the seconds
+of the best run and the number of hits.
 """
 
 import sys
@@ -37,8 +37,6 @@ def optix(vertices, triangles):
 if __name__ == "__main__":
     arrays = np.load(sys.argv[2])
     trace = globals()[sys.argv[1]](arrays["vertices"], arrays["triangles"])
-    trace(np.ones((2, 1, 3), np.float32))  # Embree builds its tree for the first ray.
-    print("ready", flush=True)
-    for line in sys.stdin:
-        seconds, times = trace(np.load(line.strip()))
-        print(seconds, np.isfinite(times).sum(), flush=True)
+    for path in sys.argv[3:]:
+        seconds, times = trace(np.load(path))
+        print(seconds, np.isfinite(times).sum())
