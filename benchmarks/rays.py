@@ -103,15 +103,6 @@ def triangle_peer(name: str, mesh: Path, rays: list[Path]) -> Array:
     return np.full((len(rays), 2), np.nan) if done.returncode else np.loadtxt(done.stdout.splitlines())
 
 
-def trace(self, rays: Path) -> list[float]:
-        """Return the seconds of the fastest run, and the number of hits."""
-        print(rays, file=self._process.stdin, flush=True)
-        return [float(word) for word in self._process.stdout.readline().split()]
-
-    def __del__(self) -> None:
-        self._process.communicate()
-
-
 def trace(
     scene: tcl.Scene, origins: Array, directions: Array, tiled: bool, kernel: str = "nearest"
 ) -> tuple[float, Array]:
