@@ -69,7 +69,7 @@ def frame_milliseconds(scene, cameras, size, move=lambda number: None):
     return [*np.percentile(times, (50, 99)), 1000 * (scene.stats.kernel_seconds - before) / len(times)]
 
 
-def frames(path, queue, size, count, frame_count=FRAME_COUNT):
+def frames(path, queue, size, count):
     table = Table(
         "Frames of a world",
         f"Milliseconds for `step` at {size[0]} x {size[1]}, lit, with the colours brought to the host, "
@@ -80,7 +80,7 @@ def frames(path, queue, size, count, frame_count=FRAME_COUNT):
         ["What is drawn", "Median", "99th percentile", "Tracing kernels", "Host, for the moves"],
     )
     with tcl.open(path, queue=queue) as land:
-        cameras, transforms = over_the_land(land, frame_count), poses(land, count)
+        cameras, transforms = over_the_land(land, FRAME_COUNT), poses(land, count)
     # Those calls load much of the land. The scene must start with an empty pool, as the world does.
     with tcl.open(path, queue=queue) as land:
         table.rows.append(["The landscape as a scene", *frame_milliseconds(land, cameras, size), ""])

@@ -3,9 +3,6 @@
  * "Outer" and "outward" mean the world's tree space, and "inner" and "inward" that of the instance's scene.
  */
 
-/* For exponents from -126 to 127. */
-TCL_INLINE float tcl_power_of_two(int exponent) { return as_float((exponent + 127) << 23); }
-
 /* Transform a vector into the instance's tree space. */
 TCL_INLINE float3 tcl_inward(global const tcl_instance *instance, float3 v)
 {

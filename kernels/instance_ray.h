@@ -91,19 +91,19 @@ TCL_INLINE bool tcl_take_inside(const tcl_task *inner, const tcl_ray *ray, tcl_i
     float3 direction = tcl_inward(instance, ray->direction);
     float3 rough = tcl_inward(instance, tcl_from_middle(instance, ray->origin));
     int exponent = (as_int(tcl_greatest(fabs(direction))) >> 23) - 127;
-    out->rate = tcl_power_of_two(exponent);
+    out->rate = tcl_exp2(exponent);
     out->skipped = 0.0f;
-    out->ray = tcl_make_ray(ray->origin, direction * tcl_power_of_two(-exponent));
+    out->ray = tcl_make_ray(ray->origin, direction * tcl_exp2(-exponent));
     if (tcl_greatest(tcl_extent(instance)) <= TCL_FLOAT_EXTENT && tcl_greatest(fabs(rough)) <= TCL_NEAR)
         out->ray.origin = tcl_point_at((twice_middle >> 1) - 1, rough + (1 + 0.5f * convert_float3(twice_middle & 1)));
     else if (!tcl_enter_exactly(instance, ray, rough, twice_middle, out)) return false;
 
     float voxels = tcl_reciprocal(instance->width);
-    float width = max(max(ray->width, ray->spread * out->skipped), ray->level ? tcl_power_of_two(2 * ray->level) : 0.0f);
+    float width = max(max(ray->width, ray->spread * out->skipped), ray->level ? tcl_exp2(2 * ray->level) : 0.0f);
     /* The test lets a compiler drop level of detail from a kernel whose rays have none. */
     if (ray->width > 0 || ray->spread > 0 || ray->level) {
         out->ray.level = ((as_int(clamp(width * voxels, 1.0f, 0x1p30f)) >> 23) - 127) >> 1;
-        out->ray.spread = ray->spread * voxels * tcl_power_of_two(-exponent);
+        out->ray.spread = ray->spread * voxels * tcl_exp2(-exponent);
     }
     /* A world's filter starts with the offset of a tcl_filter for each kind of scene (world/selecting.py). */
     global const uint2 *words = (global const uint2 *)ray->where;

@@ -17,11 +17,11 @@ _ZERO = np.zeros(1, np.uint32)
 
 
 class Ordering:
-    """Computes orders on a stream's device, and keeps the buffers for that."""
+    """Computes orders on a streamer's device, and keeps the buffers for that."""
 
-    def __init__(self, stream: Streamer) -> None:
-        self._stream, self._buffers = stream, KeptBuffers(stream.queue.context)
-        device = stream.queue.device
+    def __init__(self, streamer: Streamer) -> None:
+        self._streamer, self._buffers = streamer, KeptBuffers(streamer.queue.context)
+        device = streamer.queue.device
         self._is_cpu, self._core_count = is_cpu(device), device.max_compute_units
 
     def of(self, source: str, name: str, points: cl.Buffer, count: int) -> cl.Buffer | None:
@@ -31,7 +31,7 @@ class Ordering:
         """
         if count < (_LEAST_CPU_ITEMS if self._is_cpu else _LEAST_GPU_ITEMS):
             return None
-        part_size, most_bits, header = count, _MOST_GPU_BITS, self._stream.header()
+        part_size, most_bits, header = count, _MOST_GPU_BITS, self._streamer.header()
         if not self._is_cpu and name != "nearest":
             return None  # A GPU ends the short searches sooner than it sorts them.
         if self._is_cpu:
@@ -44,7 +44,7 @@ class Ordering:
         bin_count = part_count * 8**bits
         words = {"grid": _GRID_WORDS, "keys": count, "bins": bin_count, "taken": part_count, "order": count}
         buffers = {key: self._buffers.get(key, 4 * size) for key, size in words.items()}
-        queue = self._stream.queue
+        queue = self._streamer.queue
         for key in ("bins", "taken"):
             cl.enqueue_fill_buffer(queue, buffers[key], _ZERO, 0, 4 * words[key])
         steps = {
@@ -54,7 +54,7 @@ class Ordering:
             "place_items": count,
         }
         for step, size in steps.items():
-            kernel = self._stream.kernel(source, step)
+            kernel = self._streamer.kernel(source, step)
             kernel.set_args(points, *map(np.uint32, (count, part_size, bits)), *buffers.values())
             group = min(size, _GROUP_SIZE)
             cl.enqueue_nd_range_kernel(queue, kernel, (size + -size % group,), (group,))
